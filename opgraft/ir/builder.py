@@ -1,0 +1,79 @@
+"""Writes `core` ops like formulas, working out their types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.op import Op
+from opgraft.ir.types import Dim, TensorType, broadcast_shape, type_of
+
+
+@dataclass(frozen=True)
+class CoreBuilder:
+    insert: Callable[[Operation], object]
+    """Puts a new op into its block."""
+
+    def add_op(self, op: Op[Any]) -> SSAValue:
+        self.insert(op)
+        return op.result
+
+    def constant(self, value: float, dtype: str) -> SSAValue:
+        scalar = TensorType.of((), dtype)
+        return self.add_op(core.Constant.of((), [scalar], core.Number(float(value))))
+
+    def cast(self, value: SSAValue, dtype: str | None) -> SSAValue:
+        """`value` as a `dtype`. None, like its own type, leaves it as it is."""
+        source = type_of(value)
+        if dtype is None or dtype == source.dtype:
+            return value
+        return self.add_op(core.Cast.of([value], [TensorType.of(source.shape, dtype)]))
+
+    def reshape(self, value: SSAValue, shape: Sequence[Dim]) -> SSAValue:
+        result = TensorType.of(shape, type_of(value).dtype)
+        return value if result == value.type else self.add_op(core.Reshape.of([value], [result]))
+
+    def transpose(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        source = type_of(value)
+        result = TensorType.of([source.shape[axis] for axis in axes], source.dtype)
+        return self.add_op(core.Transpose.of([value], [result], core.Axes(tuple(axes))))
+
+    def unary(self, kind: type[core.Square | core.Sqrt | core.Rsqrt], value: SSAValue) -> SSAValue:
+        return self.add_op(kind.of([value], [value.type]))
+
+    def binary(self, kind: type[core.Binary], lhs: SSAValue, rhs: SSAValue | float) -> SSAValue:
+        left = type_of(lhs)
+        if not isinstance(rhs, SSAValue):
+            rhs = self.constant(rhs, left.dtype)
+        shape = broadcast_shape(left.shape, type_of(rhs).shape)
+        return self.add_op(kind.of([lhs, rhs], [TensorType.of(shape, left.dtype)]))
+
+    def add(self, lhs: SSAValue, rhs: SSAValue | float) -> SSAValue:
+        return self.binary(core.Add, lhs, rhs)
+
+    def mul(self, lhs: SSAValue, rhs: SSAValue | float) -> SSAValue:
+        return self.binary(core.Mul, lhs, rhs)
+
+    def reduce(self, kind: type[core.Reduction], value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        source = type_of(value)
+        reduced = tuple(sorted(axis % source.rank for axis in axes))
+        shape = [1 if axis in reduced else dim for axis, dim in enumerate(source.shape)]
+        result = TensorType.of(shape, source.dtype)
+        return self.add_op(kind.of([value], [result], core.Axes(reduced)))
+
+    def matmul(
+        self,
+        lhs: SSAValue,
+        rhs: SSAValue,
+        addend: SSAValue | None = None,
+        scales: core.Scales | None = None,
+    ) -> SSAValue:
+        left, right = type_of(lhs), type_of(rhs)
+        batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+        result = TensorType.of((*batch, *left.shape[-2:-1], right.shape[-1]), left.dtype)
+        operands = [lhs, rhs] if addend is None else [lhs, rhs, addend]
+        return self.add_op(core.Matmul.of(operands, [result], scales))

@@ -1,0 +1,21 @@
+"""The `fused` dialect: one op for each pattern."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Dialect
+
+from opgraft.ir.fused.base import FusedOp
+from opgraft.ir.fused.linear import Linear
+from opgraft.ir.fused.rms_norm import RmsNorm
+
+FUSED_OPS: dict[str, type[FusedOp[Any]]] = {op.pattern(): op for op in (Linear, RmsNorm)}
+FUSED = Dialect("fused", list(FUSED_OPS.values()))
+
+__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "Linear", "RmsNorm", "scheduled_ops"]
+
+
+def scheduled_ops(module: ModuleOp) -> list[FusedOp[Any]]:
+    return [op for op in module.ops if isinstance(op, FusedOp) and op.schedule]

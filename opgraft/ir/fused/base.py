@@ -1,0 +1,84 @@
+"""What a fused op must state. Grafters and the runtime need no other knowledge of it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeVar
+
+import msgspec
+from xdsl.ir import SSAValue
+
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import AttrsT, Op
+from opgraft.ir.schedule import Spec
+from opgraft.ir.types import ELEMENT_BYTES, Shape, TensorType, type_of
+
+SizeT = TypeVar("SizeT")
+
+
+class FusedOp(Op[AttrsT]):
+    """Its first operand is the activation, whose leading axes are the tokens."""
+
+    @classmethod
+    def pattern(cls) -> str:
+        return cls.name.removeprefix("fused.")
+
+    @staticmethod
+    @abstractmethod
+    def operand_names(attrs: AttrsT) -> tuple[str, ...]:
+        """The operands that an op with these attributes takes, in order."""
+
+    @staticmethod
+    @abstractmethod
+    def result_shapes(
+        attrs: AttrsT, shapes: Sequence[Sequence[SizeT]]
+    ) -> dict[str, tuple[Sequence[SizeT], str]]:
+        """Each result's shape and element type, by name.
+
+        It moves sizes around and never compares them, so symbolic ones pass through unguarded.
+        """
+
+    @abstractmethod
+    def check_shapes(self, types: Mapping[str, TensorType]) -> None:
+        """Raise `VerifyException` unless the operands fit together. Kernels rely on this."""
+
+    @abstractmethod
+    def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
+        """The op's meaning, as `core` ops on its operands."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The problem in the user's terms, for the report."""
+
+    @classmethod
+    def from_operands(cls, attrs: AttrsT, operands: Sequence[SSAValue]) -> Self:
+        results = cls.result_shapes(attrs, [type_of(operand).shape for operand in operands])
+        return cls.of(operands, [TensorType.of(*result) for result in results.values()], attrs)
+
+    @property
+    def named_operands(self) -> dict[str, SSAValue]:
+        return dict(zip(self.operand_names(self.attrs), self.operands, strict=True))
+
+    @property
+    def token_dims(self) -> Shape:
+        return type_of(self.operands[0]).shape[:-1]
+
+    def spec(self) -> str:
+        assert self.schedule is not None
+        return msgspec.json.encode(Spec(msgspec.to_builtins(self.attrs), self.schedule)).decode()
+
+    def check_operands(self) -> None:
+        names = self.operand_names(self.attrs)
+        self.require(len(names) == len(self.operands), f"takes the operands {', '.join(names)}")
+        types = {name: type_of(value) for name, value in self.named_operands.items()}
+        for name, type_ in types.items():
+            self.require(type_.dtype in ELEMENT_BYTES, f"cannot read {name} as {type_.dtype}")
+        self.check_shapes(types)
+
+    def verify_(self) -> None:
+        self.check_operands()
+        results = self.result_shapes(self.attrs, [type_of(value).shape for value in self.operands])
+        expected = tuple(TensorType.of(*result) for result in results.values())
+        texts = ", ".join(type_.text for type_ in expected)
+        self.require(tuple(self.result_types) == expected, f"returns {texts}")

@@ -1,0 +1,63 @@
+"""What the pipeline needs from a host beyond the IR itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.types import Dim, static_size, type_of
+
+
+class Location(NamedTuple):
+    module: str = ""
+    """A path such as `layers.0.mlp.up_proj`."""
+    source: str = ""
+    """A file and line such as `modeling_llama.py:184`."""
+
+    def __str__(self) -> str:
+        if self.module and self.source:
+            return f"{self.module} ({self.source})"
+        return self.module or self.source or "an unknown place"
+
+
+class Facts:
+    """Questions whose answers are not in the IR. These defaults are for IR with no host."""
+
+    replayed: bool = False
+    """Whether launches are recorded once and replayed, so that a call costs the host nothing."""
+
+    def typical_size(self, dims: Sequence[Dim]) -> int | None:
+        """The product of `dims` in the call that was traced. It promises nothing about others."""
+        return static_size(dims)
+
+    def assume_at_most(self, dims: Sequence[Dim], bound: int) -> bool:
+        """Whether the product of `dims` is at most `bound`, in every call of this graph."""
+        size = static_size(dims)
+        return size is not None and size <= bound
+
+    def contiguous_axis(self, value: SSAValue) -> int | None:
+        """The axis along which neighbouring elements are expected to touch in memory."""
+        return type_of(value).rank - 1
+
+    def obstacle(self, op: FusedOp[Any]) -> str | None:
+        """Why the host could not take `op` into its graph, if it could not."""
+        return None
+
+
+class Host(Facts, ABC):
+    """One graph of a host framework."""
+
+    @abstractmethod
+    def import_graph(self) -> ModuleOp: ...
+
+    @abstractmethod
+    def graft(self, module: ModuleOp) -> None:
+        """Put the scheduled ops of `module` into the host's graph and drop what that left dead."""
+
+    @abstractmethod
+    def locate(self, host_id: str) -> Location: ...

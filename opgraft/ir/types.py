@@ -1,0 +1,127 @@
+"""Types of IR values. Unlike xDSL's own tensor type, a dynamic dim keeps its name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, cast
+
+from xdsl.ir import Data, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+Dim = int | str
+"""A size, or the name of one. Equal names are equal sizes; different names may still be equal."""
+
+Shape = tuple[Dim, ...]
+
+KernelDType = Literal["bf16", "fp16", "fp32"]
+"""The element types that kernels read and write."""
+
+ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+FLOAT_DTYPES = (*ELEMENT_BYTES, "fp64")
+
+
+@irdl_attr_definition
+class TensorType(Data[tuple[Shape, str]], TypeAttribute):
+    """Written `bf16[batch, 1, 576]`. There are no strides: kernels read those at launch."""
+
+    name = "core.tensor"
+
+    @classmethod
+    def of(cls, shape: Sequence[Dim], dtype: str) -> TensorType:
+        return cls((tuple(shape), dtype))
+
+    @property
+    def shape(self) -> Shape:
+        return self.data[0]
+
+    @property
+    def dtype(self) -> str:
+        return self.data[1]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_scalar(self) -> bool:
+        return all(dim == 1 for dim in self.shape)
+
+    def is_per_channel(self, channels: Dim) -> bool:
+        """Whether it holds one value for each position of the last axis, and no more."""
+        return self.shape[-1:] == (channels,) and all(dim == 1 for dim in self.shape[:-1])
+
+    @property
+    def text(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> TensorType:
+        def parse_dim() -> Dim:
+            size = parser.parse_optional_integer(allow_boolean=False, allow_negative=False)
+            return parser.parse_identifier_or_str_literal(" as a dim") if size is None else size
+
+        dtype = parser.parse_identifier(context_msg=" as an element type")
+        return cls.of(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_dim), dtype)
+
+    def print_bare(self, printer: Printer) -> None:
+        def print_dim(dim: Dim) -> None:
+            if isinstance(dim, int):
+                printer.print_int(dim)
+            else:
+                printer.print_identifier_or_string_literal(dim)
+
+        printer.print_string(self.dtype)
+        with printer.in_square_brackets():
+            printer.print_list(self.shape, print_dim)
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[Shape, str]:
+        with parser.in_angle_brackets():
+            return cls.parse_bare(parser).data
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            self.print_bare(printer)
+
+
+@irdl_attr_definition
+class UnknownType(ParametrizedAttribute, TypeAttribute):
+    """Anything but a dense tensor of known rank. Only opaque ops and outputs read one."""
+
+    name = "core.unknown"
+
+
+def type_of(value: SSAValue) -> TensorType:
+    if not isinstance(value.type, TensorType):
+        raise VerifyException("expected a tensor, not a value of unknown type")
+    return value.type
+
+
+def static_size(dims: Sequence[Dim]) -> int | None:
+    """The product of `dims`, or None if one of them is dynamic."""
+    sizes = [dim for dim in dims if isinstance(dim, int)]
+    return math.prod(sizes) if len(sizes) == len(dims) else None
+
+
+def without_unit_dims(shape: Shape) -> Shape:
+    return tuple(dim for dim in shape if dim != 1)
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape:
+    rank = max(len(first), len(second))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
+    return tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))
+
+
+def widens(source: str, result: str) -> bool:
+    """Whether a cast from `source` to `result` loses no bit."""
+    return source in ("bf16", "fp16") and result == "fp32"
+
+
+def as_kernel_dtype(dtype: str) -> KernelDType:
+    assert dtype in ELEMENT_BYTES
+    return cast(KernelDType, dtype)
