@@ -1,0 +1,73 @@
+"""Questions about one value and its neighbours, from which patterns are written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.types import type_of, widens
+
+OpT = TypeVar("OpT", bound=Operation)
+Kinds = type[OpT] | tuple[type[OpT], ...]
+
+
+def producer(value: SSAValue, kind: Kinds[OpT]) -> OpT | None:
+    return value.owner if isinstance(value.owner, kind) else None
+
+
+def only_user(value: SSAValue, kind: Kinds[OpT]) -> OpT | None:
+    user = value.get_user_of_unique_use()
+    return user if isinstance(user, kind) else None
+
+
+def other_operand(op: core.Binary, value: SSAValue) -> SSAValue:
+    return op.rhs if op.lhs is value else op.lhs
+
+
+def either_order(op: core.Add | core.Mul | None) -> Iterator[tuple[SSAValue, SSAValue]]:
+    if op:
+        yield from ((op.lhs, op.rhs), (op.rhs, op.lhs))
+
+
+def constant_of(value: SSAValue) -> float | None:
+    constant = producer(value, core.Constant)
+    return constant.attrs.value if constant else None
+
+
+def is_widening(cast: core.Cast) -> bool:
+    return widens(type_of(cast.input).dtype, cast.type.dtype)
+
+
+def is_narrowing(cast: core.Cast) -> bool:
+    return widens(cast.type.dtype, type_of(cast.input).dtype)
+
+
+def unwidened(value: SSAValue) -> SSAValue:
+    """The same numbers in the type that they were stored in."""
+    cast = producer(value, core.Cast)
+    return cast.input if cast and is_widening(cast) else value
+
+
+def unshaped(value: SSAValue) -> SSAValue:
+    """The same numbers in the same order, before any reshape or widening."""
+    while op := producer(value, (core.Reshape, core.Cast)):
+        if isinstance(op, core.Cast) and not is_widening(op):
+            break
+        value = op.operands[0]
+    return value
+
+
+def rounded_result(value: SSAValue) -> SSAValue:
+    """The 16-bit cast of an fp32 `value`, if nothing else reads it. Otherwise `value`."""
+    cast = only_user(value, core.Cast)
+    return cast.result if cast and is_narrowing(cast) else value
+
+
+def is_stored(value: SSAValue) -> bool:
+    """Whether it is a graph input seen through views and casts, as weights are."""
+    while isinstance(value.owner, (core.Cast, *core.VIEWS)):
+        value = value.owner.operands[0]
+    return isinstance(value.owner, core.Input)
