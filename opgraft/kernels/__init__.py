@@ -1,0 +1,1 @@
+"""Kernels. Each takes a variant of a schedule and chooses nothing."""

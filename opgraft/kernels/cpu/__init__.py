@@ -1,0 +1,1 @@
+"""C++ kernels: one header for each op, instantiated for the types and tiles of a call."""

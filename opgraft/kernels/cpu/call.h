@@ -1,0 +1,95 @@
+// What a kernel is handed: strided matrices, and the host's thread pool. It owns no threads.
+#pragma once
+
+#include "vector.h"
+
+namespace opgraft {
+
+enum Status { kOk = 0, kOutOfMemory = 1, kThreadPoolFailed = 2 };
+
+// Calls `body` on ranges that cover [begin, end), none shorter than `grain`. Returns 0 on success.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t, int64_t, void*), void* context);
+
+// Strides count elements.
+struct Layout {
+  int64_t rows, cols, row_stride, col_stride;
+};
+
+// An optional operand that this call does not have.
+struct Absent {};
+
+template <class T>
+constexpr bool kPresent = !std::is_same_v<T, Absent>;
+
+// `kDense` promises that neighbouring columns touch in memory. No alignment is assumed.
+template <class T, bool kDense>
+struct Matrix : Layout {
+  using Element = T;
+  T* data;
+
+  OPGRAFT_INLINE T* at(int64_t row, int64_t col) const {
+    return data + row * row_stride + (kDense ? col : col * col_stride);
+  }
+
+  // `count` elements as they are stored, and zeros in the rest of a `Vector`.
+  template <class Vector>
+  OPGRAFT_INLINE Vector read(int64_t row, int64_t col, int64_t count) const {
+    constexpr int kElements = sizeof(Vector) / sizeof(T);
+    Vector vector;
+    if (kDense && count == kElements) {
+      std::memcpy(&vector, at(row, col), sizeof vector);
+    } else {
+      T elements[kElements] = {};
+      for (int64_t i = 0; i < count; ++i) elements[i] = *at(row, col + i);
+      std::memcpy(&vector, elements, sizeof vector);
+    }
+    return vector;
+  }
+
+  OPGRAFT_INLINE Floats load(int64_t row, int64_t col, int64_t count) const {
+    return widen<T>(read<Stored<T>>(row, col, count));
+  }
+
+  OPGRAFT_INLINE void store(int64_t row, int64_t col, int64_t count, Floats values) const {
+    // Results are always contiguous.
+    const Stored<T> stored = narrow<T>(values);
+    std::memcpy(at(row, col), &stored, count * sizeof(T));
+  }
+};
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `body(start, count)` in steps over [begin, end). Only the last count is not a constant.
+template <int kStep = kLanes, class Body>
+OPGRAFT_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
+  for (; begin + kStep <= end; begin += kStep) body(begin, kStep);
+  if (begin < end) body(begin, end - begin);
+}
+
+// Calls `body(token, channel)` with the first corner of each tile of `out`, on the host's threads.
+template <class Config, class Body>
+Status for_each_tile(ParallelFor parallel_for, const Layout& out, Body body) {
+  const int64_t across = ceil_div(out.cols, Config::tile_channels);
+  auto run_range = [&](int64_t begin, int64_t end) {
+    int64_t token = begin / across * Config::tile_tokens;
+    int64_t channel = begin % across * Config::tile_channels;
+    for (; begin < end; ++begin) {
+      body(token, channel);
+      channel += Config::tile_channels;
+      if (channel >= out.cols) token += Config::tile_tokens, channel = 0;
+    }
+  };
+  auto call_back = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(run_range)*>(context))(begin, end);
+  };
+  const int64_t tiles = ceil_div(out.rows, Config::tile_tokens) * across;
+  const bool failed = parallel_for(0, tiles, Config::tiles_per_task, call_back, &run_range);
+  return failed ? kThreadPoolFailed : kOk;
+}
+
+}  // namespace opgraft
+
+// Marks a lambda whose body must be specialised for a constant count.
+#define OPGRAFT_LAMBDA __attribute__((always_inline))

@@ -1,0 +1,138 @@
+// Vectors of fp32 lanes, and exact conversions to and from the 16-bit types.
+//
+// Everything is written in compiler vector extensions, so any lane count runs on any CPU. Where the
+// instruction set has a shorter way for that lane count, it is used instead.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define OPGRAFT_INLINE inline __attribute__((always_inline))
+#define OPGRAFT_UNROLL _Pragma("GCC unroll 32")
+
+namespace opgraft {
+
+struct bf16 { uint16_t bits; };
+struct fp16 { uint16_t bits; };
+using fp32 = float;
+
+constexpr int kLanes = OPGRAFT_LANES;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// A vector of T as it lies in memory.
+template <class T>
+using Stored = std::conditional_t<std::is_same_v<T, fp32>, Floats, Halves>;
+
+#if OPGRAFT_LANES == 16 && defined(__AVX512F__)
+#define OPGRAFT_X86(name) _mm512_##name
+using X86Halves = __m256i;
+#elif OPGRAFT_LANES == 8 && defined(__AVX2__) && defined(__F16C__)
+#define OPGRAFT_X86(name) _mm256_##name
+using X86Halves = __m128i;
+#endif
+
+OPGRAFT_INLINE Floats splat(float value) { return value - Floats{}; }
+
+OPGRAFT_INLINE Words zero_extend(Halves halves) {
+#ifdef OPGRAFT_X86
+  return (Words)OPGRAFT_X86(cvtepu16_epi32)((X86Halves)halves);
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+OPGRAFT_INLINE Floats widen_fp16(Halves halves) {
+#ifdef OPGRAFT_X86
+  return (Floats)OPGRAFT_X86(cvtph_ps)((X86Halves)halves);
+#else
+  const Words bits = zero_extend(halves), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + ((127u - 15) << 23);
+  const Words subnormal = (Words)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Words not_finite = normal | 0x7f800000;
+  const Words widened = magnitude >= 0x7c00 ? not_finite : magnitude < 0x400 ? subnormal : normal;
+  return (Floats)(widened | (bits & 0x8000) << 16);
+#endif
+}
+
+// Drops `kDropped` low bits, rounding to nearest with ties to even.
+template <int kDropped>
+OPGRAFT_INLINE Words round_off(Words bits) {
+  return (bits + ((1u << (kDropped - 1)) - 1) + (bits >> kDropped & 1)) >> kDropped;
+}
+
+OPGRAFT_INLINE Halves narrow_fp16(Floats values) {
+#ifdef OPGRAFT_X86
+  return (Halves)OPGRAFT_X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Words bits = (Words)values, magnitude = bits & 0x7fffffff;
+  const Words normal = round_off<13>(magnitude - ((127u - 15) << 23));
+  // The last bit of 0.5 weighs as much as fp16's smallest step, so this add does the rounding.
+  const Words subnormal = (Words)((Floats)magnitude + 0.5f) - (Words)splat(0.5f);
+  const Words too_large = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words narrowed = magnitude >= (127u + 16) << 23  ? too_large
+                         : magnitude < (127u - 14) << 23 ? subnormal
+                                                         : normal;
+  return __builtin_convertvector(narrowed | (bits >> 16 & 0x8000), Halves);
+#endif
+}
+
+// In the low half of each word. Rounding could carry a NaN into infinity or zero.
+OPGRAFT_INLINE Words bf16_bits(Floats values) {
+  return values == values ? round_off<16>((Words)values) : Words{} + 0x7fc0;
+}
+
+template <class T>
+OPGRAFT_INLINE Floats widen(Stored<T> stored) {
+  if constexpr (std::is_same_v<T, bf16>) return (Floats)(zero_extend(stored) << 16);
+  else if constexpr (std::is_same_v<T, fp16>) return widen_fp16(stored);
+  else return stored;
+}
+
+template <class T>
+OPGRAFT_INLINE Stored<T> narrow(Floats values) {
+  if constexpr (std::is_same_v<T, bf16>) return __builtin_convertvector(bf16_bits(values), Halves);
+  else if constexpr (std::is_same_v<T, fp16>) return narrow_fp16(values);
+  else return values;
+}
+
+// The nearest values that a T can hold.
+template <class T>
+OPGRAFT_INLINE Floats round_to(Floats values) {
+  if constexpr (std::is_same_v<T, bf16>) return (Floats)(bf16_bits(values) << 16);
+  else return widen<T>(narrow<T>(values));
+}
+
+// Adds the upper half of the lanes to the lower half until one is left: a fixed order.
+template <int kCount = kLanes>
+OPGRAFT_INLINE float sum_lanes(const void* lanes) {
+  if constexpr (kCount == 2) {
+    float pair[2];
+    std::memcpy(pair, lanes, sizeof pair);
+    return pair[0] + pair[1];
+  } else {
+    typedef float Half __attribute__((vector_size(2 * kCount)));
+    Half halves[2];
+    std::memcpy(halves, lanes, sizeof halves);
+    const Half sum = halves[0] + halves[1];
+    return sum_lanes<kCount / 2>(&sum);
+  }
+}
+
+// Each lane adds the products of one pair of bf16 values in `a` with that pair in `b`.
+OPGRAFT_INLINE Floats add_pair_products(Floats sum, Words a, Words b) {
+#if OPGRAFT_LANES == 16 && defined(__AVX512BF16__)
+  return (Floats)_mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum += (Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000);
+  return sum + (Floats)(a << 16) * (Floats)(b << 16);
+#endif
+}
+
+}  // namespace opgraft

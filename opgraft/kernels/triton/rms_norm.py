@@ -1,0 +1,117 @@
+"""`out = h * rsqrt(mean(h * h) + epsilon) * weight`, where `h = x + residual`."""
+
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.schedule import Variant
+from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.triton.common import DTYPES, await_operands, narrow, round_to, span
+from opgraft.kernels.triton.instance import Instance
+
+
+@triton.jit
+def _load_hidden(
+    x: tl.tensor,
+    residual: tl.tensor,
+    sum: tl.tensor,
+    x_offsets: tl.tensor,
+    residual_offsets: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    hidden = tl.load(x + x_offsets, mask, 0.0).to(tl.float32)
+    if residual is not None:
+        hidden += tl.load(residual + residual_offsets, mask, 0.0).to(tl.float32)
+        hidden = round_to(hidden, sum.dtype.element_ty)
+    return hidden
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    out: tl.tensor,
+    sum: tl.tensor,
+    tokens: int,
+    x_token_stride: int,
+    x_channel_stride: int,
+    residual_token_stride: int,
+    residual_channel_stride: int,
+    weight_stride: int,
+    fixed_epsilon: float,
+    width: tl.constexpr,
+    one_plus_weight: tl.constexpr,
+    round_root: tl.constexpr,
+    round_normed: tl.constexpr,
+    tile_tokens: tl.constexpr,
+    chunk: tl.constexpr,
+    dependent_launch: tl.constexpr,
+) -> None:
+    """A row of at most one `chunk` stays in registers. A longer one is read twice."""
+    token = span(tl.program_id(0), tile_tokens)[:, None]
+    x_row, residual_row = token * x_token_stride, token * residual_token_stride
+    if dependent_launch:
+        await_operands()
+
+    hidden = tl.zeros((tile_tokens, chunk), tl.float32)
+    squares = tl.zeros((tile_tokens, chunk), tl.float32)
+    for start in range(0, width, chunk):
+        channel = (start + tl.arange(0, chunk)).to(tl.int64)[None, :]
+        hidden = _load_hidden(
+            x,
+            residual,
+            sum,
+            x_row + channel * x_channel_stride,
+            residual_row + channel * residual_channel_stride,
+            (token < tokens) & (channel < width),
+        )
+        squares += hidden * hidden
+
+    shifted = tl.sum(squares, 1, keep_dims=True) / width
+    shifted += fixed_epsilon if epsilon is None else tl.load(epsilon).to(tl.float32)
+    root = round_to(1.0 / tl.sqrt_rn(shifted), round_root)
+
+    for start in range(0, width, chunk):
+        channel = (start + tl.arange(0, chunk)).to(tl.int64)[None, :]
+        mask = (token < tokens) & (channel < width)
+        if width > chunk:
+            hidden = _load_hidden(
+                x,
+                residual,
+                sum,
+                x_row + channel * x_channel_stride,
+                residual_row + channel * residual_channel_stride,
+                mask,
+            )
+        normed = hidden * root
+        if weight is not None:
+            scale = tl.load(weight + channel * weight_stride, channel < width, 0.0).to(tl.float32)
+            if one_plus_weight is not None:
+                scale = round_to(scale + 1.0, one_plus_weight)
+            normed = round_to(normed, round_normed) * scale
+        tl.store(out + token * width + channel, narrow(normed, out.dtype.element_ty), mask)
+        if residual is not None:
+            tl.store(sum + token * width + channel, narrow(hidden, sum.dtype.element_ty), mask)
+
+
+def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
+    x, residual, weight = matrices["x"], matrices.get("residual"), matrices.get("weight")
+    arguments = {
+        "tokens": x.rows,
+        "x_token_stride": x.row_stride,
+        "x_channel_stride": x.col_stride,
+        "residual_token_stride": residual.row_stride if residual else 0,
+        "residual_channel_stride": residual.col_stride if residual else 0,
+        "weight_stride": weight.col_stride if weight else 0,
+        "fixed_epsilon": attrs.epsilon or 0.0,
+        "width": x.cols,
+        "one_plus_weight": DTYPES[attrs.one_plus_weight] if attrs.one_plus_weight else None,
+        "round_root": DTYPES[attrs.round_root],
+        "round_normed": DTYPES[attrs.round_normed],
+    }
+    # A tile spans whole rows, whatever their width turns out to be.
+    return Instance(rms_norm, variant, variant.grid(x.rows, 1), arguments)

@@ -1,0 +1,109 @@
+"""Gives each fused op a schedule, or declines it. Either way its remark says why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from opgraft.ir import core
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.host import Facts
+from opgraft.ir.remarks import Remark
+from opgraft.ir.schedule import Schedule
+from opgraft.ir.types import static_size, type_of
+from opgraft.lowering import PLANNERS
+from opgraft.lowering.catalog import load_target
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.lowering.problem import CannotRun, Operand, Problem
+from opgraft.options import Options
+
+_HOST_MERGES_NOTHING = (core.Input, core.Output, core.Matmul, FusedOp)
+
+
+def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> None:
+    for op in module.ops:
+        if isinstance(op, FusedOp):
+            op.schedule, reason = _decide(op, target, options, facts)
+            op.remark = msgspec.structs.replace(op.remark or Remark(op.pattern()), reason=reason)
+
+
+@dataclass(frozen=True)
+class Lower(ModulePass):
+    """`lower` for IR that has no host."""
+
+    name = "lower"
+
+    target: str
+    policy: str = "profitable"
+    replayed: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        facts = Facts()
+        facts.replayed = self.replayed
+        lower(op, load_target(self.target), Options.parse({"policy": self.policy}), facts)
+
+
+def _decide(
+    op: FusedOp[Any], target: Target, options: Options, facts: Facts
+) -> tuple[Schedule | None, str]:
+    if op.pattern() in options.disable:
+        return None, "turned off by the option `disable`"
+    if obstacle := facts.obstacle(op):
+        return None, obstacle
+    problem = _problem(op, target, facts)
+    try:
+        plan = PLANNERS[op.pattern()](problem, target)
+    except CannotRun as refusal:
+        return None, str(refusal)
+
+    if options.policy == "always":
+        return plan.schedule, "the policy is `always`"
+    bound, tokens = plan.max_tokens, problem.tokens
+    # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
+    within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
+    if bound is not None and tokens is not None and tokens > bound:
+        return None, f"{tokens} tokens: the host's own kernel is used past {bound}"
+    if plan.pays and not within:
+        return None, f"the token count is dynamic, and cannot be held to {bound} by a guard"
+    return plan.schedule if plan.pays else None, plan.reason
+
+
+def _problem(op: FusedOp[Any], target: Target, facts: Facts) -> Problem[Any]:
+    replayed = facts.replayed and isinstance(target, GpuTarget)
+    return Problem(
+        attrs=op.attrs,
+        operands={name: _operand(value, facts) for name, value in op.named_operands.items()},
+        tokens=facts.typical_size(op.token_dims),
+        static_tokens=static_size(op.token_dims) is not None,
+        call_overhead_us=0 if replayed else target.preferences.call_overhead_us,
+        stands_alone=all(map(_ends_a_kernel, op.operands)) and _starts_kernels(op.result),
+    )
+
+
+def _operand(value: SSAValue, facts: Facts) -> Operand:
+    type_ = type_of(value)
+    shape = tuple(facts.typical_size([dim]) for dim in type_.shape)
+    return Operand(type_.dtype, shape, shape == type_.shape, facts.contiguous_axis(value))
+
+
+def _ends_a_kernel(value: SSAValue) -> bool:
+    """Whether it would be written to memory even if nothing were grafted."""
+    while isinstance(value.owner, core.VIEWS):
+        value = value.owner.operands[0]
+    return isinstance(value.owner, _HOST_MERGES_NOTHING)
+
+
+def _starts_kernels(value: SSAValue) -> bool:
+    """Whether all that read it would read it from memory even if nothing were grafted."""
+    return all(
+        _starts_kernels(user.results[0])
+        if isinstance(user, core.VIEWS)
+        else isinstance(user, _HOST_MERGES_NOTHING)
+        for user in (use.operation for use in value.uses)
+    )

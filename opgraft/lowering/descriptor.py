@@ -1,0 +1,110 @@
+"""The fields of a hardware descriptor. Limits are facts about a chip; preferences are tuning."""
+
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Amount = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ByDType(_Section, frozen=True):
+    bf16: Amount
+    fp16: Amount
+    fp32: Amount
+
+    def __getitem__(self, dtype: str) -> float:
+        return float(getattr(self, dtype))
+
+
+class LinearGains(_Section, frozen=True):
+    """Where a skinny linear beats the host's matmul. Gains are per MB of weights, by their type."""
+
+    max_tokens: ByDType
+    saved_us_per_mb: ByDType
+    one_token_saved_us_per_mb: ByDType
+    """Hosts have a kernel of their own for one token, which is harder to beat."""
+
+
+class NormGains(_Section, frozen=True):
+    saved_us_per_mb: Amount
+    """Per MB of activations, where the host would also run the norm as a kernel of its own."""
+
+
+class CpuLimits(_Section, frozen=True):
+    cores: Count
+    lanes: Literal[4, 8, 16]
+    """fp32 values in a vector register."""
+    vector_registers: Annotated[int, msgspec.Meta(ge=8)]
+    cache_line_bytes: Literal[32, 64, 128]
+    l1_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 18)]
+    bf16_dot: bool
+
+
+class CpuPreferences(_Section, frozen=True):
+    call_overhead_us: Amount
+    """What a call of one of our ops costs beyond a call of one of the host's."""
+    task_bytes: Count
+    """The least memory traffic that is worth waking a thread for."""
+    stream_bytes: Count
+    """How far to read in one direction before moving on."""
+    prefetch_bytes: Count
+    linear: LinearGains
+    rms_norm: NormGains
+
+
+class GpuLimits(_Section, frozen=True):
+    compute_units: Count
+    lanes: Literal[32, 64]
+    """Threads in a warp."""
+    threads_per_workgroup: Annotated[int, msgspec.Meta(ge=64)]
+    shared_bytes: Annotated[int, msgspec.Meta(ge=16384)]
+    """Shared memory that one workgroup may use."""
+    matrix_units: bool
+    """Whether it has them for both bf16 and fp16."""
+    dependent_launch: bool
+
+
+class GpuPreferences(_Section, frozen=True):
+    call_overhead_us: Amount
+    """What a call of one of our ops costs beyond one of the host's. A CUDA graph hides it."""
+    warps: Count
+    values_per_thread: Count
+    """fp32 values that a thread keeps in registers."""
+    vector_tokens: Count
+    """Up to this many tokens, multiplying and summing beats the matrix units."""
+    workgroups_per_unit: Count
+    """How many keep a compute unit's loads in flight."""
+    stage_bytes: Count
+    """The weights in one stage of a pipelined matrix multiply."""
+    stages: Count
+    linear: LinearGains
+    rms_norm: NormGains
+
+
+class _Target(_Section, frozen=True, kw_only=True, tag_field="kernels"):
+    format: Literal[1]
+    name: str
+    detect: tuple[str, ...] = ()
+    """A device gets this descriptor if it reports all of these: CPU flags, or words of its name."""
+
+
+class CpuTarget(_Target, frozen=True, tag="cpu"):
+    kernels: ClassVar[str] = "cpu"
+    limits: CpuLimits
+    preferences: CpuPreferences
+
+
+class GpuTarget(_Target, frozen=True, tag="triton"):
+    kernels: ClassVar[str] = "triton"
+    limits: GpuLimits
+    preferences: GpuPreferences
+
+
+Target = CpuTarget | GpuTarget

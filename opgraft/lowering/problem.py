@@ -1,0 +1,71 @@
+"""What a planner is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+from opgraft.ir.op import AttrsT
+from opgraft.ir.schedule import Schedule
+from opgraft.ir.types import ELEMENT_BYTES
+
+
+class Operand(NamedTuple):
+    dtype: str
+    shape: tuple[int | None, ...]
+    """As it was traced. None is a size that depends on data."""
+    static: bool
+    contiguous_axis: int | None
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Problem(Generic[AttrsT]):
+    """Sizes only tune a schedule. It must be right at any others, too."""
+
+    attrs: AttrsT
+    operands: Mapping[str, Operand]
+    tokens: int | None
+    """As it was traced. None if it depends on data."""
+    static_tokens: bool
+    call_overhead_us: float
+    stands_alone: bool
+    """Whether the host could not have merged the op into a neighbour's kernel."""
+
+
+class Plan(NamedTuple):
+    """A schedule that can run the problem, and whether it should."""
+
+    schedule: Schedule
+    pays: bool
+    reason: str
+    max_tokens: int | None = None
+    """It pays only in calls with at most this many tokens."""
+
+
+class CannotRun(Exception):
+    """No kernel of the target runs the problem. The message says why, to the user."""
+
+
+def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
+    """A plan that pays if `what` saves more time than its call costs."""
+    pays = saved_us > call_overhead_us
+    cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
+    saving = f"about {saved_us:.1f} us saved" if saved_us else "no time saved"
+    return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+
+
+def power_of_two_at_most(size: float) -> int:
+    return 1 << (max(int(size), 1).bit_length() - 1)
+
+
+def power_of_two_at_least(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)

@@ -1,0 +1,40 @@
+"""The user's choices, checked once for every entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from opgraft.ir.fused import FUSED_OPS
+
+POLICIES = ("profitable", "always")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | Path = "host"
+    policy: str = "profitable"
+    """`always` grafts whatever is legal, even where the host's own code is faster."""
+    disable: tuple[str, ...] = ()
+    """Patterns that are still found and reported, but never grafted."""
+    mode: str | None = None
+    """Inductor's. torch.compile refuses `mode` beside `options`, so it is an option too."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        require_known("option", given, [field.name for field in fields(cls)])
+        disable = given.get("disable") or ()
+        listed = isinstance(disable, Iterable) and not isinstance(disable, str)
+        options = cls(**{**given, "disable": tuple(disable) if listed else (disable,)})
+        require_known("policy", [options.policy], POLICIES)
+        require_known("pattern", options.disable, FUSED_OPS)
+        return options
+
+
+def require_known(what: str, given: Iterable[object], valid: Iterable[str]) -> None:
+    names = list(valid)
+    for name in given:
+        if name not in names:
+            raise ValueError(f"unknown {what} {name!r}: use one of {', '.join(names)}")
