@@ -1,0 +1,31 @@
+"""Finds the layers that general compilers run badly and grafts fused kernels in their place."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opgraft.report import Report, Site
+    from opgraft.runtime.backend import reports
+    from opgraft.runtime.explain import explain
+
+__all__ = ["Report", "Site", "explain", "reports"]
+
+# Loaded on first use: importing torch takes seconds, and not every user needs it.
+_HOMES = {
+    "Report": "opgraft.report",
+    "Site": "opgraft.report",
+    "explain": "opgraft.runtime.explain",
+    "reports": "opgraft.runtime.backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

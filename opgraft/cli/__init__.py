@@ -1,0 +1,15 @@
+"""The `opgraft` command."""
+
+from __future__ import annotations
+
+import typer
+
+from opgraft.cli.opt import opt
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+app.command()(opt)
+
+
+@app.callback()
+def main() -> None:
+    """Finds the layers that general compilers run badly and grafts fused kernels in their place."""

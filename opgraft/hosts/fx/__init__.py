@@ -1,0 +1,1 @@
+"""FX graphs of ATen ops, as Inductor has them after AOTAutograd."""

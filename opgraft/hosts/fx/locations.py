@@ -1,0 +1,33 @@
+"""Where in the user's model a node came from."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from opgraft.ir.host import Location
+
+_TORCH = Path(torch.__file__).parent
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
+_ROOT = re.compile(r"^[LG]\['self'\]\.?|^[LG](?=\[)")
+_KEY = re.compile(r"""(?:\.?_modules)?\[['"]?(.*?)['"]?\]""")
+
+
+def locate(node: Node) -> Location:
+    return Location(_module_path(node), _source_line(node))
+
+
+def _module_path(node: Node) -> str:
+    """Dynamo writes `L['self'].layers[0].mlp`, where `named_modules` writes `layers.0.mlp`."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return _KEY.sub(r".\1", _ROOT.sub("", paths[-1])).lstrip(".") if paths else ""
+
+
+def _source_line(node: Node) -> str:
+    """The innermost frame outside torch, which is the line that the user can read and change."""
+    frames = [(Path(file), line) for file, line in _FRAME.findall(node.stack_trace or "")]
+    outside = [frame for frame in frames if not frame[0].is_relative_to(_TORCH)]
+    return next((f"{file.name}:{line}" for file, line in reversed(outside or frames)), "")

@@ -1,0 +1,66 @@
+"""The dynamic sizes of a graph, and the guards that bound them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+
+from opgraft.hosts.fx.types import dim_of
+from opgraft.ir.types import Dim
+
+_SMALLEST_DYNAMIC_SIZE = 2
+
+
+class Sizes:
+    def __init__(self, graph: Graph) -> None:
+        values = (node.meta.get("val") for node in graph.nodes)
+        tensors = (v for v in values if isinstance(v, torch.Tensor) and not v.is_nested)
+        self.by_name = {dim_of(size): size for tensor in tensors for size in tensor.shape}
+
+    def typical(self, dims: Sequence[Dim]) -> int | None:
+        """None for a size that depends on data."""
+        product = self._product(dims)
+        return product if isinstance(product, int) else product.node.hint
+
+    def assume_at_most(self, dims: Sequence[Dim], bound: int) -> bool:
+        """Adds a guard, so that a call on the other side of `bound` gets a graph of its own."""
+        product = self._product(dims)
+        if statically_known_true(product <= bound):
+            return True
+        if isinstance(product, int) or product.node.hint is None or _forbids(product, bound):
+            return False
+        return bool(product <= bound)
+
+    def _product(self, dims: Sequence[Dim]) -> Any:
+        return math.prod(dim if isinstance(dim, int) else self.by_name[dim] for dim in dims)
+
+
+def _forbids(size: torch.SymInt, bound: int) -> bool:
+    """`mark_dynamic` makes a guard an error if it narrows a given range or leaves one value."""
+    symbols = size.node.expr.free_symbols
+    marks = [mark for marked, mark in _marked_sizes(size) if marked & symbols]
+    if any(isinstance(mark, StrictMinMaxConstraint) for mark in marks):
+        return True
+    smallest = dict.fromkeys(symbols, _SMALLEST_DYNAMIC_SIZE)
+    steps = (size.node.expr.subs({**smallest, s: _SMALLEST_DYNAMIC_SIZE + 1}) for s in symbols)
+    return bool(marks) and size.node.hint <= bound and any(step > bound for step in steps)
+
+
+def _marked_sizes(size: torch.SymInt) -> list[tuple[set[Any], Any]]:
+    """The symbols of each input dim that the user has marked, with the mark."""
+    return [
+        (dim.node.expr.free_symbols, mark)
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        if isinstance(tracked.fake, torch.Tensor)
+        for dim, mark in zip(
+            tracked.fake.shape,
+            getattr(tracked.symbolic_context, "constraint_sizes", ()),
+            strict=False,
+        )
+        if isinstance(dim, torch.SymInt) and mark is not None and not mark.warn_only
+    ]

@@ -1,0 +1,35 @@
+"""torch's element types and sizes under the IR's names."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from opgraft.ir.types import Dim, TensorType, UnknownType
+
+TORCH_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def dim_of(size: int | torch.SymInt) -> Dim:
+    """A dynamic size is named by its expression. Reading that adds no guard."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_number else str(expression)
+
+
+def ir_type(node: Node) -> TensorType | UnknownType:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return UnknownType()
+    return TensorType.of([dim_of(size) for size in value.shape], dtype_name(value.dtype))

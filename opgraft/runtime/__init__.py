@@ -1,0 +1,1 @@
+"""Everything that touches a device or a process: the backend, torch ops, detection, caches."""

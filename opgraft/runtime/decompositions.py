@@ -1,0 +1,39 @@
+"""Keeps matmuls whole until our pass has seen them.
+
+Inductor turns some into a product and a sum before any pass runs: under `max-autotune` on a GPU,
+every one with a single token. We hold those rules back, and apply them to what we leave.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
+from torch._inductor.virtualized import V
+from torch.fx import Graph, map_arg
+
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def without_matmul_rules() -> dict[Any, Callable[..., Any]]:
+    return {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
+
+
+def apply_matmul_rules(graph: Graph) -> None:
+    rules = select_decomp_table()
+    for op in filter(rules.__contains__, _MATMULS):
+        for node in graph.find_nodes(op="call_function", target=op):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+            with V.fake_mode:
+                applies = rules[op](*args, **kwargs) is not NotImplemented
+            if applies:
+                _decompose(node, op)
+
+
+def _decompose(node: torch.fx.Node, op: Callable[..., Any]) -> None:
+    match = CallFunctionVarArgs(op).match(node)
+    assert isinstance(match, Match)
+    match.replace_by_example(lambda *args: op(*args, **node.kwargs), node.args)

@@ -1,0 +1,85 @@
+"""Plans a model as the backend would, without generating code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+from functorch.compile import make_boxed_func
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import GraphModule
+
+from opgraft import pipeline
+from opgraft.hosts.fx.host import FxHost
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.options import Options
+from opgraft.report import Report
+from opgraft.runtime.decompositions import without_matmul_rules
+from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.graphs import inductor_settings, merged, target_for
+
+
+def explain(
+    model: Callable[..., Any],
+    /,
+    *inputs: Any,
+    kwargs: dict[str, Any] | None = None,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    mode: str | None = "reduce-overhead",
+    dynamic: bool = False,
+) -> Report:
+    """What `torch.compile(model, backend="opgraft")` would graft for this call, and why.
+
+    `model(*inputs, **kwargs)` runs once, on its own device and without gradients. `target` need
+    not be that device. `mode` and `dynamic` are those that torch.compile would get.
+    """
+    if not callable(model):
+        raise TypeError(f"explain takes a module or a function, not {type(model).__name__}")
+    options = Options.parse({"target": target, "policy": policy, "disable": disable, "mode": mode})
+    replayed = inductor_settings(options).get("triton.cudagraphs", False)
+    resolve_target(target, [])  # Raised from inside Dynamo, an error would lose its type.
+    planned: list[tuple[Target, Report]] = []
+
+    def plan(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+        descriptor = target_for(options, inputs)
+        for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
+            host = FxHost(part.graph, device_type=None, replayed=replayed)
+            planned.append((descriptor, pipeline.run(host, descriptor, options)))
+        return make_boxed_func(graph)
+
+    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        return compile_fx(graph, inputs, inner_compile=plan, decompositions=without_matmul_rules())
+
+    # Cached code, and Dynamo's limits on recompiling a function, would hide graphs from us.
+    no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    with (
+        torch.no_grad(),
+        torch._dynamo.config.patch(no_limits),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        config.patch(fx_graph_cache=False, freezing=False),
+    ):
+        uncompiled = getattr(model, "_orig_mod", model)
+        torch.compile(_fresh_call(), backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})
+    if not planned:
+        raise ValueError("torch.compile found no graph: the call does no tensor work that it traces")
+    descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
+    on_gpu = isinstance(descriptor, GpuTarget)
+    notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []
+    return merged((report for _, report in planned), descriptor.name, policy, notes)
+
+
+def _fresh_call() -> Callable[..., Any]:
+    """Dynamo keeps compiled code on a code object. A new one leaves the user's untouched."""
+
+    def call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self(*inputs, **kwargs)
+
+    call.__code__ = call.__code__.replace()
+    return call

@@ -1,0 +1,88 @@
+"""Our pipeline as one of Inductor's post-grad passes, and how its reports survive the cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from opgraft import pipeline
+from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.locations import locate
+from opgraft.lowering.descriptor import Target
+from opgraft.options import Options
+from opgraft.report import Report
+from opgraft.runtime.decompositions import apply_matmul_rules
+
+_REPORT_PREFIX = "opgraft report "
+"""On a cache hit Inductor skips our pass, but adds the counters that it had added the first time.
+
+So the pass leaves its report in a counter's name, and it is stored and shared with the cache entry.
+"""
+
+
+@dataclass(frozen=True)
+class GraftPass(CustomGraphPass):
+    target: Target
+    options: Options
+    device_type: str
+    replayed: bool
+    locations: str
+    """A report names places in the model, which are not otherwise part of the cache's key."""
+
+    def __call__(self, graph: Graph) -> None:
+        host = FxHost(graph, device_type=self.device_type, replayed=self.replayed)
+        report = pipeline.run(host, self.target, self.options)
+        apply_matmul_rules(graph)
+        counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(report).decode()] += 1
+
+    def uuid(self) -> str:
+        return _digest(repr((_package_digest(), self)))
+
+
+@dataclass(frozen=True)
+class PassChain(CustomGraphPass):
+    """The user's own pass and then ours. torch 2.11 takes only one pass in each place."""
+
+    passes: tuple[Any, ...]
+
+    def __call__(self, graph: Graph) -> None:
+        for graph_pass in self.passes:
+            graph_pass(graph)
+
+    def uuid(self) -> tuple[object, ...] | None:
+        ids = tuple(p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.passes)
+        return ids if all(ids) else None
+
+
+def locations_digest(module: GraphModule) -> str:
+    graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
+    return _digest(repr([locate(node) for graph in graphs for node in graph.nodes]))
+
+
+def take_reports() -> list[Report]:
+    """Those that passes or cache hits have left since the last call."""
+    names = [name for name in counters["inductor"] if name.startswith(_REPORT_PREFIX)]
+    return [
+        msgspec.json.decode(name.removeprefix(_REPORT_PREFIX), type=Report)
+        for name in names
+        for _ in range(counters["inductor"].pop(name))
+    ]
+
+
+@functools.cache
+def _package_digest() -> str:
+    package = Path(pipeline.__file__).parent
+    sources = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".h"))
+    return _digest("".join(file.read_text(encoding="utf-8") for file in sources))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,39 @@
+"""Runs passes on IR text, with no host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xdsl.parser import Parser
+from xdsl.passes import ModulePass
+from xdsl.utils.arg_spec import parse_pipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from opgraft.ir.module import new_context, verify
+from opgraft.lower import Lower
+from opgraft.options import require_known
+from opgraft.passes import PASSES
+
+_PASSES_BY_NAME = {kind.name: kind for kind in (*PASSES, Lower)}
+
+
+def run_passes(text: str, file_name: str, pipeline: str) -> Iterator[tuple[str, str]]:
+    """The name of each step, parsing first, with the IR after it."""
+    passes = _parse_passes(pipeline)
+    context = new_context()
+    module = Parser(context, text, file_name).parse_module()
+    verify(module)
+    yield "parsing", str(module)
+    for graph_pass in passes:
+        graph_pass.apply(context, module)
+        verify(module)
+        yield graph_pass.name, str(module)
+
+
+def _parse_passes(pipeline: str) -> list[ModulePass]:
+    try:
+        specs = list(parse_pipeline(pipeline))
+    except ArgSpecParseError:
+        raise ValueError(f"cannot read {pipeline!r}: write passes as `a,b{option=value}`") from None
+    require_known("pass", [spec.name for spec in specs], _PASSES_BY_NAME)
+    return [_PASSES_BY_NAME[spec.name].from_spec(spec) for spec in specs]

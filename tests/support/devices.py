@@ -1,0 +1,15 @@
+"""Where tests run. Triton kernels use a GPU if there is one, and else Triton's interpreter."""
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+TRITON_DEVICE = "cuda" if HAS_GPU else "cpu"
+DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
+
+
+def device_of(target):
+    return TRITON_DEVICE if target in ("h100", "h200", "generic-gpu") else "cpu"

@@ -1,0 +1,90 @@
+"""Runs one fused op on real tensors, through its planner and kernel or through its expansion."""
+
+import contextlib
+
+import torch
+from hypothesis import strategies as st
+from xdsl.dialects.builtin import ModuleOp
+
+import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
+from opgraft.hosts.fx.emitter import emit
+from opgraft.hosts.fx.types import dtype_name
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.host import Facts
+from opgraft.ir.types import TensorType
+from opgraft.lower import lower
+from opgraft.lowering.catalog import load_target
+from opgraft.options import Options
+
+LAYOUTS = ("contiguous", "sliced", "stepped", "transposed")
+layouts = st.sampled_from(LAYOUTS)
+dtypes = st.sampled_from(["bf16", "fp16", "fp32"])
+
+
+def laid_out(tensor, layout):
+    """The same values with other strides. Whatever lies between them is NaN."""
+    if layout == "contiguous" or not tensor.ndim:
+        return tensor
+    if layout == "transposed":
+        axes = list(reversed(range(tensor.ndim)))
+        return tensor.permute(axes).contiguous().permute(axes)
+    *leading, width = tensor.shape
+    storage = tensor.new_full((*leading, 2 * width + 3), torch.nan)
+    view = storage[..., 1 : width + 1] if layout == "sliced" else storage[..., 1 : 2 * width + 1 : 2]
+    return view.copy_(tensor)
+
+
+class _RealStrides(Facts):
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def contiguous_axis(self, value):
+        strides = self.tensors[value].stride()
+        return max((axis for axis, stride in enumerate(strides) if stride == 1), default=None)
+
+
+def _op_on(kind, attrs, tensors):
+    types = [TensorType.of(tensor.shape, dtype_name(tensor.dtype)) for tensor in tensors]
+    inputs = [core.Input.of((), [type_]) for type_ in types]
+    op = kind.from_operands(attrs, [value.result for value in inputs])
+    return ModuleOp([*inputs, op]), op
+
+
+def planned(kind, attrs, tensors, target):
+    module, op = _op_on(kind, attrs, tensors)
+    facts = _RealStrides(dict(zip(op.operands, tensors, strict=True)))
+    descriptor = load_target(target) if isinstance(target, str) else target
+    lower(module, descriptor, Options(policy="always"), facts)
+    return op
+
+
+@contextlib.contextmanager
+def _poisoned_allocations():
+    """In deterministic mode `empty` fills with NaN, so an element that is not written shows."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run_kernel(kind, attrs, tensors, target, planned_for=None):
+    op = planned(kind, attrs, planned_for or tensors, target)
+    before = [tensor.clone() for tensor in tensors]
+    with _poisoned_allocations():
+        results = getattr(torch.ops.opgraft, op.pattern())(tensors, op.spec())
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)
+    assert all(result.is_contiguous() for result in results)
+    return results
+
+
+def run_expansion(kind, attrs, tensors):
+    _, op = _op_on(kind, attrs, tensors)
+    values = dict(zip(op.operands, tensors, strict=True))
+
+    def run(step):
+        operands = [values[operand] for operand in step.operands]
+        values[step.result] = emit(step, operands, lambda target, *args: target(*args), int)
+
+    return [values[result] for result in op.expand(CoreBuilder(run))]
