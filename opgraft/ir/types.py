@@ -107,6 +107,10 @@ def static_size(dims: Sequence[Dim]) -> int | None:
     return math.prod(sizes) if len(sizes) == len(dims) else None
 
 
+def may_be_equal(first: Dim, second: Dim) -> bool:
+    return first == second or static_size([first, second]) is None
+
+
 def without_unit_dims(shape: Shape) -> Shape:
     return tuple(dim for dim in shape if dim != 1)
 

@@ -75,15 +75,19 @@ class GpuPreferences(_Section, frozen=True):
     call_overhead_us: Amount
     """What a call of one of our ops costs beyond one of the host's. A CUDA graph hides it."""
     warps: Count
+    narrow_warps: Count
+    """In a workgroup that reads only a few rows of a weight."""
+    warps_per_unit: Count
+    """How many keep a compute unit's loads in flight."""
     values_per_thread: Count
     """fp32 values that a thread keeps in registers."""
+    weights_per_thread: Count
+    """How many a thread loads from one row in one step."""
     vector_tokens: Count
     """Up to this many tokens, multiplying and summing beats the matrix units."""
-    workgroups_per_unit: Count
-    """How many keep a compute unit's loads in flight."""
     stage_bytes: Count
-    """The weights in one stage of a pipelined matrix multiply."""
-    stages: Count
+    """Both operands of one stage of a pipelined matrix multiply."""
+    stages: Annotated[int, msgspec.Meta(ge=1, le=6)]
     linear: LinearGains
     rms_norm: NormGains
 

@@ -12,18 +12,23 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import (
+    VECTOR_BYTES,
     CannotRun,
     Plan,
     Problem,
     ceil_div,
     power_of_two_at_least,
     power_of_two_at_most,
+    warps_within,
     weigh,
 )
 
 _TOKEN_TILES = (1, 2, 4, 8, 16)
 _MATRIX_TILE = 16
 """The shortest side of a product on matrix units."""
+_WIDE_TILE = 64
+_MOST_VECTOR_TOKENS = 4
+"""Past this, multiplying and summing is bound by arithmetic, and a taller tile only spills."""
 
 
 class _Weight(NamedTuple):
@@ -52,7 +57,7 @@ def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
     if problem.tokens is None:
         return Plan(schedule, False, "the token count depends on data")
     if isinstance(target, GpuTarget) and not weight.inputs_touch:
-        return Plan(schedule, False, "the host's matmul is as fast on a weight stored (in, out)")
+        return Plan(schedule, False, "the host's matmul is about as fast on a weight stored (in, out)")
     megabytes = weight.in_features * weight.out_features * weight.element_bytes / 1e6
     has_own_kernel = problem.tokens == 1 and weight.inputs_touch
     rate = (gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb)
@@ -129,26 +134,52 @@ def _add_rows(weight: _Weight, target: CpuTarget, tokens: int) -> Variant:
 
 
 def _on_gpu(weight: _Weight, target: GpuTarget, tokens: int) -> Variant:
+    few_tokens = tokens <= target.preferences.vector_tokens and weight.inputs_touch
+    if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
+        return _multiply_sum(weight, target, tokens)
+    return _matrix_units(weight, target)
+
+
+def _multiply_sum(weight: _Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
-    warps = power_of_two_at_most(min(preferences.warps, limits.threads_per_workgroup / limits.lanes))
+    tokens = min(tokens, _MOST_VECTOR_TOKENS)
+    # As many weight rows as tokens, so that the activation costs no more loads than the weight.
+    channels = tokens if weight.inputs_touch else _MATRIX_TILE
+    per_thread = power_of_two_at_most(
+        min(preferences.weights_per_thread, 2 * preferences.values_per_thread / (tokens * channels))
+    )
+    # Too few tiles to fill the device get more warps each, which share the input channels.
+    to_fill = limits.compute_units * preferences.warps_per_unit * channels / weight.out_features
     longest = power_of_two_at_least(weight.in_features)
-    if tokens > preferences.vector_tokens and limits.matrix_units and weight.fits_matrix_units:
-        channels = power_of_two_at_most(weight.out_features / limits.compute_units)
-        channels = min(max(channels, _MATRIX_TILE), 64)
-        depth = power_of_two_at_most(preferences.stage_bytes / (channels * weight.element_bytes))
-        depth = max(min(depth, longest), _MATRIX_TILE)
-        stage_bytes = (channels + _MATRIX_TILE) * depth * weight.element_bytes
-        stages = max(min(preferences.stages, limits.shared_bytes // stage_bytes), 1)
-        params = {"depth": depth, "warps": warps, "stages": stages, "prefetch_depth": depth}
-        kernel, tokens = "matrix_units", _MATRIX_TILE
-    else:
-        values = preferences.values_per_thread * warps * limits.lanes // tokens
-        workgroups = limits.compute_units * preferences.workgroups_per_unit
-        channels = min(power_of_two_at_most(weight.out_features / workgroups), 8)
-        if not weight.inputs_touch:
-            channels = 16
-        depth = min(power_of_two_at_most(values / channels), longest)
-        params = {"depth": depth, "warps": warps, "prefetch_depth": depth}
-        kernel = "multiply_sum"
-    params["dependent_launch"] = int(limits.dependent_launch)
-    return Variant(kernel, (tokens, channels), params)
+    useful = longest / (limits.lanes * min(per_thread, VECTOR_BYTES // weight.element_bytes))
+    warps = warps_within(min(max(to_fill, preferences.narrow_warps), useful), limits)
+    depth = min(per_thread * warps * limits.lanes, longest)
+    crowded = tokens * channels * per_thread > preferences.values_per_thread
+    params = {
+        "depth": depth,
+        "fold": min(VECTOR_BYTES // weight.element_bytes, depth) if crowded else 1,
+        "warps": warps,
+        "dependent_launch": int(limits.dependent_launch),
+    }
+    return Variant("multiply_sum", (tokens, channels), params)
+
+
+def _matrix_units(weight: _Weight, target: GpuTarget) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    # Wide tiles load the activation less often, and a third of the units can keep memory busy.
+    wide = weight.out_features / _WIDE_TILE >= limits.compute_units / 3 or not weight.inputs_touch
+    channels = _WIDE_TILE if wide else _MATRIX_TILE
+    step_bytes = (channels + _MATRIX_TILE) * weight.element_bytes
+    stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
+    depth = power_of_two_at_most(min(stage_bytes / step_bytes, weight.in_features / 2))
+    depth = max(depth, _MATRIX_TILE)
+    # A narrow tile that has its unit to itself needs more loads in flight.
+    alone = not wide and weight.out_features <= channels * limits.compute_units
+    stages = 2 * preferences.stages - 1 if alone else preferences.stages
+    params = {
+        "depth": depth,
+        "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
+        "warps": warps_within(preferences.warps if wide else preferences.narrow_warps, limits),
+        "dependent_launch": int(limits.dependent_launch),
+    }
+    return Variant("matrix_units", (_MATRIX_TILE, channels), params)

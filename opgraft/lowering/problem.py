@@ -9,6 +9,12 @@ from typing import Generic, NamedTuple
 from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.lowering.descriptor import GpuLimits
+
+VECTOR_BYTES = 16
+"""The widest load of one GPU thread."""
+_MOST_WARPS = 16
+"""More would leave each thread too few registers."""
 
 
 class Operand(NamedTuple):
@@ -57,6 +63,10 @@ def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: floa
     cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
     saving = f"about {saved_us:.1f} us saved" if saved_us else "no time saved"
     return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+
+
+def warps_within(wanted: float, limits: GpuLimits) -> int:
+    return power_of_two_at_most(min(wanted, limits.threads_per_workgroup / limits.lanes, _MOST_WARPS))
 
 
 def power_of_two_at_most(size: float) -> int:

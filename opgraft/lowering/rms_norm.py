@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import (
+    VECTOR_BYTES,
     CannotRun,
     Plan,
     Problem,
     power_of_two_at_least,
     power_of_two_at_most,
+    warps_within,
     weigh,
 )
-
-_VECTOR_BYTES = 16
-"""The widest load of one GPU thread."""
 
 
 def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
@@ -51,12 +52,13 @@ def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> Variant:
 
 def _on_gpu(width: int, element_bytes: int, target: GpuTarget) -> Variant:
     limits, preferences = target.limits, target.preferences
-    most_warps = power_of_two_at_most(min(limits.threads_per_workgroup / limits.lanes, 16))
-    registers = power_of_two_at_most(preferences.values_per_thread * most_warps * limits.lanes)
+    # Each channel takes two registers: its value and its square.
+    threads = warps_within(math.inf, limits) * limits.lanes
+    registers = power_of_two_at_most(threads * preferences.values_per_thread / 2)
     chunk = min(power_of_two_at_least(width), registers)
     # One full load for each thread: more warps for a wide row, more rows for a narrow one.
-    per_warp = limits.lanes * _VECTOR_BYTES // element_bytes
-    warps = min(power_of_two_at_most(max(chunk / per_warp, preferences.warps)), most_warps)
+    per_warp = limits.lanes * VECTOR_BYTES // element_bytes
+    warps = warps_within(max(chunk / per_warp, preferences.warps), limits)
     rows = power_of_two_at_most(warps * per_warp / chunk)
     params = {"chunk": chunk, "warps": warps, "dependent_launch": int(limits.dependent_launch)}
     return Variant("norm_rows", (rows, width), params)

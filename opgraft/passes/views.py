@@ -6,6 +6,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import host_ids
 from opgraft.ir.types import TensorType, type_of, without_unit_dims
 from opgraft.passes.values import producer
 
@@ -70,6 +71,8 @@ def unflattened_matmul(op: core.Reshape, build: CoreBuilder) -> SSAValue | None:
         return None
     if op.type.shape[-1:] != matmul.type.shape[-1:]:
         return None
+    if host_ids(op.input) and not host_ids(op.result):
+        return None  # The new matmul would stand for no host value, so it could not be grafted.
     if matmul.addend and not _is_same_for_all_tokens(type_of(matmul.addend), op.type):
         return None
     lhs = build.reshape(matmul.lhs, (*op.type.shape[:-1], type_of(matmul.lhs).shape[-1]))

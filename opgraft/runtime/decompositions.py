@@ -18,8 +18,14 @@ from torch.fx import Graph, map_arg
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
+class _Rules(dict[Any, Callable[..., Any]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor pickles the table into its cache key, and skips the cache if that fails."""
+        return without_matmul_rules, ()
+
+
 def without_matmul_rules() -> dict[Any, Callable[..., Any]]:
-    return {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
+    return _Rules({op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS})
 
 
 def apply_matmul_rules(graph: Graph) -> None:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,6 @@ def test_planned_kernels_compile_for_an_h100_and_fit_it():
         before_wait, waits, _ = ptx.partition("griddepcontrol.wait")
         assert waits, kernel
         assert not any(op in before_wait for op in ("ld.global", "st.global", "cp.async")), kernel
+        # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
+        main_loop = ptx.partition("shfl")[0].partition("mma")[0]
+        assert not (kernel["aligned"] and re.search(r"ld\.global\.b16", main_loop)), kernel

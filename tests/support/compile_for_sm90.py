@@ -10,7 +10,6 @@ import torch
 import triton
 from launching import planned
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused.linear import Linear, LinearAttrs
@@ -25,11 +24,12 @@ def meta(dtype, *shape):
 
 
 def problems():
-    for dtype, tokens, axes in itertools.product(TORCH_DTYPES, (1, 16), ("out_in", "in_out")):
+    for dtype, tokens, axes in itertools.product(TORCH_DTYPES, (1, 4), ("out_in", "in_out")):
         if dtype != "fp64":
             weight = meta(dtype, 6144, 4096) if axes == "out_in" else meta(dtype, 4096, 6144)
             tensors = [meta(dtype, tokens, 4096), weight, meta(dtype, 6144)]
             yield linear, Linear, LinearAttrs(dtype, axes, addend=True), tensors
+    yield linear, Linear, LinearAttrs("bf16", "out_in"), [meta("bf16", 16, 8192), meta("bf16", 512, 8192)]
     yield linear, Linear, LinearAttrs("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
     for width in (100, 4096, 50000):
         attrs = RmsNormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")
@@ -38,22 +38,25 @@ def problems():
     yield rms_norm, RmsNorm, RmsNormAttrs("fp16"), [meta("fp16", 5, 64), meta("fp32", 1)]
 
 
+class AbsentH100:
+    """As much of a driver as the JIT needs to specialise and compile a kernel."""
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
 def compile_instance(instance, matrices):
-    pointers = {name: f"*{matrix.dtype}" for name, matrix in matrices.items()}
-    signature, constants, aligned = {}, {}, {}
-    for parameter, value in zip(instance.kernel.params, instance.bind(pointers), strict=True):
-        # As the JIT does, which lets the compiler use wide loads and pipeline them.
-        specialised = isinstance(value, int) and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (specialised and value == 1):
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = {int: "i32", float: "fp32"}.get(type(value), value)
-        if parameter.name in pointers or (specialised and value % 16 == 0):
-            aligned[(parameter.num,)] = [["tt.divisibility", 16]]
-    source = ASTSource(instance.kernel, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=instance.options)
+    pointers = {name: TORCH_DTYPES[matrix.dtype] for name, matrix in matrices.items()}
+    return instance.kernel.warmup(*instance.bind(pointers), grid=(1,), **instance.options)
 
 
+triton.runtime.driver.set_active(AbsentH100())
 for kernels, kind, attrs, tensors in problems():
     op = planned(kind, attrs, tensors, "h100")
     values = op.named_operands | dict(zip(("out", "sum"), op.results, strict=False))
@@ -62,4 +65,5 @@ for kernels, kind, attrs, tensors in problems():
     (variant,) = op.schedule.variants
     compiled = compile_instance(kernels.instantiate(attrs, variant, matrices), matrices)
     needs = {"kernel": variant.kernel, "shared": compiled.metadata.shared}
+    needs["aligned"] = all(size % 16 == 0 for t in tensors for size in t.shape[-1:])
     print(json.dumps(needs | {"problem": op.describe(), "ptx": compiled.asm["ptx"]}))

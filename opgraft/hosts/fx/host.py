@@ -56,6 +56,8 @@ class FxHost(Host):
         return max(dense, key=lambda axis: not _is_one(traced.size(axis)), default=None)
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
+        if not all(map(host_ids, op.results)):
+            return "its result exists only inside one of torch's ops"
         device = self.nodes[host_ids(op.result)[0]].meta["val"].device
         if self.device_type not in (None, device.type):
             return f"its tensors are on {device.type}, and the target runs on {self.device_type}"

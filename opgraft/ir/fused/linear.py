@@ -11,7 +11,7 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.base import FusedOp, SizeT
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import KernelDType, TensorType, type_of
+from opgraft.ir.types import KernelDType, TensorType, may_be_equal, type_of
 
 
 class LinearAttrs(Attrs, frozen=True):
@@ -45,7 +45,8 @@ class Linear(FusedOp[LinearAttrs]):
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         x, weight = types["x"], types["weight"]
-        fits = weight.rank == 2 and x.shape[-1:] == (weight.shape[self.attrs.in_axis],)
+        fits = weight.rank == 2 and x.rank >= 1
+        fits = fits and may_be_equal(x.shape[-1], weight.shape[self.attrs.in_axis])
         self.require(fits, f"weight {weight.text} does not fit x {x.text}")
         if addend := types.get("addend"):
             tokens, channels = addend.shape[:-1], addend.shape[-1:]

@@ -30,5 +30,6 @@ class Instance:
         return {
             "num_warps": params["warps"],
             "num_stages": params.get("stages", 1),
+            "enable_fp_fusion": True,
             "launch_pdl": bool(params["dependent_launch"]),
         }

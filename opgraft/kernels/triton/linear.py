@@ -4,6 +4,7 @@ The weight's sizes and strides are compile-time constants. The token count is no
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,21 +15,79 @@ from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton.common import INTERPRETED, await_operands, narrow, prefetch, span
 from opgraft.kernels.triton.instance import Instance
 
+_SECTOR_BITS = tl.constexpr(256)
+"""What one prefetch is sure to bring into L2."""
+
+
+class _Rows(NamedTuple):
+    """A tile's rows of one operand, each running along the input channels."""
+
+    starts: tl.tensor
+    exist: tl.tensor
+    stride: tl.tensor
+
 
 @triton.jit
-def _prefetch_weights(
-    first_row: tl.tensor,
+def _load(rows: _Rows, k: tl.tensor, end: tl.constexpr, eviction: tl.constexpr) -> tl.tensor:
+    mask = rows.exist
+    if tl.constexpr(end) % k.numel:
+        mask &= k < end
+    return tl.load(rows.starts + k.to(tl.int64) * rows.stride, mask, 0.0, eviction_policy=eviction)
+
+
+@triton.jit
+def _with_new_axes(rows: _Rows, axes: tl.constexpr) -> _Rows:
+    return _Rows(tl.expand_dims(rows.starts, axes), tl.expand_dims(rows.exist, axes), rows.stride)
+
+
+@triton.jit
+def _multiply_and_sum(
+    x: _Rows, weight: _Rows, in_features: tl.constexpr, depth: tl.constexpr, fold: tl.constexpr
+) -> tl.tensor:
+    """Each step adds up `fold` neighbouring products at once, which saves registers."""
+    sums = tl.zeros((x.starts.numel, weight.starts.numel, depth // fold), tl.float32)
+    # Both sides are loaded at the product's rank. Axes that were added after the load would send
+    # them through shared memory, into another layout.
+    tokens, channels = _with_new_axes(x, (1, 2, 3)), _with_new_axes(weight, (0, 2, 3))
+    step = (tl.arange(0, depth // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
+    for start in range(0, in_features, depth):
+        w = _load(channels, start + step, in_features, "evict_first")
+        a = _load(tokens, start + step, in_features, "")
+        sums += tl.sum(w.to(tl.float32) * a.to(tl.float32), 3)
+    return tl.sum(sums, 2)
+
+
+@triton.jit
+def _on_matrix_units(
+    x: _Rows, weight: _Rows, in_features: tl.constexpr, depth: tl.constexpr
+) -> tl.tensor:
+    sums = tl.zeros((weight.starts.numel, x.starts.numel), tl.float32)
+    tokens, channels = _with_new_axes(x, 1), _with_new_axes(weight, 1)
+    for start in range(0, in_features, depth):
+        k = start + tl.arange(0, depth)[None, :]
+        w, a = _load(channels, k, in_features, "evict_first"), _load(tokens, k, in_features, "")
+        if INTERPRETED or w.dtype != a.dtype or w.dtype == tl.float32:
+            # The default for fp32 would be tf32; the interpreter cannot multiply bf16.
+            sums = tl.dot(w.to(tl.float32), a.to(tl.float32).T, sums, input_precision="ieee")
+        else:
+            sums = tl.dot(w, a.T, sums)
+    return sums.T
+
+
+@triton.jit
+def _prefetch_tile(
+    corner: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
     row_stride: tl.constexpr,
 ) -> None:
-    """Prefetch a tile whose columns touch in memory, clamped to the `rows` x `cols` that exist."""
-    step: tl.constexpr = min(tile_cols, 1024 // first_row.dtype.element_ty.primitive_bitwidth)
+    """Its columns touch in memory. It is clamped to the `rows` x `cols` that exist."""
+    step: tl.constexpr = min(tile_cols, _SECTOR_BITS // corner.dtype.element_ty.primitive_bitwidth)
     row = tl.minimum(tl.arange(0, tile_rows), rows - 1).to(tl.int64)
     col = tl.minimum(tl.arange(0, tile_cols // step) * step, cols - 1)
-    prefetch(first_row + row[:, None] * row_stride + col[None, :])
+    prefetch(corner + row[:, None] * row_stride + col[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -37,22 +96,22 @@ def linear(
     weight: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    tokens: int,
-    x_token_stride: int,
-    x_in_stride: int,
-    addend_token_stride: int,
-    addend_out_stride: int,
+    tokens: tl.tensor,
+    x_token_stride: tl.tensor,
+    x_in_stride: tl.tensor,
+    addend_token_stride: tl.tensor,
+    addend_out_stride: tl.tensor,
     alpha: float,
     beta: float,
     in_features: tl.constexpr,
     out_features: tl.constexpr,
-    weight_out_stride: tl.constexpr,
-    weight_in_stride: tl.constexpr,
+    out_stride: tl.constexpr,
+    in_stride: tl.constexpr,
     use_matrix_units: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
     depth: tl.constexpr,
-    prefetch_depth: tl.constexpr,
+    fold: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (out_features + tile_channels - 1) // tile_channels
@@ -61,46 +120,20 @@ def linear(
     channel = span(channel_tile, tile_channels)
 
     if dependent_launch:
-        if prefetch_depth:
-            first = channel_tile.to(tl.int64) * tile_channels
-            corner, left = weight + first * weight_out_stride, out_features - first
-            if weight_in_stride == 1:
-                _prefetch_weights(
-                    corner, left, in_features, tile_channels, prefetch_depth, weight_out_stride
-                )
-            elif weight_out_stride == 1:
-                _prefetch_weights(
-                    corner, in_features, left, prefetch_depth, tile_channels, weight_in_stride
-                )
+        first = channel_tile.to(tl.int64) * tile_channels
+        corner, channels_left = weight + first * out_stride, out_features - first
+        if in_stride == 1:
+            _prefetch_tile(corner, channels_left, in_features, tile_channels, depth, out_stride)
+        elif out_stride == 1:
+            _prefetch_tile(corner, in_features, channels_left, depth, tile_channels, in_stride)
         await_operands()
 
+    x_rows = _Rows(x + token * x_token_stride, token < tokens, x_in_stride)
+    weight_rows = _Rows(weight + channel * out_stride, channel < out_features, in_stride)
     if use_matrix_units:
-        sums = tl.zeros((tile_channels, tile_tokens), tl.float32)
+        result = _on_matrix_units(x_rows, weight_rows, in_features, depth) * alpha
     else:
-        products = tl.zeros((tile_tokens, tile_channels, depth), tl.float32)
-
-    for start in range(0, in_features, depth):
-        k = (start + tl.arange(0, depth)).to(tl.int64)
-        w_mask = (channel < out_features)[:, None]
-        x_mask = (token < tokens)[:, None]
-        if in_features % depth:
-            w_mask &= (k < in_features)[None, :]
-            x_mask &= (k < in_features)[None, :]
-        w_offsets = channel[:, None] * weight_out_stride + k[None, :] * weight_in_stride
-        w = tl.load(weight + w_offsets, w_mask, 0.0, eviction_policy="evict_first")
-        a = tl.load(x + token[:, None] * x_token_stride + k[None, :] * x_in_stride, x_mask, 0.0)
-        if not use_matrix_units:
-            products += w.to(tl.float32)[None, :, :] * a.to(tl.float32)[:, None, :]
-        elif INTERPRETED or w.dtype != a.dtype or w.dtype == tl.float32:
-            # The default for fp32 would be tf32; the interpreter cannot multiply bf16.
-            sums = tl.dot(w.to(tl.float32), a.to(tl.float32).T, sums, input_precision="ieee")
-        else:
-            sums = tl.dot(w, a.T, sums)
-
-    if use_matrix_units:  # noqa: SIM108 (each name exists in one case only)
-        result = sums.T * alpha
-    else:
-        result = tl.sum(products, 2) * alpha
+        result = _multiply_and_sum(x_rows, weight_rows, in_features, depth, fold) * alpha
     mask = (token < tokens)[:, None] & (channel < out_features)[None, :]
     if addend is not None:
         offsets = token[:, None] * addend_token_stride + channel[None, :] * addend_out_stride
@@ -123,8 +156,8 @@ def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Mat
         "beta": attrs.beta,
         "in_features": weight.cols,
         "out_features": weight.rows,
-        "weight_out_stride": weight.row_stride,
-        "weight_in_stride": weight.col_stride,
+        "out_stride": weight.row_stride,
+        "in_stride": weight.col_stride,
         "use_matrix_units": variant.kernel == "matrix_units",
     }
     return Instance(linear, variant, variant.grid(x.rows, weight.rows), arguments)
