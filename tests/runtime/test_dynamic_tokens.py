@@ -1,0 +1,57 @@
+import pytest
+import torch
+from devices import DEVICES
+from grafting import assert_as_accurate_as_eager
+
+import opgraft
+
+
+def compiled_layer(device, dynamic=None, policy="profitable"):
+    layer = torch.nn.Linear(2048, 2048, device=device, dtype=torch.bfloat16)
+    options = {"policy": policy, "mode": "reduce-overhead"}
+    compiled = torch.compile(layer, backend="opgraft", options=options, dynamic=dynamic)
+
+    def call(tokens, mark=lambda x: None):
+        """Returns the reports of the graphs that the call compiled."""
+        x = torch.randn(tokens, 2048, device=device, dtype=torch.bfloat16)
+        mark(x)
+        known = len(opgraft.reports())
+        assert_as_accurate_as_eager(compiled(x), layer, x)
+        return opgraft.reports()[known:]
+
+    return call
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("first", [3, 300])
+def test_one_guard_splits_few_tokens_from_many(device, first):
+    # Twice, since the guard must also come back from Inductor's cache.
+    for _ in range(2):
+        torch.compiler.reset()
+        call = compiled_layer(device, dynamic=True)
+        reports = {tokens: call(tokens) for tokens in (first, 303 - first)}
+        assert reports[3][0].fused == {"linear": 1}
+        assert reports[300][0].sites[0].reason.startswith("300 tokens: the host's own kernel")
+        assert [call(tokens) for tokens in (2, 5, 16, 17, 40)] == [[]] * 5
+    assert call(1)[0].fused == {"linear": 1}
+    assert len(call(0)) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_policy_always_adds_no_guard(device):
+    call = compiled_layer(device, dynamic=True, policy="always")
+    (report,) = call(2)
+    assert report.fused == {"linear": 1}
+    assert len(report.sites[0].schedule.variants) > 1
+    assert [call(tokens) for tokens in (16, 17, 70)] == [[]] * 3
+
+
+def test_a_marked_range_is_never_narrowed():
+    (report,) = compiled_layer("cpu")(3, lambda x: torch._dynamo.mark_dynamic(x, 0, min=2, max=99))
+    assert "cannot be held to 16 by a guard" in report.sites[0].reason
+
+
+@pytest.mark.parametrize("bounds", [{}, {"min": 2, "max": 8}])
+def test_a_marked_size_is_grafted(bounds):
+    (report,) = compiled_layer("cpu")(3, lambda x: torch._dynamo.mark_dynamic(x, 0, **bounds))
+    assert report.fused == {"linear": 1}

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import torch
+from grafting import run_compiled
+from zoo import ZOO
+
+import opgraft
+
+
+@pytest.fixture
+def llama():
+    entry = ZOO["llama"]
+    return entry.build(torch.bfloat16), *entry.inputs(1, torch.bfloat16)
+
+
+def test_it_plans_for_a_device_that_is_not_here(llama):
+    report = opgraft.explain(*llama, target="h100")
+    assert report.found == {name: ZOO["llama"].sites[name] for name in ("linear", "rms_norm")}
+    assert report.fused["linear"] == report.found["linear"]
+    assert {site.schedule.kernels for site in report.sites if site.fused} == {"triton"}
+    assert json.loads(report.to_json())["fused"] == report.fused
+
+
+def test_a_site_has_its_module_and_line_and_repeated_layers_share_a_row(llama):
+    report = opgraft.explain(*llama)
+    places = [site.location for site in report.sites]
+    assert any(p.startswith("model.model.layers.1.mlp.up_proj (modeling_llama.py:") for p in places)
+    assert "2 x linear at model.model.layers.*.mlp.up_proj (modeling_llama.py:" in str(report)
+
+
+def test_it_agrees_with_the_backend():
+    layers = torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Linear(2048, 2))
+    x = torch.randn(2, 2048)
+    explained = opgraft.explain(layers, x)
+    _, compiled = run_compiled(layers, x, policy="profitable")
+    assert [site.fused for site in explained.sites] == [True, False]
+    assert [(site.reason, site.schedule) for site in explained.sites] == [
+        (site.reason, site.schedule) for site in compiled.sites
+    ]
+
+
+def test_every_call_sees_every_graph():
+    class Broken(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+        def forward(self, x, scale):
+            x = self.first(x)
+            torch._dynamo.graph_break()
+            return self.second(x * scale)
+
+    model, known = Broken(), len(opgraft.reports())
+    for tokens in [1, *range(1, 11)]:
+        report = opgraft.explain(model, torch.randn(tokens, 8), kwargs={"scale": 2})
+        assert report.found == {"linear": 2}
+    assert len(opgraft.reports()) == known
+
+
+def test_a_compiled_model_is_explained_like_the_original():
+    compiled = torch.compile(torch.nn.Linear(8, 8), backend="opgraft")
+    assert opgraft.explain(compiled, torch.randn(1, 8)).found == {"linear": 1}
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="found no graph"):
+        opgraft.explain(lambda number: number + 1, 2)
+    with pytest.raises(TypeError, match="a module or a function, not int"):
+        opgraft.explain(3)
+    with pytest.raises(ValueError, match=r"unknown target 'tpu'.*h100"):
+        opgraft.explain(torch.relu, torch.ones(1), target="tpu")
