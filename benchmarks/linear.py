@@ -57,7 +57,9 @@ def compare(tokens: int, shape: str, arguments: argparse.Namespace) -> float:
         for name, run in contenders.items()
     }
     times = {name: total / count for name, total in median_seconds(timers, rounds=15).items()}
-    columns = [f"{time * 1e6:8.1f} us {weight_bytes / time / 1e9:5.0f} GB/s" for time in times.values()]
+    columns = [
+        f"{time * 1e6:8.1f} us {weight_bytes / time / 1e9:5.0f} GB/s" for time in times.values()
+    ]
     speedup = times["torch"] / times["opgraft"]
     print(f"{tokens:6} {shape:>12} {' '.join(columns)} {speedup:7.2f}x", flush=True)
     return speedup

@@ -47,7 +47,9 @@ def compare(shape: str, device: str) -> None:
     times = {name: total / COPIES for name, total in median_seconds(timers, rounds=15).items()}
     moved = 4 * rows[0][0].nbytes
     columns = [f"{time * 1e6:8.1f} us {moved / time / 1e9:5.0f} GB/s" for time in times.values()]
-    print(f"{shape:>14} {' '.join(columns)} {times['Inductor'] / times['opgraft']:7.2f}x", flush=True)
+    print(
+        f"{shape:>14} {' '.join(columns)} {times['Inductor'] / times['opgraft']:7.2f}x", flush=True
+    )
 
 
 def main() -> None:

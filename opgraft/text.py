@@ -14,7 +14,7 @@ from opgraft.lower import Lower
 from opgraft.options import require_known
 from opgraft.passes import PASSES
 
-_PASSES_BY_NAME = {kind.name: kind for kind in (*PASSES, Lower)}
+_PASSES_BY_NAME = {kind.name: kind for kind in PASSES} | {Lower.name: Lower}
 
 
 def run_passes(text: str, file_name: str, pipeline: str) -> Iterator[tuple[str, str]]:
@@ -34,6 +34,6 @@ def _parse_passes(pipeline: str) -> list[ModulePass]:
     try:
         specs = list(parse_pipeline(pipeline))
     except ArgSpecParseError:
-        raise ValueError(f"cannot read {pipeline!r}: write passes as `a,b{option=value}`") from None
+        raise ValueError(f"cannot read {pipeline!r}: write it as `a,b{{option=value}}`") from None
     require_known("pass", [spec.name for spec in specs], _PASSES_BY_NAME)
     return [_PASSES_BY_NAME[spec.name].from_spec(spec) for spec in specs]

@@ -34,7 +34,9 @@ def print_literal(printer: Printer, value: object) -> None:
         printer.print_string(f"{entry[0]} = ")
         print_literal(printer, entry[1])
 
-    match msgspec.to_builtins(value):
+    match value:
+        case msgspec.Struct():
+            print_literal(printer, changed_fields(value))
         case dict(entries):
             with printer.in_braces():
                 printer.print_list(entries.items(), print_entry)
@@ -46,6 +48,12 @@ def print_literal(printer: Printer, value: object) -> None:
         case number:
             # MLIR's lexer needs a point before an exponent.
             printer.print_string(re.sub(r"^(-?\d+)e", r"\1.0e", repr(number).lower()))
+
+
+def changed_fields(struct: msgspec.Struct) -> dict[str, object]:
+    """Those that differ from their defaults."""
+    pairs = zip(msgspec.structs.fields(struct), msgspec.structs.astuple(struct), strict=True)
+    return {field.name: value for field, value in pairs if value != field.default}
 
 
 def parse_literal(parser: AttrParser, kind: type[T]) -> T:

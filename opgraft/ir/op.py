@@ -18,13 +18,13 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from opgraft.ir.literals import LiteralAttr, parse_literal, print_literal
+from opgraft.ir.literals import LiteralAttr, changed_fields, parse_literal, print_literal
 from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import TensorType, UnknownType, type_of
 
 HostIds = tuple[str, ...]
-"""The host values that equal one IR value: none if a pass made it, several if passes merged them."""
+"""The host values that equal one IR value: none if a pass made it, several if one merged them."""
 
 
 class Attrs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -103,7 +103,7 @@ class Op(Operation, Generic[AttrsT]):
         if self.operands:
             printer.print_string(" ")
             printer.print_list(self.operands, printer.print_operand)
-        if msgspec.to_builtins(self.attrs):
+        if changed_fields(self.attrs):
             printer.print_string(" ")
             print_literal(printer, self.attrs)
         if self.results:

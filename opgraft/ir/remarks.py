@@ -6,7 +6,7 @@ import msgspec
 
 
 class Remark(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """On a fused op: why it is or is not scheduled. On a core op: why it narrowly failed to match."""
+    """On a fused op: why it is or is not scheduled. On a core op: why it just failed to match."""
 
     pattern: str
     reason: str = ""

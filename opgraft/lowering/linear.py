@@ -57,10 +57,12 @@ def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
     if problem.tokens is None:
         return Plan(schedule, False, "the token count depends on data")
     if isinstance(target, GpuTarget) and not weight.inputs_touch:
-        return Plan(schedule, False, "the host's matmul is about as fast on a weight stored (in, out)")
+        return Plan(
+            schedule, False, "the host's matmul is about as fast on a weight stored (in, out)"
+        )
     megabytes = weight.in_features * weight.out_features * weight.element_bytes / 1e6
     has_own_kernel = problem.tokens == 1 and weight.inputs_touch
-    rate = (gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb)
+    rate = gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb
     what = f"{megabytes:.3g} MB of weights"
     verdict = weigh(schedule, megabytes * rate[stored.dtype], what, problem.call_overhead_us)
     return verdict._replace(max_tokens=max_tokens)

@@ -61,12 +61,14 @@ def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: floa
     """A plan that pays if `what` saves more time than its call costs."""
     pays = saved_us > call_overhead_us
     cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
-    saving = f"about {saved_us:.1f} us saved" if saved_us else "no time saved"
+    saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
     return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
 
 
 def warps_within(wanted: float, limits: GpuLimits) -> int:
-    return power_of_two_at_most(min(wanted, limits.threads_per_workgroup / limits.lanes, _MOST_WARPS))
+    return power_of_two_at_most(
+        min(wanted, limits.threads_per_workgroup / limits.lanes, _MOST_WARPS)
+    )
 
 
 def power_of_two_at_most(size: float) -> int:

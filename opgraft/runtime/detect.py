@@ -36,7 +36,11 @@ def cpu_features() -> frozenset[str]:
 def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
     target = _closest(CpuTarget, features)
     registers = 32 if "asimd" in features else target.limits.vector_registers
-    reported = {"cores": cores, "vector_registers": registers, "bf16_dot": "avx512_bf16" in features}
+    reported = {
+        "cores": cores,
+        "vector_registers": registers,
+        "bf16_dot": "avx512_bf16" in features,
+    }
     return replace(target, limits=replace(target.limits, **reported))
 
 

@@ -66,9 +66,13 @@ def explain(
         config.patch(fx_graph_cache=False, freezing=False),
     ):
         uncompiled = getattr(model, "_orig_mod", model)
-        torch.compile(_fresh_call(), backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})
+        torch.compile(_fresh_call(), backend=backend, dynamic=dynamic)(
+            uncompiled, inputs, kwargs or {}
+        )
     if not planned:
-        raise ValueError("torch.compile found no graph: the call does no tensor work that it traces")
+        raise ValueError(
+            "torch.compile found no graph: the call does no tensor work that it traces"
+        )
     descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
     on_gpu = isinstance(descriptor, GpuTarget)
     notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []

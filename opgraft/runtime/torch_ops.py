@@ -85,7 +85,9 @@ def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors],
         return outputs
 
     def copy_and_call(operands: Tensors) -> Tensors:
-        return call([t.contiguous() if copy else t for t, copy in zip(operands, to_copy, strict=True)])
+        return call(
+            [t.contiguous() if copy else t for t, copy in zip(operands, to_copy, strict=True)]
+        )
 
     return copy_and_call if any(to_copy) else call
 

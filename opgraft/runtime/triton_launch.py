@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import torch
@@ -17,13 +18,13 @@ _POINTER_ALIGNMENT = 16
 
 def launcher(
     instance: Instance, names: Sequence[str], device: torch.device
-) -> Callable[[Sequence[torch.Tensor]], None]:
+) -> Callable[[Sequence[torch.Tensor]], object]:
     """`names` are those of the tensors that the launcher will be given."""
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
         instance = _without_dependent_launch(instance)
     grid = (instance.grid, 1, 1)
 
-    def through_jit(tensors: Sequence[torch.Tensor]) -> object:
+    def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
         arguments = instance.bind(dict(zip(names, tensors, strict=True)))
         with torch.cuda.device_of(tensors[0]):
             return instance.kernel[grid](*arguments, **instance.options)

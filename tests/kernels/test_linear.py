@@ -43,7 +43,10 @@ def test_any_shape_layout_and_type(target, data):
     dtype, axes = data.draw(dtypes), data.draw(st.sampled_from(["out_in", "in_out"]))
     weight = (outputs, inputs) if axes == "out_in" else (inputs, outputs)
     addend = data.draw(st.sampled_from([None, (outputs,), (), (*leading, outputs), (*leading, 1)]))
-    tensors = [tensor((*leading, inputs), dtype), tensor(weight, data.draw(st.just(dtype) | dtypes))]
+    tensors = [
+        tensor((*leading, inputs), dtype),
+        tensor(weight, data.draw(st.just(dtype) | dtypes)),
+    ]
     tensors += [] if addend is None else [tensor(addend, data.draw(dtypes))]
     alpha, beta = data.draw(st.sampled_from([(1.0, 1.0), (0.3, -1.7)]))
     attrs = LinearAttrs(data.draw(dtypes), axes, addend is not None, alpha, beta)
@@ -78,7 +81,9 @@ def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, axes, 
 def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
     x, weight = operands(target, "bf16", tokens, 45, 19)
     x[1, 44], weight[18, 0] = torch.nan, torch.inf
-    (result,) = run_kernel(Linear, LinearAttrs("bf16", "out_in"), [x, weight], resolve_target(target, []))
+    (result,) = run_kernel(
+        Linear, LinearAttrs("bf16", "out_in"), [x, weight], resolve_target(target, [])
+    )
     expected = x.float() @ weight.float().T
     assert torch.equal(result.isnan(), expected.isnan())
     assert torch.equal(result.isinf(), expected.isinf())
@@ -88,7 +93,9 @@ def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_fp32_weights_are_not_rounded_to_tf32(target, tokens):
     x = torch.ones(tokens, 64, device=device_of(target))
-    weight = torch.ones(32, 64, device=x.device) + torch.arange(32, device=x.device)[:, None] * 2**-16
+    weight = (
+        torch.ones(32, 64, device=x.device) + torch.arange(32, device=x.device)[:, None] * 2**-16
+    )
     (result,) = run_kernel(Linear, LinearAttrs("fp32", "out_in"), [x, weight], target)
     assert torch.equal(result, (64 * weight[:, 0]).expand(tokens, 32))
 

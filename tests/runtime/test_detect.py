@@ -35,7 +35,9 @@ def test_a_cpu_is_described_by_its_features(features, name, lanes, registers, bf
         ("Tesla T4", 7, "Tesla T4", False, False),
     ],
 )
-def test_a_gpu_is_described_by_what_it_reports(reported, major, name, matrix_units, dependent_launch):
+def test_a_gpu_is_described_by_what_it_reports(
+    reported, major, name, matrix_units, dependent_launch
+):
     sizes = {"multi_processor_count": 114, "warp_size": 32, "shared_memory_per_block_optin": 65536}
     target = describe_gpu(SimpleNamespace(name=reported, major=major, **sizes))
     limits = target.limits

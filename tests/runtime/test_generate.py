@@ -32,9 +32,9 @@ def assert_grafted_throughout(run, expected):
     result = run()
     assert torch.equal(result.sequences, expected.sequences)
     torch.testing.assert_close(result.logits, expected.logits)
-    assert {tuple(report.fused[name] for name in SITES) for report in opgraft.reports()[known:]} == {
-        tuple(SITES.values())
-    }
+    assert {
+        tuple(report.fused[name] for name in SITES) for report in opgraft.reports()[known:]
+    } == {tuple(SITES.values())}
     assert not counters["graph_break"]
 
 

@@ -29,7 +29,12 @@ def problems():
             weight = meta(dtype, 6144, 4096) if axes == "out_in" else meta(dtype, 4096, 6144)
             tensors = [meta(dtype, tokens, 4096), weight, meta(dtype, 6144)]
             yield linear, Linear, LinearAttrs(dtype, axes, addend=True), tensors
-    yield linear, Linear, LinearAttrs("bf16", "out_in"), [meta("bf16", 16, 8192), meta("bf16", 512, 8192)]
+    yield (
+        linear,
+        Linear,
+        LinearAttrs("bf16", "out_in"),
+        [meta("bf16", 16, 8192), meta("bf16", 512, 8192)],
+    )
     yield linear, Linear, LinearAttrs("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
     for width in (100, 4096, 50000):
         attrs = RmsNormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")

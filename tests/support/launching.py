@@ -31,7 +31,9 @@ def laid_out(tensor, layout):
         return tensor.permute(axes).contiguous().permute(axes)
     *leading, width = tensor.shape
     storage = tensor.new_full((*leading, 2 * width + 3), torch.nan)
-    view = storage[..., 1 : width + 1] if layout == "sliced" else storage[..., 1 : 2 * width + 1 : 2]
+    view = (
+        storage[..., 1 : width + 1] if layout == "sliced" else storage[..., 1 : 2 * width + 1 : 2]
+    )
     return view.copy_(tensor)
 
 

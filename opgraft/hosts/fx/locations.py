@@ -12,7 +12,8 @@ from opgraft.ir.host import Location
 
 _TORCH = Path(torch.__file__).parent
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
-_ROOT = re.compile(r"^[LG]\['self'\]\.?|^[LG](?=\[)")
+_ROOT = re.compile(r"^L\['self'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
+"""The compiled module is `self`, or the first argument of a decorator around its `forward`."""
 _KEY = re.compile(r"""(?:\.?_modules)?\[['"]?(.*?)['"]?\]""")
 
 

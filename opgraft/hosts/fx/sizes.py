@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph
@@ -58,7 +58,7 @@ def _marked_sizes(size: torch.SymInt) -> list[tuple[set[Any], Any]]:
         for tracked in size.node.shape_env.tracked_fakes or ()
         if isinstance(tracked.fake, torch.Tensor)
         for dim, mark in zip(
-            tracked.fake.shape,
+            cast(Sequence[int | torch.SymInt], tracked.fake.shape),
             getattr(tracked.symbolic_context, "constraint_sizes", ()),
             strict=False,
         )

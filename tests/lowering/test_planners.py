@@ -1,0 +1,94 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import dtypes
+from msgspec.structs import replace
+
+from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.lowering import linear, rms_norm
+from opgraft.lowering.catalog import load_target
+from opgraft.lowering.problem import Operand, Problem
+
+sizes = st.integers(1, 100) | st.integers(1, 200_000)
+
+
+def with_limits(name, **limits):
+    target = load_target(name)
+    return replace(target, limits=replace(target.limits, **limits))
+
+
+def plan_linear(target, tokens, out_features, in_features, dtype="bf16", dense=1, overhead=0):
+    """A `tokens` of None plans for a dynamic count."""
+    operands = {
+        "x": Operand(dtype, (tokens or 2, in_features), bool(tokens), 1),
+        "weight": Operand(dtype, (out_features, in_features), True, dense),
+    }
+    attrs = LinearAttrs(dtype, "out_in")
+    return linear.plan(Problem(attrs, operands, tokens or 2, bool(tokens), overhead, True), target)
+
+
+gpus = st.builds(
+    with_limits,
+    st.just("h100"),
+    compute_units=st.integers(1, 400),
+    lanes=st.sampled_from([32, 64]),
+    threads_per_workgroup=st.integers(64, 2048),
+    shared_bytes=st.integers(16384, 300_000),
+    matrix_units=st.booleans(),
+)
+
+
+@given(gpus, sizes, sizes, dtypes, st.sampled_from([0, 1]))
+def test_no_gpu_schedule_exceeds_a_limit(target, out_features, in_features, dtype, dense):
+    limits = target.limits
+    rows = {"x": Operand(dtype, (out_features, in_features), True, 1)}
+    norm = rms_norm.plan(Problem(RmsNormAttrs(dtype, 0.1), rows, 1, True, 0, True), target)
+    layer = plan_linear(target, None, out_features, in_features, dtype, dense)
+    for variant in (*layer.schedule.variants, *norm.schedule.variants):
+        params = variant.params
+        assert params["warps"] * limits.lanes <= limits.threads_per_workgroup
+        blocks = [params.get(name, 1) for name in ("warps", "depth", "fold", "chunk")]
+        assert all(size.bit_count() == 1 for size in (*blocks, variant.tile[0]))
+        assert params.get("fold", 1) <= params.get("depth", 1)
+        if variant.kernel == "matrix_units":
+            assert limits.matrix_units and dtype != "fp32"
+            staged = sum(variant.tile) * params["depth"] * 2 * params["stages"]
+            assert 0 < staged <= limits.shared_bytes
+
+
+@given(st.integers(8, 32), st.integers(1, 200), sizes, sizes, dtypes)
+def test_no_cpu_schedule_needs_more_registers_than_there_are(registers, cores, outs, ins, dtype):
+    target = with_limits("x86-avx2", vector_registers=registers, cores=cores)
+    for variant in plan_linear(target, None, outs, ins, dtype).schedule.variants:
+        tokens, channels = (variant.params[f"register_{axis}"] for axis in ("tokens", "channels"))
+        assert 0 < tokens * channels + channels + 1 <= registers
+        assert variant.tile[1] % channels == 0
+
+
+def test_tiles_follow_the_descriptor_and_not_its_name():
+    def variant(target, tokens):
+        return plan_linear(target, tokens, 2048, 8192).schedule.variants[0]
+
+    h100 = load_target("h100")
+    assert variant(replace(h100, name="other"), 8) == variant(h100, 8)
+    assert variant(with_limits("h100", compute_units=40), 8).tile[1] > variant(h100, 8).tile[1]
+    larger = variant(with_limits("h100", compute_units=600), 1)
+    assert larger.params["warps"] > variant(h100, 1).params["warps"]
+    assert variant(with_limits("h100", matrix_units=False), 8).kernel == "multiply_sum"
+
+
+@pytest.mark.parametrize("name", ["h100", "x86-avx2", "x86-avx512"])
+def test_a_dynamic_count_gets_the_variant_of_the_same_static_one(name):
+    target = load_target(name)
+    table = plan_linear(target, None, 4096, 2048).schedule
+    for tokens in range(1, 20):
+        (static,) = plan_linear(target, tokens, 4096, 2048).schedule.variants
+        assert replace(table.variant_for(tokens), max_tokens=None) == static
+
+
+def test_a_small_layer_does_not_pay_for_its_call():
+    target = load_target("x86-avx2")
+    small, large = (plan_linear(target, 1, size, size, overhead=10) for size in (64, 2048))
+    assert (small.pays, large.pays) == (False, True)
+    assert "no more than the 10 us that a call costs" in small.reason

@@ -1,0 +1,27 @@
+// RUN: lower{target=h100 replayed=true}
+
+%one = core.input : bf16[1, 2048]
+%few = core.input : bf16[2, 8, 2048]
+%many = core.input : bf16[17, 2048]
+%weight = core.input : bf16[6144, 2048]
+
+// CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 1]
+%a = fused.linear %one, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[1, 6144]
+
+// CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 64]
+%b = fused.linear %few, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[2, 8, 6144]
+
+// CHECK:     fused.linear %many, {{.*}} reason = "17 tokens: the host's own kernel is used past 16"
+// CHECK-NOT: schedule
+%c = fused.linear %many, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[17, 6144]
+
+// CHECK:     fused.rms_norm %relu {{.*}} reason = "the host can merge it with its neighbours
+// CHECK-NOT: schedule
+%relu = core.opaque %one {op = "relu"} : bf16[1, 2048]
+%d = fused.rms_norm %relu {dtype = "bf16", epsilon = 0.5} : bf16[1, 2048]
+
+// CHECK:      fused.rms_norm %a
+// CHECK-SAME: kernel = "norm_rows"
+%e = fused.rms_norm %a {dtype = "bf16", epsilon = 0.5} : bf16[1, 6144]
+
+core.output %b, %c, %d, %e
