@@ -32,8 +32,8 @@ LLAMA_1B = LlamaConfig(
 
 
 def load(name: str, device: str) -> Any:
-    if name == "smollm2":
-        repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if name != "llama-1b":
+        repository = "HuggingFaceTB/SmolLM2-135M-Instruct" if name == "smollm2" else name
         return AutoModelForCausalLM.from_pretrained(repository, dtype=torch.bfloat16).to(device)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(LLAMA_1B, dtype=torch.bfloat16).eval()
@@ -66,7 +66,7 @@ class Decoder:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["smollm2", "llama-1b"])
+    parser.add_argument("model", help="smollm2, llama-1b (seeded weights), or a hub name or folder")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--mode", help="Inductor's mode; on a GPU, reduce-overhead by default")

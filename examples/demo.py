@@ -78,7 +78,9 @@ def main() -> None:
     ids, rate = generate(model, compiled, prompt, cache)
     print(f"eager:   {show(eager_ids)}\n\nopgraft: {show(ids)}\n")
     if ids != eager_ids:
-        print("The texts differ. In bf16 the order of sums decides between tokens that nearly tie.\n")
+        print(
+            "The texts differ. In bf16 the order of sums decides between tokens that nearly tie.\n"
+        )
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"Tokens a second on {where}: eager {eager_rate:.1f}, opgraft {rate:.1f}", end=" ")
     print(f"({rate / eager_rate:.2f}x)")

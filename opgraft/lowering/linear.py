@@ -98,15 +98,11 @@ def _dot_rows(weight: _Weight, target: CpuTarget, tokens: int) -> Variant:
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
     register_channels = min((limits.vector_registers - 1) // (register_tokens + 1), 4)
     row_bytes = weight.in_features * weight.element_bytes
-    # Long streams, while every core still gets several tiles and their sums stay in the cache.
-    rows_per_stream = power_of_two_at_most(
-        min(
-            preferences.stream_bytes / row_bytes,
-            weight.out_features / (register_channels * 4 * limits.cores),
-            limits.l1_bytes / (8 * register_channels * tokens * 4),
-        )
+    # Long streams, as far as their sums stay in the cache.
+    widest = min(
+        register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
     )
-    channels = register_channels * rows_per_stream
+    channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
     params = {
         "lanes": limits.lanes,
         "register_tokens": register_tokens,
@@ -121,11 +117,10 @@ def _dot_rows(weight: _Weight, target: CpuTarget, tokens: int) -> Variant:
 
 def _add_rows(weight: _Weight, target: CpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
-    # As wide as the first-level cache holds sums for, in equal shares for the cores.
+    # As wide as the first-level cache holds sums for.
     widest = limits.l1_bytes // (4 * tokens)
-    tiles = limits.cores * ceil_div(weight.out_features, widest * limits.cores)
     step = max(limits.lanes, limits.cache_line_bytes // weight.element_bytes)
-    channels = step * ceil_div(weight.out_features, tiles * step)
+    channels = _equal_share(weight.out_features, widest, step, limits.cores)
     tile_bytes = channels * weight.in_features * weight.element_bytes
     params = {
         "lanes": limits.lanes,
@@ -133,6 +128,12 @@ def _add_rows(weight: _Weight, target: CpuTarget, tokens: int) -> Variant:
         "tiles_per_task": power_of_two_at_most(preferences.task_bytes / tile_bytes),
     }
     return Variant("add_rows", (tokens, channels), params)
+
+
+def _equal_share(channels: int, widest: int, step: int, cores: int) -> int:
+    """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
+    tiles = cores * ceil_div(channels, max(widest, step) * cores)
+    return step * ceil_div(channels, tiles * step)
 
 
 def _on_gpu(weight: _Weight, target: GpuTarget, tokens: int) -> Variant:

@@ -15,12 +15,13 @@ from torch.fx import GraphModule
 
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime import cpp_build, torch_ops
+from opgraft.runtime import cpp_build, direct_calls, torch_ops
 from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.graft_pass import GraftPass, PassChain, locations_digest, take_reports
 from opgraft.runtime.graphs import inductor_settings, merged, target_for, why_left_to_inductor
 
 _reports: list[Report] = []
+direct_calls.install()
 
 
 def reports() -> list[Report]:

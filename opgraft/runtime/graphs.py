@@ -38,6 +38,11 @@ def why_left_to_inductor(graph: GraphModule) -> str | None:
             "Inductor's freezing repacks weights for its own kernels, so this graph is left to it. "
             "For opgraft's kernels, turn off torch._inductor.config.freezing."
         )
+    if torch._inductor.config.cpp_wrapper:
+        return (
+            "Inductor's C++ wrapper cannot pass on the arguments of opgraft's kernels, so this "
+            "graph is left to Inductor. For them, turn off torch._inductor.config.cpp_wrapper."
+        )
     return None
 
 

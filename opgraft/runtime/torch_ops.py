@@ -34,25 +34,37 @@ _TAGS = (torch.Tag.flexible_layout,)
 """Kernels read strides at launch, so Inductor need not copy an operand into any layout."""
 
 
+def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
+    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in operands]
+    return _bind(pattern, spec, *layouts)(operands)
+
+
 def _register(kind: type[FusedOp[Any]]) -> None:
     pattern = kind.pattern()
-
-    def run(operands: Tensors, spec: str) -> Tensors:
-        layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in operands]
-        return _bind(pattern, spec, *layouts)(operands)
 
     def fake(operands: Tensors, spec: str) -> Tensors:
         attrs, _ = _decode(kind, spec)
         results = kind.result_shapes(attrs, [operand.shape for operand in operands])
-        return _allocate(operands[0], list(results.values()))
+        return _allocate(list(results.values()), operands[0].device)
 
     _LIBRARY.define(f"{pattern}(Tensor[] operands, str spec) -> Tensor[]", tags=_TAGS)
-    _LIBRARY.impl(pattern, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(pattern, functools.partial(run, pattern), "CompositeExplicitAutograd")
     torch.library.register_fake(f"opgraft::{pattern}", fake, lib=_LIBRARY)
 
 
-def _allocate(like: torch.Tensor, results: Results) -> Tensors:
-    return [like.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in results]
+def _allocate(results: Results, device: torch.device) -> Tensors:
+    return [
+        torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device) for shape, dtype in results
+    ]
+
+
+def _allocator(results: Results, device: torch.device) -> Callable[[], Tensors]:
+    """`_allocate`, on a CPU through Inductor's own shortcut, which takes a third of the time."""
+    if device.type != "cpu":
+        return functools.partial(_allocate, results, device)
+    like = [(tuple(t.shape), t.stride(), t.dtype) for t in _allocate(results, torch.device("meta"))]
+    empty = torch._C._dynamo.guards._empty_strided_cpu
+    return lambda: [empty(*layout) for layout in like]
 
 
 def _decode(kind: type[FusedOp[Any]], text: str) -> tuple[Attrs, Spec]:
@@ -66,9 +78,10 @@ def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors],
     attrs, spec = _decode(kind, spec_text)
     _check(kind, attrs, layouts)
     results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
-    to_allocate = list(results.values())
-    if any(0 in shape for shape, _ in to_allocate):
-        return lambda operands: _allocate(operands[0], to_allocate)
+    device = layouts[0][3]
+    allocate = _allocator(list(results.values()), device)
+    if any(0 in shape for shape, _ in results.values()):
+        return lambda operands: allocate()
 
     matrices: dict[str, Matrix] = {}
     to_copy = []
@@ -77,10 +90,10 @@ def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors],
         matrices[name] = folded or Matrix.contiguous(dtype_name(dtype), shape)
         to_copy.append(folded is None)
     matrices |= {name: Matrix.contiguous(dtype, shape) for name, (shape, dtype) in results.items()}
-    launch = _launcher(pattern, attrs, spec, matrices, device=layouts[0][3])
+    launch = _launcher(pattern, attrs, spec, matrices, device)
 
     def call(operands: Tensors) -> Tensors:
-        outputs = _allocate(operands[0], to_allocate)
+        outputs = allocate()
         launch(operands + outputs)
         return outputs
 

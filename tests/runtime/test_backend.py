@@ -7,6 +7,7 @@ from devices import DEVICES, needs_gpu
 from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 
 import opgraft
 
@@ -84,9 +85,10 @@ def test_inference_mode_is_grafted():
     assert_as_accurate_as_eager(result, layer, x)
 
 
-def test_freezing_is_left_with_a_warning():
+@pytest.mark.parametrize("setting", ["freezing", "cpp_wrapper"])
+def test_a_setting_that_we_cannot_work_with_is_left_with_a_warning(setting):
     layer, x = torch.nn.Linear(8, 6), torch.randn(2, 8)
-    with config.patch(freezing=True), pytest.warns(UserWarning, match="turn off .*freezing"):
+    with config.patch({setting: True}), pytest.warns(UserWarning, match=f"turn off .*{setting}"):
         result, report = run_compiled(layer, x)
     assert not report.fused
     assert_as_accurate_as_eager(result, layer, x)
@@ -107,6 +109,16 @@ def test_the_users_own_pass_still_runs():
         _, report = run_compiled(*layer_and_input())
     assert len(graphs) == 1
     assert report.fused == {"linear": 1}
+
+
+def test_generated_code_skips_the_dispatcher_except_in_a_profile():
+    layer, x = layer_and_input()
+    compiled = torch.compile(layer, backend="opgraft")
+    _, (code,) = run_and_get_code(compiled, x)
+    assert "= extern_kernels.opgraft_linear(" in code
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert [event.name for event in profile.events()].count("opgraft::linear") == 1
 
 
 def test_a_cache_hit_is_reported_and_other_options_miss(tmp_path, monkeypatch):

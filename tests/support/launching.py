@@ -1,6 +1,7 @@
 """Runs one fused op on real tensors, through its planner and kernel or through its expansion."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
@@ -64,9 +65,14 @@ def planned(kind, attrs, tensors, target):
 @contextlib.contextmanager
 def _poisoned_allocations():
     """In deterministic mode `empty` fills with NaN, so an element that is not written shows."""
+
+    def empty(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
     torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", empty):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
 
