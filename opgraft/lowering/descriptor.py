@@ -76,7 +76,11 @@ class GpuPreferences(_Section, frozen=True):
     """What a call of one of our ops costs beyond one of the host's. A CUDA graph hides it."""
     warps: Count
     narrow_warps: Count
-    """In a workgroup that reads only a few rows of a weight."""
+    """In a workgroup that has little to read in each step."""
+    workgroup_bytes: Count
+    """The least reading that takes longer than starting a workgroup."""
+    unsplit_row_bytes: Count
+    """The longest weight row that one workgroup reads sooner than the host shares it out."""
     warps_per_unit: Count
     """How many keep a compute unit's loads in flight."""
     values_per_thread: Count

@@ -17,7 +17,7 @@ from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import cpp_build, direct_calls, torch_ops
 from opgraft.runtime.decompositions import without_matmul_rules
-from opgraft.runtime.graft_pass import GraftPass, PassChain, locations_digest, take_reports
+from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
 from opgraft.runtime.graphs import inductor_settings, merged, target_for, why_left_to_inductor
 
 _reports: list[Report] = []
@@ -47,7 +47,7 @@ def backend(
         cpp_build.find_compiler()
     device_type = torch_ops.device_type_for(target.kernels)
     replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
-    ours = GraftPass(target, chosen, device_type, replayed, locations_digest(graph))
+    ours = GraftPass(target, chosen, device_type, replayed, context_digest(graph, inputs))
     theirs = config.post_grad_custom_pre_pass or ()
     passes = (*theirs, ours) if isinstance(theirs, Sequence) else (theirs, ours)
     settings["post_grad_custom_pre_pass"] = PassChain(passes)

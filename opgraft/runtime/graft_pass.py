@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.fx import Graph, GraphModule
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.locations import locate
+from opgraft.hosts.fx.sizes import describe_marks
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
@@ -34,8 +36,8 @@ class GraftPass(CustomGraphPass):
     options: Options
     device_type: str
     replayed: bool
-    locations: str
-    """A report names places in the model, which are not otherwise part of the cache's key."""
+    context: str
+    """What else our decisions and reports depend on, and Inductor's cache key leaves out."""
 
     def __call__(self, graph: Graph) -> None:
         host = FxHost(graph, device_type=self.device_type, replayed=self.replayed)
@@ -62,9 +64,10 @@ class PassChain(CustomGraphPass):
         return ids if all(ids) else None
 
 
-def locations_digest(module: GraphModule) -> str:
+def context_digest(module: GraphModule, inputs: Sequence[Any]) -> str:
     graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
-    return _digest(repr([locate(node) for graph in graphs for node in graph.nodes]))
+    locations = [locate(node) for graph in graphs for node in graph.nodes]
+    return _digest(repr(locations) + describe_marks(inputs))
 
 
 def take_reports() -> list[Report]:

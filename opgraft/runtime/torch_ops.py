@@ -63,7 +63,7 @@ def _allocator(results: Results, device: torch.device) -> Callable[[], Tensors]:
     if device.type != "cpu":
         return functools.partial(_allocate, results, device)
     like = [(tuple(t.shape), t.stride(), t.dtype) for t in _allocate(results, torch.device("meta"))]
-    empty = torch._C._dynamo.guards._empty_strided_cpu
+    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     return lambda: [empty(*layout) for layout in like]
 
 

@@ -73,7 +73,7 @@ def test_tiles_follow_the_descriptor_and_not_its_name():
     h100 = load_target("h100")
     assert variant(replace(h100, name="other"), 8) == variant(h100, 8)
     assert variant(with_limits("h100", compute_units=40), 8).tile[1] > variant(h100, 8).tile[1]
-    larger = variant(with_limits("h100", compute_units=600), 1)
+    larger = variant(with_limits("h100", compute_units=1200), 1)
     assert larger.params["warps"] > variant(h100, 1).params["warps"]
     assert variant(with_limits("h100", matrix_units=False), 8).kernel == "multiply_sum"
 
@@ -92,3 +92,24 @@ def test_a_small_layer_does_not_pay_for_its_call():
     small, large = (plan_linear(target, 1, size, size, overhead=10) for size in (64, 2048))
     assert (small.pays, large.pays) == (False, True)
     assert "no more than the 10 us that a call costs" in small.reason
+
+
+@pytest.mark.parametrize("in_features", [128, 576, 768])
+def test_short_rows_share_a_workgroup(in_features):
+    """One for each would take longer to start than to run."""
+    (variant,) = plan_linear(load_target("h100"), 1, 50000, in_features).schedule.variants
+    assert variant.tile[1] * in_features * 2 >= 4096
+
+
+@pytest.mark.parametrize(
+    ("shape", "dense", "pays", "max_tokens"),
+    [
+        ((4096, 14336), 1, True, 16),
+        ((1024, 4096), 1, True, 16),
+        ((64, 16384), 1, True, 2),
+        ((4096, 4096), 0, False, None),
+    ],
+)
+def test_shapes_that_cublas_runs_faster_are_left(shape, dense, pays, max_tokens):
+    plan = plan_linear(load_target("h100"), 1, *shape, dense=dense)
+    assert (plan.pays, plan.max_tokens) == (pays, max_tokens)

@@ -5,10 +5,10 @@
 %many = core.input : bf16[17, 2048]
 %weight = core.input : bf16[6144, 2048]
 
-// CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 1]
+// CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 2]
 %a = fused.linear %one, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[1, 6144]
 
-// CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 64]
+// CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 16]
 %b = fused.linear %few, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[2, 8, 6144]
 
 // CHECK:     fused.linear %many, {{.*}} reason = "17 tokens: the host's own kernel is used past 16"

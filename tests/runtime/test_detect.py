@@ -17,6 +17,7 @@ AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512vl"}
         (AVX2 | {"avx512f"}, "x86-avx2", 8, 16, False),
         (AVX512, "x86-avx512", 16, 32, False),
         (AVX512 | {"avx512_bf16"}, "x86-avx512", 16, 32, True),
+        (AVX512 | {"avx512_bf16", "amx_bf16"}, "x86-amx", 16, 32, True),
     ],
 )
 def test_a_cpu_is_described_by_its_features(features, name, lanes, registers, bf16_dot):

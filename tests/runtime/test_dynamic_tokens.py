@@ -46,7 +46,10 @@ def test_policy_always_adds_no_guard(device):
     assert [call(tokens) for tokens in (16, 17, 70)] == [[]] * 3
 
 
-def test_a_marked_range_is_never_narrowed():
+def test_a_marked_range_is_never_narrowed_even_by_a_cached_graph():
+    (cached,) = compiled_layer("cpu")(3, lambda x: torch._dynamo.mark_dynamic(x, 0))
+    assert cached.fused == {"linear": 1}
+    torch.compiler.reset()
     (report,) = compiled_layer("cpu")(3, lambda x: torch._dynamo.mark_dynamic(x, 0, min=2, max=99))
     assert "cannot be held to 16 by a guard" in report.sites[0].reason
 

@@ -40,6 +40,12 @@ class Sizes:
         return math.prod(dim if isinstance(dim, int) else self.by_name[dim] for dim in dims)
 
 
+def describe_marks(inputs: Sequence[Any]) -> str:
+    """The dims that the user has marked, on which it depends which guards we may add."""
+    sizes = (value for value in inputs if isinstance(value, torch.SymInt))
+    return next((repr(_marked_sizes(size)) for size in sizes), "")
+
+
 def _forbids(size: torch.SymInt, bound: int) -> bool:
     """`mark_dynamic` makes a guard an error if it narrows a given range or leaves one value."""
     symbols = size.node.expr.free_symbols

@@ -1,0 +1,59 @@
+"""Tiles for the C++ kernels."""
+
+from __future__ import annotations
+
+from opgraft.ir.schedule import Variant
+from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.linear.weight import Weight
+from opgraft.lowering.problem import (
+    ceil_div,
+    power_of_two_at_most,
+)
+
+
+def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+    return (_dot_rows if weight.inputs_touch else _add_rows)(weight, target, tokens)
+
+
+def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    # The registers hold tokens x channels sums, a weight for each channel and one activation.
+    register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
+    register_channels = min((limits.vector_registers - 1) // (register_tokens + 1), 4)
+    row_bytes = weight.row_bytes
+    # Long streams, as far as their sums stay in the cache.
+    widest = min(
+        register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
+    )
+    channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
+    params = {
+        "lanes": limits.lanes,
+        "register_tokens": register_tokens,
+        "register_channels": register_channels,
+        "bf16_dot": int(limits.bf16_dot),
+        "cache_line_bytes": limits.cache_line_bytes,
+        "prefetch_bytes": preferences.prefetch_bytes,
+        "tiles_per_task": power_of_two_at_most(preferences.task_bytes / (channels * row_bytes)),
+    }
+    return Variant("dot_rows", (tokens, channels), params)
+
+
+def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    # As wide as the first-level cache holds sums for.
+    widest = limits.l1_bytes // (4 * tokens)
+    step = max(limits.lanes, limits.cache_line_bytes // weight.element_bytes)
+    channels = _equal_share(weight.out_features, widest, step, limits.cores)
+    tile_bytes = channels * weight.row_bytes
+    params = {
+        "lanes": limits.lanes,
+        "register_rows": limits.vector_registers // 4,
+        "tiles_per_task": power_of_two_at_most(preferences.task_bytes / tile_bytes),
+    }
+    return Variant("add_rows", (tokens, channels), params)
+
+
+def _equal_share(channels: int, widest: int, step: int, cores: int) -> int:
+    """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
+    tiles = cores * ceil_div(channels, max(widest, step) * cores)
+    return step * ceil_div(channels, tiles * step)

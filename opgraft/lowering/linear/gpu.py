@@ -1,0 +1,101 @@
+"""Tiles and warps for the Triton kernels."""
+
+from __future__ import annotations
+
+from opgraft.ir.schedule import Variant
+from opgraft.lowering.descriptor import GpuTarget
+from opgraft.lowering.linear.weight import Weight
+from opgraft.lowering.problem import (
+    VECTOR_BYTES,
+    ceil_div,
+    power_of_two_at_least,
+    power_of_two_at_most,
+    warps_within,
+)
+
+_MATRIX_TILE = 16
+"""The shortest side of a product on matrix units."""
+_WIDE_TILE = 64
+_MOST_VECTOR_TOKENS = 4
+"""Past this, multiplying and summing is bound by arithmetic, and a taller tile only spills."""
+
+
+def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+    few_tokens = tokens <= target.preferences.vector_tokens and weight.inputs_touch
+    if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
+        return _multiply_sum(weight, target, tokens)
+    return _matrix_units(weight, target)
+
+
+def needs_split(weight: Weight, target: GpuTarget) -> bool:
+    """Few long rows leave most matrix units idle. The host splits such rows, and we do not."""
+    few = 2 * weight.out_features < _MATRIX_TILE * target.limits.compute_units
+    return few and weight.row_bytes > max(
+        target.preferences.unsplit_row_bytes, 8 * weight.out_features
+    )
+
+
+def _multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    tokens = min(tokens, _MOST_VECTOR_TOKENS)
+    channels = _rows_to_sum(weight, target, tokens) if weight.inputs_touch else _MATRIX_TILE
+    warps, per_thread = preferences.warps, preferences.weights_per_thread
+    if channels > tokens:
+        warps, per_thread = preferences.narrow_warps, per_thread // 2
+    per_thread = power_of_two_at_most(
+        min(per_thread, 2 * preferences.values_per_thread / (tokens * channels))
+    )
+    # Too few tiles to fill the device get more warps each, as far as a row has work for them.
+    to_fill = limits.compute_units * preferences.warps_per_unit * channels / weight.out_features
+    longest, vector = (
+        power_of_two_at_least(weight.in_features),
+        VECTOR_BYTES // weight.element_bytes,
+    )
+    useful = longest / (limits.lanes * min(per_thread, vector))
+    warps = warps_within(min(max(warps, to_fill), useful), limits)
+    depth = min(per_thread * warps * limits.lanes, longest)
+    crowded = tokens * channels * per_thread > preferences.values_per_thread
+    params = {
+        "depth": depth,
+        "fold": min(vector, depth) if crowded else 1,
+        "warps": warps,
+        "dependent_launch": int(limits.dependent_launch),
+    }
+    return Variant("multiply_sum", (tokens, channels), params)
+
+
+def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
+    """At least one for each token, so that the activation costs no more loads than the weight."""
+    limits, preferences = target.limits, target.preferences
+    worth_a_launch = tokens * preferences.workgroup_bytes / weight.row_bytes
+    workgroups = limits.compute_units * preferences.warps_per_unit / preferences.narrow_warps
+    per_thread = min(ceil_div(weight.in_features, limits.lanes), preferences.weights_per_thread / 2)
+    in_registers = preferences.values_per_thread / (tokens * per_thread)
+    rows = min(worth_a_launch, weight.out_features / workgroups, in_registers)
+    return max(power_of_two_at_most(rows), tokens)
+
+
+def _matrix_units(weight: Weight, target: GpuTarget) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
+
+    def tiled(channels: int, stages: int, warps: int) -> Variant:
+        step_bytes = (channels + _MATRIX_TILE) * weight.element_bytes
+        depth = power_of_two_at_most(min(stage_bytes / step_bytes, weight.in_features))
+        depth = max(depth, _MATRIX_TILE)
+        params = {
+            "depth": depth,
+            "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
+            "warps": warps_within(warps, limits),
+            "dependent_launch": int(limits.dependent_launch),
+        }
+        return Variant("matrix_units", (_MATRIX_TILE, channels), params)
+
+    # Narrow tiles keep every unit busy, if all fit in shared memory at once with two buffers each
+    # and a row is long enough to use them. Wide tiles load the activation less often.
+    narrow_bytes = power_of_two_at_most(stage_bytes)
+    tiles_per_unit = ceil_div(weight.out_features, _MATRIX_TILE * limits.compute_units)
+    buffers = min(limits.shared_bytes // (tiles_per_unit * narrow_bytes), preferences.stages)
+    if buffers >= 2 and weight.inputs_touch and _MATRIX_TILE * weight.row_bytes >= narrow_bytes:
+        return tiled(_MATRIX_TILE, buffers + 1, preferences.narrow_warps)
+    return tiled(_WIDE_TILE, preferences.stages, preferences.warps)

@@ -1,0 +1,58 @@
+import re
+from pathlib import Path
+
+import demo
+import pytest
+import torch
+from grafting import assert_as_accurate_as_eager, run_grafted
+from transformers import AutoModelForCausalLM, StaticCache
+from typer.testing import CliRunner
+from zoo import ZOO
+
+from opgraft.cli import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def code_in(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
+
+
+def test_the_readmes_example(capsys):
+    exec(code_in("README.md", "python"), {})
+    assert capsys.readouterr().out.count("grafted 1 of 1 linear") == 2
+
+
+def test_the_manuals_ir_and_descriptor(tmp_path):
+    (tmp_path / "card.toml").write_text(code_in("docs/targets.md", "toml"))
+    passes = f'match-linear,lower{{target="{tmp_path}/card.toml" replayed=true}}'
+    text = code_in("docs/architecture.md", "mlir")
+    assert "multiply_sum" in CliRunner().invoke(app, ["opt", "-p", passes], input=text).stdout
+
+
+def test_without_the_hub_the_demo_says_so_and_uses_seeded_weights(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "REPOSITORY", str(tmp_path / "absent"))
+    model, _, _ = demo.load()
+    assert "seeded weights" in capsys.readouterr().out
+    assert model.num_parameters() == 134_515_008
+
+
+def test_the_demos_loop_is_greedy_decoding():
+    model, prompt = ZOO["llama"].build(torch.float32).model, torch.tensor([[5, 17, 40]])
+    ids, _ = demo.generate(model, model, prompt, StaticCache(model.config, max_cache_len=128))
+    expected = model.generate(prompt, max_new_tokens=len(ids), do_sample=False, eos_token_id=None)
+    assert ids == expected[0, 3:].tolist()
+
+
+def test_pretrained_logits_are_as_accurate_as_eagers():
+    try:
+        model = AutoModelForCausalLM.from_pretrained(demo.REPOSITORY, dtype=torch.bfloat16)
+    except OSError:
+        pytest.skip("the hub cannot be reached")
+    wrapped = ZOO["llama"].build(torch.bfloat16)
+    wrapped.model = model
+    ids = torch.tensor([[504, 3575, 282, 4649, 314, 7042, 28, 284]])
+    inputs = ids, torch.ones_like(ids), torch.arange(8)[None]
+    logits, report = run_grafted(wrapped, *inputs)
+    assert report.fused == {"linear": 211, "rms_norm": 61}
+    assert_as_accurate_as_eager(logits, wrapped, *inputs, exact_dtype=torch.float32)
