@@ -68,7 +68,7 @@ def _decide(
     # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
     within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
     if bound is not None and tokens is not None and tokens > bound:
-        return None, f"{tokens} tokens: the host's own kernel is used past {bound}"
+        return None, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
     if plan.pays and not within:
         return None, f"the token count is dynamic, and cannot be held to {bound} by a guard"
     return plan.schedule if plan.pays else None, plan.reason
@@ -82,7 +82,9 @@ def _problem(op: FusedOp[Any], target: Target, facts: Facts) -> Problem[Any]:
         tokens=facts.typical_size(op.token_dims),
         static_tokens=static_size(op.token_dims) is not None,
         call_overhead_us=0 if replayed else target.preferences.call_overhead_us,
-        stands_alone=all(map(_ends_a_kernel, op.operands)) and _starts_kernels(op.result),
+        stands_alone=all(map(_ends_a_kernel, op.operands))
+        and _starts_kernels(op.result)
+        and not facts.reorders_result(op),
     )
 
 

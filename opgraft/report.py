@@ -96,4 +96,4 @@ def _describe(group: Sequence[Site]) -> Iterator[str]:
         yield f"    {site.problem}"
     yield f"    {verdict}: {site.reason}"
     for variant in site.schedule.variants if site.schedule else ():
-        yield f"    {f'up to {variant.max_tokens} tokens: ' if variant.max_tokens else ''}{variant}"
+        yield f"    {f'tokens <= {variant.max_tokens}: ' if variant.max_tokens else ''}{variant}"

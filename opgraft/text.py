@@ -34,6 +34,7 @@ def _parse_passes(pipeline: str) -> list[ModulePass]:
     try:
         specs = list(parse_pipeline(pipeline))
     except ArgSpecParseError:
-        raise ValueError(f"cannot read {pipeline!r}: write it as `a,b{{option=value}}`") from None
+        example = 'canonicalize,lower{target="my/card.toml" policy=always}'
+        raise ValueError(f"cannot read {pipeline!r}: write passes like {example}") from None
     require_known("pass", [spec.name for spec in specs], _PASSES_BY_NAME)
     return [_PASSES_BY_NAME[spec.name].from_spec(spec) for spec in specs]

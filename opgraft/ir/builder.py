@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.op import Op
-from opgraft.ir.types import Dim, TensorType, broadcast_shape, type_of
+from opgraft.ir.types import Dim, TensorType, broadcast_shape, matmul_shape, type_of
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,6 @@ class CoreBuilder:
         scales: core.Scales | None = None,
     ) -> SSAValue:
         left, right = type_of(lhs), type_of(rhs)
-        batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-        result = TensorType.of((*batch, *left.shape[-2:-1], right.shape[-1]), left.dtype)
+        result = TensorType.of(matmul_shape(left.shape, right.shape), left.dtype)
         operands = [lhs, rhs] if addend is None else [lhs, rhs, addend]
         return self.add_op(core.Matmul.of(operands, [result], scales))

@@ -5,6 +5,7 @@ Nothing promotes implicitly: both operands of a binary op have the result's elem
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.ir import Dialect, SSAValue
@@ -12,7 +13,17 @@ from xdsl.irdl import traits_def
 
 from opgraft.ir.literals import LiteralAttr
 from opgraft.ir.op import Attrs, AttrsT, Op
-from opgraft.ir.types import TensorType, UnknownType, type_of
+from opgraft.ir.types import (
+    Dim,
+    Shape,
+    TensorType,
+    UnknownType,
+    broadcast_shape,
+    matmul_shape,
+    may_be_equal,
+    static_size,
+    type_of,
+)
 
 
 class Number(Attrs, frozen=True):
@@ -74,6 +85,15 @@ class Computation(Op[AttrsT]):
         self.require(len(self.results) == 1, "has one result")
         types = (*self.operand_types, *self.result_types)
         self.require(all(isinstance(t, TensorType) for t in types), "works on tensors")
+        shape, dtype = self.expected_type()
+        fits = len(shape) == self.type.rank and all(map(may_be_equal, shape, self.type.shape))
+        self.require(
+            fits and dtype == self.type.dtype, f"returns {TensorType.of(shape, dtype).text}"
+        )
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        """The result's shape and element type, from operands that it has checked."""
+        return (), self.type.dtype
 
 
 class Constant(Computation[Number]):
@@ -99,9 +119,19 @@ class Unary(Computation[AttrsT]):
     def input(self) -> SSAValue:
         return self.operands[0]
 
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        source = type_of(self.input)
+        return self.shape_from(source.shape), source.dtype
+
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        return source
+
 
 class Cast(Unary[Attrs]):
     name = "core.cast"
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        return type_of(self.input).shape, self.type.dtype
 
 
 class Reshape(Unary[Attrs]):
@@ -109,9 +139,17 @@ class Reshape(Unary[Attrs]):
 
     name = "core.reshape"
 
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        counts = {static_size(source), static_size(self.type.shape)} - {None}
+        self.require(len(counts) <= 1, "changes the number of elements")
+        return self.type.shape
+
 
 class Broadcast(Unary[Attrs]):
     name = "core.broadcast"
+
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        return broadcast_shape(source, self.type.shape)
 
 
 class Transpose(Unary[Axes]):
@@ -120,10 +158,9 @@ class Transpose(Unary[Axes]):
     name = "core.transpose"
     attrs_type = Axes
 
-    def verify_(self) -> None:
-        super().verify_()
-        every_axis = list(range(type_of(self.input).rank))
-        self.require(sorted(self.attrs.axes) == every_axis, "needs each axis exactly once")
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        self.require(sorted(self.attrs.axes) == [*range(len(source))], "needs each axis once")
+        return [source[axis] for axis in self.attrs.axes]
 
 
 class Slice(Unary[Range]):
@@ -131,6 +168,11 @@ class Slice(Unary[Range]):
 
     name = "core.slice"
     attrs_type = Range
+
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        axis = self.attrs.axis
+        self.require(0 <= axis < min(len(source), self.type.rank), "has an axis out of range")
+        return (*source[:axis], self.type.shape[axis], *source[axis + 1 :])
 
 
 class Square(Unary[Attrs]):
@@ -150,10 +192,10 @@ class Reduction(Unary[Axes]):
 
     attrs_type = Axes
 
-    def verify_(self) -> None:
-        super().verify_()
-        rank = type_of(self.input).rank
-        self.require(all(0 <= axis < rank for axis in self.attrs.axes), "has an axis out of range")
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        axes = self.attrs.axes
+        self.require(all(0 <= axis < len(source) for axis in axes), "has an axis out of range")
+        return [1 if axis in axes else dim for axis, dim in enumerate(source)]
 
 
 class Sum(Reduction):
@@ -177,10 +219,11 @@ class Binary(Computation[Attrs]):
     def rhs(self) -> SSAValue:
         return self.operands[1]
 
-    def verify_(self) -> None:
-        super().verify_()
-        same = type_of(self.lhs).dtype == type_of(self.rhs).dtype == self.type.dtype
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        lhs, rhs = type_of(self.lhs), type_of(self.rhs)
+        same = lhs.dtype == rhs.dtype == self.type.dtype
         self.require(same, "needs one element type throughout; add a core.cast")
+        return broadcast_shape(lhs.shape, rhs.shape), lhs.dtype
 
 
 class Add(Binary):
@@ -222,10 +265,11 @@ class Matmul(Computation[Scales]):
     def addend(self) -> SSAValue | None:
         return self.operands[2] if len(self.operands) == 3 else None
 
-    def verify_(self) -> None:
-        super().verify_()
-        ranks_fit = type_of(self.lhs).rank >= 1 and type_of(self.rhs).rank >= 2
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        lhs, rhs = type_of(self.lhs), type_of(self.rhs)
+        ranks_fit = lhs.rank >= 1 and rhs.rank >= 2
         self.require(ranks_fit, "needs at least a vector on the left and a matrix on the right")
+        return matmul_shape(lhs.shape, rhs.shape), lhs.dtype
 
 
 VIEWS = (Reshape, Broadcast, Transpose, Slice)

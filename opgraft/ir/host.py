@@ -44,6 +44,10 @@ class Facts:
         """The axis along which neighbouring elements are expected to touch in memory."""
         return type_of(value).rank - 1
 
+    def reorders_result(self, op: FusedOp[Any]) -> bool:
+        """Whether the host expects a result in another layout than the contiguous one."""
+        return False
+
     def obstacle(self, op: FusedOp[Any]) -> str | None:
         """Why the host could not take `op` into its graph, if it could not."""
         return None

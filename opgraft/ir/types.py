@@ -107,6 +107,10 @@ def static_size(dims: Sequence[Dim]) -> int | None:
     return math.prod(sizes) if len(sizes) == len(dims) else None
 
 
+def dynamic_dims(shape: Shape) -> int:
+    return sum(isinstance(dim, str) for dim in shape)
+
+
 def may_be_equal(first: Dim, second: Dim) -> bool:
     return first == second or static_size([first, second]) is None
 
@@ -119,6 +123,10 @@ def broadcast_shape(first: Shape, second: Shape) -> Shape:
     rank = max(len(first), len(second))
     padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
     return tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))
+
+
+def matmul_shape(lhs: Shape, rhs: Shape) -> Shape:
+    return (*broadcast_shape(lhs[:-2], rhs[:-2]), *lhs[-2:-1], rhs[-1])
 
 
 def widens(source: str, result: str) -> bool:

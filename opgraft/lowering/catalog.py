@@ -28,6 +28,8 @@ def load_target(name_or_path: str | Path) -> Target:
 def _find(name: str, folder: Path) -> Path:
     if name.lower() in built_in_names():
         return _BUILT_IN / f"{name.lower()}.toml"
+    if name.lower() == "host":
+        raise ValueError("`host` is detected from a graph's tensors, and there are none here")
     file = folder / Path(name).expanduser()
     if not file.is_file():
         valid = ", ".join(["host", *built_in_names()])

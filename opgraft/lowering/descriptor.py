@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar, cast
 
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
-Amount = Annotated[float, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+T = TypeVar("T")
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class ByDType(_Section, frozen=True):
-    bf16: Amount
-    fp16: Amount
-    fp32: Amount
+class ByDType(_Section, Generic[T], frozen=True):
+    bf16: T
+    fp16: T
+    fp32: T
 
-    def __getitem__(self, dtype: str) -> float:
-        return float(getattr(self, dtype))
+    def __getitem__(self, dtype: str) -> T:
+        return cast(T, getattr(self, dtype))
 
 
 class LinearGains(_Section, frozen=True):
     """Where a skinny linear beats the host's matmul. Gains are per MB of weights, by their type."""
 
-    max_tokens: ByDType
-    saved_us_per_mb: ByDType
-    one_token_saved_us_per_mb: ByDType
+    max_tokens: ByDType[Annotated[int, msgspec.Meta(ge=0)]]
+    saved_us_per_mb: ByDType[Amount]
+    one_token_saved_us_per_mb: ByDType[Amount]
     """Hosts have a kernel of their own for one token, which is harder to beat."""
 
 

@@ -23,7 +23,9 @@ def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
     x = problem.operands["x"]
     width = x.shape[-1]
     if not width:
-        raise CannotRun("its rows are empty" if width == 0 else "the row width depends on data")
+        raise CannotRun(
+            "its rows are empty" if width == 0 else "the row width is not known in advance"
+        )
     if isinstance(target, CpuTarget):
         schedule = Schedule("cpu", (_on_cpu(width, x.element_bytes, target),))
     else:
@@ -34,7 +36,7 @@ def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
     if x.contiguous_axis != len(x.shape) - 1:
         return Plan(schedule, False, "its rows are not contiguous in memory")
     if problem.tokens is None:
-        return Plan(schedule, False, "the token count depends on data")
+        return Plan(schedule, False, "the token count is not known in advance")
     megabytes = problem.tokens * width * x.element_bytes / 1e6
     saved_us = megabytes * target.preferences.rms_norm.saved_us_per_mb
     return weigh(schedule, saved_us, f"{megabytes:.3g} MB of activations", problem.call_overhead_us)

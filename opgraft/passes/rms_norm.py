@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from opgraft.passes.values import (
     rounded_result,
     unshaped,
     unwidened,
+    users,
 )
 
 
@@ -44,8 +46,7 @@ class MatchRmsNorm(MatchPass):
         if epsilon and not type_of(epsilon).is_scalar:
             raise NearMiss(f"epsilon is {type_of(epsilon).text}, not one number")
 
-        root, round_root = _after_casts(anchor.result)
-        tail = _tail(root, hidden)
+        tail, round_root = _scaled_by(anchor.result, hidden)
         weight, one_plus_weight = _plain_weight(tail.weight) if tail.weight else (None, None)
         fixed_epsilon = constant_of(epsilon) if epsilon else 0.0
         others = [weight, unwidened(epsilon) if epsilon and fixed_epsilon is None else None]
@@ -104,16 +105,18 @@ def _normalised_tensor(mean: core.Reduction) -> SSAValue:
     return hidden
 
 
-def _after_casts(value: SSAValue) -> tuple[SSAValue, KernelDType]:
-    """Follows `value` through reshapes and casts that round at most once. Says to what."""
-    rounding: KernelDType = "fp32"
-    while step := only_user(value, (core.Reshape, core.Cast)):
-        if isinstance(step, core.Cast) and step.type.dtype != "fp32":
-            if step.type.dtype not in ELEMENT_BYTES or rounding not in ("fp32", step.type.dtype):
-                break
-            rounding = _dtype(step.result)
-        value = step.result
-    return value, rounding
+def _forms(
+    value: SSAValue, rounding: KernelDType = "fp32"
+) -> Iterator[tuple[SSAValue, KernelDType]]:
+    """`value`, and its reshapes and casts that round at most once. Says to what."""
+    yield value, rounding
+    for step in users(value, core.Reshape):
+        yield from _forms(step.result, rounding)
+    for cast in users(value, core.Cast):
+        if cast.type.dtype == "fp32":
+            yield from _forms(cast.result, rounding)
+        elif cast.type.dtype in ELEMENT_BYTES and rounding in ("fp32", cast.type.dtype):
+            yield from _forms(cast.result, _dtype(cast.result))
 
 
 class _Tail(NamedTuple):
@@ -122,12 +125,28 @@ class _Tail(NamedTuple):
     round_normed: KernelDType = "fp32"
 
 
-def _tail(root: SSAValue, hidden: SSAValue) -> _Tail:
+def _scaled_by(root: SSAValue, hidden: SSAValue) -> tuple[_Tail, KernelDType]:
+    """The product of `hidden` and `root`, and what the root is rounded to on its way there."""
+    shape = type_of(hidden).shape
+    column = (*shape[:-1], 1)
+    forms = [
+        (form, rounding)
+        for form, rounding in _forms(root)
+        if (1,) * (len(shape) - type_of(form).rank) + type_of(form).shape == column
+    ]
+    for form, rounding in forms:
+        repeated = [op.result for op in users(form, core.Broadcast) if op.type.shape == shape]
+        for factor in (form, *repeated):
+            if tail := _tail(factor, hidden):
+                return tail, rounding
+    if any(users(form, core.Mul) for form, _ in forms):
+        raise NearMiss("the root does not multiply the tensor that it was computed from")
+    raise NearMiss("the root does not line up with the rows that it was computed from")
+
+
+def _tail(root: SSAValue, hidden: SSAValue) -> _Tail | None:
     """Finds `hidden * root * weight`, however it is bracketed."""
-    shape, root_shape = type_of(hidden).shape, type_of(root).shape
-    if (1,) * (len(shape) - len(root_shape)) + root_shape != (*shape[:-1], 1):
-        raise NearMiss("the root does not line up with the rows that it was computed from")
-    for product in [use.operation for use in root.uses if isinstance(use.operation, core.Mul)]:
+    for product in users(root, core.Mul):
         factor = other_operand(product, root)
         if unwidened(factor) is hidden:
             return _weighted(product.result)
@@ -140,19 +159,22 @@ def _tail(root: SSAValue, hidden: SSAValue) -> _Tail:
         reads_hidden = last and unwidened(other_operand(last, product.result)) is hidden
         if last and reads_hidden and _is_weight(factor, hidden):
             return _Tail(rounded_result(last.result), factor)
-    raise NearMiss("the root does not multiply the tensor that it was computed from")
+    return None
 
 
 def _weighted(normed: SSAValue) -> _Tail:
     """Takes in the weight that follows, and any rounding before it."""
-    value, rounding = _after_casts(normed)
-    roundings = {rounding, _dtype(normed)} - {"fp32"}
-    product = only_user(value, core.Mul)
-    if product and product.type.shape == type_of(normed).shape and len(roundings) <= 1:
-        weight = other_operand(product, value)
-        if type_of(value).shape == product.type.shape and _is_weight(weight, normed):
-            round_normed = as_kernel_dtype(next(iter(roundings), "fp32"))
-            return _Tail(rounded_result(product.result), weight, round_normed)
+    shape = type_of(normed).shape
+    for value, rounding in _forms(normed):
+        roundings = {rounding, _dtype(normed)} - {"fp32"}
+        product = only_user(value, core.Mul)
+        if product and type_of(value).shape == product.type.shape == shape and len(roundings) <= 1:
+            weight = other_operand(product, value)
+            if _is_weight(weight, normed):
+                round_normed = as_kernel_dtype(next(iter(roundings), "fp32"))
+                return _Tail(rounded_result(product.result), weight, round_normed)
+        if not value.has_one_use():
+            break
     return _Tail(rounded_result(normed))
 
 

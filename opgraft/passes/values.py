@@ -18,6 +18,10 @@ def producer(value: SSAValue, kind: Kinds[OpT]) -> OpT | None:
     return value.owner if isinstance(value.owner, kind) else None
 
 
+def users(value: SSAValue, kind: Kinds[OpT]) -> list[OpT]:
+    return [use.operation for use in value.uses if isinstance(use.operation, kind)]
+
+
 def only_user(value: SSAValue, kind: Kinds[OpT]) -> OpT | None:
     user = value.get_user_of_unique_use()
     return user if isinstance(user, kind) else None

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import host_ids
-from opgraft.ir.types import TensorType, type_of, without_unit_dims
+from opgraft.ir.types import TensorType, dynamic_dims, type_of, without_unit_dims
 from opgraft.passes.values import producer
 
 
@@ -75,8 +75,12 @@ def unflattened_matmul(op: core.Reshape, build: CoreBuilder) -> SSAValue | None:
         return None  # The new matmul would stand for no host value, so it could not be grafted.
     if matmul.addend and not _is_same_for_all_tokens(type_of(matmul.addend), op.type):
         return None
-    lhs = build.reshape(matmul.lhs, (*op.type.shape[:-1], type_of(matmul.lhs).shape[-1]))
-    return build.matmul(lhs, matmul.rhs, matmul.addend, matmul.attrs)
+    lhs, shape = matmul.lhs, (*op.type.shape[:-1], type_of(matmul.lhs).shape[-1])
+    while type_of(lhs).shape != shape and (flattening := producer(lhs, core.Reshape)):
+        lhs = flattening.input
+    if type_of(lhs).shape != shape and dynamic_dims(shape) > 1:
+        return None  # A host can infer only one size of a new reshape.
+    return build.matmul(build.reshape(lhs, shape), matmul.rhs, matmul.addend, matmul.attrs)
 
 
 def _is_same_for_all_tokens(addend: TensorType, result: TensorType) -> bool:

@@ -18,7 +18,13 @@ from opgraft.report import Report
 from opgraft.runtime import cpp_build, direct_calls, torch_ops
 from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
-from opgraft.runtime.graphs import inductor_settings, merged, target_for, why_left_to_inductor
+from opgraft.runtime.graphs import (
+    gradients_in_the_way,
+    inductor_settings,
+    merged,
+    setting_in_the_way,
+    target_for,
+)
 
 _reports: list[Report] = []
 direct_calls.install()
@@ -38,7 +44,7 @@ def backend(
 ) -> Any:
     chosen = Options.parse({"mode": mode, **(options or {})})
     settings, target = inductor_settings(chosen), target_for(chosen, inputs)
-    if note := why_left_to_inductor(graph):
+    if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
         _warn_once(note)
         _reports.append(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)

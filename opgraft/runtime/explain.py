@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
 import torch._functorch.config
 from functorch.compile import make_boxed_func
+from torch._C._dynamo.eval_frame import reset_code
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
@@ -21,7 +25,7 @@ from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import inductor_settings, merged, target_for
+from opgraft.runtime.graphs import inductor_settings, merged, setting_in_the_way, target_for
 
 
 def explain(
@@ -43,8 +47,17 @@ def explain(
     if not callable(model):
         raise TypeError(f"explain takes a module or a function, not {type(model).__name__}")
     options = Options.parse({"target": target, "policy": policy, "disable": disable, "mode": mode})
-    replayed = inductor_settings(options).get("triton.cudagraphs", False)
-    resolve_target(target, [])  # Raised from inside Dynamo, an error would lose its type.
+    settings = inductor_settings(options)
+    replayed = settings.get("triton.cudagraphs", False)
+    # Raised from inside Dynamo, an error would lose its type.
+    name = resolve_target(target, []).name
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    if any(getattr(value, "is_meta", False) for value in (*inputs, *parameters)):
+        raise ValueError(
+            "torch drops all work on the meta device: put the model on the CPU instead"
+        )
+    if note := setting_in_the_way(settings):
+        return Report(name, policy, [], [note])
     planned: list[tuple[Target, Report]] = []
 
     def plan(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
@@ -61,14 +74,13 @@ def explain(
     no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     with (
         torch.no_grad(),
+        _leaving_no_compiled_code(),
         torch._dynamo.config.patch(no_limits),
         torch._functorch.config.patch(enable_autograd_cache=False),
-        config.patch(fx_graph_cache=False, freezing=False),
+        config.patch(fx_graph_cache=False),
     ):
         uncompiled = getattr(model, "_orig_mod", model)
-        torch.compile(_fresh_call(), backend=backend, dynamic=dynamic)(
-            uncompiled, inputs, kwargs or {}
-        )
+        torch.compile(_call, backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})
     if not planned:
         raise ValueError(
             "torch.compile found no graph: the call does no tensor work that it traces"
@@ -79,11 +91,18 @@ def explain(
     return merged((report for _, report in planned), descriptor.name, policy, notes)
 
 
-def _fresh_call() -> Callable[..., Any]:
-    """Dynamo keeps compiled code on a code object. A new one leaves the user's untouched."""
+def _call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Named `self`, the model is the root of every module path."""
+    return self(*inputs, **kwargs)
 
-    def call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self(*inputs, **kwargs)
 
-    call.__code__ = call.__code__.replace()
-    return call
+@contextlib.contextmanager
+def _leaving_no_compiled_code() -> Iterator[None]:
+    """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
+    compiled: list[CodeType] = []
+    try:
+        with register_bytecode_hook(lambda code, _: compiled.append(code)):
+            yield
+    finally:
+        for code in compiled:
+            reset_code(code)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,12 @@ from opgraft.lowering.descriptor import Target
 from opgraft.options import Options, require_known
 from opgraft.report import Report
 from opgraft.runtime.detect import resolve_target
+
+_NEEDED_SETTINGS = {
+    "freezing": (False, "Inductor's freezing repacks weights for its own kernels"),
+    "cpp_wrapper": (False, "Inductor's C++ wrapper cannot pass on our kernels' arguments"),
+    "use_post_grad_passes": (True, "Inductor runs no graph pass, as in the mode `lite`"),
+}
 
 
 def target_for(options: Options, inputs: Sequence[Any]) -> Target:
@@ -25,23 +31,24 @@ def inductor_settings(options: Options) -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options(mode))
 
 
-def why_left_to_inductor(graph: GraphModule) -> str | None:
-    results = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
-    computed = (t for t in results if isinstance(t, torch.Tensor))
-    if any(tensor.requires_grad and not tensor.is_leaf for tensor in computed):
+def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
+    """Why Inductor, with `settings` over its own, must be left to itself."""
+    for name, (needed, otherwise) in _NEEDED_SETTINGS.items():
+        if bool(settings.get(name, getattr(torch._inductor.config, name))) != needed:
+            change = f"turn {'on' if needed else 'off'} torch._inductor.config.{name}"
+            return f"{otherwise}, so this graph is left to it. For opgraft's kernels, {change}."
+    return None
+
+
+def gradients_in_the_way(graph: GraphModule) -> str | None:
+    # An input that the graph writes to is one of its results.
+    written = graph.graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else []
+    nodes = (*graph.graph.output_node().all_input_nodes, *written)
+    values = (node.meta.get("example_value") for node in nodes)
+    if any(isinstance(t, torch.Tensor) and t.requires_grad and not t.is_leaf for t in values):
         return (
             "This graph needs gradients, so it is left to Inductor. For opgraft's kernels, call "
             "the model under torch.no_grad() or torch.inference_mode()."
-        )
-    if torch._inductor.config.freezing:
-        return (
-            "Inductor's freezing repacks weights for its own kernels, so this graph is left to it. "
-            "For opgraft's kernels, turn off torch._inductor.config.freezing."
-        )
-    if torch._inductor.config.cpp_wrapper:
-        return (
-            "Inductor's C++ wrapper cannot pass on the arguments of opgraft's kernels, so this "
-            "graph is left to Inductor. For them, turn off torch._inductor.config.cpp_wrapper."
         )
     return None
 

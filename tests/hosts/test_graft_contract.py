@@ -69,14 +69,66 @@ def test_outputs_keep_their_strides_and_stay_separate_tensors(device):
     assert result[1].data_ptr() != result[2].data_ptr()
 
 
-def test_a_result_that_as_strided_reads_in_another_layout_is_left(device):
+@torch.library.custom_op(
+    "tests::in_memory", mutates_args=(), tags=torch.Tag.needs_fixed_stride_order
+)
+def in_memory(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).clone()
+
+
+in_memory.register_fake(lambda x: x.new_empty(x.numel()))
+
+READERS_OF_STRIDES = {
+    "as_strided": lambda y: y.as_strided((5, 7), (9, 1)) + 1,
+    "a custom op": in_memory,
+    "cond": lambda y: torch.cond(y.sum() > 0, lambda y: y + 1, lambda y: y * 2, (y,)),
+}
+
+
+@pytest.mark.parametrize("reader", READERS_OF_STRIDES)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_result_keeps_its_traced_layout_for_whatever_reads_it(device, reader, dynamic):
+    def layers(x, weight):
+        relaid = F.linear(x, weight).permute(2, 0, 1).contiguous().permute(1, 2, 0)
+        return [READERS_OF_STRIDES[reader](y) for y in (relaid, norm(x.transpose(0, 1)))]
+
+    inputs = operands(device)
+    result, report = run_compiled(layers, *inputs, dynamic=dynamic)
+    assert report.fused == {"linear": 1, "rms_norm": 1}
+    assert_as_accurate_as_eager(result, layers, *inputs)
+
+
+def test_a_reshape_with_an_inferred_dynamic_size(device):
+    def layer(x, weight):
+        return F.linear(x, weight).view(-1, 4, weight.shape[0])
+
+    inputs = torch.randn(12, 40, device=device), operands(device)[1]
+    result, report = run_compiled(layer, *inputs, dynamic=True)
+    assert report.fused == {"linear": 1}
+    assert_as_accurate_as_eager(result, layer, *inputs)
+
+
+def test_random_numbers_are_drawn_in_the_same_order(device):
     def layer(x):
-        return norm(x.transpose(0, 1)).as_strided((5, 7), (40, 1)) + 1
+        hidden = x + x.flip(0)
+        return torch.rand_like(hidden), torch.rand(5, device=device), norm(hidden)
 
     x, _ = operands(device)
-    result, report = run_compiled(layer, x)
-    assert not report.fused
-    assert "as_strided" in report.sites[0].reason
+    with torch._inductor.config.patch(fallback_random=True):
+        torch.manual_seed(1)
+        result, report = run_compiled(layer, x)
+    torch.manual_seed(1)
+    assert report.fused == {"rms_norm": 1}
+    torch.testing.assert_close(result, layer(x))
+
+
+def test_a_size_as_epsilon_is_left(device):
+    def layer(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + x.shape[0])
+
+    x, _ = operands(device)
+    result, report = run_compiled(layer, x, dynamic=True)
+    assert "only inside one of torch's ops" in report.sites[0].reason
     assert_as_accurate_as_eager(result, layer, x)
 
 
@@ -127,6 +179,6 @@ def test_a_token_count_that_depends_on_data(device):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         _, left = run_compiled(layer, *inputs, policy="profitable")
         result, report = run_compiled(layer, *inputs)
-    assert left.sites[0].reason == "the token count depends on data"
+    assert left.sites[0].reason == "the token count is not known in advance"
     assert report.fused == {"linear": 1}
     assert_as_accurate_as_eager(result, layer, *inputs)

@@ -38,6 +38,8 @@ SPELLINGS = FORMS | {
     "no epsilon": lambda x, w: (x * mean_square(x).rsqrt()).to(x.dtype),
     "root rounded first": lambda x, w: x * torch.rsqrt(mean_square(x) + EPSILON).to(x.dtype),
     "axis put back": lambda x, w: (x * x.float().square().mean(-1).rsqrt()[..., None]).to(x.dtype),
+    "root expanded": lambda x, w: (x * mean_square(x).rsqrt().expand_as(x)).to(x.dtype),
+    "root returned too": lambda x, w: (r := mean_square(x).rsqrt(), x * r.to(x.dtype)),
     "transposed rows": lambda x, w: w * normed(x.transpose(0, 1)).to(x.dtype),
     "sliced rows": lambda x, w: w[8:40] * normed(x[..., 3:35]).to(x.dtype),
     "a weight for each row": lambda x, w: normed(x).to(x.dtype) * w[:5, None],

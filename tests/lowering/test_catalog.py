@@ -24,6 +24,7 @@ def test_a_file_changes_only_the_fields_that_it_names(tmp_path, saved):
     [
         ('extends = "h100"', "format = 1"),
         ('format = 2\nextends = "h100"', "format = 1"),
+        ('format = 1\nextends = "h100"\npreferences.linear.max_tokens.bf16 = inf', "max_tokens"),
         ("format = ", "not a TOML file"),
         ('format = 1\nextends = "card.toml"', "leads back to this file"),
         ('format = 1\nextends = "h100"\nlimits.compute_unit = 7', "unknown field `compute_unit`"),

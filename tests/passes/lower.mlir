@@ -11,7 +11,7 @@
 // CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 16]
 %b = fused.linear %few, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[2, 8, 6144]
 
-// CHECK:     fused.linear %many, {{.*}} reason = "17 tokens: the host's own kernel is used past 16"
+// CHECK:     fused.linear %many, {{.*}} reason = "it has 17 tokens, and {{.*}} past 16"
 // CHECK-NOT: schedule
 %c = fused.linear %many, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[17, 6144]
 

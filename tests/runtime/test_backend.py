@@ -77,6 +77,17 @@ def test_a_graph_that_needs_gradients_is_left_with_one_warning():
     torch.testing.assert_close(gradient, x.sum(0).expand(6, 8))
 
 
+def test_gradients_through_a_written_input_are_left_too():
+    layer, x = torch.nn.Linear(8, 6), torch.randn(2, 8)
+
+    def write(out):
+        out.copy_(layer(x))
+
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
+        _, report = run_compiled(write, torch.zeros(2, 6))
+    assert not report.fused
+
+
 def test_inference_mode_is_grafted():
     layer, x = layer_and_input()
     with torch.inference_mode():
@@ -85,10 +96,13 @@ def test_inference_mode_is_grafted():
     assert_as_accurate_as_eager(result, layer, x)
 
 
-@pytest.mark.parametrize("setting", ["freezing", "cpp_wrapper"])
-def test_a_setting_that_we_cannot_work_with_is_left_with_a_warning(setting):
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("freezing", True), ("cpp_wrapper", True), ("use_post_grad_passes", False)],
+)
+def test_a_setting_that_we_cannot_work_with_is_left_with_a_warning(setting, value):
     layer, x = torch.nn.Linear(8, 6), torch.randn(2, 8)
-    with config.patch({setting: True}), pytest.warns(UserWarning, match=f"turn off .*{setting}"):
+    with config.patch({setting: value}), pytest.warns(UserWarning, match=f"turn o.*{setting}"):
         result, report = run_compiled(layer, x)
     assert not report.fused
     assert_as_accurate_as_eager(result, layer, x)

@@ -31,7 +31,7 @@ def test_one_guard_splits_few_tokens_from_many(device, first):
         call = compiled_layer(device, dynamic=True)
         reports = {tokens: call(tokens) for tokens in (first, 303 - first)}
         assert reports[3][0].fused == {"linear": 1}
-        assert reports[300][0].sites[0].reason.startswith("300 tokens: the host's own kernel")
+        assert reports[300][0].sites[0].reason.startswith("it has 300 tokens")
         assert [call(tokens) for tokens in (2, 5, 16, 17, 40)] == [[]] * 5
     assert call(1)[0].fused == {"linear": 1}
     assert len(call(0)) == 1

@@ -34,6 +34,7 @@ def test_it_agrees_with_the_backend():
     x = torch.randn(2, 2048)
     explained = opgraft.explain(layers, x)
     _, compiled = run_compiled(layers, x, policy="profitable")
+    assert "explain.py" not in explained.sites[0].location.replace("test_explain.py", "")
     assert [site.fused for site in explained.sites] == [True, False]
     assert [(site.reason, site.schedule) for site in explained.sites] == [
         (site.reason, site.schedule) for site in compiled.sites
@@ -57,15 +58,27 @@ def test_every_call_sees_every_graph():
         assert report.found == {"linear": 2}
     assert len(opgraft.reports()) == known
 
+    # None of those calls counts towards Dynamo's limit on recompiling the model.
+    torch.compile(model, backend="opgraft")(torch.randn(1, 8), 2)
+    assert [report.found for report in opgraft.reports()[known:]] == [{"linear": 1}] * 2
+
 
 def test_a_compiled_model_is_explained_like_the_original():
     compiled = torch.compile(torch.nn.Linear(8, 8), backend="opgraft")
     assert opgraft.explain(compiled, torch.randn(1, 8)).found == {"linear": 1}
 
 
+def test_a_mode_without_passes_is_explained():
+    report = opgraft.explain(torch.nn.Linear(8, 8), torch.randn(1, 8), mode="lite")
+    assert not report.fused
+    assert "runs no graph pass" in str(report)
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="found no graph"):
         opgraft.explain(lambda number: number + 1, 2)
+    with pytest.raises(ValueError, match="meta device"):
+        opgraft.explain(torch.nn.Linear(8, 8, device="meta"), torch.ones(1, 8, device="meta"))
     with pytest.raises(TypeError, match="a module or a function, not int"):
         opgraft.explain(3)
     with pytest.raises(ValueError, match=r"unknown target 'tpu'.*h100"):

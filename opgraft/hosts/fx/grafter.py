@@ -14,10 +14,13 @@ from torch.fx import Graph, Node, map_arg
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.emitter import emit
-from opgraft.hosts.fx.types import dim_of
+from opgraft.hosts.fx.strides import memory_order
+from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Op, host_ids
-from opgraft.ir.types import Dim
+from opgraft.ir.types import Dim, dynamic_dims
+
+aten = torch.ops.aten
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
@@ -30,6 +33,16 @@ def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]]) -> None:
     graph.lint()
 
 
+def can_build(value: SSAValue) -> bool:
+    """Whether it is a node of the graph, or a view or cast of one that needs no size as a node."""
+    if host_ids(value):
+        return True
+    op = value.owner
+    if isinstance(op, core.Reshape):
+        return dynamic_dims(op.type.shape) <= 1 and can_build(op.input)
+    return isinstance(op, core.Cast | core.Transpose | core.Slice) and can_build(op.input)
+
+
 class _Grafter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -37,9 +50,7 @@ class _Grafter:
         self.positions = {name: position for position, name in enumerate(self.nodes)}
         self.emitted: dict[SSAValue, Any] = {}
         self.provenance: dict[str, Any] = {}
-        values = [(node, node.meta.get("val")) for node in reversed(graph.nodes)]
-        self.sizes = {dim_of(v): node for node, v in values if isinstance(v, torch.SymInt)}
-        self.fake_mode = detect_fake_mode([value for _, value in values])
+        self.fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
 
     def graft(self, op: FusedOp[Any]) -> list[Node]:
         """Returns the nodes that `op` replaced."""
@@ -47,17 +58,29 @@ class _Grafter:
         replaced = [self.nodes[id_] for id_ in ids]
         last = self.nodes[max(ids, key=self.positions.__getitem__)]
         self.provenance = {key: last.meta[key] for key in _PROVENANCE if key in last.meta}
-        with self.graph.inserting_before(last):
+        # Ahead of every reader, so that no node with an effect has to move.
+        with self.graph.inserting_before(self.nodes[min(ids, key=self.positions.__getitem__)]):
             target = getattr(torch.ops.opgraft, op.pattern()).default
             results = self._call(target, self._operands(op), op.spec())
             for index, result in enumerate(op.results):
                 first, *equal = host_ids(result)
                 node = self._call(operator.getitem, results, index)
-                self._replace(first, node)
+                self._replace(first, self._laid_out_like(first, node))
                 # These were separate tensors. Inductor drops a copy wherever nobody can tell.
                 for id_ in equal:
-                    self._replace(id_, self._call(torch.ops.aten.clone.default, node))
+                    self._replace(
+                        id_, self._laid_out_like(id_, self._call(aten.clone.default, node))
+                    )
         return replaced
+
+    def _laid_out_like(self, id_: str, node: Node) -> Node:
+        """Later nodes may rely on the traced strides. Inductor copies only for those that do."""
+        order = memory_order(self.nodes[id_].meta["val"])
+        if order == sorted(order):
+            return node
+        permuted = self._call(aten.permute.default, node, order)
+        copy = self._call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+        return self._call(aten.permute.default, copy, sorted(order, key=order.__getitem__))
 
     def _operands(self, op: FusedOp[Any]) -> list[Node]:
         """torch lets a CPU scalar join tensors on any device. A kernel does not."""
@@ -75,23 +98,23 @@ class _Grafter:
         if value not in self.emitted:
             op = cast(Op[Any], value.owner)
             operands = [self._node(operand) for operand in op.operands]
-            self.emitted[value] = emit(op, operands, self._call, self._size)
+            self.emitted[value] = emit(op, operands, self._call, _size_or_inferred)
         return self.emitted[value]
 
-    def _size(self, dim: Dim) -> Node | int:
-        """A dynamic dim without a node was the -1 of the reshape that it came from."""
-        return dim if isinstance(dim, int) else self.sizes.get(dim, -1)
-
-    def _call(self, target: Callable[..., Any], *args: Any) -> Node:
-        node = self.graph.call_function(target, args)
+    def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
         with self.fake_mode or contextlib.nullcontext():
-            value = target(*map_arg(args, lambda argument: argument.meta["val"]))
+            value = target(*map_arg(args, lambda argument: argument.meta["val"]), **kwargs)
         node.meta.update(self.provenance, val=value)
         return node
 
     def _replace(self, id_: str, node: Node) -> None:
         self.nodes[id_].replace_all_uses_with(node)
         self.nodes[id_] = node
+
+
+def _size_or_inferred(dim: Dim) -> int:
+    return dim if isinstance(dim, int) else -1
 
 
 def _erase_if_dead(graph: Graph, nodes: list[Node]) -> None:

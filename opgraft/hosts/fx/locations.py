@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opgraft.ir.host import Location
 
-_TORCH = Path(torch.__file__).parent
+_TORCH, _OPGRAFT = Path(torch.__file__).parent, Path(__file__).parents[2]
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
 _ROOT = re.compile(r"^L\['self'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
 """The compiled module is `self`, or the first argument of a decorator around its `forward`."""
@@ -30,5 +30,6 @@ def _module_path(node: Node) -> str:
 def _source_line(node: Node) -> str:
     """The innermost frame outside torch, which is the line that the user can read and change."""
     frames = [(Path(file), line) for file, line in _FRAME.findall(node.stack_trace or "")]
+    frames = [frame for frame in frames if not frame[0].is_relative_to(_OPGRAFT)]
     outside = [frame for frame in frames if not frame[0].is_relative_to(_TORCH)]
     return next((f"{file.name}:{line}" for file, line in reversed(outside or frames)), "")

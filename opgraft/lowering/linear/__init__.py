@@ -25,13 +25,13 @@ def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
         schedule = Schedule("triton", _by_tokens(problem, partial(gpu.variant, weight, target)))
 
     stored, gains = problem.operands["weight"], target.preferences.linear
-    max_tokens = int(gains.max_tokens[stored.dtype])
+    max_tokens = gains.max_tokens[stored.dtype]
     if not stored.static:
         return Plan(schedule, False, "the weight's shape is dynamic")
     if stored.contiguous_axis is None:
         return Plan(schedule, False, "neither axis of the weight is contiguous in memory")
     if problem.tokens is None:
-        return Plan(schedule, False, "the token count depends on data")
+        return Plan(schedule, False, "the token count is not known in advance")
     if isinstance(target, GpuTarget):
         if not weight.inputs_touch:
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")

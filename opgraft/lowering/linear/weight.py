@@ -28,7 +28,7 @@ def weight_of(problem: Problem[LinearAttrs]) -> Weight:
     x, weight, in_axis = problem.operands["x"], problem.operands["weight"], problem.attrs.in_axis
     in_features, out_features = weight.shape[in_axis], weight.shape[1 - in_axis]
     if in_features is None or out_features is None:
-        raise CannotRun("the weight's shape depends on data")
+        raise CannotRun("the weight's shape is not known in advance")
     if not in_features or not out_features:
         raise CannotRun("the weight is empty")
     inputs_touch = weight.contiguous_axis != 1 - in_axis or out_features == 1
