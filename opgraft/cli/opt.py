@@ -45,7 +45,7 @@ def opt(
     except ParseError as error:
         place = error.span.get_location()
         _fail(f"{place.file}:{place.line}:{place.col}: {error.msg}")
-    except (VerifyException, UnicodeDecodeError) as error:
+    except (VerifyException, UnicodeDecodeError, OverflowError) as error:
         _fail(f"{name}: {error}")
     except (OSError, ValueError) as error:
         _fail(str(error))

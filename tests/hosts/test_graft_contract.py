@@ -70,7 +70,7 @@ def test_outputs_keep_their_strides_and_stay_separate_tensors(device):
 
 
 @torch.library.custom_op(
-    "tests::in_memory", mutates_args=(), tags=torch.Tag.needs_fixed_stride_order
+    "tests::in_memory", mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
 )
 def in_memory(x: torch.Tensor) -> torch.Tensor:
     return x.as_strided((x.numel(),), (1,)).clone()

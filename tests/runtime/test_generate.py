@@ -39,7 +39,10 @@ def assert_grafted_throughout(run, expected):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_dynamic_cache_with_a_left_padded_batch(device):
+def test_dynamic_cache_with_a_left_padded_batch(device, monkeypatch):
+    if device == "cpu" and torch.__version__ < "2.13":
+        # With or without us, Inductor's bounds check for the padding mask does not compile.
+        monkeypatch.setattr(torch._inductor.config, "assert_indirect_indexing", False)
     model = ZOO["llama"].build(torch.float32).model.to(device)
     expected = generate(model)
     model.forward = torch.compile(model.forward, backend="opgraft", options={"policy": "always"})
