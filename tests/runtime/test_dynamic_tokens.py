@@ -8,7 +8,8 @@ import opgraft
 
 def compiled_layer(device, dynamic=None, policy="profitable"):
     layer = torch.nn.Linear(2048, 2048, device=device, dtype=torch.bfloat16)
-    options = {"policy": policy, "mode": "reduce-overhead"}
+    target = "h100" if device == "cuda" else "x86-avx2"
+    options = {"target": target, "policy": policy, "mode": "reduce-overhead"}
     compiled = torch.compile(layer, backend="opgraft", options=options, dynamic=dynamic)
 
     def call(tokens, mark=lambda x: None):

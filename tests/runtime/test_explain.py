@@ -34,7 +34,7 @@ def test_it_agrees_with_the_backend():
     x = torch.randn(2, 2048)
     explained = opgraft.explain(layers, x)
     _, compiled = run_compiled(layers, x, policy="profitable")
-    assert "explain.py" not in explained.sites[0].location.replace("test_explain.py", "")
+    assert [site.location[0] for site in (*explained.sites, *compiled.sites)] == [*"0101"]
     assert [site.fused for site in explained.sites] == [True, False]
     assert [(site.reason, site.schedule) for site in explained.sites] == [
         (site.reason, site.schedule) for site in compiled.sites

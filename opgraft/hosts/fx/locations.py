@@ -12,8 +12,8 @@ from opgraft.ir.host import Location
 
 _TORCH, _OPGRAFT = Path(torch.__file__).parent, Path(__file__).parents[2]
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
-_ROOT = re.compile(r"^L\['self'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
-"""The compiled module is `self`, or the first argument of a decorator around its `forward`."""
+_ROOT = re.compile(r"^L\['(?:self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
+"""The compiled module is `self`, `fn` if it is one of torch's, or a decorator's first argument."""
 _KEY = re.compile(r"""(?:\.?_modules)?\[['"]?(.*?)['"]?\]""")
 
 
