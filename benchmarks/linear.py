@@ -49,7 +49,7 @@ def compare(tokens: int, shape: str, arguments: argparse.Namespace) -> float:
     contenders: dict[str, Layers] = {"torch": layers, "opgraft": grafted}
     exact = x.double() @ weights[0].double().T
     errors = {name: relative_error(run(x, weights)[0], exact) for name, run in contenders.items()}
-    assert opgraft.reports()[-1].fused["linear"] == count
+    assert opgraft.reports()[-1].fused["linear"] == count, opgraft.reports()[-1]
     assert errors["opgraft"] <= 2 * errors["torch"] + 1e-6, errors
 
     timers = {
