@@ -16,7 +16,6 @@ from torch.fx import GraphModule
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import cpp_build, direct_calls, torch_ops
-from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
@@ -25,6 +24,7 @@ from opgraft.runtime.graphs import (
     setting_in_the_way,
     target_for,
 )
+from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 _reports: list[Report] = []
 direct_calls.install()
@@ -53,7 +53,10 @@ def backend(
         cpp_build.find_compiler()
     device_type = torch_ops.device_type_for(target.kernels)
     replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
-    ours = GraftPass(target, chosen, device_type, replayed, context_digest(graph, inputs))
+    pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
+    if pads:
+        settings["shape_padding"] = False
+    ours = GraftPass(target, chosen, device_type, replayed, pads, context_digest(graph, inputs))
     theirs = config.post_grad_custom_pre_pass or ()
     passes = (*theirs, ours) if isinstance(theirs, Sequence) else (theirs, ours)
     settings["post_grad_custom_pre_pass"] = PassChain(passes)

@@ -23,9 +23,9 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.graphs import inductor_settings, merged, setting_in_the_way, target_for
+from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 
 def explain(
@@ -77,7 +77,7 @@ def explain(
         _leaving_no_compiled_code(),
         torch._dynamo.config.patch(no_limits),
         torch._functorch.config.patch(enable_autograd_cache=False),
-        config.patch(fx_graph_cache=False),
+        config.patch(fx_graph_cache=False, shape_padding=False),
     ):
         uncompiled = getattr(model, "_orig_mod", model)
         torch.compile(_call, backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})

@@ -21,7 +21,7 @@ from opgraft.hosts.fx.sizes import describe_marks
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime.decompositions import apply_matmul_rules
+from opgraft.runtime.whole_matmuls import apply_matmul_rules, pad_matmuls
 
 _REPORT_PREFIX = "opgraft report "
 """On a cache hit Inductor skips our pass, but adds the counters that it had added the first time.
@@ -36,6 +36,8 @@ class GraftPass(CustomGraphPass):
     options: Options
     device_type: str
     replayed: bool
+    pads: bool
+    """Whether Inductor's shape padding was held back for us."""
     context: str
     """What else our decisions and reports depend on, and Inductor's cache key leaves out."""
 
@@ -43,6 +45,8 @@ class GraftPass(CustomGraphPass):
         host = FxHost(graph, device_type=self.device_type, replayed=self.replayed)
         report = pipeline.run(host, self.target, self.options)
         apply_matmul_rules(graph)
+        if self.pads:
+            pad_matmuls(graph)
         counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(report).decode()] += 1
 
     def uuid(self) -> str:

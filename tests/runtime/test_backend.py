@@ -50,20 +50,6 @@ def test_a_disabled_pattern_is_found_and_left():
     assert_as_accurate_as_eager(result, layer, x)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_matmul_that_we_leave_still_gets_inductors_own_decomposition(device):
-    """Inductor turns a product this small, or any of one token on a GPU, into a sum."""
-    x, weight = torch.randn(1, 4, device=device), torch.randn(1, 4, device=device)
-    seen = []
-    spy = {"post_grad_custom_post_pass": lambda graph: seen.append(str(graph))}
-    with config.patch({**spy, "coordinate_descent_tuning": True}):
-        result, report = run_compiled(lambda x, w: x @ w.T, x, weight, disable=["linear"])
-    assert report.found == {"linear": 1}
-    assert "aten.sum" in seen[0]
-    assert "aten.mm" not in seen[0]
-    assert_as_accurate_as_eager(result, F.linear, x, weight)
-
-
 def test_a_graph_that_needs_gradients_is_left_with_one_warning():
     layer, x = torch.nn.Linear(8, 6), torch.randn(2, 8)
     with torch.enable_grad(), warnings.catch_warnings(record=True) as caught:

@@ -12,9 +12,9 @@ import opgraft
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
-from opgraft.runtime.decompositions import without_matmul_rules
 from opgraft.runtime.graphs import target_for
 from opgraft.runtime.torch_ops import device_type_for
+from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 
 def run_compiled(function, *inputs, dynamic=False, **options):
@@ -43,7 +43,10 @@ def run_grafted(function, *inputs, dynamic=False, **options):
     def backend(graph, inputs):
         return compile_fx(graph, inputs, inner_compile=graft, decompositions=without_matmul_rules())
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(shape_padding=False),
+    ):
         result = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*inputs)
     (report,) = reports
     return result, report

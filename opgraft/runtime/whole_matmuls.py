@@ -1,7 +1,8 @@
 """Keeps matmuls whole until our pass has seen them.
 
 Inductor turns some into a product and a sum before any pass runs: under `max-autotune` on a GPU,
-every one with a single token. We hold those rules back, and apply them to what we leave.
+every one with a single token. On a GPU it also pads unaligned ones, after which the weight looks
+computed. We hold both back, and apply them to what we leave.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
+from torch._inductor.fx_passes import joint_graph
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
 from torch._inductor.virtualized import V
 from torch.fx import Graph, map_arg
 
@@ -37,6 +40,15 @@ def apply_matmul_rules(graph: Graph) -> None:
                 applies = rules[op](*args, **kwargs) is not NotImplemented
             if applies:
                 _decompose(node, op)
+
+
+def pad_matmuls(graph: Graph) -> None:
+    """Inductor's shape padding, which is among its joint-graph patterns that end in a matmul."""
+    padding = PatternMatcherPass()
+    for key in (("call_function", op) for op in _MATMULS):
+        padding[key].extend(joint_graph.patterns[key])
+    with config.patch(shape_padding=True):
+        padding.apply(graph)
 
 
 def _decompose(node: torch.fx.Node, op: Callable[..., Any]) -> None:
