@@ -41,6 +41,17 @@ def test_it_agrees_with_the_backend():
     ]
 
 
+@pytest.mark.parametrize(
+    ("target", "tokens", "grafted"),
+    [("x86-avx512", 1, False), ("x86-avx512", 2, True), ("x86-avx2", 1, True)],
+)
+def test_fp16_is_left_where_the_hosts_one_token_kernel_is_faster(target, tokens, grafted):
+    layer = torch.nn.Linear(2048, 2048, dtype=torch.float16)
+    (site,) = opgraft.explain(layer, torch.randn(tokens, 2048).half(), target=target).sites
+    assert site.fused == grafted
+    assert ("no time saved" in site.reason) != grafted
+
+
 def test_every_call_sees_every_graph():
     class Broken(torch.nn.Module):
         def __init__(self):
