@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
-import torch._functorch.config
 from functorch.compile import make_boxed_func
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.convert_frame import register_bytecode_hook
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
 from opgraft import pipeline
@@ -25,7 +23,7 @@ from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.graphs import inductor_settings, merged, setting_in_the_way, target_for
-from opgraft.runtime.whole_matmuls import without_matmul_rules
+from opgraft.runtime.whole_matmuls import trace_for
 
 
 def explain(
@@ -67,18 +65,10 @@ def explain(
             planned.append((descriptor, pipeline.run(host, descriptor, options)))
         return make_boxed_func(graph)
 
-    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        return compile_fx(graph, inputs, inner_compile=plan, decompositions=without_matmul_rules())
-
-    # Cached code, and Dynamo's limits on recompiling a function, would hide graphs from us.
+    backend = partial(trace_for, plan)
+    # Dynamo's limits on recompiling a function would hide graphs from us.
     no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-    with (
-        torch.no_grad(),
-        _leaving_no_compiled_code(),
-        torch._dynamo.config.patch(no_limits),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        config.patch(fx_graph_cache=False, shape_padding=False),
-    ):
+    with torch.no_grad(), _leaving_no_compiled_code(), torch._dynamo.config.patch(no_limits):
         uncompiled = getattr(model, "_orig_mod", model)
         torch.compile(_call, backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})
     if not planned:

@@ -7,16 +7,18 @@ computed. We hold both back, and apply them to what we leave.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
 from torch._inductor.virtualized import V
-from torch.fx import Graph, map_arg
+from torch.fx import Graph, GraphModule, map_arg
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -29,6 +31,17 @@ class _Rules(dict[Any, Callable[..., Any]]):
 
 def without_matmul_rules() -> dict[Any, Callable[..., Any]]:
     return _Rules({op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS})
+
+
+def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    """A Dynamo backend in which `compiler` takes Inductor's place, and gets what our pass would."""
+    # A cache hit would skip `compiler`.
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        config.patch(fx_graph_cache=False, shape_padding=False),
+    ):
+        rules = without_matmul_rules()
+        return compile_fx(graph, inputs, inner_compile=compiler, decompositions=rules)
 
 
 def apply_matmul_rules(graph: Graph) -> None:

@@ -1,10 +1,10 @@
 """Runs a function with opgraft's kernels grafted in, and judges it against the original."""
 
 import copy
+from functools import partial
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,7 +14,7 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
 from opgraft.runtime.graphs import target_for
 from opgraft.runtime.torch_ops import device_type_for
-from opgraft.runtime.whole_matmuls import without_matmul_rules
+from opgraft.runtime.whole_matmuls import trace_for
 
 
 def run_compiled(function, *inputs, dynamic=False, **options):
@@ -40,14 +40,8 @@ def run_grafted(function, *inputs, dynamic=False, **options):
         graph.recompile()
         return make_boxed_func(graph)
 
-    def backend(graph, inputs):
-        return compile_fx(graph, inputs, inner_compile=graft, decompositions=without_matmul_rules())
-
-    with (
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        torch._inductor.config.patch(shape_padding=False),
-    ):
-        result = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*inputs)
+    backend = partial(trace_for, graft)
+    result = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*inputs)
     (report,) = reports
     return result, report
 
