@@ -80,6 +80,8 @@ class GpuPreferences(_Section, frozen=True):
     """In a workgroup that has little to read in each step."""
     workgroup_bytes: Count
     """The least reading that takes longer than starting a workgroup."""
+    least_row_bytes: Count
+    """The shortest weight row on which our kernels keep up with the host's."""
     unsplit_row_bytes: Count
     """The longest weight row that one workgroup reads sooner than the host shares it out."""
     warps_per_unit: Count

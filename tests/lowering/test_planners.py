@@ -108,6 +108,7 @@ def test_short_rows_share_a_workgroup(in_features):
         ((1024, 4096), 1, True, 16),
         ((64, 16384), 1, True, 2),
         ((4096, 4096), 0, False, None),
+        ((32000, 128), 1, False, None),
     ],
 )
 def test_shapes_that_cublas_runs_faster_are_left(shape, dense, pays, max_tokens):

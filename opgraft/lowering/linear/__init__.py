@@ -35,6 +35,8 @@ def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
     if isinstance(target, GpuTarget):
         if not weight.inputs_touch:
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
+        if gpu.has_many_short_rows(weight, target):
+            return Plan(schedule, False, "the host is faster on so many short weight rows")
         if gpu.needs_split(weight, target):
             max_tokens = min(max_tokens, target.preferences.vector_tokens)
     megabytes = weight.out_features * weight.row_bytes / 1e6

@@ -27,6 +27,12 @@ def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     return _matrix_units(weight, target)
 
 
+def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
+    """A few such rows take no longer than their launch, whoever runs them."""
+    at_once = 2 * target.limits.compute_units * target.preferences.warps_per_unit
+    return weight.row_bytes < target.preferences.least_row_bytes and weight.out_features > at_once
+
+
 def needs_split(weight: Weight, target: GpuTarget) -> bool:
     """Few long rows leave most matrix units idle. The host splits such rows, and we do not."""
     few = 2 * weight.out_features < _MATRIX_TILE * target.limits.compute_units
