@@ -6,11 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opgraft import functional
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
     from opgraft.runtime.explain import explain
 
-__all__ = ["Report", "Site", "explain", "reports"]
+__all__ = ["Report", "Site", "explain", "functional", "reports"]
 
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _HOMES = {
@@ -22,6 +23,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return importlib.import_module("opgraft.functional")
     if name not in _HOMES:
         raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -14,7 +14,6 @@ from xdsl.passes import ModulePass
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
-from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size, type_of
 from opgraft.lowering import PLANNERS
@@ -22,41 +21,76 @@ from opgraft.lowering.catalog import load_target
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.lowering.problem import CannotRun, Operand, Problem
 from opgraft.options import Options
+from opgraft.passes.fusion import fuse
+from opgraft.passes.fusion.merge import Veto
 
-_HOST_MERGES_NOTHING = (core.Input, core.Output, core.Matmul, FusedOp)
+_HOST_MERGES_NOTHING = (core.Input, core.Output, core.Matmul, core.Conv, FusedOp)
+_TURNED_OFF = "turned off by the option `disable`"
 
 
 def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> None:
     for op in module.ops:
         if isinstance(op, FusedOp):
             op.schedule, reason = _decide(op, target, options, facts)
-            op.remark = msgspec.structs.replace(op.remark or Remark(op.pattern()), reason=reason)
+            inside = f"{_TURNED_OFF}, but it is a part of a {op.pattern()}, which is not"
+            op.remarks = tuple(
+                replace(
+                    r, reason=inside if op.schedule and r.pattern in options.disable else reason
+                )
+                for r in op.site_remarks()
+            )
+
+
+def veto(target: Target, options: Options, facts: Facts) -> Veto:
+    """Tells the fusion pass why `lower` would decline a merged op."""
+
+    def reason_against(op: FusedOp[Any]) -> str | None:
+        # A layer that is turned off may still be a part of a gated MLP that is not.
+        neighbours = {remark.pattern for remark in op.site_remarks()} - {"linear"}
+        if not neighbours.isdisjoint(options.disable):
+            return _TURNED_OFF
+        schedule, reason = _decide(op, target, options, facts)
+        return None if schedule else reason
+
+    return reason_against
 
 
 @dataclass(frozen=True)
-class Lower(ModulePass):
-    """`lower` for IR that has no host."""
-
-    name = "lower"
+class _WithoutHost(ModulePass):
+    """A step that needs a target, for IR that has no host."""
 
     target: str
     policy: str = "profitable"
     replayed: bool = False
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def setting(self) -> tuple[Target, Options, Facts]:
         facts = Facts()
         facts.replayed = self.replayed
-        lower(op, load_target(self.target), Options.parse({"policy": self.policy}), facts)
+        return load_target(self.target), Options.parse({"policy": self.policy}), facts
+
+
+class Fuse(_WithoutHost):
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        fuse(op, veto(*self.setting()))
+
+
+class Lower(_WithoutHost):
+    name = "lower"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower(op, *self.setting())
 
 
 def _decide(
     op: FusedOp[Any], target: Target, options: Options, facts: Facts
 ) -> tuple[Schedule | None, str]:
     if op.pattern() in options.disable:
-        return None, "turned off by the option `disable`"
+        return None, _TURNED_OFF
     if obstacle := facts.obstacle(op):
         return None, obstacle
-    problem = _problem(op, target, facts)
+    problem = _problem(op, target, options, facts)
     try:
         plan = PLANNERS[op.pattern()](problem, target)
     except CannotRun as refusal:
@@ -74,7 +108,7 @@ def _decide(
     return plan.schedule if plan.pays else None, plan.reason
 
 
-def _problem(op: FusedOp[Any], target: Target, facts: Facts) -> Problem[Any]:
+def _problem(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
     replayed = facts.replayed and isinstance(target, GpuTarget)
     return Problem(
         attrs=op.attrs,
@@ -85,20 +119,31 @@ def _problem(op: FusedOp[Any], target: Target, facts: Facts) -> Problem[Any]:
         stands_alone=all(map(_ends_a_kernel, op.operands))
         and _starts_kernels(op.result)
         and not facts.reorders_result(op),
+        may_approximate=options.approximate,
     )
 
 
 def _operand(value: SSAValue, facts: Facts) -> Operand:
     type_ = type_of(value)
     shape = tuple(facts.typical_size([dim]) for dim in type_.shape)
-    return Operand(type_.dtype, shape, shape == type_.shape, facts.contiguous_axis(value))
+    return Operand(
+        type_.dtype, shape, shape == type_.shape, facts.contiguous_axis(value), _is_complex(value)
+    )
+
+
+def _is_complex(value: SSAValue) -> bool:
+    return isinstance(_viewed(value).owner, core.Parts)
+
+
+def _viewed(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, core.VIEWS):
+        value = value.owner.operands[0]
+    return value
 
 
 def _ends_a_kernel(value: SSAValue) -> bool:
     """Whether it would be written to memory even if nothing were grafted."""
-    while isinstance(value.owner, core.VIEWS):
-        value = value.owner.operands[0]
-    return isinstance(value.owner, _HOST_MERGES_NOTHING)
+    return isinstance(_viewed(value).owner, _HOST_MERGES_NOTHING)
 
 
 def _starts_kernels(value: SSAValue) -> bool:

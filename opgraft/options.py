@@ -19,6 +19,8 @@ class Options:
     """`always` grafts whatever is legal, even where the host's own code is faster."""
     disable: tuple[str, ...] = ()
     """Patterns that are still found and reported, but never grafted."""
+    approximate: bool = True
+    """Whether a router with many tokens may split its fp32 weight into two shorter terms."""
     mode: str | None = None
     """Inductor's. torch.compile refuses `mode` beside `options`, so it is an option too."""
 
@@ -30,6 +32,8 @@ class Options:
         options = cls(**{**given, "disable": tuple(disable) if listed else (disable,)})
         require_known("policy", [options.policy], POLICIES)
         require_known("pattern", options.disable, FUSED_OPS)
+        if not isinstance(options.approximate, bool):
+            raise ValueError(f"approximate is {options.approximate!r}: use True or False")
         return options
 
 

@@ -6,12 +6,14 @@ import logging
 
 from xdsl.dialects.builtin import ModuleOp
 
+from opgraft.ir.fused import scheduled_ops
 from opgraft.ir.host import Host
 from opgraft.ir.module import new_context, verify
-from opgraft.lower import lower
+from opgraft.lower import lower, veto
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.passes import PASSES
+from opgraft.passes.fusion import fuse
 from opgraft.report import Report, sites_of
 
 _log = logging.getLogger(__name__)
@@ -23,10 +25,13 @@ def run(host: Host, target: Target, options: Options) -> Report:
     for graph_pass in PASSES:
         graph_pass().apply(new_context(), module)
         _checkpoint(graph_pass.name, module)
+    fuse(module, veto(target, options, host))
+    _checkpoint("fuse", module)
     lower(module, target, options, host)
     _checkpoint("lower", module)
     host.graft(module)
-    return Report(target.name, options.policy, sites_of(module, host))
+    sites = sites_of(module, host, options.disable)
+    return Report(target.name, options.policy, sites, launches=len(scheduled_ops(module)))
 
 
 def _checkpoint(step: str, module: ModuleOp) -> None:

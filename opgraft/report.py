@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal
 
 import msgspec
 from xdsl.dialects.builtin import ModuleOp
@@ -13,6 +13,8 @@ from xdsl.dialects.builtin import ModuleOp
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Host, Location
 from opgraft.ir.module import ops_of
+from opgraft.ir.op import Op
+from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Schedule
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -27,6 +29,8 @@ class Site(msgspec.Struct, frozen=True):
     schedule: Schedule | None
     problem: str | None
     """Its operands. None for a near miss, which is listed but not counted as found."""
+    launch: str = ""
+    """All that its kernel computes, if that is more than this site."""
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -35,6 +39,8 @@ class Report(msgspec.Struct, frozen=True):
     sites: list[Site]
     notes: list[str] = []
     """What holds for the graph as a whole."""
+    launches: int = 0
+    """The number of grafted calls. Several sites can share one."""
     format: Literal[1] = 1
 
     @property
@@ -53,25 +59,36 @@ class Report(msgspec.Struct, frozen=True):
         fused = self.fused
         counts = [f"{fused[name]} of {found} {name}" for name, found in sorted(self.found.items())]
         summary = f"grafted {', '.join(counts)}" if counts else "found no pattern"
+        if 0 < self.launches < fused.total():
+            summary += f", in {self.launches} launch{'es' * (self.launches > 1)}"
         lines = [f"opgraft: {summary} (target {self.target}, policy {self.policy})", *self.notes]
         for group in _repeated_layers(self.sites):
             lines += ["", *_describe(group)]
         return "\n".join(lines)
 
 
-def sites_of(module: ModuleOp, host: Host) -> list[Site]:
-    return [
-        Site(
-            pattern=op.remark.pattern,
-            location=str(host.locate(op.remark.at) if op.remark.at else Location()),
-            fused=op.schedule is not None,
-            reason=op.remark.reason,
-            schedule=op.schedule,
-            problem=op.describe() if isinstance(op, FusedOp) else None,
+def sites_of(module: ModuleOp, host: Host, disabled: Collection[str]) -> list[Site]:
+    def site(op: Op[Any], remark: Remark) -> Site:
+        schedule = None if remark.pattern in disabled else op.schedule
+        return Site(
+            pattern=remark.pattern,
+            location=str(host.locate(remark.at) if remark.at else Location()),
+            fused=schedule is not None,
+            reason=remark.reason,
+            schedule=schedule,
+            problem=remark.problem,
+            launch=_launch(op) if schedule and isinstance(op, FusedOp) else "",
         )
-        for op in ops_of(module)
-        if op.remark
-    ]
+
+    return [site(op, remark) for op in ops_of(module) for remark in op.remarks or ()]
+
+
+def _launch(op: FusedOp[Any]) -> str:
+    counts = Counter(remark.pattern for remark in op.site_remarks())
+    sites = " + ".join(f"{count} {name}".removeprefix("1 ") for name, count in counts.items())
+    if extras := op.extras():
+        return f"{sites}, with {extras}"
+    return sites if counts.total() > 1 else ""
 
 
 def _repeated_layers(sites: Sequence[Site]) -> list[list[Site]]:
@@ -95,5 +112,7 @@ def _describe(group: Sequence[Site]) -> Iterator[str]:
     if site.problem:
         yield f"    {site.problem}"
     yield f"    {verdict}: {site.reason}"
+    if site.launch:
+        yield f"    in one launch: {site.launch}"
     for variant in site.schedule.variants if site.schedule else ():
         yield f"    {f'tokens <= {variant.max_tokens}: ' if variant.max_tokens else ''}{variant}"

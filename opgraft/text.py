@@ -10,11 +10,12 @@ from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from opgraft.ir.module import new_context, verify
-from opgraft.lower import Lower
+from opgraft.lower import Fuse, Lower
 from opgraft.options import require_known
 from opgraft.passes import PASSES
 
-_PASSES_BY_NAME = {kind.name: kind for kind in PASSES} | {Lower.name: Lower}
+_PASSES: tuple[type[ModulePass], ...] = (*PASSES, Fuse, Lower)
+_PASSES_BY_NAME = {kind.name: kind for kind in _PASSES}
 
 
 def run_passes(text: str, file_name: str, pipeline: str) -> Iterator[tuple[str, str]]:

@@ -16,8 +16,9 @@ def opt(
         typer.Option(
             "--passes",
             "-p",
-            help="In order, with commas between: canonicalize, match-rms-norm, match-linear, "
-            "lower{target=NAME policy=profitable|always replayed=true|false}.",
+            help="In order, with commas between: canonicalize, match-rope, match-pointwise-conv, "
+            "match-rms-norm, match-linear, fuse{...}, lower{...}. The last two take "
+            "target=NAME policy=profitable|always replayed=true|false.",
         ),
     ] = "",
     print_after_all: Annotated[

@@ -42,7 +42,21 @@ class CoreBuilder:
         result = TensorType.of([source.shape[axis] for axis in axes], source.dtype)
         return self.add_op(core.Transpose.of([value], [result], core.Axes(tuple(axes))))
 
-    def unary(self, kind: type[core.Square | core.Sqrt | core.Rsqrt], value: SSAValue) -> SSAValue:
+    def slice(self, value: SSAValue, axis: int, part: range) -> SSAValue:
+        source = type_of(value)
+        shape, axis = list(source.shape), axis % source.rank
+        shape[axis] = len(part)
+        result = TensorType.of(shape, source.dtype)
+        attrs = core.Range(axis, part.start, part.stop, part.step)
+        return value if result == source else self.add_op(core.Slice.of([value], [result], attrs))
+
+    def concat(self, parts: Sequence[SSAValue]) -> SSAValue:
+        """Along the last axis, whose sizes are static."""
+        first, width = type_of(parts[0]), sum(int(type_of(part).shape[-1]) for part in parts)
+        result = TensorType.of((*first.shape[:-1], width), first.dtype)
+        return self.add_op(core.Concat.of(parts, [result], core.Axis(first.rank - 1)))
+
+    def unary(self, kind: type[core.Elementwise], value: SSAValue) -> SSAValue:
         return self.add_op(kind.of([value], [value.type]))
 
     def binary(self, kind: type[core.Binary], lhs: SSAValue, rhs: SSAValue | float) -> SSAValue:

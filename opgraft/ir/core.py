@@ -38,6 +38,17 @@ class Axes(Attrs, frozen=True):
     axes: tuple[int, ...]
 
 
+class Axis(Attrs, frozen=True):
+    axis: int
+
+
+class Strides(Attrs, frozen=True):
+    strides: tuple[int, ...]
+    padding: tuple[int, ...] = ()
+    groups: int = 1
+    transposed: bool = False
+
+
 class Range(Attrs, frozen=True):
     axis: int
     start: int
@@ -78,18 +89,19 @@ class Computation(Op[AttrsT]):
     """A pure function from tensors to one tensor."""
 
     arities: ClassVar[tuple[int, ...]]
+    """Empty: one operand or more."""
 
     def verify_(self) -> None:
-        counts = " or ".join(map(str, self.arities))
-        self.require(len(self.operands) in self.arities, f"takes {counts} operands")
+        count = len(self.operands)
+        if not (count in self.arities if self.arities else count):
+            self.require(False, f"takes {' or '.join(map(str, self.arities)) or 'some'} operands")
         self.require(len(self.results) == 1, "has one result")
         types = (*self.operand_types, *self.result_types)
         self.require(all(isinstance(t, TensorType) for t in types), "works on tensors")
         shape, dtype = self.expected_type()
         fits = len(shape) == self.type.rank and all(map(may_be_equal, shape, self.type.shape))
-        self.require(
-            fits and dtype == self.type.dtype, f"returns {TensorType.of(shape, dtype).text}"
-        )
+        if not fits or dtype != self.type.dtype:
+            self.require(False, f"returns {TensorType.of(shape, dtype).text}")
 
     def expected_type(self) -> tuple[Sequence[Dim], str]:
         """The result's shape and element type, from operands that it has checked."""
@@ -175,16 +187,83 @@ class Slice(Unary[Range]):
         return (*source[:axis], self.type.shape[axis], *source[axis + 1 :])
 
 
-class Square(Unary[Attrs]):
+class Reverse(Unary[Axes]):
+    name = "core.reverse"
+    attrs_type = Axes
+
+
+class Parts(Unary[Attrs]):
+    """The real and imaginary parts of a complex64 tensor, along a new last axis."""
+
+    name = "core.parts"
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        return (*type_of(self.input).shape, 2), "fp32"
+
+
+class Concat(Computation[Axis]):
+    name = "core.concat"
+    attrs_type = Axis
+    arities = ()
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        axis, rank = self.attrs.axis, self.type.rank
+        self.require(0 <= axis < rank, "has an axis out of range")
+        parts = [type_of(part) for part in self.operands]
+        alike = all((part.rank, part.dtype) == (rank, self.type.dtype) for part in parts)
+        self.require(alike, "needs one rank and element type throughout")
+        sizes = [part.shape[axis] for part in parts]
+        size = self.type.shape[axis] if static_size(sizes) is None else sum(map(int, sizes))
+        return (*parts[0].shape[:axis], size, *parts[0].shape[axis + 1 :]), self.type.dtype
+
+
+class Scatter(Computation[Range]):
+    """The first operand, with a slice of it replaced by the second."""
+
+    name = "core.scatter"
+    attrs_type = Range
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        base = type_of(self.operands[0])
+        self.require(0 <= self.attrs.axis < base.rank, "has an axis out of range")
+        return base.shape, base.dtype
+
+
+class Elementwise(Unary[Attrs]):
+    pass
+
+
+class Neg(Elementwise):
+    name = "core.neg"
+
+
+class Square(Elementwise):
     name = "core.square"
 
 
-class Sqrt(Unary[Attrs]):
+class Sqrt(Elementwise):
     name = "core.sqrt"
 
 
-class Rsqrt(Unary[Attrs]):
+class Rsqrt(Elementwise):
     name = "core.rsqrt"
+
+
+class Exp(Elementwise):
+    name = "core.exp"
+
+
+class Tanh(Elementwise):
+    name = "core.tanh"
+
+
+class Erf(Elementwise):
+    name = "core.erf"
+
+
+class Sigmoid(Elementwise):
+    name = "core.sigmoid"
 
 
 class Reduction(Unary[Axes]):
@@ -246,6 +325,30 @@ class Pow(Binary):
     name = "core.pow"
 
 
+class Max(Binary):
+    """Like `Min`, it is NaN if either operand is."""
+
+    name = "core.max"
+
+
+class Min(Binary):
+    name = "core.min"
+
+
+class Conv(Computation[Strides]):
+    """A convolution of x [batch, channels, ...] with a kernel of one pixel, and maybe a bias."""
+
+    name = "core.conv"
+    attrs_type = Strides
+    arities = (2, 3)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        x, weight = (type_of(operand) for operand in self.operands[:2])
+        fits = x.rank == weight.rank == self.type.rank == len(self.attrs.strides) + 2
+        self.require(fits, "needs a stride for each axis after the batch and the channels")
+        return (x.shape[0], *self.type.shape[1:]), x.dtype
+
+
 class Matmul(Computation[Scales]):
     """`alpha * (lhs @ rhs) + beta * addend`, with NumPy's batching. The addend is optional."""
 
@@ -279,7 +382,9 @@ CORE = Dialect(
     [
         *(Input, Output, Opaque, Constant, Size, Cast),
         *VIEWS,
-        *(Square, Sqrt, Rsqrt, Sum, Mean, Add, Sub, Mul, Div, Pow, Matmul),
+        *(Reverse, Parts, Concat, Scatter),
+        *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid),
+        *(Sum, Mean, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv),
     ],
     [TensorType, UnknownType, LiteralAttr],
 )

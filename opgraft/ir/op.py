@@ -63,8 +63,8 @@ class Op(Operation, Generic[AttrsT]):
     traits = traits_def(Pure())
 
     host = _Note(tuple[HostIds, ...])
-    """For each result, the host values that it stands for."""
-    remark = _Note(Remark)
+    """For each result, the host values that hold its elements, though maybe in another shape."""
+    remarks = _Note(tuple[Remark, ...])
     schedule = _Note(Schedule)
 
     @classmethod

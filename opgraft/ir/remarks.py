@@ -6,9 +6,12 @@ import msgspec
 
 
 class Remark(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """On a fused op: why it is or is not scheduled. On a core op: why it just failed to match."""
+    """A fused op has one for each site that it covers, a core op for each that it nearly was."""
 
     pattern: str
     reason: str = ""
+    """Why the site is or is not scheduled, or which condition of the pattern failed."""
     at: str | None = None
     """The id of the host node whose module path and source line locate the site."""
+    problem: str | None = None
+    """The site's operands, in the user's terms. A near miss has none."""

@@ -15,6 +15,8 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     """The tokens and output channels that one workgroup, or one CPU task, computes."""
     params: dict[str, int]
     max_tokens: int | None = None
+    approximation: str = ""
+    """How its results differ from exact ones by more than rounding, if they do."""
 
     def grid(self, tokens: int, channels: int) -> int:
         """The number of tiles in an output."""
@@ -22,7 +24,8 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     def __str__(self) -> str:
         params = "".join(f", {name} {value}" for name, value in self.params.items())
-        return f"{self.kernel}, tile {self.tile[0]} x {self.tile[1]}{params}"
+        mark = f" (approximate: {self.approximation})" if self.approximation else ""
+        return f"{self.kernel}, tile {self.tile[0]} x {self.tile[1]}{params}{mark}"
 
 
 class Schedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,4 +49,6 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     attrs: dict[str, Any]
     schedule: Schedule
+    orders: tuple[tuple[int, ...], ...] = ()
+    """For each result, its axes in memory, outermost first. None given: all are contiguous."""
     format: Literal[1] = 1

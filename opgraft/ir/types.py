@@ -125,6 +125,11 @@ def broadcast_shape(first: Shape, second: Shape) -> Shape:
     return tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))
 
 
+def broadcasts_to(source: Shape, result: Shape) -> bool:
+    pairs = zip(reversed(source), reversed(result), strict=False)
+    return len(source) <= len(result) and all(dim in (1, size) for dim, size in pairs)
+
+
 def matmul_shape(lhs: Shape, rhs: Shape) -> Shape:
     return (*broadcast_shape(lhs[:-2], rhs[:-2]), *lhs[-2:-1], rhs[-1])
 

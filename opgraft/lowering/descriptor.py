@@ -38,6 +38,27 @@ class NormGains(_Section, frozen=True):
     """Per MB of activations, where the host would also run the norm as a kernel of its own."""
 
 
+class RopeGains(_Section, frozen=True):
+    """Over a complex product, which the host runs as several kernels. It fuses other spellings."""
+
+    complex_saved_us: Amount
+    complex_saved_us_per_mb: Amount
+
+
+class ConvGains(_Section, frozen=True):
+    max_in_channels: Count
+    """With more, arithmetic outweighs the saved pass over memory, and the host's is faster."""
+    saved_us_per_mb: ByDType[Amount]
+    """Per MB of results, for a channels-last input and with steps folded in."""
+
+
+class RouterGains(_Section, frozen=True):
+    vector_tokens: Count
+    """Up to this many tokens, multiplying and summing in fp32 beats the matrix units."""
+    saved_us_per_mb: Amount
+    """Per MB of activations and weights."""
+
+
 class CpuLimits(_Section, frozen=True):
     cores: Count
     lanes: Literal[4, 8, 16]
@@ -58,6 +79,8 @@ class CpuPreferences(_Section, frozen=True):
     prefetch_bytes: Count
     linear: LinearGains
     rms_norm: NormGains
+    rope: RopeGains
+    pointwise_conv: ConvGains
 
 
 class GpuLimits(_Section, frozen=True):
@@ -88,6 +111,10 @@ class GpuPreferences(_Section, frozen=True):
     """How many keep a compute unit's loads in flight."""
     values_per_thread: Count
     """fp32 values that a thread keeps in registers."""
+    matrix_values_per_thread: Count
+    """fp32 sums that a thread keeps for the matrix units: the accumulator budget."""
+    normed_rows: Count
+    """The fewest weight rows that repay a workgroup for normalising the activation itself."""
     weights_per_thread: Count
     """How many a thread loads from one row in one step."""
     vector_tokens: Count
@@ -97,6 +124,9 @@ class GpuPreferences(_Section, frozen=True):
     stages: Annotated[int, msgspec.Meta(ge=1, le=6)]
     linear: LinearGains
     rms_norm: NormGains
+    rope: RopeGains
+    pointwise_conv: ConvGains
+    router: RouterGains
 
 
 class _Target(_Section, frozen=True, kw_only=True, tag_field="kernels"):
@@ -107,13 +137,13 @@ class _Target(_Section, frozen=True, kw_only=True, tag_field="kernels"):
 
 
 class CpuTarget(_Target, frozen=True, tag="cpu"):
-    kernels: ClassVar[str] = "cpu"
+    kernels: ClassVar[Literal["cpu"]] = "cpu"
     limits: CpuLimits
     preferences: CpuPreferences
 
 
 class GpuTarget(_Target, frozen=True, tag="triton"):
-    kernels: ClassVar[str] = "triton"
+    kernels: ClassVar[Literal["triton"]] = "triton"
     limits: GpuLimits
     preferences: GpuPreferences
 

@@ -13,6 +13,8 @@ from opgraft.lowering.descriptor import GpuLimits
 
 VECTOR_BYTES = 16
 """The widest load of one GPU thread."""
+MATRIX_TILE = 16
+"""The shortest side of a product on matrix units."""
 _MOST_WARPS = 16
 """More would leave each thread too few registers."""
 
@@ -23,6 +25,8 @@ class Operand(NamedTuple):
     """As it was traced. None is a size that depends on data."""
     static: bool
     contiguous_axis: int | None
+    is_complex: bool = False
+    """Whether it is a part of a complex tensor."""
 
     @property
     def element_bytes(self) -> int:
@@ -41,6 +45,7 @@ class Problem(Generic[AttrsT]):
     call_overhead_us: float
     stands_alone: bool
     """Whether the host could not have merged the op into a neighbour's kernel."""
+    may_approximate: bool = True
 
 
 class Plan(NamedTuple):

@@ -6,7 +6,7 @@ import math
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
@@ -42,11 +42,15 @@ def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
     return weigh(schedule, saved_us, f"{megabytes:.3g} MB of activations", problem.call_overhead_us)
 
 
+def cpu_accumulators(limits: CpuLimits) -> int:
+    return min(limits.vector_registers // 4, 4)
+
+
 def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> Variant:
     limits, row_bytes = target.limits, width * element_bytes
     params = {
         "lanes": limits.lanes,
-        "accumulators": min(limits.vector_registers // 4, 4),
+        "accumulators": cpu_accumulators(limits),
         "tiles_per_task": power_of_two_at_most(target.preferences.task_bytes / row_bytes),
     }
     return Variant("norm_rows", (1, width), params)

@@ -6,7 +6,15 @@ from xdsl.passes import ModulePass
 
 from opgraft.passes.canonicalize import Canonicalize
 from opgraft.passes.linear import MatchLinear
+from opgraft.passes.pointwise_conv import MatchPointwiseConv
 from opgraft.passes.rms_norm import MatchRmsNorm
+from opgraft.passes.rope import MatchRope
 
-PASSES: tuple[type[ModulePass], ...] = (Canonicalize, MatchRmsNorm, MatchLinear)
+PASSES: tuple[type[ModulePass], ...] = (
+    Canonicalize,
+    MatchRope,
+    MatchPointwiseConv,
+    MatchRmsNorm,
+    MatchLinear,
+)
 """In the order in which the pipeline runs them."""

@@ -9,7 +9,7 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.types import Dim, static_size, type_of
 from opgraft.passes.values import constant_of, either_order, producer, unshaped, unwidened
 
-_POWERS: dict[float | None, type[core.Square | core.Sqrt | core.Rsqrt]] = {
+_POWERS: dict[float | None, type[core.Elementwise]] = {
     2.0: core.Square,
     0.5: core.Sqrt,
     -0.5: core.Rsqrt,

@@ -43,7 +43,7 @@ _RULES: dict[type[Operation], tuple[Rule, ...]] = {
     core.Pow: (arithmetic.known_power,),
 }
 
-_ONE_PER_SITE = (core.Matmul, core.Rsqrt, core.Sqrt, core.Pow, core.Div)
+_ONE_PER_SITE = (core.Matmul, core.Conv, core.Rsqrt, core.Sqrt, core.Pow, core.Div)
 """Patterns start from these or from what they become. Merging two would hide a site."""
 
 

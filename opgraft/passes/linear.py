@@ -1,4 +1,7 @@
-"""Matches `alpha * (x @ weight) + beta * addend`, where the weight is a stored matrix."""
+"""Matches `alpha * (x @ weight) + beta * addend`, where the weight is a stored matrix.
+
+With a 16-bit `x` and an fp32 result it is a router.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,13 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.router import Router, RouterAttrs
 from opgraft.ir.op import Op
 from opgraft.ir.types import as_kernel_dtype, type_of
-from opgraft.passes.matching import Match, MatchPass, NearMiss, require_kernel_dtype
+from opgraft.passes.draft import Match
+from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
     constant_of,
     is_stored,
@@ -26,9 +32,9 @@ from opgraft.passes.values import (
 @dataclass(frozen=True)
 class MatchLinear(MatchPass):
     name = "match-linear"
-    fused = Linear
+    pattern = "linear"
 
-    def match(self, anchor: Op[Any]) -> Match | None:
+    def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
         # A batch of matrices is attention or a stack of experts, not a layer.
         if not isinstance(anchor, core.Matmul) or type_of(anchor.rhs).rank != 2:
             return None
@@ -39,8 +45,8 @@ class MatchLinear(MatchPass):
         require_kernel_dtype(anchor.result)
 
         weight, transposed = _stored_matrix(anchor.rhs)
-        result, addend, scales = _epilogue(anchor)
-        attrs = LinearAttrs(
+        result, addend, scales = _scales_and_bias(anchor)
+        layer = Layer(
             dtype=as_kernel_dtype(type_of(result).dtype),
             weight_axes="out_in" if transposed else "in_out",
             addend=addend is not None,
@@ -48,7 +54,9 @@ class MatchLinear(MatchPass):
             beta=scales.beta,
         )
         operands = [unwidened(value) for value in (anchor.lhs, weight, addend) if value]
-        return Match(attrs, operands, [result])
+        if layer.dtype == "fp32" != type_of(operands[0]).dtype:
+            return Match(Router, RouterAttrs((layer,)), operands, [result])
+        return Match(Linear, LinearAttrs((layer,)), operands, [result])
 
 
 def _stored_matrix(matrix: SSAValue) -> tuple[SSAValue, bool]:
@@ -59,7 +67,7 @@ def _stored_matrix(matrix: SSAValue) -> tuple[SSAValue, bool]:
     return matrix, transposed
 
 
-def _epilogue(matmul: core.Matmul) -> tuple[SSAValue, SSAValue | None, core.Scales]:
+def _scales_and_bias(matmul: core.Matmul) -> tuple[SSAValue, SSAValue | None, core.Scales]:
     """Takes in the constant scales, the bias and the rounding that follow the matmul."""
     result: SSAValue = matmul.result
     addend, alpha, beta = matmul.addend, matmul.attrs.alpha, matmul.attrs.beta

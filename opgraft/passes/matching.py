@@ -1,71 +1,57 @@
-"""Runs a pattern over a graph. Nothing is edited before its match has succeeded."""
+"""Runs a pattern over a graph."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
+from msgspec.structs import replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import InsertPoint, Rewriter
-from xdsl.transforms.dead_code_elimination import is_trivially_dead
 from xdsl.utils.exceptions import VerifyException
 
-from opgraft.ir.fused import FusedOp
+from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of, restore_order
-from opgraft.ir.op import Op, host_ids
+from opgraft.ir.op import Op
 from opgraft.ir.remarks import Remark
 from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.passes.draft import Draft, Match, first_host_id
 
 
 class NearMiss(Exception):
     """It looks like the pattern, but a condition fails. The message says which, to the user."""
 
 
-class Match(NamedTuple):
-    attrs: Any
-    operands: Sequence[SSAValue]
-    replaces: Sequence[SSAValue]
-    """What each result of the fused op stands for."""
-
-
 class MatchPass(ModulePass):
-    fused: ClassVar[type[FusedOp[Any]]]
+    pattern: ClassVar[str]
+    last_first: ClassVar[bool] = False
+    """For a pattern whose larger forms contain its smaller ones."""
 
     @abstractmethod
-    def match(self, anchor: Op[Any]) -> Match | None:
-        """The pattern around `anchor`. Returns None if it is nothing like it, or a `NearMiss`."""
+    def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
+        """The pattern around `anchor`. Returns None if it is nothing like it, or a `NearMiss`.
+
+        `build` makes the views that the operands need.
+        """
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for anchor in ops_of(op):
+        for anchor in ops_of(op)[:: -1 if self.last_first else 1]:
             if anchor.parent is None:
                 continue
             try:
-                if match := self.match(anchor):
-                    self._replace(anchor, match)
+                with Draft() as draft:
+                    if match := self.match(anchor, draft.build):
+                        _replace(anchor, match, draft)
             except NearMiss as miss:
-                anchor.remark = Remark(self.fused.pattern(), str(miss), _first_id(anchor.result))
+                add_remark(anchor, Remark(self.pattern, str(miss), first_host_id(anchor.results)))
         restore_order(op)
 
-    def _replace(self, anchor: Op[Any], match: Match) -> None:
-        fused = self.fused.from_operands(match.attrs, match.operands)
-        try:
-            fused.verify_()
-        except VerifyException as error:
-            fused.erase()
-            raise NearMiss(str(error).removeprefix(f"{fused.name}: ")) from None
-        fused.remark = Remark(fused.pattern(), at=_first_id(anchor.result, *match.replaces))
-        if any(ids := tuple(map(host_ids, match.replaces))):
-            fused.host = ids
-        owners = [value.owner for value in match.replaces if isinstance(value.owner, Operation)]
-        Rewriter.insert_op(fused, InsertPoint.before(owners[0]))
-        for old, new in zip(match.replaces, fused.results, strict=True):
-            new.name_hint = old.name_hint
-            old.replace_all_uses_with(new)
-        _erase_if_dead(owners)
+
+def add_remark(op: Op[Any], remark: Remark) -> None:
+    """In place of an earlier one on the same pattern."""
+    op.remarks = (*(r for r in op.remarks or () if r.pattern != remark.pattern), remark)
 
 
 def require_kernel_dtype(value: SSAValue) -> None:
@@ -73,14 +59,11 @@ def require_kernel_dtype(value: SSAValue) -> None:
         raise NearMiss(f"it computes in {dtype}, and the kernels take bf16, fp16 and fp32")
 
 
-def _first_id(*values: SSAValue) -> str | None:
-    return next((id_ for value in values for id_ in host_ids(value)), None)
-
-
-def _erase_if_dead(ops: list[Operation]) -> None:
-    """Done at once, so that the next match counts only live users."""
-    while ops:
-        op = ops.pop()
-        if op.parent and is_trivially_dead(op):
-            ops += [value.owner for value in op.operands if isinstance(value.owner, Operation)]
-            Rewriter.erase_op(op)
+def _replace(anchor: Op[Any], match: Match, draft: Draft) -> None:
+    try:
+        fused = draft.add(match)
+    except VerifyException as error:
+        raise NearMiss(str(error).removeprefix(f"{match.kind.name}: ")) from None
+    at = first_host_id([anchor.result, *match.replaces])
+    fused.remarks = tuple(replace(remark, at=at) for remark in fused.site_remarks())
+    draft.commit(fused.results, match.replaces)

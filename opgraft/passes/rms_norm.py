@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.op import Op
 from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
-from opgraft.passes.matching import Match, MatchPass, NearMiss, require_kernel_dtype
+from opgraft.passes.draft import Match
+from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
     constant_of,
     either_order,
     is_narrowing,
     is_stored,
+    kernel_dtype,
     only_user,
     other_operand,
     producer,
@@ -31,9 +34,9 @@ from opgraft.passes.values import (
 @dataclass(frozen=True)
 class MatchRmsNorm(MatchPass):
     name = "match-rms-norm"
-    fused = RmsNorm
+    pattern = "rms_norm"
 
-    def match(self, anchor: Op[Any]) -> Match | None:
+    def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
         if not isinstance(anchor, core.Rsqrt | core.Sqrt):
             return None
         mean, epsilon = _under_root(anchor.input)
@@ -53,16 +56,16 @@ class MatchRmsNorm(MatchPass):
         # The sum becomes a result, so no operand may be computed from it.
         summands = _summands(hidden) if all(map(is_stored, filter(None, others))) else []
         attrs = RmsNormAttrs(
-            dtype=_dtype(tail.result),
+            dtype=kernel_dtype(tail.result),
             epsilon=fixed_epsilon,
-            residual=_dtype(hidden) if summands else None,
+            residual=kernel_dtype(hidden) if summands else None,
             weight=weight is not None,
             one_plus_weight=one_plus_weight,
             round_root=round_root,
             round_normed=tail.round_normed,
         )
         operands = [*(summands or [hidden]), *filter(None, others)]
-        return Match(attrs, operands, [tail.result, hidden] if summands else [tail.result])
+        return Match(RmsNorm, attrs, operands, [tail.result, hidden] if summands else [tail.result])
 
 
 def _under_root(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None]:
@@ -116,7 +119,7 @@ def _forms(
         if cast.type.dtype == "fp32":
             yield from _forms(cast.result, rounding)
         elif cast.type.dtype in ELEMENT_BYTES and rounding in ("fp32", cast.type.dtype):
-            yield from _forms(cast.result, _dtype(cast.result))
+            yield from _forms(cast.result, kernel_dtype(cast.result))
 
 
 class _Tail(NamedTuple):
@@ -166,7 +169,7 @@ def _weighted(normed: SSAValue) -> _Tail:
     """Takes in the weight that follows, and any rounding before it."""
     shape = type_of(normed).shape
     for value, rounding in _forms(normed):
-        roundings = {rounding, _dtype(normed)} - {"fp32"}
+        roundings = {rounding, kernel_dtype(normed)} - {"fp32"}
         product = only_user(value, core.Mul)
         if product and type_of(value).shape == product.type.shape == shape and len(roundings) <= 1:
             weight = other_operand(product, value)
@@ -188,7 +191,7 @@ def _plain_weight(scale: SSAValue) -> tuple[SSAValue, KernelDType | None]:
     scale = unwidened(scale)
     for weight, one in either_order(_rounded_add(scale)):
         if constant_of(one) == 1:
-            return unwidened(weight), _dtype(scale)
+            return unwidened(weight), kernel_dtype(scale)
     return scale, None
 
 
@@ -206,7 +209,3 @@ def _rounded_add(value: SSAValue) -> core.Add | None:
     if cast and is_narrowing(cast) and cast.input.has_one_use():
         value = cast.input
     return producer(value, core.Add)
-
-
-def _dtype(value: SSAValue) -> KernelDType:
-    return as_kernel_dtype(type_of(value).dtype)

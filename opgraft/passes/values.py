@@ -8,7 +8,7 @@ from typing import TypeVar
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.types import type_of, widens
+from opgraft.ir.types import KernelDType, as_kernel_dtype, type_of, widens
 
 OpT = TypeVar("OpT", bound=Operation)
 Kinds = type[OpT] | tuple[type[OpT], ...]
@@ -75,3 +75,7 @@ def is_stored(value: SSAValue) -> bool:
     while isinstance(value.owner, (core.Cast, *core.VIEWS)):
         value = value.owner.operands[0]
     return isinstance(value.owner, core.Input)
+
+
+def kernel_dtype(value: SSAValue) -> KernelDType:
+    return as_kernel_dtype(type_of(value).dtype)

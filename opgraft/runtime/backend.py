@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime import cpp_build, direct_calls, torch_ops
+from opgraft.runtime import cpp_build, direct_calls
 from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
@@ -24,6 +24,7 @@ from opgraft.runtime.graphs import (
     setting_in_the_way,
     target_for,
 )
+from opgraft.runtime.launch import device_type_for
 from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 _reports: list[Report] = []
@@ -51,7 +52,7 @@ def backend(
 
     if target.kernels == "cpu":
         cpp_build.find_compiler()
-    device_type = torch_ops.device_type_for(target.kernels)
+    device_type = device_type_for(target.kernels)
     replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
     pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
     if pads:

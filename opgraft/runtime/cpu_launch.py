@@ -13,9 +13,10 @@ from opgraft.runtime.cpp_build import build_library
 from opgraft.runtime.detect import cpu_features
 
 
-def launcher(instance: Instance) -> Callable[[Sequence[torch.Tensor]], None]:
-    run = _load(instance.source(), len(instance.present))
-    launch = instance.launch(_torch_parallel_for())
+def launcher(instance: Instance, names: Sequence[str]) -> Callable[[Sequence[torch.Tensor]], None]:
+    """`names` are those of the tensors that the launcher will be given."""
+    source, launch = instance.program(names, _torch_parallel_for())
+    run = _load(source, len(names))
     data_ptr = torch.Tensor.data_ptr
 
     def call(tensors: Sequence[torch.Tensor]) -> None:

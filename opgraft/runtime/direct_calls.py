@@ -20,7 +20,8 @@ from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime.torch_ops import Tensors, run
+from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime.launch import Tensors, run
 
 
 def install() -> None:

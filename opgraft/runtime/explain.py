@@ -34,6 +34,7 @@ def explain(
     target: str | Path = "host",
     policy: str = "profitable",
     disable: Iterable[str] = (),
+    approximate: bool = True,
     mode: str | None = "reduce-overhead",
     dynamic: bool = False,
 ) -> Report:
@@ -44,7 +45,8 @@ def explain(
     """
     if not callable(model):
         raise TypeError(f"explain takes a module or a function, not {type(model).__name__}")
-    options = Options.parse({"target": target, "policy": policy, "disable": disable, "mode": mode})
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    options = Options.parse({**given, "mode": mode})
     settings = inductor_settings(options)
     replayed = settings.get("triton.cudagraphs", False)
     # Raised from inside Dynamo, an error would lose its type.

@@ -54,4 +54,6 @@ def gradients_in_the_way(graph: GraphModule) -> str | None:
 
 
 def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:
-    return Report(target, policy, [site for part in reports for site in part.sites], list(notes))
+    parts = list(reports)
+    sites = [site for part in parts for site in part.sites]
+    return Report(target, policy, sites, list(notes), sum(part.launches for part in parts))

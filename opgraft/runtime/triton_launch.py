@@ -1,25 +1,40 @@
-"""Runs a Triton kernel on torch tensors, on the current stream of their device."""
+"""Runs Triton kernels on torch tensors, on the current stream of their device."""
 
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import msgspec
 import torch
 
-from opgraft.kernels.triton.instance import Instance
+from opgraft.kernels.triton.instance import Instance, resolve
 from opgraft.runtime.detect import has_dependent_launch
+
+Launcher = Callable[[Sequence[torch.Tensor]], object]
 
 _POINTER_ALIGNMENT = 16
 """Triton compiles another kernel for a pointer that is not a multiple of this."""
 
 
-def launcher(
-    instance: Instance, names: Sequence[str], device: torch.device
-) -> Callable[[Sequence[torch.Tensor]], object]:
+def launcher(instance: Instance, names: Sequence[str], device: torch.device) -> Launcher:
     """`names` are those of the tensors that the launcher will be given."""
+    if not instance.then:
+        return _one_kernel(instance, names, device)
+    first, second = (_one_kernel(i, [*names, "scratch"], device) for i in (instance, instance.then))
+
+    def call(tensors: Sequence[torch.Tensor]) -> None:
+        tensors = [*tensors, torch.empty(instance.scratch, dtype=torch.float32, device=device)]
+        first(tensors)
+        second(tensors)
+
+    return call
+
+
+def _one_kernel(instance: Instance, names: Sequence[str], device: torch.device) -> Launcher:
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
         instance = _without_dependent_launch(instance)
     grid = (instance.grid, 1, 1)
@@ -35,22 +50,28 @@ def launcher(
     # The JIT takes longer to find a kernel than a small one takes to run. Sizes and strides are
     # fixed here, so once it has found the kernel for aligned pointers we launch that directly.
     template = instance.bind({})
-    slots = [instance.kernel.arg_names.index(name) for name in names]
+    parameters = enumerate(instance.kernel.arg_names)
+    slots = [
+        (slot, instance.pointers[name]) for slot, name in parameters if name in instance.pointers
+    ]
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-    index = device.index
+    index, data_ptr = device.index, torch.Tensor.data_ptr
     compiled = None
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
         nonlocal compiled
-        arguments, address_bits = template.copy(), 0
-        for slot, tensor in zip(slots, tensors, strict=False):
-            arguments[slot] = address = tensor.data_ptr()
-            address_bits |= address
-        if address_bits % _POINTER_ALIGNMENT or current_device() != index:
+        addresses = dict(zip(names, map(data_ptr, tensors), strict=False))
+        if (
+            reduce(operator.or_, addresses.values()) % _POINTER_ALIGNMENT
+            or current_device() != index
+        ):
             through_jit(tensors)
         elif compiled is None:
             compiled = through_jit(tensors)[grid]
         else:
+            arguments = template.copy()
+            for slot, pointers in slots:
+                arguments[slot] = resolve(pointers, addresses)
             compiled(*arguments, stream=current_stream(index))
 
     return call

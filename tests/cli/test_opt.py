@@ -58,7 +58,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (
             [],
             LAYER.replace(
-                "core.matmul %x, %w", 'fused.linear %x, %w {dtype = "bf16", weight_axes = "out_in"}'
+                "core.matmul %x, %w",
+                'fused.linear %x, %w {layers = [{dtype = "bf16", weight_axes = "out_in"}]}',
             ),
             "weight bf16[8, 5] does not fit x bf16[1, 8]",
         ),

@@ -1,25 +1,45 @@
+"""`pytest -m exhaustive` runs the rest of the matrix, through Inductor and on every device."""
+
+import itertools
+
 import pytest
 import torch
-from grafting import assert_as_accurate_as_eager, run_grafted
+from devices import DEVICES, DTYPES
+from grafting import assert_as_accurate_as_eager, run_compiled, run_grafted
 from zoo import ZOO
 
-from opgraft.ir.fused import FUSED_OPS
+CASES = list(itertools.product(("fp32", "bf16"), (1, 3, 40)))
+
+
+def assert_grafted_and_accurate(run, family, dtype, tokens, device):
+    entry = ZOO[family]
+    model = entry.build(DTYPES[dtype]).to(device)
+    inputs = [tensor.to(device) for tensor in entry.inputs(tokens, DTYPES[dtype])]
+    # In an fp32 model a router has no casts, and is a linear layer like any other.
+    sites = entry.sites | ({"router": 0} if dtype == "fp32" else {})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        result, report = run(model, *inputs)
+        assert report.fused == {name: count for name, count in sites.items() if count}
+        exact_dtype = torch.float64 if dtype == "fp32" else torch.float32
+        assert_as_accurate_as_eager(result, model, *inputs, exact_dtype=exact_dtype)
 
 
 @pytest.mark.parametrize("family", ZOO)
-def test_every_site_is_grafted_and_the_model_stays_accurate(family):
-    entry = ZOO[family]
+def test_each_family(family):
     # In fp32, so that rounding neither hides a mistake nor picks other experts.
-    model, inputs = entry.build(torch.float32), entry.inputs(3, torch.float32)
-    result, report = run_grafted(model, *inputs)
-    assert report.fused == {name: entry.sites[name] for name in FUSED_OPS if entry.sites[name]}
-    assert_as_accurate_as_eager(result, model, *inputs)
+    assert_grafted_and_accurate(run_grafted, family, "fp32", 3, DEVICES[-1])
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4", "olmo2", "gpt2", "t5"])
-def test_the_same_in_bf16(family):
-    entry = ZOO[family]
-    model, inputs = entry.build(torch.bfloat16), entry.inputs(3, torch.bfloat16)
-    result, report = run_grafted(model, *inputs)
-    assert report.fused == {name: entry.sites[name] for name in FUSED_OPS if entry.sites[name]}
-    assert_as_accurate_as_eager(result, model, *inputs, exact_dtype=torch.float32)
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma4", "olmo2", "gpt2", "t5", "deepseek_v3", "hunyuan_moe", "llama4"]
+)
+def test_the_casts_of_bf16(family):
+    assert_grafted_and_accurate(run_grafted, family, "bf16", 3, DEVICES[-1])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ZOO)
+@pytest.mark.parametrize(("dtype", "tokens"), CASES)
+def test_the_whole_matrix(dtype, tokens, family, device):
+    assert_grafted_and_accurate(run_compiled, family, dtype, tokens, device)

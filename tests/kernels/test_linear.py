@@ -3,9 +3,9 @@ import torch
 from devices import DTYPES, device_of, needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from launching import dtypes, laid_out, layouts, run_expansion, run_kernel
+from launching import dtypes, laid_out, layouts, one_layer, run_expansion, run_kernel
 
-from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.linear import Linear
 from opgraft.runtime.detect import resolve_target
 
 TARGETS = ["generic-cpu", "x86-avx2", "x86-avx512", "h100"]
@@ -19,6 +19,7 @@ def operands(target, dtype, tokens, in_features, out_features, axes="out_in"):
 
 def assert_rounded_once(result, attrs, tensors):
     """Within half a unit of the exact value, beside what an fp32 sum of these terms can lose."""
+    (attrs,) = attrs.layers
     x, weight, *addend = (tensor.double() for tensor in tensors)
     weight = weight.T if attrs.weight_axes == "out_in" else weight
     exact = attrs.alpha * (x @ weight) + attrs.beta * sum(addend)
@@ -49,7 +50,7 @@ def test_any_shape_layout_and_type(target, data):
     ]
     tensors += [] if addend is None else [tensor(addend, data.draw(dtypes))]
     alpha, beta = data.draw(st.sampled_from([(1.0, 1.0), (0.3, -1.7)]))
-    attrs = LinearAttrs(data.draw(dtypes), axes, addend is not None, alpha, beta)
+    attrs = one_layer(data.draw(dtypes), axes, addend is not None, alpha, beta)
 
     (result,) = run_kernel(Linear, attrs, tensors, target)
 
@@ -61,7 +62,7 @@ def test_any_shape_layout_and_type(target, data):
 @pytest.mark.parametrize("axes", ["out_in", "in_out"])
 def test_both_sides_of_every_variant_switch(target, axes):
     descriptor = resolve_target(target, [])
-    attrs = LinearAttrs("bf16", axes)
+    attrs = one_layer("bf16", axes)
     for tokens in (1, 2, 3, 4, 5, 8, 9, 16, 17):
         tensors = operands(target, "bf16", tokens, 161, 75, axes)
         assert_rounded_once(*run_kernel(Linear, attrs, tensors, descriptor), attrs, tensors)
@@ -71,7 +72,7 @@ def test_both_sides_of_every_variant_switch(target, axes):
 @pytest.mark.parametrize("axes", ["out_in", "in_out"])
 @pytest.mark.parametrize("sizes", [(0, 64, 32), (5, 0, 32), (5, 64, 0), (5, 300, 70), (1, 3, 5)])
 def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, axes, sizes):
-    attrs, tensors = LinearAttrs("fp32", axes), operands(target, "fp32", *sizes, axes)
+    attrs, tensors = one_layer("fp32", axes), operands(target, "fp32", *sizes, axes)
     planned_for = operands(target, "fp32", 2, 64, 32, axes)
     assert_rounded_once(*run_kernel(Linear, attrs, tensors, target, planned_for), attrs, tensors)
 
@@ -82,7 +83,7 @@ def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
     x, weight = operands(target, "bf16", tokens, 45, 19)
     x[1, 44], weight[18, 0] = torch.nan, torch.inf
     (result,) = run_kernel(
-        Linear, LinearAttrs("bf16", "out_in"), [x, weight], resolve_target(target, [])
+        Linear, one_layer("bf16", "out_in"), [x, weight], resolve_target(target, [])
     )
     expected = x.float() @ weight.float().T
     assert torch.equal(result.isnan(), expected.isnan())
@@ -96,7 +97,7 @@ def test_fp32_weights_are_not_rounded_to_tf32(target, tokens):
     weight = (
         torch.ones(32, 64, device=x.device) + torch.arange(32, device=x.device)[:, None] * 2**-16
     )
-    (result,) = run_kernel(Linear, LinearAttrs("fp32", "out_in"), [x, weight], target)
+    (result,) = run_kernel(Linear, one_layer("fp32", "out_in"), [x, weight], target)
     assert torch.equal(result, (64 * weight[:, 0]).expand(tokens, 32))
 
 
@@ -107,7 +108,7 @@ def test_results_round_as_torch_does(target, dtype):
     extremes = [65519.9, 65520, 3.4e38, 6e-8, 2.9e-8, 3.1e-8, 6.1e-5, torch.inf, torch.nan]
     weight = torch.tensor(halfway + extremes, device=device_of(target))[:, None]
     x = torch.tensor([[-1.0]], device=weight.device)
-    (result,) = run_kernel(Linear, LinearAttrs(dtype, "out_in"), [x, weight], target)
+    (result,) = run_kernel(Linear, one_layer(dtype, "out_in"), [x, weight], target)
     expected = (-weight.T).to(DTYPES[dtype])
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -116,5 +117,5 @@ def test_results_round_as_torch_does(target, dtype):
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_offsets_past_two_to_the_31(tokens):
     weight = torch.empty(33, 2**26, dtype=torch.bfloat16, device="cuda")[:, :256].normal_()
-    tensors, attrs = [weight[:: 32 // tokens][-tokens:], weight], LinearAttrs("bf16", "out_in")
+    tensors, attrs = [weight[:: 32 // tokens][-tokens:], weight], one_layer("bf16", "out_in")
     assert_rounded_once(*run_kernel(Linear, attrs, tensors, "h100"), attrs, tensors)

@@ -1,10 +1,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes
+from launching import dtypes, one_layer
 from msgspec.structs import replace
 
-from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.lowering import linear, rms_norm
 from opgraft.lowering.catalog import load_target
@@ -24,7 +23,7 @@ def plan_linear(target, tokens, out_features, in_features, dtype="bf16", dense=1
         "x": Operand(dtype, (tokens or 2, in_features), bool(tokens), 1),
         "weight": Operand(dtype, (out_features, in_features), True, dense),
     }
-    attrs = LinearAttrs(dtype, "out_in")
+    attrs = one_layer(dtype, "out_in")
     return linear.plan(Problem(attrs, operands, tokens or 2, bool(tokens), overhead, True), target)
 
 

@@ -5,7 +5,7 @@
 %in_out = core.input : bf16[8, 5]
 %bias = core.input : bf16[5]
 
-// CHECK: %plain = fused.linear %x, %out_in {dtype = "bf16", weight_axes = "out_in"}
+// CHECK: %plain = fused.linear %x, %out_in {layers = [{dtype = "bf16", weight_axes = "out_in"}]}
 %transposed = core.transpose %out_in {axes = [1, 0]} : bf16[8, 5]
 %plain = core.matmul %x, %transposed : bf16[2, 5]
 
@@ -23,8 +23,8 @@
 %shared = core.matmul %x, %in_out : bf16[2, 5]
 %later = core.add %shared, %bias : bf16[2, 5]
 
-// Operands are read as they are stored.
-// CHECK: %upcast = fused.linear %x, %in_out {dtype = "fp32"
+// Operands are read as they are stored. With fp32 results, that is a router.
+// CHECK: %upcast = fused.router %x, %in_out {layers = [{dtype = "fp32"
 %wide_x = core.cast %x : fp32[2, 8]
 %wide_weight = core.cast %in_out : fp32[8, 5]
 %upcast = core.matmul %wide_x, %wide_weight : fp32[2, 5]

@@ -6,14 +6,14 @@
 %weight = core.input : bf16[6144, 2048]
 
 // CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 2]
-%a = fused.linear %one, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[1, 6144]
+%a = fused.linear %one, %weight {layers = [{dtype = "bf16", weight_axes = "out_in"}]} : bf16[1, 6144]
 
 // CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 16]
-%b = fused.linear %few, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[2, 8, 6144]
+%b = fused.linear %few, %weight {layers = [{dtype = "bf16", weight_axes = "out_in"}]} : bf16[2, 8, 6144]
 
 // CHECK:     fused.linear %many, {{.*}} reason = "it has 17 tokens, and {{.*}} past 16"
 // CHECK-NOT: schedule
-%c = fused.linear %many, %weight {dtype = "bf16", weight_axes = "out_in"} : bf16[17, 6144]
+%c = fused.linear %many, %weight {layers = [{dtype = "bf16", weight_axes = "out_in"}]} : bf16[17, 6144]
 
 // CHECK:     fused.rms_norm %relu {{.*}} reason = "the host can merge it with its neighbours
 // CHECK-NOT: schedule

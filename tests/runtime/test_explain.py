@@ -16,7 +16,7 @@ def llama():
 
 def test_it_plans_for_a_device_that_is_not_here(llama):
     report = opgraft.explain(*llama, target="h100")
-    assert report.found == {name: ZOO["llama"].sites[name] for name in ("linear", "rms_norm")}
+    assert report.found == {name: count for name, count in ZOO["llama"].sites.items() if count}
     assert report.fused["linear"] == report.found["linear"]
     assert {site.schedule.kernels for site in report.sites if site.fused} == {"triton"}
     assert json.loads(report.to_json())["fused"] == report.fused

@@ -1,16 +1,16 @@
 import pytest
 import torch
 from devices import device_of
-from launching import planned
+from launching import one_layer, planned
 
-from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.linear import Linear
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 
 
 @pytest.mark.parametrize("target", ["x86-avx2", "h100"])
 @pytest.mark.parametrize(
     ("kind", "attrs"),
-    [(Linear, LinearAttrs("fp16", "out_in")), (RmsNorm, RmsNormAttrs("bf16", 1e-6, "fp32"))],
+    [(Linear, one_layer("fp16", "out_in")), (RmsNorm, RmsNormAttrs("bf16", 1e-6, "fp32"))],
 )
 def test_the_fake_kernel_and_the_schema_describe_the_real_one(target, kind, attrs):
     tensors = [torch.randn(5, 3, device=device_of(target)).T for _ in range(2)]
@@ -30,6 +30,6 @@ def test_the_fake_kernel_and_the_schema_describe_the_real_one(target, kind, attr
 )
 def test_operands_that_do_not_fit_never_reach_a_kernel(operands, message):
     fitting = [torch.ones(2, 8), torch.ones(4, 8)]
-    spec = planned(Linear, LinearAttrs("fp32", "out_in"), fitting, "x86-avx2").spec()
+    spec = planned(Linear, one_layer("fp32", "out_in"), fitting, "x86-avx2").spec()
     with pytest.raises(ValueError, match=message):
         torch.ops.opgraft.linear(operands, spec)

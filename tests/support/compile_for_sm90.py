@@ -3,44 +3,94 @@
 It is a program of its own because a process that interprets Triton cannot also compile it.
 """
 
-import itertools
 import json
+import sys
 
 import torch
 import triton
-from launching import planned
+from launching import one_layer, planned
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import MockTensor
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
-from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
+from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
-from opgraft.ir.types import type_of
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.triton import linear, rms_norm
+from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
+from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.runtime.launch import instance_for, views_of
 
 
 def meta(dtype, *shape):
     return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
 
 
-def problems():
-    for dtype, tokens, axes in itertools.product(TORCH_DTYPES, (1, 4), ("out_in", "in_out")):
-        if dtype != "fp64":
-            weight = meta(dtype, 6144, 4096) if axes == "out_in" else meta(dtype, 4096, 6144)
-            tensors = [meta(dtype, tokens, 4096), weight, meta(dtype, 6144)]
-            yield linear, Linear, LinearAttrs(dtype, axes, addend=True), tensors
-    yield (
-        linear,
-        Linear,
-        LinearAttrs("bf16", "out_in"),
-        [meta("bf16", 16, 8192), meta("bf16", 512, 8192)],
-    )
-    yield linear, Linear, LinearAttrs("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
+def linear():
+    for dtype, tokens, axes in [
+        ("bf16", 1, "out_in"),
+        ("bf16", 4, "out_in"),
+        ("bf16", 300, "out_in"),
+        ("fp16", 4, "in_out"),
+        ("fp32", 1, "in_out"),
+        ("fp32", 4, "out_in"),
+    ]:
+        weight = meta(dtype, 6144, 4096) if axes == "out_in" else meta(dtype, 4096, 6144)
+        tensors = [meta(dtype, tokens, 4096), weight, meta(dtype, 6144)]
+        yield Linear, one_layer(dtype, axes, addend=True), tensors
+    yield Linear, one_layer("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
+
+
+def merged():
+    norm = RmsNormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32", round_normed="bf16")
+    plain = Layer("bf16", "out_in")
+    for tokens, activation in ((1, "silu"), (8, "gelu"), (128, "gelu_tanh")):
+        x, scale, weight = meta("bf16", tokens, 2048), meta("fp32", 2048), meta("bf16", 512, 2048)
+        yield Linear, LinearAttrs((plain,) * 3, norm), [x, scale, weight, weight, weight]
+        gate = Layer("bf16", "out_in", epilogue=(Step(activation, "bf16"),))
+        yield GatedMlp, GatedMlpAttrs((gate, plain), norm, dtype="bf16"), [x, scale, weight, weight]
+        adding = one_layer("bf16", "out_in", epilogue=(Step("add", "bf16"),))
+        yield Linear, adding, [x, weight, meta("bf16", tokens, 512)]
+
+
+def rms_norm():
     for width in (100, 4096, 50000):
         attrs = RmsNormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")
         rows = meta("bf16", 5, width)
-        yield rms_norm, RmsNorm, attrs, [rows, rows, meta("fp32", width)]
-    yield rms_norm, RmsNorm, RmsNormAttrs("fp16"), [meta("fp16", 5, 64), meta("fp32", 1)]
+        yield RmsNorm, attrs, [rows, rows, meta("fp32", width)]
+    yield RmsNorm, RmsNormAttrs("fp16"), [meta("fp16", 5, 64), meta("fp32", 1)]
+
+
+def rope():
+    query, key = meta("bf16", 2, 7, 8, 128).transpose(1, 2), meta("bf16", 1, 1, 7, 64)
+    for pairing, columns in (("halves", 64), ("interleaved", 32)):
+        attrs = RopeAttrs((Rotated("bf16", 32), Rotated("fp32")), 32, pairing, pairing)
+        yield Rope, attrs, [query, key, *[meta("bf16", 7, columns)] * 2]
+    yield Rope, RopeAttrs((Rotated("bf16"),), 1), [meta("bf16", 2), *[meta("fp32", 1)] * 2]
+
+
+def router():
+    layers = (Layer("fp32", "out_in", addend=True),)
+    for x, stored, tokens in [
+        ("bf16", "fp32", 16),
+        ("bf16", "fp32", 16384),
+        ("bf16", "bf16", 256),
+        ("fp16", "fp32", 16384),
+    ]:
+        tensors = [meta(x, tokens, 4096), meta(stored, 192, 4096), meta("fp32", 192)]
+        yield Router, RouterAttrs(layers), tensors
+    tensors = [meta("bf16", 4096, 4096), *tensors[1:], *[meta("bf16", 4096, 192)] * 2]
+    yield Router, RouterAttrs(layers, presplit=True), tensors
+
+
+def pointwise_conv():
+    kinds = ("sub", "over_root", "mul", "add", "add", "hardswish")
+    steps = tuple(Step(kind, "fp32") for kind in kinds)
+    for dtype, layout in (("fp16", torch.channels_last), ("fp32", torch.contiguous_format)):
+        x = meta(dtype, 8, 256, 56, 56).contiguous(memory_format=layout)
+        tensors = [x, meta(dtype, 256, 256, 1, 1), *[meta("fp32", 256)] * 5, x]
+        yield PointwiseConv, PointwiseConvAttrs(dtype, True, steps), tensors
 
 
 class AbsentH100:
@@ -56,19 +106,23 @@ class AbsentH100:
         return GPUTarget("cuda", 90, 32)
 
 
-def compile_instance(instance, matrices):
-    pointers = {name: TORCH_DTYPES[matrix.dtype] for name, matrix in matrices.items()}
-    return instance.kernel.warmup(*instance.bind(pointers), grid=(1,), **instance.options)
-
-
 triton.runtime.driver.set_active(AbsentH100())
-for kernels, kind, attrs, tensors in problems():
+for kind, attrs, tensors in globals()[sys.argv[1]]():
     op = planned(kind, attrs, tensors, "h100")
-    values = op.named_operands | dict(zip(("out", "sum"), op.results, strict=False))
-    types = {name: type_of(value) for name, value in values.items()}
-    matrices = {name: Matrix.contiguous(type_.dtype, type_.shape) for name, type_ in types.items()}
-    (variant,) = op.schedule.variants
-    compiled = compile_instance(kernels.instantiate(attrs, variant, matrices), matrices)
-    needs = {"kernel": variant.kernel, "shared": compiled.metadata.shared}
-    needs["aligned"] = all(size % 16 == 0 for t in tensors for size in t.shape[-1:])
-    print(json.dumps(needs | {"problem": op.describe(), "ptx": compiled.asm["ptx"]}))
+    results = [meta(type_.dtype, *type_.shape) for type_ in op.result_types]
+    views = views_of(op, [(t.shape, t.stride(), t.dtype, t.device) for t in (*tensors, *results)])
+    instance = instance_for(op, op.schedule, views)
+    pointers = {name: MockTensor(TORCH_DTYPES[view.dtype]) for name, view in views.items()}
+    while instance:
+        arguments = instance.bind({**pointers, "scratch": MockTensor(torch.float32)})
+        compiled = instance.kernel.warmup(*arguments, grid=(1,), **instance.options)
+        needs = {
+            "kernel": instance.variant.kernel
+            if instance.kernel.__name__ == "linear"
+            else instance.kernel.__name__,
+            "shared": compiled.metadata.shared,
+            "types": [str(tensor.dtype) for tensor in tensors[:2]],
+            "aligned": all(size % 16 == 0 for t in tensors for size in t.shape[-1:]),
+        }
+        print(json.dumps(needs | {"problem": op.describe(), "ptx": compiled.asm["ptx"]}))
+        instance = instance.then

@@ -9,11 +9,12 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opgraft
+import opgraft.runtime.torch_ops
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
 from opgraft.runtime.graphs import target_for
-from opgraft.runtime.torch_ops import device_type_for
+from opgraft.runtime.launch import device_type_for
 from opgraft.runtime.whole_matmuls import trace_for
 
 
@@ -36,7 +37,7 @@ def run_grafted(function, *inputs, dynamic=False, **options):
         host = FxHost(graph.graph, device_type=device_type_for(target.kernels), replayed=False)
         reports.append(pipeline.run(host, target, chosen))
         calls = [node for node in graph.graph.nodes if "opgraft" in str(node.target)]
-        assert len(calls) == reports[-1].fused.total()
+        assert len(calls) == reports[-1].launches
         graph.recompile()
         return make_boxed_func(graph)
 

@@ -12,6 +12,7 @@ from opgraft.hosts.fx.emitter import emit
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.linear import Layer, LinearAttrs
 from opgraft.ir.host import Facts
 from opgraft.ir.types import TensorType
 from opgraft.lower import lower
@@ -21,6 +22,10 @@ from opgraft.options import Options
 LAYOUTS = ("contiguous", "sliced", "stepped", "transposed")
 layouts = st.sampled_from(LAYOUTS)
 dtypes = st.sampled_from(["bf16", "fp16", "fp32"])
+
+
+def one_layer(*arguments, **named):
+    return LinearAttrs((Layer(*arguments, **named),))
 
 
 def laid_out(tensor, layout):

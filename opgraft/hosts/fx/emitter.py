@@ -14,14 +14,22 @@ from opgraft.ir.types import Dim
 
 aten = torch.ops.aten
 
-_ELEMENTWISE: dict[type, Callable[..., Any]] = {
+_WITHOUT_ATTRIBUTES: dict[type, Callable[..., Any]] = {
+    core.Parts: aten.view_as_real.default,
+    core.Neg: aten.neg.default,
+    core.Exp: aten.exp.default,
+    core.Tanh: aten.tanh.default,
+    core.Erf: aten.erf.default,
+    core.Sigmoid: aten.sigmoid.default,
+    core.Max: aten.clamp_min,
+    core.Min: aten.clamp_max,
     core.Sqrt: aten.sqrt.default,
     core.Rsqrt: aten.rsqrt.default,
     core.Add: aten.add.Tensor,
     core.Sub: aten.sub.Tensor,
     core.Mul: aten.mul.Tensor,
     core.Div: aten.div.Tensor,
-    core.Pow: aten.pow.Tensor_Tensor,
+    core.Pow: aten.pow,
 }
 
 
@@ -45,6 +53,20 @@ def emit(
         case core.Slice():
             part = op.attrs
             return call(aten.slice.Tensor, *operands, part.axis, part.start, part.stop, part.step)
+        case core.Scatter():
+            part = op.attrs
+            scatter = aten.slice_scatter.default
+            return call(scatter, *operands, part.axis, part.start, part.stop, part.step)
+        case core.Reverse():
+            return call(aten.flip.default, *operands, list(op.attrs.axes))
+        case core.Concat():
+            return call(aten.cat.default, list(operands), op.attrs.axis)
+        case core.Conv():
+            x, weight, bias, *_ = (*operands, None)
+            conv, zeros = op.attrs, [0] * len(op.attrs.strides)
+            window = list(conv.strides), list(conv.padding) or zeros, [1] * len(zeros)
+            convolve = aten.convolution.default
+            return call(convolve, x, weight, bias, *window, conv.transposed, zeros, conv.groups)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
         case core.Sum() | core.Mean():
@@ -57,4 +79,4 @@ def emit(
                 scaled = call(aten.mul.Tensor, *addend, op.attrs.beta)
                 result = call(aten.add.Tensor, result, scaled)
             return result
-    return call(_ELEMENTWISE[type(op)], *operands)
+    return call(_WITHOUT_ATTRIBUTES[type(op)], *operands)

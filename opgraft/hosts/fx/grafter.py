@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,10 +15,11 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.emitter import emit
 from opgraft.hosts.fx.strides import memory_order
+from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Op, host_ids
-from opgraft.ir.types import Dim, dynamic_dims
+from opgraft.ir.types import Dim, Shape, type_of
 
 aten = torch.ops.aten
 
@@ -33,14 +34,27 @@ def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]]) -> None:
     graph.lint()
 
 
-def can_build(value: SSAValue) -> bool:
-    """Whether it is a node of the graph, or a view or cast of one that needs no size as a node."""
+def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
+    """Whether it is a node of the graph, or a view or cast of one. `known` sizes are inputs."""
     if host_ids(value):
         return True
     op = value.owner
-    if isinstance(op, core.Reshape):
-        return dynamic_dims(op.type.shape) <= 1 and can_build(op.input)
-    return isinstance(op, core.Cast | core.Transpose | core.Slice) and can_build(op.input)
+    if isinstance(op, core.Reshape) and not can_reshape(
+        type_of(op.input).shape, op.type.shape, known
+    ):
+        return False
+    views = core.Reshape | core.Cast | core.Transpose | core.Slice | core.Parts
+    return isinstance(op, views) and can_build(op.input, known)
+
+
+def can_reshape(source: Shape, shape: Shape, known: Collection[Dim]) -> bool:
+    """torch infers one size. We must have a node for each other dynamic one."""
+    return sum(isinstance(d, str) and d not in source and d not in known for d in shape) <= 1
+
+
+def size_inputs(graph: Graph) -> dict[Dim, Node]:
+    inputs = {node: node.meta.get("val") for node in graph.find_nodes(op="placeholder")}
+    return {dim_of(size): node for node, size in inputs.items() if isinstance(size, torch.SymInt)}
 
 
 class _Grafter:
@@ -48,6 +62,7 @@ class _Grafter:
         self.graph = graph
         self.nodes = {node.name: node for node in graph.nodes}
         self.positions = {name: position for position, name in enumerate(self.nodes)}
+        self.sizes = size_inputs(graph)
         self.emitted: dict[SSAValue, Any] = {}
         self.provenance: dict[str, Any] = {}
         self.fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
@@ -61,26 +76,52 @@ class _Grafter:
         # Ahead of every reader, so that no node with an effect has to move.
         with self.graph.inserting_before(self.nodes[min(ids, key=self.positions.__getitem__)]):
             target = getattr(torch.ops.opgraft, op.pattern()).default
-            results = self._call(target, self._operands(op), op.spec())
+            orders = [self._order(result) for result in op.results] if op.strided else []
+            results = self._call(target, self._operands(op), op.spec(orders))
             for index, result in enumerate(op.results):
                 first, *equal = host_ids(result)
-                node = self._call(operator.getitem, results, index)
-                self._replace(first, self._laid_out_like(first, node))
+                self.emitted[result] = node = self._call(operator.getitem, results, index)
+                self._replace(first, self._like(first, node, type_of(result).shape))
                 # These were separate tensors. Inductor drops a copy wherever nobody can tell.
                 for id_ in equal:
                     self._replace(
-                        id_, self._laid_out_like(id_, self._call(aten.clone.default, node))
+                        id_,
+                        self._like(
+                            id_, self._call(aten.clone.default, node), type_of(result).shape
+                        ),
                     )
         return replaced
 
-    def _laid_out_like(self, id_: str, node: Node) -> Node:
+    def _order(self, result: SSAValue) -> list[int]:
+        traced, type_ = self.nodes[host_ids(result)[0]], type_of(result)
+        return (
+            memory_order(traced.meta["val"]) if ir_type(traced) == type_ else [*range(type_.rank)]
+        )
+
+    def _like(self, id_: str, node: Node, shape: Shape) -> Node:
         """Later nodes may rely on the traced strides. Inductor copies only for those that do."""
+        if shape != shape_of(self.nodes[id_]):
+            node = self._reshaped(node, shape_of(self.nodes[id_]))
         order = memory_order(self.nodes[id_].meta["val"])
-        if order == sorted(order):
+        if order == memory_order(node.meta["val"]):
             return node
         permuted = self._call(aten.permute.default, node, order)
         copy = self._call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
         return self._call(aten.permute.default, copy, sorted(order, key=order.__getitem__))
+
+    def _reshaped(self, node: Node, shape: Shape) -> Node:
+        source = shape_of(node)
+
+        def size(dim: Dim) -> int | Node:
+            if isinstance(dim, int):
+                return dim
+            if dim not in self.sizes and dim in source:
+                return self._call(aten.sym_size.int, node, source.index(dim))
+            return self.sizes.get(dim, -1)
+
+        return (
+            node if source == shape else self._call(aten.reshape.default, node, [*map(size, shape)])
+        )
 
     def _operands(self, op: FusedOp[Any]) -> list[Node]:
         """torch lets a CPU scalar join tensors on any device. A kernel does not."""
@@ -93,13 +134,20 @@ class _Grafter:
         ]
 
     def _node(self, value: SSAValue) -> Any:
+        if value in self.emitted:
+            return self.emitted[value]
+        op, shape = cast(Op[Any], value.owner), type_of(value).shape
         if ids := host_ids(value):
-            return self.nodes[ids[0]]
-        if value not in self.emitted:
-            op = cast(Op[Any], value.owner)
-            operands = [self._node(operand) for operand in op.operands]
-            self.emitted[value] = emit(op, operands, self._call, _size_or_inferred)
-        return self.emitted[value]
+            return self._reshaped(self.nodes[ids[0]], shape)
+        operands = [self._node(operand) for operand in op.operands]
+        is_reshape = isinstance(op, core.Reshape)
+        node = (
+            self._reshaped(operands[0], shape)
+            if is_reshape
+            else emit(op, operands, self._call, int)
+        )
+        self.emitted[value] = node
+        return node
 
     def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
@@ -111,10 +159,6 @@ class _Grafter:
     def _replace(self, id_: str, node: Node) -> None:
         self.nodes[id_].replace_all_uses_with(node)
         self.nodes[id_] = node
-
-
-def _size_or_inferred(dim: Dim) -> int:
-    return dim if isinstance(dim, int) else -1
 
 
 def _erase_if_dead(graph: Graph, nodes: list[Node]) -> None:

@@ -11,10 +11,12 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import grafter, importer, locations, strides
 from opgraft.hosts.fx.sizes import Sizes
+from opgraft.hosts.fx.types import shape_of
+from opgraft.ir import core
 from opgraft.ir.fused import FusedOp, scheduled_ops
 from opgraft.ir.host import Host, Location
 from opgraft.ir.op import host_ids
-from opgraft.ir.types import Dim
+from opgraft.ir.types import Dim, type_of
 
 
 class FxHost(Host):
@@ -22,7 +24,7 @@ class FxHost(Host):
         """The target's kernels run on `device_type`. None plans for it, and grafts nothing."""
         self.graph, self.device_type, self.replayed = graph, device_type, replayed
         self.nodes = {node.name: node for node in graph.nodes}
-        self.sizes = Sizes(graph)
+        self.sizes, self.known_sizes = Sizes(graph), grafter.size_inputs(graph)
 
     def import_graph(self) -> ModuleOp:
         return importer.import_graph(self.graph)
@@ -41,17 +43,30 @@ class FxHost(Host):
         return self.sizes.assume_at_most(dims, bound)
 
     def contiguous_axis(self, value: SSAValue) -> int | None:
-        if not (ids := host_ids(value)):
-            return super().contiguous_axis(value)
-        return strides.contiguous_axis(self.nodes[ids[0]].meta["val"])
+        ids, op = host_ids(value), value.owner
+        if ids and shape_of(self.nodes[ids[0]]) == type_of(value).shape:
+            return strides.contiguous_axis(self.nodes[ids[0]].meta["val"])
+        if isinstance(op, core.Slice):
+            axis = self.contiguous_axis(op.input)
+            return None if axis == op.attrs.axis and op.attrs.step > 1 else axis
+        return super().contiguous_axis(value)
 
     def reorders_result(self, op: FusedOp[Any]) -> bool:
         traced = (self.nodes[id_].meta["val"] for result in op.results for id_ in host_ids(result))
         return any(order != sorted(order) for order in map(strides.memory_order, traced))
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
-        if not (all(map(host_ids, op.results)) and all(map(grafter.can_build, op.operands))):
+        can_build = all(grafter.can_build(value, self.known_sizes) for value in op.operands)
+        if not (can_build and all(map(host_ids, op.results))):
             return "an operand or result of it exists only inside one of torch's ops"
+        for value in (*op.operands, *op.results):
+            shapes = [(type_of(value).shape, shape_of(self.nodes[id_])) for id_ in host_ids(value)]
+            if not all(
+                grafter.can_reshape(ours, theirs, self.known_sizes)
+                and grafter.can_reshape(theirs, ours, self.known_sizes)
+                for ours, theirs in shapes
+            ):
+                return "it is reshaped to several sizes that the graph computes"
         device = self.nodes[host_ids(op.result)[0]].meta["val"].device
         if self.device_type not in (None, device.type):
             return f"its tensors are on {device.type}, and the target runs on {self.device_type}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from opgraft.ir.types import Dim, TensorType, UnknownType
+from opgraft.ir.types import Dim, Shape, TensorType, UnknownType
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -28,8 +28,12 @@ def dim_of(size: int | torch.SymInt) -> Dim:
     return int(expression) if expression.is_number else str(expression)
 
 
+def shape_of(node: Node) -> Shape:
+    return tuple(map(dim_of, node.meta["val"].shape))
+
+
 def ir_type(node: Node) -> TensorType | UnknownType:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return UnknownType()
-    return TensorType.of([dim_of(size) for size in value.shape], dtype_name(value.dtype))
+    return TensorType.of(shape_of(node), dtype_name(value.dtype))

@@ -8,13 +8,19 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect
 
 from opgraft.ir.fused.base import FusedOp
+from opgraft.ir.fused.gated_mlp import GatedMlp
 from opgraft.ir.fused.linear import Linear
+from opgraft.ir.fused.pointwise_conv import PointwiseConv
 from opgraft.ir.fused.rms_norm import RmsNorm
+from opgraft.ir.fused.rope import Rope
+from opgraft.ir.fused.router import Router
 
-FUSED_OPS: dict[str, type[FusedOp[Any]]] = {op.pattern(): op for op in (Linear, RmsNorm)}
+FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
+    op.pattern(): op for op in (Linear, RmsNorm, Rope, Router, PointwiseConv, GatedMlp)
+}
 FUSED = Dialect("fused", list(FUSED_OPS.values()))
 
-__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "Linear", "RmsNorm", "scheduled_ops"]
+__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "scheduled_ops"]
 
 
 def scheduled_ops(module: ModuleOp) -> list[FusedOp[Any]]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import msgspec
 from xdsl.ir import SSAValue
 
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import AttrsT, Op
+from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Spec
 from opgraft.ir.types import ELEMENT_BYTES, Shape, TensorType, type_of
 
@@ -19,6 +20,13 @@ SizeT = TypeVar("SizeT")
 
 class FusedOp(Op[AttrsT]):
     """Its first operand is the activation, whose leading axes are the tokens."""
+
+    also_counts_as: ClassVar[tuple[str, ...]] = ()
+    strided: ClassVar[bool] = False
+    """Whether its kernels take each axis with its own stride, and write results in any order.
+
+    The others see every tensor as a matrix, and write contiguous results.
+    """
 
     @classmethod
     def pattern(cls) -> str:
@@ -29,10 +37,10 @@ class FusedOp(Op[AttrsT]):
     def operand_names(attrs: AttrsT) -> tuple[str, ...]:
         """The operands that an op with these attributes takes, in order."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
     def result_shapes(
-        attrs: AttrsT, shapes: Sequence[Sequence[SizeT]]
+        cls, attrs: AttrsT, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         """Each result's shape and element type, by name.
 
@@ -51,6 +59,15 @@ class FusedOp(Op[AttrsT]):
     def describe(self) -> str:
         """The problem in the user's terms, for the report."""
 
+    def extras(self) -> str:
+        """What else it computes, beyond its sites."""
+        return ""
+
+    def site_remarks(self) -> tuple[Remark, ...]:
+        """One for each site that it covers. A new op has them without a place or a reason."""
+        patterns = (self.pattern(), *self.also_counts_as)
+        return self.remarks or tuple(Remark(name, problem=self.describe()) for name in patterns)
+
     @classmethod
     def from_operands(cls, attrs: AttrsT, operands: Sequence[SSAValue]) -> Self:
         results = cls.result_shapes(attrs, [type_of(operand).shape for operand in operands])
@@ -64,9 +81,13 @@ class FusedOp(Op[AttrsT]):
     def token_dims(self) -> Shape:
         return type_of(self.operands[0]).shape[:-1]
 
-    def spec(self) -> str:
+    def spec(self, orders: Sequence[Sequence[int]] = ()) -> str:
         assert self.schedule is not None
-        return msgspec.json.encode(Spec(msgspec.to_builtins(self.attrs), self.schedule)).decode()
+        spec = Spec(msgspec.to_builtins(self.attrs), self.schedule, tuple(map(tuple, orders)))
+        return msgspec.json.encode(spec).decode()
+
+    def require_no(self, fault: str | None) -> None:
+        self.require(fault is None, str(fault))
 
     def check_operands(self) -> None:
         names = self.operand_names(self.attrs)

@@ -47,44 +47,31 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
         }
         return tuple(name for name in present if present[name])
 
-    @staticmethod
+    @classmethod
     def result_shapes(
-        attrs: RmsNormAttrs, shapes: Sequence[Sequence[SizeT]]
+        cls, attrs: RmsNormAttrs, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         dtypes = {"out": attrs.dtype, "sum": attrs.residual}
         return {name: (shapes[0], dtype) for name, dtype in dtypes.items() if dtype}
 
+    @staticmethod
+    def misfit(types: Mapping[str, TensorType], prefix: str = "") -> str | None:
+        x, residual, weight = types["x"], types.get("residual"), types.get("weight")
+        if not x.rank:
+            return "x has no axis to normalise"
+        if residual and residual.shape != x.shape:
+            return f"residual {residual.text} is not x {x.text}"
+        if weight and not (weight.rank <= x.rank and weight.is_per_channel(x.shape[-1])):
+            return f"{prefix}weight {weight.text} does not fit x {x.text}"
+        if (epsilon := types.get("epsilon")) and not epsilon.is_scalar:
+            return f"{prefix}epsilon {epsilon.text} is not a scalar"
+        return None
+
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
-        x = types["x"]
-        self.require(x.rank >= 1, "x has no axis to normalise")
-        if residual := types.get("residual"):
-            self.require(residual.shape == x.shape, f"residual {residual.text} is not x {x.text}")
-        if weight := types.get("weight"):
-            fits = weight.rank <= x.rank and weight.is_per_channel(x.shape[-1])
-            self.require(fits, f"weight {weight.text} does not fit x {x.text}")
-        if epsilon := types.get("epsilon"):
-            self.require(epsilon.is_scalar, f"epsilon {epsilon.text} is not a scalar")
+        self.require_no(self.misfit(types))
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
-        def rounded(value: SSAValue, dtype: str) -> SSAValue:
-            return build.cast(build.cast(value, dtype), "fp32")
-
-        attrs = self.attrs
-        operands = {name: build.cast(value, "fp32") for name, value in self.named_operands.items()}
-        hidden, sums = operands["x"], []
-        if attrs.residual:
-            sums = [build.cast(build.add(hidden, operands["residual"]), attrs.residual)]
-            hidden = build.cast(sums[0], "fp32")
-        mean = build.reduce(core.Mean, build.unary(core.Square, hidden), [-1])
-        epsilon = operands["epsilon"] if attrs.epsilon is None else attrs.epsilon
-        root = rounded(build.unary(core.Rsqrt, build.add(mean, epsilon)), attrs.round_root)
-        out = build.mul(hidden, root)
-        if attrs.weight:
-            weight = operands["weight"]
-            if attrs.one_plus_weight:
-                weight = rounded(build.add(weight, 1.0), attrs.one_plus_weight)
-            out = build.mul(rounded(out, attrs.round_normed), weight)
-        return [build.cast(out, attrs.dtype), *sums]
+        return normalised(build, self.attrs, self.named_operands)
 
     def describe(self) -> str:
         attrs = self.attrs
@@ -95,3 +82,26 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
         weight = f"(1 + {types['weight']})" if attrs.one_plus_weight else types["weight"]
         rounding = "" if attrs.round_normed == "fp32" else f".to({attrs.round_normed})"
         return f"{text}{rounding} * {weight}"
+
+
+def normalised(
+    build: CoreBuilder, attrs: RmsNormAttrs, named: Mapping[str, SSAValue]
+) -> list[SSAValue]:
+    def rounded(value: SSAValue, dtype: str) -> SSAValue:
+        return build.cast(build.cast(value, dtype), "fp32")
+
+    operands = {name: build.cast(value, "fp32") for name, value in named.items()}
+    hidden, sums = operands["x"], []
+    if attrs.residual:
+        sums = [build.cast(build.add(hidden, operands["residual"]), attrs.residual)]
+        hidden = build.cast(sums[0], "fp32")
+    mean = build.reduce(core.Mean, build.unary(core.Square, hidden), [-1])
+    epsilon = operands["epsilon"] if attrs.epsilon is None else attrs.epsilon
+    root = rounded(build.unary(core.Rsqrt, build.add(mean, epsilon)), attrs.round_root)
+    out = build.mul(hidden, root)
+    if attrs.weight:
+        weight = operands["weight"]
+        if attrs.one_plus_weight:
+            weight = rounded(build.add(weight, 1.0), attrs.one_plus_weight)
+        out = build.mul(rounded(out, attrs.round_normed), weight)
+    return [build.cast(out, attrs.dtype), *sums]

@@ -1,6 +1,8 @@
 // What a kernel is handed: strided matrices, and the host's thread pool. It owns no threads.
 #pragma once
 
+#include <cstdlib>
+
 #include "vector.h"
 
 namespace opgraft {
@@ -52,10 +54,59 @@ struct Matrix : Layout {
   }
 
   OPGRAFT_INLINE void store(int64_t row, int64_t col, int64_t count, Floats values) const {
-    // Results are always contiguous.
     const Stored<T> stored = narrow<T>(values);
-    std::memcpy(at(row, col), &stored, count * sizeof(T));
+    if constexpr (kDense) {
+      std::memcpy(at(row, col), &stored, count * sizeof(T));
+    } else {
+      T elements[kLanes];
+      std::memcpy(elements, &stored, sizeof stored);
+      for (int64_t i = 0; i < count; ++i) *at(row, col + i) = elements[i];
+    }
   }
+};
+
+// Its last axis is the columns, and the others number its rows. A vector is the same for every row.
+template <class T, int kRank, bool kDense>
+struct Strided {
+  int64_t sizes[kRank], strides[kRank];
+  T* data;
+
+  int64_t cols() const { return sizes[kRank - 1]; }
+  int64_t rows() const {
+    int64_t count = 1;
+    for (int axis = 0; axis < kRank - 1; ++axis) count *= sizes[axis];
+    return count;
+  }
+
+  OPGRAFT_INLINE Matrix<T, kDense> row(int64_t index) const {
+    int64_t offset = 0;
+    OPGRAFT_UNROLL for (int axis = kRank - 2; axis > 0; --axis) {
+      offset += index % sizes[axis] * strides[axis];
+      index /= sizes[axis];
+    }
+    if (kRank > 1) offset += index * strides[0];
+    return {{1, cols(), 0, strides[kRank - 1]}, data + offset};
+  }
+
+  OPGRAFT_INLINE Floats load(int64_t index, int64_t col, int64_t count) const {
+    return row(index).load(0, col, count);
+  }
+};
+
+// Aligned memory for one call. It is false if there was none to be had.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count)
+      : data_(static_cast<T*>(std::aligned_alloc(64, (count * sizeof(T) / 64 + 1) * 64))) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { std::free(data_); }
+
+  explicit operator bool() const { return data_; }
+  T* data() const { return data_; }
+
+ private:
+  T* data_;
 };
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -66,6 +117,15 @@ template <int kStep = kLanes, class Body>
 OPGRAFT_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   for (; begin + kStep <= end; begin += kStep) body(begin, kStep);
   if (begin < end) body(begin, end - begin);
+}
+
+// Calls `body(begin, end)` on ranges that cover [0, count), on the host's threads.
+template <class Body>
+Status for_each_range(ParallelFor parallel_for, int64_t count, int64_t grain, Body body) {
+  auto call_back = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<Body*>(context))(begin, end);
+  };
+  return parallel_for(0, count, grain, call_back, &body) ? kThreadPoolFailed : kOk;
 }
 
 // Calls `body(token, channel)` with the first corner of each tile of `out`, on the host's threads.
@@ -81,15 +141,8 @@ Status for_each_tile(ParallelFor parallel_for, const Layout& out, Body body) {
       if (channel >= out.cols) token += Config::tile_tokens, channel = 0;
     }
   };
-  auto call_back = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<decltype(run_range)*>(context))(begin, end);
-  };
   const int64_t tiles = ceil_div(out.rows, Config::tile_tokens) * across;
-  const bool failed = parallel_for(0, tiles, Config::tiles_per_task, call_back, &run_range);
-  return failed ? kThreadPoolFailed : kOk;
+  return for_each_range(parallel_for, tiles, Config::tiles_per_task, run_range);
 }
 
 }  // namespace opgraft
-
-// Marks a lambda whose body must be specialised for a constant count.
-#define OPGRAFT_LAMBDA __attribute__((always_inline))

@@ -6,67 +6,99 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.strided import Strided
 
 HEADERS = Path(__file__).parent
 ERRORS = {1: "it ran out of memory", 2: "the thread pool failed"}
 """What a nonzero `Status` of call.h means."""
 
 
+class Tensor(NamedTuple):
+    """An operand or a result, and how the kernel is to see it."""
+
+    name: str
+    view: Matrix | Strided
+
+
+@dataclass(frozen=True)
+class Call:
+    """A C++ function that builds one argument from several."""
+
+    function: str
+    arguments: Sequence[Argument]
+
+
+Argument = Tensor | Call | float | None
+"""None stands for an absent operand."""
+
+
+def tensor(views: Mapping[str, Matrix | Strided], name: str | None) -> Tensor | None:
+    return Tensor(name, views[name]) if name and name in views else None
+
+
 @dataclass(frozen=True)
 class Instance:
-    """Its source exports `int run(const Launch*, void* data...)`, with a pointer for each matrix.
+    """Its source exports `int run(const Launch*, void* data...)`, with a pointer for each tensor.
 
     Sizes, strides and scalars go in the `Launch`, so one library serves all of their values.
     """
 
     header: str
     variant: Variant
-    matrices: Sequence[Matrix | None]
-    """The kernel's operands and results in order. None stands for an absent one."""
-    scalars: Sequence[float]
-    types: Mapping[str, str | None] = field(default_factory=dict)
+    arguments: Sequence[Argument]
+    constants: Mapping[str, int] = field(default_factory=dict)
 
-    @property
-    def present(self) -> list[Matrix]:
-        return [matrix for matrix in self.matrices if matrix]
+    def program(self, names: Sequence[str], parallel_for: int) -> tuple[str, bytes]:
+        """The source, for pointers in the order of `names`, and its `Launch`.
 
-    def source(self) -> str:
+        `parallel_for` is the address of the host's `ParallelFor`.
+        """
+        sizes: list[int] = []
+        scalars: list[float] = []
+
+        def size(value: int) -> str:
+            sizes.append(value)
+            return f"sizes[{len(sizes) - 1}]"
+
+        def text(argument: Argument) -> str:
+            match argument:
+                case None:
+                    return "Absent{}"
+                case Call(function, arguments):
+                    return f"{function}({', '.join(map(text, arguments))})"
+                case Tensor(name, view):
+                    data = f"static_cast<{view.dtype}*>(data{names.index(name)})"
+                    if isinstance(view, Matrix):
+                        kind = f"Matrix<{view.dtype}, {int(view.col_stride == 1)}>"
+                        return f"{kind}{{{{{', '.join(map(size, view[1:]))}}}, {data}}}"
+                    kind = f"Strided<{view.dtype}, {len(view.shape)}, {int(view.strides[-1] == 1)}>"
+                    shape, strides = (", ".join(map(size, part)) for part in view[1:])
+                    return f"{kind}{{{{{shape}}}, {{{strides}}}, {data}}}"
+            scalars.append(argument)
+            return f"float(launch->scalars[{len(scalars) - 1}])"
+
         tokens, channels = self.variant.tile
-        constants = {"tile_tokens": tokens, "tile_channels": channels, **self.variant.params}
-        config = [f"static constexpr int64_t {name} = {size};" for name, size in constants.items()]
-        config += [f"using {name} = {dtype or 'Absent'};" for name, dtype in self.types.items()]
-
-        slots = iter(range(len(self.matrices)))
-        arguments = [_argument(m, next(slots)) if m else "Absent{}" for m in self.matrices]
-        arguments += [f"launch->scalars[{index}]" for index in range(len(self.scalars))]
-        pointers = ", ".join(f"void* data{slot}" for slot in range(len(self.present)))
-        return _SOURCE.format(
-            lanes=constants["lanes"],
+        schedule = {"tile_tokens": tokens, "tile_channels": channels, **self.variant.params}
+        config = {**schedule, **self.constants}
+        source = _SOURCE.format(
+            lanes=config["lanes"],
             header=self.header,
-            config="\n  ".join(config),
-            layouts=len(self.present),
-            scalars=len(self.scalars),
-            pointers=pointers,
+            config="\n  ".join(f"static constexpr int64_t {k} = {v};" for k, v in config.items()),
+            arguments=",\n      ".join(map(text, self.arguments)),
+            sizes=len(sizes),
+            scalars=len(scalars) + 1,
+            pointers=", ".join(f"void* data{slot}" for slot in range(len(names))),
             kernel=self.variant.kernel,
-            arguments=",\n      ".join(arguments),
         )
-
-    def launch(self, parallel_for: int) -> bytes:
-        """The `Launch` of `source`, given the address of the host's `ParallelFor`."""
-        sizes = [size for matrix in self.present for size in matrix[1:]]
-        layout = f"P{len(sizes)}q{len(self.scalars)}d"
-        return struct.pack(layout, parallel_for, *sizes, *self.scalars)
+        layout = f"P{len(sizes)}q{len(scalars) + 1}d"
+        return source, struct.pack(layout, parallel_for, *sizes, *scalars, 0)
 
 
-def _argument(matrix: Matrix, slot: int) -> str:
-    dense = "true" if matrix.col_stride == 1 else "false"
-    data = f"static_cast<{matrix.dtype}*>(data{slot})"
-    return f"Matrix<{matrix.dtype}, {dense}>{{launch->layouts[{slot}], {data}}}"
-
-
+# The spare scalar is there because C++ has no empty arrays.
 _SOURCE = """\
 #define OPGRAFT_LANES {lanes}
 #include "{header}"
@@ -78,11 +110,12 @@ struct Config {{
 
 struct Launch {{
   ParallelFor parallel_for;
-  Layout layouts[{layouts}];
+  int64_t sizes[{sizes}];
   double scalars[{scalars}];
 }};
 
 extern "C" __attribute__((visibility("default"))) int run(const Launch* launch, {pointers}) {{
+  const int64_t* sizes = launch->sizes;
   return {kernel}<Config>(
       launch->parallel_for,
       {arguments});

@@ -1,200 +1,108 @@
-// out = alpha * (x @ weight) + beta * addend, for few tokens: each weight is read from memory once.
+// Linear layers on one activation, for few tokens: each weight is read from memory once.
 #pragma once
 
-#include <cstdlib>
-
-#include "call.h"
+#include "epilogue.h"
+#include "rms_norm.h"
+#include "sums.h"
 
 namespace opgraft {
 
-// The address may lie outside the tensor: a prefetch never faults.
-OPGRAFT_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead));
-}
+// The activation is converted for this many tokens at a time, which bounds the memory for it.
+constexpr int64_t kSlabTokens = 256;
 
-// A step along the input channels widens both sides and multiplies them in fp32.
-struct WidenedStep {
-  using Vector = Floats;
-  static constexpr int kChannels = kLanes;
-  template <class M>
-  static OPGRAFT_INLINE Floats load(const M& matrix, int64_t row, int64_t col, int64_t count) {
-    return matrix.load(row, col, count);
-  }
-  static OPGRAFT_INLINE Floats add_products(Floats sum, Floats a, Floats b) { return sum + a * b; }
-};
-
-// Or it leaves bf16 in pairs, for the dot instruction.
-struct PairedStep {
-  using Vector = Words;
-  static constexpr int kChannels = 2 * kLanes;
-  template <class M>
-  static OPGRAFT_INLINE Words load(const M& matrix, int64_t row, int64_t col, int64_t count) {
-    return matrix.template read<Words>(row, col, count);
-  }
-  static OPGRAFT_INLINE Floats add_products(Floats sum, Words a, Words b) {
-    return add_pair_products(sum, a, b);
-  }
-};
-
-// The activation, converted once for all tiles: dense, aligned, and padded with zeros.
-template <class Step>
-class Staged {
- public:
-  using Vector = typename Step::Vector;
-
-  template <class X>
-  explicit Staged(const X& x) : pitch_(ceil_div(x.cols, Step::kChannels) | 1) {
-    // The pitch is odd so that rows do not all land in the same cache sets.
-    vectors_ = static_cast<Vector*>(
-        std::aligned_alloc(sizeof(Vector), x.rows * pitch_ * sizeof(Vector)));
-    for (int64_t token = 0; vectors_ && token < x.rows; ++token)
-      for_each_vector<Step::kChannels>(0, x.cols, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
-        vectors_[token * pitch_ + k / Step::kChannels] = Step::load(x, token, k, count);
-      });
-  }
-  Staged(const Staged&) = delete;
-  ~Staged() { std::free(vectors_); }
-
-  explicit operator bool() const { return vectors_; }
-  const Vector* row(int64_t token) const { return vectors_ + token * pitch_; }
-
- private:
-  int64_t pitch_;
-  Vector* vectors_;
-};
-
-template <class Addend, class Out>
-struct Epilogue {
-  Addend addend;
+// A result is computed from the tiles of sums of one layer or two. `sum(weight, tile)` fills a tile,
+// and `Sums::vector` reads it.
+template <class Layer, class Out>
+struct Plain {
+  Layer layer;
   Out out;
-  float alpha, beta;
 
-  OPGRAFT_INLINE void store(int64_t token, int64_t channel, int64_t count, Floats sums) const {
-    sums *= alpha;
-    if constexpr (kPresent<Addend>) sums += beta * addend.load(token, channel, count);
-    out.store(token, channel, count, sums);
+  template <class Sums, class Sum>
+  void run(const Tile& tile, int64_t slab, Sum sum) const {
+    Sums sums;
+    sum(layer.weight, tile, sums);
+    tile.for_each(slab, [&](int64_t t, int64_t c, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
+      out.store(row, col, count, layer.finish(sums.vector(t, c, count), row, col, count));
+    });
   }
 };
 
-// kTokens x Config::register_channels dot products, all held in registers, for the weight rows
-// `channel`, `channel + gap` and so on. Tokens that do not fill the block go to a smaller one.
-template <class Config, class Step, int kTokens, class Weight>
-void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_t tokens,
-               int64_t channel, int64_t gap, float (*sums)[Config::tile_channels], int64_t column) {
-  if constexpr (kTokens > 1)
-    if (tokens < kTokens)
-      return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, gap, sums,
-                                                  column);
+template <class Gate, class Up, class Out>
+struct Gated {
+  Gate gate;
+  Up up;
+  Out out;
 
-  constexpr int kChannels = Config::register_channels;
-  // Rows past the end repeat the last one, and are never stored.
-  int64_t rows[kChannels];
-  OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-    rows[c] = min(channel + c * gap, weight.rows - 1);
-
-  Floats acc[kTokens][kChannels] = {};
-  auto step = [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
-    typename Step::Vector w[kChannels];
-    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) w[c] = Step::load(weight, rows[c], k, count);
-    OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const auto activation = x.row(token + t)[uint64_t(k) / Step::kChannels];
-      OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-        acc[t][c] = Step::add_products(acc[t][c], w[c], activation);
-    }
-  };
-  constexpr int kLine = Config::cache_line_bytes / sizeof(*weight.data);
-  constexpr int kStride = kLine > Step::kChannels ? kLine : Step::kChannels;
-  int64_t k = 0;
-  for (; k + kStride <= weight.cols; k += kStride) {
-    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-      prefetch(weight.at(rows[c], k), Config::prefetch_bytes);
-    OPGRAFT_UNROLL for (int i = 0; i < kStride; i += Step::kChannels) step(k + i, Step::kChannels);
+  template <class Sums, class Sum>
+  void run(const Tile& tile, int64_t slab, Sum sum) const {
+    Sums gates, ups;
+    sum(gate.weight, tile, gates);
+    sum(up.weight, tile, ups);
+    tile.for_each(slab, [&](int64_t t, int64_t c, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
+      const Floats activated = gate.finish(gates.vector(t, c, count), row, col, count);
+      out.store(row, col, count, activated * up.finish(ups.vector(t, c, count), row, col, count));
+    });
   }
-  for_each_vector<Step::kChannels>(k, weight.cols, step);
+};
 
-  OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
-    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
-      const Floats lanes = acc[t][c];
-      sums[t][column + c * gap] = sum_lanes(&lanes);
-    }
+template <class Layer, class Out>
+Plain<Layer, Out> plain(Layer layer, Out out) {
+  return {layer, out};
 }
 
-// For a weight [out, in] whose input channels touch in memory: a dot product for each output.
-template <class Config, class X, class Weight, class Addend, class Out>
-Status dot_rows(ParallelFor parallel_for, X x, Weight weight, Addend addend, Out out, float alpha,
-                float beta) {
-  static_assert(Config::tile_channels % Config::register_channels == 0);
-  constexpr bool kPaired = Config::bf16_dot && std::is_same_v<typename X::Element, bf16> &&
-                           std::is_same_v<typename Weight::Element, bf16>;
-  using Step = std::conditional_t<kPaired, PairedStep, WidenedStep>;
-  const Staged<Step> staged(x);
-  if (!staged) return kOutOfMemory;
-  const Epilogue<Addend, Out> epilogue{addend, out, alpha, beta};
-
-  return for_each_tile<Config>(parallel_for, out, [&](int64_t token, int64_t channel) {
-    const int64_t tokens = min(Config::tile_tokens, out.rows - token);
-    const int64_t channels = min(Config::tile_channels, out.cols - channel);
-    float sums[Config::tile_tokens][Config::tile_channels];
-    // Rows that are read together lie far apart, so that each is a sequential stream of its own.
-    // Neighbouring rows would share pages, which defeats the hardware's prefetcher.
-    const int64_t gap = ceil_div(channels, Config::register_channels);
-    for (int64_t c = 0; c < gap; ++c)
-      for (int64_t t = 0; t < tokens; t += Config::register_tokens)
-        dot_block<Config, Step, Config::register_tokens>(staged, weight, token + t, tokens - t,
-                                                         channel + c, gap, sums + t, c);
-    const Matrix<fp32, true> tile{{tokens, channels, Config::tile_channels, 1}, sums[0]};
-    for (int64_t t = 0; t < tokens; ++t)
-      for_each_vector(0, channels, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
-        epilogue.store(token + t, channel + c, count, tile.load(t, c, count));
-      });
-  });
+template <class Gate, class Up, class Out>
+Gated<Gate, Up, Out> gated(Gate gate, Up up, Out out) {
+  return {gate, up, out};
 }
 
-// For a weight [in, out] whose output channels touch in memory: each row, scaled by its activation,
-// is added to sums that stay in the first-level cache. Wide tiles keep the reads sequential.
-template <class Config, class X, class Weight, class Addend, class Out>
-Status add_rows(ParallelFor parallel_for, X x, Weight weight, Addend addend, Out out, float alpha,
-                float beta) {
-  static_assert(Config::tile_channels % kLanes == 0);
-  const Staged<WidenedStep> staged(x);
+// The channels of all results are numbered one after another, so a tile may span two of them.
+template <class Config, class Sums, class X, class... Results>
+Status run_slab(ParallelFor parallel_for, const X& x, int64_t slab, const Results&... results) {
+  const Staged<typename Sums::Step> staged(x);
   if (!staged) return kOutOfMemory;
-  const Epilogue<Addend, Out> epilogue{addend, out, alpha, beta};
-
-  return for_each_tile<Config>(parallel_for, out, [&](int64_t token, int64_t channel) {
-    const int64_t tokens = min(Config::tile_tokens, out.rows - token);
-    const int64_t channels = min(Config::tile_channels, out.cols - channel);
-    const int64_t ahead = Config::register_rows * weight.row_stride * sizeof(*weight.data);
-    Floats sums[Config::tile_channels / kLanes][Config::tile_tokens] = {};
-
-    auto add = [&](int64_t k, auto row_count) OPGRAFT_LAMBDA {
-      constexpr int kRows = decltype(row_count)::value;
-      float scales[Config::tile_tokens][kRows];
-      for (int64_t t = 0; t < tokens; ++t)
-        std::memcpy(scales[t], reinterpret_cast<const float*>(staged.row(token + t)) + k,
-                    sizeof scales[t]);
-      for_each_vector(0, channels, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
-        Floats w[kRows];
-        OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) {
-          prefetch(weight.at(k + r, channel + c), ahead);
-          w[r] = weight.load(k + r, channel + c, count);
-        }
-        for (int64_t t = 0; t < (Config::tile_tokens == 1 ? 1 : tokens); ++t) {
-          Floats sum = sums[uint64_t(c) / kLanes][t];
-          OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) sum += w[r] * scales[t][r];
-          sums[uint64_t(c) / kLanes][t] = sum;
-        }
-      });
+  auto sum = [&](const auto& weight, const Tile& tile, Sums& sums) { sums.fill(staged, weight, tile); };
+  const int64_t channels = (results.out.cols + ...);
+  return for_each_tile<Config>(parallel_for, {x.rows, channels}, [&](int64_t token, int64_t first) {
+    const int64_t tokens = min(Config::tile_tokens, x.rows - token);
+    auto run = [&](const auto& result) {
+      const int64_t begin = first > 0 ? first : 0;
+      const int64_t end = min(first + Config::tile_channels, result.out.cols);
+      if (begin < end) result.template run<Sums>({token, tokens, begin, end - begin}, slab, sum);
+      first -= result.out.cols;
     };
-    int64_t k = 0;
-    for (; k + Config::register_rows <= weight.rows; k += Config::register_rows)
-      add(k, std::integral_constant<int, Config::register_rows>{});
-    for (; k < weight.rows; ++k) add(k, std::integral_constant<int, 1>{});
-
-    for (int64_t t = 0; t < tokens; ++t)
-      for_each_vector(0, channels, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
-        epilogue.store(token + t, channel + c, count, sums[c / kLanes][t]);
-      });
+    (run(results), ...);
   });
+}
+
+template <class Config, class Sums, class X, class Norm, class... Results>
+Status run_layers(ParallelFor parallel_for, X x, Norm norm, const Results&... results) {
+  Status status = kOk;
+  for (int64_t slab = 0; !status && slab < x.rows; slab += kSlabTokens) {
+    const int64_t rows = min(kSlabTokens, x.rows - slab);
+    const X part{{rows, x.cols, x.row_stride, x.col_stride}, x.at(slab, 0)};
+    if constexpr (kPresent<Norm>) {
+      const Buffer<typename Norm::Element> buffer(rows * x.cols);
+      if (!buffer) return kOutOfMemory;
+      const Matrix<typename Norm::Element, true> normed{{rows, x.cols, x.cols, 1}, buffer.data()};
+      for (int64_t row = 0; row < rows; ++row)
+        norm.template run<Config::accumulators>(part, Absent{}, normed, Absent{}, row);
+      status = run_slab<Config, Sums>(parallel_for, normed, slab, results...);
+    } else {
+      status = run_slab<Config, Sums>(parallel_for, part, slab, results...);
+    }
+  }
+  return status;
+}
+
+template <class Config, class... Arguments>
+Status dot_rows(ParallelFor parallel_for, Arguments... arguments) {
+  using Step = std::conditional_t<Config::bf16_dot && Config::all_bf16, PairedStep, WidenedStep>;
+  return run_layers<Config, DotRows<Config, Step>>(parallel_for, arguments...);
+}
+
+template <class Config, class... Arguments>
+Status add_rows(ParallelFor parallel_for, Arguments... arguments) {
+  return run_layers<Config, AddRows<Config>>(parallel_for, arguments...);
 }
 
 }  // namespace opgraft

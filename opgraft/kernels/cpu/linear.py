@@ -2,16 +2,35 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.cpu.instance import Instance
+from opgraft.kernels.cpu.epilogue import epilogue
+from opgraft.kernels.cpu.instance import Call, Instance, Tensor, tensor
+from opgraft.kernels.cpu.rms_norm import norm
 from opgraft.kernels.matrix import Matrix
 
 
 def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
     kernel_axes = "out_in" if variant.kernel == "dot_rows" else "in_out"
-    weight = matrices["weight"]
-    if attrs.weight_axes != kernel_axes:
-        weight = weight.transposed
-    operands = [matrices["x"], weight, matrices.get("addend"), matrices["out"]]
-    return Instance("linear.h", variant, operands, scalars=[attrs.alpha, attrs.beta])
+
+    def built(layer: Layer, names: LayerNames) -> Call:
+        weight = matrices[names.weight]
+        view = Tensor(
+            names.weight, weight if layer.weight_axes == kernel_axes else weight.transposed
+        )
+        steps = epilogue(layer.epilogue, names.steps, matrices)
+        operands = [view, tensor(matrices, names.addend), layer.alpha, layer.beta, steps]
+        return Call(f"layer<{layer.dtype}>", operands)
+
+    layers = [built(*pair) for pair in zip(attrs.layers, attrs.names, strict=True)]
+    outs = [tensor(matrices, names.out) for names in attrs.names]
+    if isinstance(attrs, GatedMlpAttrs):
+        results = [Call("gated", [*layers, outs[0]])]
+    else:
+        results = [Call("plain", pair) for pair in zip(layers, outs, strict=True)]
+    prologue = norm(attrs.norm, matrices, "norm_") if attrs.norm else None
+    dtypes = {matrices[names.weight].dtype for names in attrs.names}
+    all_bf16 = dtypes | {(attrs.norm or matrices["x"]).dtype} == {"bf16"}
+    arguments = [tensor(matrices, "x"), prologue, *results]
+    return Instance("linear.h", variant, arguments, {"all_bf16": int(all_bf16)})

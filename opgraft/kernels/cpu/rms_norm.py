@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.cpu.instance import Instance
+from opgraft.kernels.cpu.instance import Call, Instance, tensor
 from opgraft.kernels.matrix import Matrix
 
 
 def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
-    operands = [matrices.get(name) for name in ("x", "residual", "weight", "epsilon", "out", "sum")]
-    types = {
-        "one_plus_weight": attrs.one_plus_weight,
-        "round_root": attrs.round_root,
-        "round_normed": attrs.round_normed,
-    }
-    return Instance("rms_norm.h", variant, operands, [attrs.epsilon or 0.0], types)
+    operands = [tensor(matrices, name) for name in ("x", "residual", "out", "sum")]
+    return Instance("rms_norm.h", variant, [norm(attrs, matrices), *operands])
+
+
+def norm(attrs: RmsNormAttrs, matrices: Mapping[str, Matrix], prefix: str = "") -> Call:
+    types = attrs.dtype, attrs.one_plus_weight or "Absent", attrs.round_root, attrs.round_normed
+    operands = [tensor(matrices, prefix + name) for name in ("weight", "epsilon")]
+    return Call(f"norm<{', '.join(types)}>", [*operands, attrs.epsilon or 0.0])

@@ -13,6 +13,8 @@
 #endif
 
 #define OPGRAFT_INLINE inline __attribute__((always_inline))
+// Marks a lambda whose body must be specialised for a constant count.
+#define OPGRAFT_LAMBDA __attribute__((always_inline))
 #define OPGRAFT_UNROLL _Pragma("GCC unroll 32")
 
 namespace opgraft {

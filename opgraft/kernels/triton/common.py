@@ -1,12 +1,25 @@
 """Device functions that all Triton kernels share."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-DTYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}
+
+class Tile(NamedTuple):
+    rows: tl.tuple
+    """Each row's index along each leading axis."""
+    rows_exist: tl.tensor
+    channels: tl.tensor
+    channels_exist: tl.tensor
+
+
+def index_type(count: int) -> tl.dtype:
+    """Dividing in 64 bits takes several times as long."""
+    return tl.int32 if count < 2**31 else tl.int64
 
 
 @triton.jit
@@ -26,6 +39,61 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The nearest values that `dtype` can hold, still as fp32."""
     return narrow(values, dtype).to(tl.float32)
+
+
+@triton.jit
+def narrow_as(values: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """`narrow`, to a type under its name in the IR."""
+    dtype: tl.constexpr = (
+        tl.bfloat16 if name == "bf16" else tl.float16 if name == "fp16" else tl.float32
+    )
+    return narrow(values, dtype)
+
+
+@triton.jit
+def round_as(values: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    return narrow_as(values, name).to(tl.float32)
+
+
+@triton.jit
+def dot(lhs: tl.tensor, rhs: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`sums + lhs @ rhs`, with exact products."""
+    if INTERPRETED or lhs.dtype != rhs.dtype or lhs.dtype == tl.float32:
+        # The default for fp32 would be tf32; the interpreter cannot multiply bf16.
+        sums = tl.dot(lhs.to(tl.float32), rhs.to(tl.float32), sums, input_precision="ieee")
+    else:
+        sums = tl.dot(lhs, rhs, sums)
+    return sums
+
+
+@triton.jit
+def unravel(row: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """The index along each axis of the rows with these numbers."""
+    index = ()  # type: tl.tuple
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        index = (row % sizes[axis],) + index  # noqa: RUF005 (Triton has no unpacking)
+        row //= sizes[axis]
+    return (row,) + index  # noqa: RUF005
+
+
+@triton.jit
+def row_offsets(index: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offsets = index[0].to(tl.int64) * strides[0]
+    for axis in tl.static_range(1, len(index)):
+        offsets += index[axis].to(tl.int64) * strides[axis]
+    return offsets
+
+
+@triton.jit
+def load_tile(tensor: tl.tensor, strides: tl.tuple, tile: Tile) -> tl.tensor:
+    """As fp32. With a single stride it has a value for each channel, and is loaded as a vector."""
+    offsets, mask = tile.channels * strides[len(strides) - 1], tile.channels_exist
+    if len(strides) > 1:
+        rows = row_offsets(tile.rows, strides)[:, None]
+        values = tl.load(tensor + rows + offsets, tile.rows_exist[:, None] & mask, 0.0)
+    else:
+        values = tl.load(tensor + offsets, mask, 0.0)
+    return values.to(tl.float32)
 
 
 @triton.jit

@@ -8,19 +8,27 @@ from typing import Any
 
 from opgraft.ir.schedule import Variant
 
+Pointers = str | tuple["Pointers", ...] | None
+"""The name of a tensor, or a tuple of them. None stands for an absent one."""
+
 
 @dataclass(frozen=True)
 class Instance:
     kernel: Any
-    """Its first parameters are pointers, named after the op's operands and results."""
     variant: Variant
     grid: int
+    pointers: Mapping[str, Pointers]
     arguments: Mapping[str, object]
+    scratch: int = 0
+    """The size of an fp32 tensor named `scratch`, which belongs to one call."""
+    then: Instance | None = None
+    """A kernel to launch after this one."""
 
-    def bind(self, pointers: Mapping[str, object]) -> list[object]:
-        """The kernel's arguments in order. An absent operand is None."""
+    def bind(self, tensors: Mapping[str, object]) -> list[object]:
+        """The kernel's arguments in order."""
         tokens, channels = self.variant.tile
         schedule = {"tile_tokens": tokens, "tile_channels": channels, **self.variant.params}
+        pointers = {name: resolve(names, tensors) for name, names in self.pointers.items()}
         named = {**schedule, **self.arguments, **pointers}
         return [named.get(name) for name in self.kernel.arg_names]
 
@@ -33,3 +41,9 @@ class Instance:
             "enable_fp_fusion": True,
             "launch_pdl": bool(params["dependent_launch"]),
         }
+
+
+def resolve(names: Pointers, tensors: Mapping[str, object]) -> object:
+    if isinstance(names, tuple):
+        return tuple([resolve(name, tensors) for name in names])
+    return tensors.get(names) if names else None

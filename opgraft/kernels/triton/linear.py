@@ -1,81 +1,48 @@
-"""`out = alpha * (x @ weight) + beta * addend`, for few tokens.
+"""Linear layers on one activation, which a norm may scale first, in one launch.
 
-The weight's sizes and strides are compile-time constants. The token count is not.
+The weights' sizes and strides are compile-time constants. The token count is not.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.triton.common import INTERPRETED, await_operands, narrow, prefetch, span
-from opgraft.kernels.triton.instance import Instance
+from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch, span
+from opgraft.kernels.triton.epilogue import finish
+from opgraft.kernels.triton.instance import Instance, Pointers
+from opgraft.kernels.triton.sums import Rows, inverse_roots, multiply_and_sum, on_matrix_units
 
 _SECTOR_BITS = tl.constexpr(256)
 """What one prefetch is sure to bring into L2."""
 
 
-class _Rows(NamedTuple):
-    """A tile's rows of one operand, each running along the input channels."""
+@dataclass(frozen=True)
+class Placed:
+    """A layer, with its weight's layout and its share of the channel tiles."""
 
-    starts: tl.tensor
-    exist: tl.tensor
-    stride: tl.tensor
-
-
-@triton.jit
-def _load(rows: _Rows, k: tl.tensor, end: tl.constexpr, eviction: tl.constexpr) -> tl.tensor:
-    mask = rows.exist
-    if tl.constexpr(end) % k.numel:
-        mask &= k < end
-    return tl.load(rows.starts + k.to(tl.int64) * rows.stride, mask, 0.0, eviction_policy=eviction)
+    layer: Layer
+    out_features: int
+    out_stride: int
+    in_stride: int
+    first_tile: int
+    end_tile: int
 
 
-@triton.jit
-def _with_new_axes(rows: _Rows, axes: tl.constexpr) -> _Rows:
-    return _Rows(tl.expand_dims(rows.starts, axes), tl.expand_dims(rows.exist, axes), rows.stride)
+@dataclass(frozen=True)
+class _Layers:
+    """Triton would take a bare tuple apart."""
+
+    placed: tuple[Placed, ...]
 
 
 @triton.jit
-def _multiply_and_sum(
-    x: _Rows, weight: _Rows, in_features: tl.constexpr, depth: tl.constexpr, fold: tl.constexpr
-) -> tl.tensor:
-    """Each step adds up `fold` neighbouring products at once, which saves registers."""
-    sums = tl.zeros((x.starts.numel, weight.starts.numel, depth // fold), tl.float32)
-    # Both sides are loaded at the product's rank. Axes that were added after the load would send
-    # them through shared memory, into another layout.
-    tokens, channels = _with_new_axes(x, (1, 2, 3)), _with_new_axes(weight, (0, 2, 3))
-    step = (tl.arange(0, depth // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
-    for start in range(0, in_features, depth):
-        w = _load(channels, start + step, in_features, "evict_first")
-        a = _load(tokens, start + step, in_features, "")
-        sums += tl.sum(w.to(tl.float32) * a.to(tl.float32), 3)
-    return tl.sum(sums, 2)
-
-
-@triton.jit
-def _on_matrix_units(
-    x: _Rows, weight: _Rows, in_features: tl.constexpr, depth: tl.constexpr
-) -> tl.tensor:
-    sums = tl.zeros((weight.starts.numel, x.starts.numel), tl.float32)
-    tokens, channels = _with_new_axes(x, 1), _with_new_axes(weight, 1)
-    for start in range(0, in_features, depth):
-        k = start + tl.arange(0, depth)[None, :]
-        w, a = _load(channels, k, in_features, "evict_first"), _load(tokens, k, in_features, "")
-        if INTERPRETED or w.dtype != a.dtype or w.dtype == tl.float32:
-            # The default for fp32 would be tf32; the interpreter cannot multiply bf16.
-            sums = tl.dot(w.to(tl.float32), a.to(tl.float32).T, sums, input_precision="ieee")
-        else:
-            sums = tl.dot(w, a.T, sums)
-    return sums.T
-
-
-@triton.jit
-def _prefetch_tile(
+def _prefetch_block(
     corner: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -90,74 +57,172 @@ def _prefetch_tile(
     prefetch(corner + row[:, None] * row_stride + col[None, :])
 
 
+@triton.jit
+def _prefetch_weights(
+    weight: tl.tensor,
+    placed: tl.constexpr,
+    tile: tl.tensor,
+    in_features: tl.constexpr,
+    channels: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    out_stride: tl.constexpr = placed.out_stride
+    in_stride: tl.constexpr = placed.in_stride
+    first = tile.to(tl.int64) * channels
+    corner, left = weight + first * out_stride, placed.out_features - first
+    if in_stride == 1:
+        _prefetch_block(corner, left, in_features, channels, depth, out_stride)
+    elif out_stride == 1:
+        _prefetch_block(corner, in_features, left, depth, channels, in_stride)
+
+
+@triton.jit
+def weight_rows(weight: tl.tensor, placed: tl.constexpr, channel: tl.tensor) -> Rows:
+    in_stride: tl.constexpr = placed.in_stride
+    return Rows(weight + channel * placed.out_stride, channel < placed.out_features, in_stride)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def linear(
     x: tl.tensor,
-    weight: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
+    scale: tl.tensor,
+    epsilon: tl.tensor,
+    weights: tl.tuple,
+    operands: tl.tuple,
+    outs: tl.tuple,
     tokens: tl.tensor,
-    x_token_stride: tl.tensor,
-    x_in_stride: tl.tensor,
-    addend_token_stride: tl.tensor,
-    addend_out_stride: tl.tensor,
-    alpha: float,
-    beta: float,
+    x_strides: tl.tuple,
+    scale_stride: tl.tensor,
+    operand_strides: tl.tuple,
     in_features: tl.constexpr,
-    out_features: tl.constexpr,
-    out_stride: tl.constexpr,
-    in_stride: tl.constexpr,
+    norm: tl.constexpr,
+    layers: tl.constexpr,
+    across: tl.constexpr,
     use_matrix_units: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
     depth: tl.constexpr,
     fold: tl.constexpr,
+    chunk: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (out_features + tile_channels - 1) // tile_channels
-    channel_tile = tl.program_id(0) % across
+    """With two weights and one result, it is the product of the two layers."""
+    gated: tl.constexpr = len(weights) > len(outs)
     token = span(tl.program_id(0) // across, tile_tokens)
-    channel = span(channel_tile, tile_channels)
+    x_rows = Rows(x + token * x_strides[0], token < tokens, x_strides[1])
+    for index in tl.static_range(len(outs)):
+        _layer(
+            x_rows, token, scale, epsilon, weights, operands, outs[index], scale_stride,
+            operand_strides, index, gated, in_features, norm, layers, tl.program_id(0) % across,
+            use_matrix_units, tile_channels, depth, fold, chunk, dependent_launch,
+        )  # fmt: skip
 
-    if dependent_launch:
-        first = channel_tile.to(tl.int64) * tile_channels
-        corner, channels_left = weight + first * out_stride, out_features - first
-        if in_stride == 1:
-            _prefetch_tile(corner, channels_left, in_features, tile_channels, depth, out_stride)
-        elif out_stride == 1:
-            _prefetch_tile(corner, in_features, channels_left, depth, tile_channels, in_stride)
-        await_operands()
 
-    x_rows = _Rows(x + token * x_token_stride, token < tokens, x_in_stride)
-    weight_rows = _Rows(weight + channel * out_stride, channel < out_features, in_stride)
-    if use_matrix_units:
-        result = _on_matrix_units(x_rows, weight_rows, in_features, depth) * alpha
-    else:
-        result = _multiply_and_sum(x_rows, weight_rows, in_features, depth, fold) * alpha
-    mask = (token < tokens)[:, None] & (channel < out_features)[None, :]
-    if addend is not None:
-        offsets = token[:, None] * addend_token_stride + channel[None, :] * addend_out_stride
-        result += beta * tl.load(addend + offsets, mask, 0.0).to(tl.float32)
-    offsets = token[:, None] * out_features + channel[None, :]
-    tl.store(out + offsets, narrow(result, out.dtype.element_ty), mask)
+@triton.jit
+def _layer(
+    x: Rows,
+    token: tl.tensor,
+    scale: tl.tensor,
+    epsilon: tl.tensor,
+    weights: tl.tuple,
+    operands: tl.tuple,
+    out: tl.tensor,
+    scale_stride: tl.tensor,
+    strides: tl.tuple,
+    index: tl.constexpr,
+    gated: tl.constexpr,
+    in_features: tl.constexpr,
+    norm: tl.constexpr,
+    layers: tl.constexpr,
+    position: tl.tensor,
+    use_matrix_units: tl.constexpr,
+    tile_channels: tl.constexpr,
+    depth: tl.constexpr,
+    fold: tl.constexpr,
+    chunk: tl.constexpr,
+    dependent_launch: tl.constexpr,
+) -> None:
+    """Computes the channel tile at `position`, if that is one of this layer's."""
+    placed: tl.constexpr = layers.placed[index]
+    up: tl.constexpr = layers.placed[-1]
+    layer: tl.constexpr = placed.layer
+    up_layer: tl.constexpr = up.layer
+    if (position >= placed.first_tile) & (position < placed.end_tile):
+        channel_tile = position - placed.first_tile
+        channel = span(channel_tile, tile_channels)
+        if dependent_launch:
+            _prefetch_weights(
+                weights[index], placed, channel_tile, in_features, tile_channels, depth
+            )
+            if gated:
+                _prefetch_weights(weights[1], up, channel_tile, in_features, tile_channels, depth)
+            await_operands()
+
+        if norm is None:
+            roots = tl.zeros(token.shape, tl.float32)
+        else:
+            roots = inverse_roots(x, epsilon, norm, in_features, chunk)
+        rows = weight_rows(weights[index], placed, channel)
+        second = weight_rows(weights[1], up, channel) if gated else None
+        if use_matrix_units:
+            sums, ups = on_matrix_units(
+                x, rows, second, roots, scale, scale_stride, norm, in_features, depth
+            )
+        else:
+            sums, ups = multiply_and_sum(
+                x, rows, second, roots, scale, scale_stride, norm, in_features, depth, fold
+            )
+
+        tile = Tile((token,), x.exist, channel, rows.exist)
+        result = finish(sums, layer, operands[index], strides[index], tile)
+        if gated:
+            result *= finish(ups, up_layer, operands[1], strides[1], tile)
+        offsets = token[:, None] * placed.out_features + channel[None, :]
+        mask = x.exist[:, None] & rows.exist[None, :]
+        tl.store(out + offsets, narrow(result, out.dtype.element_ty), mask)
+
+
+def place(layer: Layer, weight: Matrix, variant: Variant, first_tile: int = 0) -> Placed:
+    rows = weight if layer.weight_axes == "out_in" else weight.transposed
+    end_tile = first_tile + variant.grid(1, rows.rows)
+    return Placed(layer, rows.rows, rows.row_stride, rows.col_stride, first_tile, end_tile)
+
+
+def operand_strides(
+    names: LayerNames, matrices: Mapping[str, Matrix]
+) -> tuple[tuple[int, ...], ...]:
+    """For `finish`. What is the same for all tokens has only a stride for the channels."""
+
+    def strides(matrix: Matrix) -> tuple[int, ...]:
+        return (matrix.row_stride, matrix.col_stride)[not matrix.row_stride :]
+
+    return tuple(strides(matrices[name]) if name else (0,) for name in (names.addend, *names.steps))
 
 
 def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
-    x, weight, addend = matrices["x"], matrices["weight"], matrices.get("addend")
-    if attrs.weight_axes == "in_out":
-        weight = weight.transposed
+    x, scale, gated = matrices["x"], matrices.get("norm_weight"), isinstance(attrs, GatedMlpAttrs)
+    placed: list[Placed] = []
+    for layer, names in zip(attrs.layers, attrs.names, strict=True):
+        first_tile = placed[-1].end_tile if placed and not gated else 0
+        placed.append(place(layer, matrices[names.weight], variant, first_tile))
+    pointers: dict[str, Pointers] = {
+        "x": "x",
+        "scale": "norm_weight",
+        "epsilon": "norm_epsilon",
+        "weights": tuple(names.weight for names in attrs.names),
+        "operands": tuple((names.addend, *names.steps) for names in attrs.names),
+        "outs": tuple(names.out for names in attrs.names if names.out in matrices),
+    }
     arguments = {
         "tokens": x.rows,
-        "x_token_stride": x.row_stride,
-        "x_in_stride": x.col_stride,
-        "addend_token_stride": addend.row_stride if addend else 0,
-        "addend_out_stride": addend.col_stride if addend else 0,
-        "alpha": attrs.alpha,
-        "beta": attrs.beta,
-        "in_features": weight.cols,
-        "out_features": weight.rows,
-        "out_stride": weight.row_stride,
-        "in_stride": weight.col_stride,
+        "x_strides": (x.row_stride, x.col_stride),
+        "scale_stride": scale.col_stride if scale else 0,
+        "operand_strides": tuple(operand_strides(names, matrices) for names in attrs.names),
+        "in_features": x.cols,
+        "norm": attrs.norm,
+        "layers": _Layers(tuple(placed)),
+        "across": placed[-1].end_tile,
         "use_matrix_units": variant.kernel == "matrix_units",
     }
-    return Instance(linear, variant, variant.grid(x.rows, weight.rows), arguments)
+    grid = variant.grid(x.rows, 1) * placed[-1].end_tile
+    return Instance(linear, variant, grid, pointers, arguments)

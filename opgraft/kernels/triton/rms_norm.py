@@ -8,7 +8,7 @@ import triton.language as tl
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.triton.common import DTYPES, await_operands, narrow, round_to, span
+from opgraft.kernels.triton.common import await_operands, narrow, round_as, round_to, span
 from opgraft.kernels.triton.instance import Instance
 
 
@@ -73,7 +73,7 @@ def rms_norm(
 
     shifted = tl.sum(squares, 1, keep_dims=True) / width
     shifted += fixed_epsilon if epsilon is None else tl.load(epsilon).to(tl.float32)
-    root = round_to(1.0 / tl.sqrt_rn(shifted), round_root)
+    root = round_as(1.0 / tl.sqrt_rn(shifted), round_root)
 
     for start in range(0, width, chunk):
         channel = (start + tl.arange(0, chunk)).to(tl.int64)[None, :]
@@ -91,8 +91,8 @@ def rms_norm(
         if weight is not None:
             scale = tl.load(weight + channel * weight_stride, channel < width, 0.0).to(tl.float32)
             if one_plus_weight is not None:
-                scale = round_to(scale + 1.0, one_plus_weight)
-            normed = round_to(normed, round_normed) * scale
+                scale = round_as(scale + 1.0, one_plus_weight)
+            normed = round_as(normed, round_normed) * scale
         tl.store(out + token * width + channel, narrow(normed, out.dtype.element_ty), mask)
         if residual is not None:
             tl.store(sum + token * width + channel, narrow(hidden, sum.dtype.element_ty), mask)
@@ -109,9 +109,11 @@ def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Ma
         "weight_stride": weight.col_stride if weight else 0,
         "fixed_epsilon": attrs.epsilon or 0.0,
         "width": x.cols,
-        "one_plus_weight": DTYPES[attrs.one_plus_weight] if attrs.one_plus_weight else None,
-        "round_root": DTYPES[attrs.round_root],
-        "round_normed": DTYPES[attrs.round_normed],
+        "one_plus_weight": attrs.one_plus_weight,
+        "round_root": attrs.round_root,
+        "round_normed": attrs.round_normed,
     }
     # A tile spans whole rows, whatever their width turns out to be.
-    return Instance(rms_norm, variant, variant.grid(x.rows, 1), arguments)
+    return Instance(
+        rms_norm, variant, variant.grid(x.rows, 1), {name: name for name in matrices}, arguments
+    )

@@ -1,42 +1,40 @@
-"""Plans `fused.linear`. With few tokens its time is that of reading the weight once."""
+"""Plans `fused.linear` and `fused.gated_mlp`. Their time is that of reading the weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import msgspec
-
-from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import Schedule
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.linear import cpu, gpu
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import Plan, Problem, power_of_two_at_least, weigh
+from opgraft.lowering.problem import Plan, Problem, weigh
+from opgraft.lowering.tokens import by_tokens
 
-_TOKEN_TILES = (1, 2, 4, 8, 16)
+_TALLEST_CPU_TILE = 16
+_TALLEST_GPU_TILE = 128
 
 
-def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
+def plan(problem: Problem[Any], target: Target) -> Plan:
     weight = weight_of(problem)
     if isinstance(target, CpuTarget):
-        schedule = Schedule("cpu", _by_tokens(problem, partial(cpu.variant, weight, target)))
+        variants = by_tokens(problem, partial(cpu.variant, weight, target), _TALLEST_CPU_TILE)
     else:
-        schedule = Schedule("triton", _by_tokens(problem, partial(gpu.variant, weight, target)))
+        variants = by_tokens(problem, partial(gpu.variant, weight, target), _TALLEST_GPU_TILE)
+    schedule = Schedule(target.kernels, variants)
 
     stored, gains = problem.operands["weight"], target.preferences.linear
     max_tokens = gains.max_tokens[stored.dtype]
-    if not stored.static:
-        return Plan(schedule, False, "the weight's shape is dynamic")
-    if stored.contiguous_axis is None:
-        return Plan(schedule, False, "neither axis of the weight is contiguous in memory")
-    if problem.tokens is None:
-        return Plan(schedule, False, "the token count is not known in advance")
+    if doubt := unknown_gain(problem):
+        return Plan(schedule, False, doubt)
     if isinstance(target, GpuTarget):
         if not weight.inputs_touch:
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
         if gpu.has_many_short_rows(weight, target):
             return Plan(schedule, False, "the host is faster on so many short weight rows")
+        if weight.normed and problem.tokens != 1:
+            return Plan(schedule, False, "past one token, a norm is faster in a launch of its own")
         if gpu.needs_split(weight, target):
             max_tokens = min(max_tokens, target.preferences.vector_tokens)
     megabytes = weight.out_features * weight.row_bytes / 1e6
@@ -47,13 +45,10 @@ def plan(problem: Problem[LinearAttrs], target: Target) -> Plan:
     return verdict._replace(max_tokens=max_tokens)
 
 
-def _by_tokens(
-    problem: Problem[LinearAttrs], variant_for: Callable[[int], Variant]
-) -> tuple[Variant, ...]:
-    """The variant for a static count. For a dynamic one, a table of all that differ."""
-    if problem.static_tokens:
-        return (variant_for(min(power_of_two_at_least(problem.tokens or 1), _TOKEN_TILES[-1])),)
-    largest = {repr(variant_for(tokens)): tokens for tokens in _TOKEN_TILES}
-    *bounded, last = largest.values()
-    table = (msgspec.structs.replace(variant_for(bound), max_tokens=bound) for bound in bounded)
-    return (*table, variant_for(last))
+def unknown_gain(problem: Problem[Any]) -> str | None:
+    weights = [problem.operands[names.weight] for names in problem.attrs.names]
+    if not all(weight.static for weight in weights):
+        return "the weight's shape is dynamic"
+    if any(weight.contiguous_axis is None for weight in weights):
+        return "neither axis of the weight is contiguous in memory"
+    return "the token count is not known in advance" if problem.tokens is None else None

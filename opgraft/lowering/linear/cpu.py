@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
+from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import (
     ceil_div,
     power_of_two_at_most,
 )
+from opgraft.lowering.rms_norm import cpu_accumulators
 
 
 def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+    # A channel of a gated MLP is as much work as one long row.
+    rows = weight.rows_per_channel
+    weight = weight._replace(
+        in_features=weight.in_features * rows, out_features=weight.out_features // rows
+    )
     return (_dot_rows if weight.inputs_touch else _add_rows)(weight, target, tokens)
 
 
@@ -19,7 +26,7 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
-    register_channels = min((limits.vector_registers - 1) // (register_tokens + 1), 4)
+    register_channels = min(group_width(limits.vector_registers - 1, register_tokens + 1), 4)
     row_bytes = weight.row_bytes
     # Long streams, as far as their sums stay in the cache.
     widest = min(
@@ -28,6 +35,7 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
     params = {
         "lanes": limits.lanes,
+        **({"accumulators": cpu_accumulators(limits)} if weight.normed else {}),
         "register_tokens": register_tokens,
         "register_channels": register_channels,
         "bf16_dot": int(limits.bf16_dot),
@@ -41,12 +49,13 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
 def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     # As wide as the first-level cache holds sums for.
-    widest = limits.l1_bytes // (4 * tokens)
+    widest = limits.l1_bytes // (4 * tokens * weight.rows_per_channel)
     step = max(limits.lanes, limits.cache_line_bytes // weight.element_bytes)
     channels = _equal_share(weight.out_features, widest, step, limits.cores)
     tile_bytes = channels * weight.row_bytes
     params = {
         "lanes": limits.lanes,
+        **({"accumulators": cpu_accumulators(limits)} if weight.normed else {}),
         "register_rows": limits.vector_registers // 4,
         "tiles_per_task": power_of_two_at_most(preferences.task_bytes / tile_bytes),
     }

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
+from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import (
+    MATRIX_TILE,
     VECTOR_BYTES,
     ceil_div,
     power_of_two_at_least,
@@ -13,8 +15,6 @@ from opgraft.lowering.problem import (
     warps_within,
 )
 
-_MATRIX_TILE = 16
-"""The shortest side of a product on matrix units."""
 _WIDE_TILE = 64
 _MOST_VECTOR_TOKENS = 4
 """Past this, multiplying and summing is bound by arithmetic, and a taller tile only spills."""
@@ -23,8 +23,8 @@ _MOST_VECTOR_TOKENS = 4
 def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     few_tokens = tokens <= target.preferences.vector_tokens and weight.inputs_touch
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
-        return _multiply_sum(weight, target, tokens)
-    return _matrix_units(weight, target)
+        return multiply_sum(weight, target, tokens)
+    return _matrix_units(weight, target, max(tokens, MATRIX_TILE))
 
 
 def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
@@ -35,16 +35,17 @@ def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
 
 def needs_split(weight: Weight, target: GpuTarget) -> bool:
     """Few long rows leave most matrix units idle. The host splits such rows, and we do not."""
-    few = 2 * weight.out_features < _MATRIX_TILE * target.limits.compute_units
+    few = 2 * weight.out_features < MATRIX_TILE * target.limits.compute_units
     return few and weight.row_bytes > max(
         target.preferences.unsplit_row_bytes, 8 * weight.out_features
     )
 
 
-def _multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     tokens = min(tokens, _MOST_VECTOR_TOKENS)
-    channels = _rows_to_sum(weight, target, tokens) if weight.inputs_touch else _MATRIX_TILE
+    channels = _rows_to_sum(weight, target, tokens) if weight.inputs_touch else MATRIX_TILE
+    channels = max(channels, weight.rows_per_channel, preferences.normed_rows * weight.normed)
     warps, per_thread = preferences.warps, preferences.weights_per_thread
     if channels > tokens:
         warps, per_thread = preferences.narrow_warps, per_thread // 2
@@ -67,7 +68,15 @@ def _multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         "warps": warps,
         "dependent_launch": int(limits.dependent_launch),
     }
-    return Variant("multiply_sum", (tokens, channels), params)
+    params |= _norm_params(weight, target, tokens, warps)
+    return Variant("multiply_sum", (tokens, channels // weight.rows_per_channel), params)
+
+
+def _norm_params(weight: Weight, target: GpuTarget, tokens: int, warps: int) -> dict[str, int]:
+    """How much of each row a workgroup reads at once for its sum of squares."""
+    values = warps * target.limits.lanes * target.preferences.values_per_thread / (2 * tokens)
+    chunk = min(power_of_two_at_most(values), power_of_two_at_least(weight.in_features))
+    return {"chunk": chunk} if weight.normed else {}
 
 
 def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
@@ -81,27 +90,45 @@ def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
     return max(power_of_two_at_most(rows), tokens)
 
 
-def _matrix_units(weight: Weight, target: GpuTarget) -> Variant:
+def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]:
+    """The depth and stages of a matrix product that loads `step_bytes` for each input channel."""
+    limits, preferences = target.limits, target.preferences
+    stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
+    depth = max(power_of_two_at_most(min(stage_bytes / step_bytes, length)), MATRIX_TILE)
+    return depth, max(min(preferences.stages, limits.shared_bytes // (depth * step_bytes)), 1)
+
+
+def _matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
 
     def tiled(channels: int, stages: int, warps: int) -> Variant:
-        step_bytes = (channels + _MATRIX_TILE) * weight.element_bytes
+        step_bytes = (channels + tokens) * weight.element_bytes
         depth = power_of_two_at_most(min(stage_bytes / step_bytes, weight.in_features))
-        depth = max(depth, _MATRIX_TILE)
+        depth = max(depth, MATRIX_TILE)
         params = {
             "depth": depth,
             "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
             "warps": warps_within(warps, limits),
             "dependent_launch": int(limits.dependent_launch),
         }
-        return Variant("matrix_units", (_MATRIX_TILE, channels), params)
+        params |= _norm_params(weight, target, tokens, params["warps"])
+        return Variant("matrix_units", (tokens, channels // weight.rows_per_channel), params)
+
+    narrow = MATRIX_TILE * weight.rows_per_channel
+    if tokens > MATRIX_TILE:
+        # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
+        threads = warps_within(preferences.warps, limits) * limits.lanes
+        budget = threads * preferences.matrix_values_per_thread // (MATRIX_TILE * narrow)
+        width = power_of_two_at_most(group_width(budget, tokens // MATRIX_TILE))
+        widest = _WIDE_TILE * weight.rows_per_channel
+        return tiled(min(width * narrow, widest), preferences.stages, preferences.warps)
 
     # Narrow tiles keep every unit busy, if all fit in shared memory at once with two buffers each
     # and a row is long enough to use them. Wide tiles load the activation less often.
     narrow_bytes = power_of_two_at_most(stage_bytes)
-    tiles_per_unit = ceil_div(weight.out_features, _MATRIX_TILE * limits.compute_units)
+    tiles_per_unit = ceil_div(weight.out_features, narrow * limits.compute_units)
     buffers = min(limits.shared_bytes // (tiles_per_unit * narrow_bytes), preferences.stages)
-    if buffers >= 2 and weight.inputs_touch and _MATRIX_TILE * weight.row_bytes >= narrow_bytes:
-        return tiled(_MATRIX_TILE, buffers + 1, preferences.narrow_warps)
-    return tiled(_WIDE_TILE, preferences.stages, preferences.warps)
+    if buffers >= 2 and weight.inputs_touch and narrow * weight.row_bytes >= narrow_bytes:
+        return tiled(narrow, buffers + 1, preferences.narrow_warps)
+    return tiled(_WIDE_TILE * weight.rows_per_channel, preferences.stages, preferences.warps)

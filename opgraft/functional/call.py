@@ -1,0 +1,103 @@
+"""Checks a user's arguments, plans one op for their device, and runs it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.fx.strides import contiguous_axis, memory_order
+from opgraft.hosts.fx.types import dtype_name
+from opgraft.ir.activations import ACTIVATIONS
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.host import Facts
+from opgraft.ir.op import Attrs
+from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype
+from opgraft.lower import lower
+from opgraft.options import Options, require_known
+from opgraft.runtime import launch
+from opgraft.runtime.detect import resolve_target
+
+
+def dtype_of(name: str, tensor: object) -> KernelDType:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
+    if (dtype := dtype_name(tensor.dtype)) not in ELEMENT_BYTES:
+        raise TypeError(f"{name} is {dtype}, and the kernels take bf16, fp16 and fp32")
+    return as_kernel_dtype(dtype)
+
+
+def activation_steps(activation: Any, dtype: KernelDType) -> tuple[Step, ...]:
+    if activation is None:
+        return ()
+    require_known("activation", [activation], ACTIVATIONS)
+    return (Step(activation, dtype),)
+
+
+def optional(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def call(
+    kind: type[FusedOp[Any]],
+    attrs: Attrs,
+    given: Mapping[str, Tensor],
+    *,
+    approximate: bool = True,
+) -> list[Tensor]:
+    """`given` are the operands in order, under the user's names."""
+    first_name, first = next(iter(given.items()))
+    for name, tensor in given.items():
+        dtype_of(name, tensor)
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} needs a gradient: call this under torch.no_grad()")
+    if first.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{first_name} is on {first.device}, and the kernels take cpu and cuda")
+    operands = [tensor.resolve_neg() for tensor in given.values()]
+    spec = _spec(kind, attrs, tuple(given), approximate, *launch.layouts_of(operands))
+    return launch.run(kind.pattern(), operands, spec)
+
+
+class _RealStrides(Facts):
+    def __init__(self, tensors: Mapping[SSAValue, Tensor]) -> None:
+        self.tensors = tensors
+
+    def contiguous_axis(self, value: SSAValue) -> int | None:
+        return contiguous_axis(self.tensors[value])
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(
+    kind: type[FusedOp[Any]],
+    attrs: Attrs,
+    names: Sequence[str],
+    approximate: bool,
+    *layouts: launch.Layout,
+) -> str:
+    try:
+        op = launch.checked_op(kind, attrs, layouts)
+    except ValueError as error:
+        theirs = dict(zip(kind.operand_names(attrs), names, strict=True))
+        message = str(error).removeprefix(f"{kind.name}: ")
+        raise ValueError(
+            re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), message)
+        ) from None
+    tensors = [torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in layouts]
+    facts = _RealStrides(dict(zip(op.operands, tensors, strict=True)))
+    options = Options.parse({"policy": "always", "approximate": approximate})
+    lower(ModuleOp([op]), resolve_target("host", [layouts[0][3]]), options, facts)
+    if not op.schedule:
+        raise ValueError(f"{kind.pattern()} cannot run: {op.site_remarks()[0].reason}")
+    # As in torch, a result follows the memory order of its input.
+    inputs = tensors[: len(op.results)] if op.strided else []
+    return op.spec([memory_order(torch.empty_like(tensor)) for tensor in inputs])

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opgraft.functional.call import call, dtype_of, optional
+from opgraft.ir.fused.linear import Layer
+from opgraft.ir.fused.router import LOW_SCALE, Router, RouterAttrs
+
+
+class SplitWeight(NamedTuple):
+    """An fp32 weight (out, in), and two bf16 terms (in, out): it is about `high + low / 256`."""
+
+    weight: Tensor
+    high: Tensor
+    low: Tensor
+
+
+def split_weight(weight: Tensor) -> SplitWeight:
+    """Pays for a router's split once. The terms are copies: split again if the weight changes."""
+    if dtype_of("weight", weight) != "fp32" or weight.ndim != 2:
+        raise ValueError(f"weight must be an fp32 matrix, not {weight.dtype} {list(weight.shape)}")
+    columns, largest = weight.detach().T.contiguous(), torch.finfo(torch.bfloat16).max
+    # The high term stays finite, so an infinite weight is `high + inf`, and never `inf - inf`.
+    high = columns.clamp(-largest, largest).bfloat16()
+    return SplitWeight(weight, high, ((columns - high) / LOW_SCALE).bfloat16())
+
+
+def router(
+    x: Tensor, weight: Tensor | SplitWeight, bias: Tensor | None = None, *, approximate: bool = True
+) -> Tensor:
+    """`x.float() @ weight.float().T + bias` in fp32, for a bf16 or fp16 `x`.
+
+    With many tokens on a GPU an fp32 weight is split into two terms, unless `approximate` is off.
+    """
+    dtype_of("x", x)
+    whole, high, low = weight if isinstance(weight, SplitWeight) else (weight, None, None)
+    attrs = RouterAttrs((Layer("fp32", "out_in", bias is not None),), presplit=high is not None)
+    operands = {"x": x, "weight": whole} | optional(
+        {"bias": bias, "weight.high": high, "weight.low": low}
+    )
+    return call(Router, attrs, operands, approximate=approximate)[0]

@@ -1,0 +1,307 @@
+"""For each ATen op that the IR knows, how to read a call of it as a `core` op."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.fx.types import dim_of, ir_type
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import Op
+from opgraft.ir.types import FLOAT_DTYPES, TensorType, type_of
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+class NotCore(Exception):
+    """The node has an argument that its core op cannot express."""
+
+
+class Call:
+    """A node whose result is a float tensor, with its arguments by their names in its schema."""
+
+    def __init__(
+        self, build: CoreBuilder, value: Callable[[Node], SSAValue], node: Node, result: TensorType
+    ) -> None:
+        self.build, self.value, self.node, self.result = build, value, node, result
+
+    def argument(self, index: int) -> Any:
+        if index < len(self.node.args):
+            return self.node.args[index]
+        declared = self.node.target._schema.arguments[index]  # type: ignore[union-attr]
+        return self.node.kwargs.get(declared.name, declared.default_value)
+
+    def tensor(self, argument: Any) -> SSAValue:
+        """A float tensor as it is."""
+        is_tensor = isinstance(argument, Node) and isinstance(ir_type(argument), TensorType)
+        if not is_tensor or type_of(self.value(argument)).dtype not in FLOAT_DTYPES:
+            raise NotCore
+        return self.value(argument)
+
+    def promoted(self, argument: Any) -> SSAValue:
+        """A float tensor or a number, in the result's type."""
+        if not isinstance(argument, Node):
+            return self.build.constant(_finite(argument), self.result.dtype)
+        if isinstance(size := argument.meta.get("val"), torch.SymInt):
+            if isinstance(dim := dim_of(size), int):
+                return self.promoted(dim)
+            scalar = TensorType.of((), self.result.dtype)
+            return self.build.add_op(core.Size.of((), [scalar], core.DimName(dim)))
+        return self.build.cast(self.tensor(argument), self.result.dtype)
+
+    def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> Op[Any]:
+        return kind.of(operands, [self.result], attrs)
+
+
+Reader = Callable[[Call], Op[Any]]
+
+
+def _finite(number: object) -> float:
+    if not isinstance(number, int | float) or not math.isfinite(number):
+        raise NotCore
+    return float(number)
+
+
+def _integers(*numbers: Any) -> tuple[int, ...]:
+    if not all(isinstance(number, int) for number in numbers):
+        raise NotCore
+    return numbers
+
+
+def _view(kind: type[core.Reshape | core.Broadcast]) -> Reader:
+    def read(call: Call) -> Op[Any]:
+        source = call.tensor(call.argument(0))
+        if type_of(source).dtype != call.result.dtype or call.node.target is aten.view.dtype:
+            raise NotCore
+        return call.make(kind, source)
+
+    return read
+
+
+def _cast(call: Call) -> Op[Any]:
+    source = call.argument(0)
+    if source.meta["val"].device != call.node.meta["val"].device:
+        raise NotCore
+    return call.make(core.Cast, call.tensor(source))
+
+
+def _permute(call: Call) -> Op[Any]:
+    axes = tuple(axis % call.result.rank for axis in call.argument(1))
+    return call.make(core.Transpose, call.tensor(call.argument(0)), attrs=core.Axes(axes))
+
+
+def _range(call: Call, first: int) -> core.Range:
+    axis, start, stop, step = (call.argument(index) for index in range(first, first + 4))
+    bounds = _integers(start or 0, 2**63 - 1 if stop is None else stop, step)
+    return core.Range(axis % call.result.rank, *bounds)
+
+
+def _slice(call: Call) -> Op[Any]:
+    return call.make(core.Slice, call.tensor(call.argument(0)), attrs=_range(call, 1))
+
+
+def _slice_scatter(call: Call) -> Op[Any]:
+    base, update = (call.promoted(call.argument(index)) for index in (0, 1))
+    return call.make(core.Scatter, base, update, attrs=_range(call, 2))
+
+
+def _copy(call: Call) -> Op[Any]:
+    source = call.argument(1)
+    if not isinstance(source, Node) or source.meta["val"].device != call.node.meta["val"].device:
+        raise NotCore
+    if type_of(call.tensor(source)).rank > call.result.rank:
+        raise NotCore
+    return call.make(core.Broadcast, call.promoted(source))
+
+
+def _reverse(call: Call) -> Op[Any]:
+    axes = tuple(axis % max(call.result.rank, 1) for axis in call.argument(1))
+    return call.make(core.Reverse, call.tensor(call.argument(0)), attrs=core.Axes(axes))
+
+
+def _concat(call: Call) -> Op[Any]:
+    parts = [call.promoted(part) for part in call.argument(0)]
+    # torch lets an empty vector join tensors of any rank.
+    if any(type_of(part).rank != call.result.rank for part in parts):
+        raise NotCore
+    return call.make(core.Concat, *parts, attrs=core.Axis(call.argument(1) % call.result.rank))
+
+
+def _pad_of_nothing(call: Call) -> Op[Any]:
+    if any(_integers(*call.argument(1))):
+        raise NotCore
+    return call.make(core.Reshape, call.tensor(call.argument(0)))
+
+
+def _complex_product(call: Call) -> Op[Any]:
+    """view_as_real(p * q), in real numbers."""
+    product, build = call.argument(0), call.build
+    if product.target is not aten.mul.Tensor or call.result.dtype != "fp32":
+        raise NotCore
+    lhs, rhs = (_complex_parts(call, factor) for factor in product.args)
+    a, b, c, d = (build.slice(x, -1, range(i, i + 1)) for x in (lhs, rhs) for i in (0, 1))
+    real = build.binary(core.Sub, build.mul(a, c), build.mul(b, d))
+    imaginary = build.add(build.mul(b, c), build.mul(a, d))
+    return call.make(core.Concat, real, imaginary, attrs=core.Axis(call.result.rank - 1))
+
+
+def _complex_parts(call: Call, node: Any) -> SSAValue:
+    type_ = ir_type(node) if isinstance(node, Node) else None
+    if (
+        not isinstance(type_, TensorType)
+        or type_.dtype != "complex64"
+        or node.meta["val"].is_conj()
+    ):
+        raise NotCore
+    if node.target is aten.view_as_complex.default:
+        return call.tensor(node.args[0])
+    # Each use has its own unsqueeze of a table. As reshapes, they become one value again.
+    source = node
+    while getattr(source.target, "overloadpacket", None) in _RESHAPES:
+        if source.target is aten.view.dtype:
+            break
+        source = source.args[0]
+    value = call.value(source)
+    parts = core.Parts.of([value], [TensorType.of((*type_of(value).shape, 2), "fp32")])
+    return call.build.reshape(call.build.add_op(parts), (*type_.shape, 2))
+
+
+def _pointwise_conv(call: Call) -> Op[Any]:
+    x, weight, bias, strides, padding, _, transposed, _, groups = map(call.argument, range(9))
+    operands = [call.promoted(tensor) for tensor in (x, weight, bias) if tensor is not None]
+    kernel = type_of(operands[1]).shape[2:]
+    if any(size != 1 for size in kernel) or len(kernel) != call.result.rank - 2:
+        raise NotCore
+    # A single number stands for every axis.
+    strides, padding = (_integers(*x) * (len(kernel) // len(x)) for x in (strides, padding))
+    attrs = core.Strides(strides, padding if any(padding) else (), _integers(groups)[0], transposed)
+    return call.make(core.Conv, *operands, attrs=attrs)
+
+
+def _select(call: Call) -> Op[Any]:
+    return _selected(call, *map(call.argument, range(3)))
+
+
+def _selected(call: Call, whole: Any, axis: int, index: Any) -> Op[Any]:
+    source = call.tensor(whole)
+    shape = list(type_of(source).shape)
+    axis, index = _integers(axis % len(shape), index)
+    shape[axis] = 1
+    row = core.Range(axis, index, index + 1 or 2**63 - 1)
+    sliced = core.Slice.of([source], [TensorType.of(shape, call.result.dtype)], row)
+    return call.make(core.Reshape, call.build.add_op(sliced))
+
+
+def _part_of_split(call: Call) -> Op[Any]:
+    split, index = call.argument(0), call.argument(1)
+    kind = getattr(split.target, "overloadpacket", None)
+    whole = Call(call.build, call.value, split, call.result)
+    if kind is aten.unbind:
+        return _selected(call, whole.argument(0), whole.argument(1), index)
+    if kind not in (aten.split, aten.split_with_sizes):
+        raise NotCore
+    axis = whole.argument(2) % call.result.rank
+    sizes = _integers(*(dim_of(part.shape[axis]) for part in split.meta["val"]))
+    start = sum(sizes[:index])
+    attrs = core.Range(axis, start, start + sizes[index])
+    return call.make(core.Slice, call.tensor(whole.argument(0)), attrs=attrs)
+
+
+def _unary(kind: type[core.Elementwise]) -> Reader:
+    return lambda call: call.make(kind, call.promoted(call.argument(0)))
+
+
+def _binary(kind: type[core.Binary]) -> Reader:
+    def read(call: Call) -> Op[Any]:
+        # What is left of the schema is `alpha` or `rounding_mode`.
+        extras = [*call.node.args[2:], *call.node.kwargs.values()]
+        if len(call.node.args) < 2 or any(extra not in (1, None) for extra in extras):
+            raise NotCore
+        return call.make(kind, *map(call.promoted, call.node.args[:2]))
+
+    return read
+
+
+def _relu(call: Call) -> Op[Any]:
+    return call.make(core.Max, call.promoted(call.argument(0)), call.promoted(0))
+
+
+def _reciprocal(call: Call) -> Op[Any]:
+    return call.make(core.Div, call.promoted(1), call.promoted(call.argument(0)))
+
+
+def _reduction(kind: type[core.Reduction]) -> Reader:
+    def read(call: Call) -> Op[Any]:
+        source = call.promoted(call.argument(0))
+        if not (rank := type_of(source).rank):
+            raise NotCore
+        has_axes = call.node.target in (aten.mean.dim, aten.sum.dim_IntList)
+        axes = (call.argument(1) if has_axes else None) or range(rank)
+        return call.make(core.Reshape, call.build.reduce(kind, source, _integers(*axes)))
+
+    return read
+
+
+def _matmul(call: Call) -> Op[Any]:
+    return call.make(core.Matmul, *(call.promoted(call.argument(index)) for index in (0, 1)))
+
+
+def _matmul_with_addend(call: Call) -> Op[Any]:
+    addend, lhs, rhs = (call.promoted(call.argument(index)) for index in range(3))
+    alpha, beta = (_finite(call.node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+    # A term with a scale of zero is not read, so that a NaN in it does not spread.
+    if alpha == 0:
+        raise NotCore
+    if beta == 0:
+        return call.make(core.Matmul, lhs, rhs, attrs=core.Scales(alpha))
+    return call.make(core.Matmul, lhs, rhs, addend, attrs=core.Scales(alpha, beta))
+
+
+_RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
+
+READERS: dict[object, Reader] = {
+    **dict.fromkeys(_RESHAPES, _view(core.Reshape)),
+    # The IR has no strides, so a copy is the same value.
+    **dict.fromkeys((aten.clone, aten.alias), _view(core.Reshape)),
+    **dict.fromkeys((prims.convert_element_type, aten._to_copy), _cast),
+    aten.expand: _view(core.Broadcast),
+    aten.permute: _permute,
+    aten.slice: _slice,
+    aten.select: _select,
+    operator.getitem: _part_of_split,
+    aten.slice_scatter: _slice_scatter,
+    aten.copy: _copy,
+    **dict.fromkeys((aten.flip, prims.rev), _reverse),
+    aten.cat: _concat,
+    aten.constant_pad_nd: _pad_of_nothing,
+    aten.view_as_real: _complex_product,
+    aten.convolution: _pointwise_conv,
+    aten.neg: _unary(core.Neg),
+    aten.exp: _unary(core.Exp),
+    aten.tanh: _unary(core.Tanh),
+    aten.erf: _unary(core.Erf),
+    aten.sigmoid: _unary(core.Sigmoid),
+    aten.relu: _relu,
+    **dict.fromkeys((aten.clamp_min, aten.maximum), _binary(core.Max)),
+    **dict.fromkeys((aten.clamp_max, aten.minimum), _binary(core.Min)),
+    aten.square: _unary(core.Square),
+    aten.sqrt: _unary(core.Sqrt),
+    aten.rsqrt: _unary(core.Rsqrt),
+    aten.reciprocal: _reciprocal,
+    aten.add: _binary(core.Add),
+    aten.sub: _binary(core.Sub),
+    aten.mul: _binary(core.Mul),
+    aten.div: _binary(core.Div),
+    aten.pow: _binary(core.Pow),
+    aten.sum: _reduction(core.Sum),
+    aten.mean: _reduction(core.Mean),
+    **dict.fromkeys((aten.mm, aten.bmm), _matmul),
+    **dict.fromkeys((aten.addmm, aten.baddbmm), _matmul_with_addend),
+}

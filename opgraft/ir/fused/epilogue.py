@@ -1,0 +1,73 @@
+"""Elementwise steps that a kernel applies to its sums before it stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from xdsl.ir import SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.activations import Activation, activated
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import Attrs
+from opgraft.ir.types import KernelDType, Shape, TensorType, type_of
+
+Arithmetic = Literal["add", "sub", "mul", "over_root"]
+"""These take an operand: a vector with a value for each channel, or a tensor like the result."""
+
+ARITHMETIC: dict[str, type[core.Binary]] = {"add": core.Add, "sub": core.Sub, "mul": core.Mul}
+
+
+class Step(Attrs, frozen=True):
+    kind: Arithmetic | Activation
+    """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does."""
+    dtype: KernelDType
+    """What the step's result is rounded to."""
+    epsilon: float = 0.0
+
+    @property
+    def has_operand(self) -> bool:
+        return self.kind in (*ARITHMETIC, "over_root")
+
+
+def operand_names(steps: Sequence[Step], prefix: str = "") -> list[str | None]:
+    """For each step, the name of its operand."""
+    return [f"{prefix}step{i}" if step.has_operand else None for i, step in enumerate(steps)]
+
+
+def misfit(
+    names: Sequence[str | None], types: Mapping[str, TensorType], result: Shape, axis: int
+) -> str | None:
+    """Names an operand that does not fit a `result` whose channels lie along `axis`."""
+    for name in filter(None, names):
+        if types[name].shape not in (result, (result[axis],)):
+            return f"{name} {types[name].text} does not fit the result"
+    return None
+
+
+def expand(
+    build: CoreBuilder,
+    value: SSAValue,
+    steps: Sequence[Step],
+    operands: Sequence[SSAValue | None],
+    axis: int,
+) -> SSAValue:
+    trailing = (1,) * (len(type_of(value).shape[axis:]) - 1)
+    for step, given in zip(steps, operands, strict=True):
+        value = build.cast(value, "fp32")
+        if given is None:
+            value = activated(build, step.kind, value)  # type: ignore[arg-type]
+        else:
+            operand = build.cast(given, "fp32")
+            if step.kind == "over_root":
+                operand = build.unary(core.Rsqrt, build.add(operand, step.epsilon))
+            if type_of(operand).rank == 1:
+                operand = build.reshape(operand, (*type_of(operand).shape, *trailing))
+            value = build.binary(ARITHMETIC.get(step.kind, core.Mul), value, operand)
+        value = build.cast(value, step.dtype)
+    return value
+
+
+def describe(steps: Sequence[Step]) -> str:
+    return ", ".join(step.kind.replace("_root", " root") for step in steps)

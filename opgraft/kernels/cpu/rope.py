@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from opgraft.ir.fused.rope import RopeAttrs, tensor_names
+from opgraft.ir.schedule import Variant
+from opgraft.kernels.cpu.instance import Call, Instance, Tensor
+from opgraft.kernels.strided import Strided, with_shared_rows
+
+
+def instantiate(attrs: RopeAttrs, variant: Variant, tensors: Mapping[str, Strided]) -> Instance:
+    rotations = []
+    for (x, out), rotated in zip(tensor_names(attrs), attrs.tensors, strict=True):
+        names = (out, x, "cos", "sin")
+        views = with_shared_rows(*(tensors[name] for name in names))
+        rotations.append(Call(f"rotation<{rotated.start}>", [*map(Tensor, names, views)]))
+    constants = {
+        "pairs": attrs.pairs,
+        "reads_neighbours": int(attrs.reads == "interleaved"),
+        "writes_neighbours": int(attrs.writes == "interleaved"),
+        "first_sign": attrs.signs[0],
+        "second_sign": attrs.signs[1],
+    }
+    return Instance("rope.h", variant, rotations, constants)

@@ -1,0 +1,181 @@
+// The sums of one tile of a linear layer, for either layout of its weight.
+#pragma once
+
+#include "call.h"
+
+namespace opgraft {
+
+// The address may lie outside the tensor: a prefetch never faults.
+OPGRAFT_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead));
+}
+
+// A step along the input channels widens both sides and multiplies them in fp32.
+struct WidenedStep {
+  using Vector = Floats;
+  static constexpr int kChannels = kLanes;
+  template <class M>
+  static OPGRAFT_INLINE Floats load(const M& matrix, int64_t row, int64_t col, int64_t count) {
+    return matrix.load(row, col, count);
+  }
+  static OPGRAFT_INLINE Floats add_products(Floats sum, Floats a, Floats b) { return sum + a * b; }
+};
+
+// Or it leaves bf16 in pairs, for the dot instruction.
+struct PairedStep {
+  using Vector = Words;
+  static constexpr int kChannels = 2 * kLanes;
+  template <class M>
+  static OPGRAFT_INLINE Words load(const M& matrix, int64_t row, int64_t col, int64_t count) {
+    return matrix.template read<Words>(row, col, count);
+  }
+  static OPGRAFT_INLINE Floats add_products(Floats sum, Words a, Words b) {
+    return add_pair_products(sum, a, b);
+  }
+};
+
+// The activation, converted once for all tiles: dense, aligned, and padded with zeros.
+template <class Step>
+class Staged {
+ public:
+  using Vector = typename Step::Vector;
+
+  // The pitch is odd so that rows do not all land in the same cache sets.
+  template <class X>
+  explicit Staged(const X& x)
+      : pitch_(ceil_div(x.cols, Step::kChannels) | 1), vectors_(x.rows * pitch_) {
+    for (int64_t token = 0; vectors_ && token < x.rows; ++token)
+      for_each_vector<Step::kChannels>(0, x.cols, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
+        vectors_.data()[token * pitch_ + k / Step::kChannels] = Step::load(x, token, k, count);
+      });
+  }
+
+  explicit operator bool() const { return bool(vectors_); }
+  const Vector* row(int64_t token) const { return vectors_.data() + token * pitch_; }
+
+ private:
+  int64_t pitch_;
+  Buffer<Vector> vectors_;
+};
+
+struct Tile {
+  int64_t token, tokens, channel, channels;
+
+  // Calls `body(t, c, row, col, count)` for each vector, by its place in the tile and in the result.
+  template <class Body>
+  OPGRAFT_INLINE void for_each(int64_t first_row, Body body) const {
+    for (int64_t t = 0; t < tokens; ++t)
+      for_each_vector(0, channels, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
+        body(t, c, first_row + token + t, channel + c, count);
+      });
+  }
+};
+
+// kTokens x Config::register_channels dot products, all held in registers, for the weight rows
+// `channel`, `channel + gap` and so on. Tokens that do not fill the block go to a smaller one.
+template <class Config, class Step, int kTokens, class Weight>
+void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_t tokens,
+               int64_t channel, int64_t gap, float (*sums)[Config::tile_channels], int64_t column) {
+  if constexpr (kTokens > 1)
+    if (tokens < kTokens)
+      return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, gap, sums,
+                                                  column);
+
+  constexpr int kChannels = Config::register_channels;
+  // Rows past the end repeat the last one, and are never stored.
+  int64_t rows[kChannels];
+  OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
+    rows[c] = min(channel + c * gap, weight.rows - 1);
+
+  Floats acc[kTokens][kChannels] = {};
+  auto step = [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
+    typename Step::Vector w[kChannels];
+    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) w[c] = Step::load(weight, rows[c], k, count);
+    OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const auto activation = x.row(token + t)[uint64_t(k) / Step::kChannels];
+      OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
+        acc[t][c] = Step::add_products(acc[t][c], w[c], activation);
+    }
+  };
+  constexpr int kLine = Config::cache_line_bytes / sizeof(*weight.data);
+  constexpr int kStride = kLine > Step::kChannels ? kLine : Step::kChannels;
+  int64_t k = 0;
+  for (; k + kStride <= weight.cols; k += kStride) {
+    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
+      prefetch(weight.at(rows[c], k), Config::prefetch_bytes);
+    OPGRAFT_UNROLL for (int i = 0; i < kStride; i += Step::kChannels) step(k + i, Step::kChannels);
+  }
+  for_each_vector<Step::kChannels>(k, weight.cols, step);
+
+  OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
+    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
+      const Floats lanes = acc[t][c];
+      sums[t][column + c * gap] = sum_lanes(&lanes);
+    }
+}
+
+// For a weight [out, in] whose input channels touch in memory: a dot product for each output.
+template <class Config, class StepKind>
+struct DotRows {
+  using Step = StepKind;
+  static_assert(Config::tile_channels % Config::register_channels == 0);
+  float sums[Config::tile_tokens][Config::tile_channels];
+
+  template <class Weight>
+  void fill(const Staged<Step>& x, const Weight& weight, const Tile& tile) {
+    // Rows that are read together lie far apart, so that each is a sequential stream of its own.
+    // Neighbouring rows would share pages, which defeats the hardware's prefetcher.
+    const int64_t gap = ceil_div(tile.channels, Config::register_channels);
+    for (int64_t c = 0; c < gap; ++c)
+      for (int64_t t = 0; t < tile.tokens; t += Config::register_tokens)
+        dot_block<Config, Step, Config::register_tokens>(x, weight, tile.token + t, tile.tokens - t,
+                                                         tile.channel + c, gap, sums + t, c);
+  }
+
+  OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t count) {
+    return Matrix<fp32, true>{{}, sums[t]}.load(0, c, count);
+  }
+};
+
+// For a weight [in, out] whose output channels touch in memory: each row, scaled by its activation,
+// is added to sums that stay in the first-level cache. Wide tiles keep the reads sequential.
+template <class Config>
+struct AddRows {
+  using Step = WidenedStep;
+  static_assert(Config::tile_channels % kLanes == 0);
+  Floats sums[Config::tile_channels / kLanes][Config::tile_tokens] = {};
+
+  OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) { return sums[c / kLanes][t]; }
+
+  template <class Weight>
+  void fill(const Staged<Step>& staged, const Weight weight, const Tile tile) {
+    const int64_t token = tile.token, tokens = tile.tokens;
+    const int64_t channel = tile.channel, channels = tile.channels;
+    const int64_t ahead = Config::register_rows * weight.row_stride * sizeof(*weight.data);
+    auto add = [&](int64_t k, auto row_count) OPGRAFT_LAMBDA {
+      constexpr int kRows = decltype(row_count)::value;
+      float scales[Config::tile_tokens][kRows];
+      for (int64_t t = 0; t < tokens; ++t)
+        std::memcpy(scales[t], reinterpret_cast<const float*>(staged.row(token + t)) + k,
+                    sizeof scales[t]);
+      for_each_vector(0, channels, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
+        Floats w[kRows];
+        OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) {
+          prefetch(weight.at(k + r, channel + c), ahead);
+          w[r] = weight.load(k + r, channel + c, count);
+        }
+        for (int64_t t = 0; t < (Config::tile_tokens == 1 ? 1 : tokens); ++t) {
+          Floats sum = sums[uint64_t(c) / kLanes][t];
+          OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) sum += w[r] * scales[t][r];
+          sums[uint64_t(c) / kLanes][t] = sum;
+        }
+      });
+    };
+    int64_t k = 0;
+    for (; k + Config::register_rows <= weight.rows; k += Config::register_rows)
+      add(k, std::integral_constant<int, Config::register_rows>{});
+    for (; k < weight.rows; ++k) add(k, std::integral_constant<int, 1>{});
+  }
+};
+
+}  // namespace opgraft

@@ -1,0 +1,19 @@
+"""A pointwise convolution's tensors as those of a matrix product, for every family of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from opgraft.kernels.strided import Strided, with_shared_rows
+
+
+def as_product(tensors: Mapping[str, Strided]) -> dict[str, Strided]:
+    """Images get a row for each pixel, and the weight is [out, in]. Vectors stay as they are."""
+    weight = tensors["weight"]
+    images = [
+        "out",
+        *(n for n, t in tensors.items() if len(t.shape) > 1 and n not in ("weight", "out")),
+    ]
+    rows = with_shared_rows(*(tensors[name].with_channels_last(1) for name in images))
+    matrix = Strided(weight.dtype, weight.shape[:2], weight.strides[:2])
+    return {**tensors, **dict(zip(images, rows, strict=True)), "weight": matrix}

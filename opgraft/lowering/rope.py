@@ -1,0 +1,52 @@
+"""Plans `fused.rope`. A tile is some whole rows of one tensor."""
+
+from __future__ import annotations
+
+import math
+
+from opgraft.ir.fused.rope import RopeAttrs, tensor_names
+from opgraft.ir.schedule import Schedule, Variant
+from opgraft.lowering.descriptor import CpuTarget, Target
+from opgraft.lowering.problem import (
+    VECTOR_BYTES,
+    CannotRun,
+    Plan,
+    Problem,
+    power_of_two_at_least,
+    power_of_two_at_most,
+    warps_within,
+    weigh,
+)
+
+_WIDEST_ROW = 8192
+
+
+def plan(problem: Problem[RopeAttrs], target: Target) -> Plan:
+    tensors = [problem.operands[name] for name, _ in tensor_names(problem.attrs)]
+    width, element_bytes = max(x.shape[-1] or 0 for x in tensors), tensors[0].element_bytes
+    if width > _WIDEST_ROW:
+        raise CannotRun(f"its rows have {width} channels, and the kernels take {_WIDEST_ROW}")
+    if isinstance(target, CpuTarget):
+        rows_per_task = power_of_two_at_most(
+            target.preferences.task_bytes / (width * element_bytes)
+        )
+        params = {"lanes": target.limits.lanes, "tiles_per_task": rows_per_task}
+        rows = 1
+    else:
+        limits = target.limits
+        warps = warps_within(target.preferences.warps, limits)
+        # One full load of each member for each thread.
+        pairs = warps * limits.lanes * VECTOR_BYTES // element_bytes
+        rows = power_of_two_at_most(2 * pairs / power_of_two_at_least(width))
+        params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
+    schedule = Schedule(target.kernels, (Variant("rotate_rows", (rows, width), params),))
+
+    if any(None in x.shape for x in tensors):
+        return Plan(schedule, False, "the token count is not known in advance")
+    gains = target.preferences.rope
+    megabytes = sum(math.prod(filter(None, x.shape)) * x.element_bytes for x in tensors) / 1e6
+    what = f"{megabytes:.3g} MB of activations"
+    if problem.operands["cos"].is_complex:
+        saved_us = gains.complex_saved_us + megabytes * gains.complex_saved_us_per_mb
+        return weigh(schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us)
+    return Plan(schedule, False, "the host can merge it with its neighbours into one kernel")

@@ -1,0 +1,129 @@
+"""Names the activation that a chain of elementwise ops computes, by evaluating it in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.activations import ACTIVATIONS, Activation, activated
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.types import TensorType, type_of
+from opgraft.passes.values import constant_of
+
+Floats = NDArray[np.float64]
+
+_FUNCTIONS: dict[type, Callable[..., Floats]] = {
+    core.Cast: lambda x: x,
+    core.Neg: np.negative,
+    core.Square: np.square,
+    core.Sqrt: np.sqrt,
+    core.Rsqrt: lambda x: 1 / np.sqrt(x),
+    core.Exp: np.exp,
+    core.Tanh: np.tanh,
+    core.Erf: np.vectorize(math.erf),
+    core.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    core.Add: np.add,
+    core.Sub: np.subtract,
+    core.Mul: np.multiply,
+    core.Div: np.divide,
+    core.Pow: np.power,
+    core.Max: np.maximum,
+    core.Min: np.minimum,
+}
+_LONGEST_CHAIN = 32
+_MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40, 128, 2.1)])
+_TOLERANCE = 2.0**-22
+"""Relative to the argument. It lets a constant be rounded to fp32, and no further."""
+
+
+class Found(NamedTuple):
+    name: Activation
+    result: SSAValue
+
+
+class Chain:
+    """The values that elementwise ops compute from `source` and constants alone.
+
+    Casts between fp32 and the source's own type count as exact, as they do in a fused kernel.
+    """
+
+    def __init__(self, source: SSAValue) -> None:
+        self.source, self.values = source, [source]
+        dtypes = ("fp32", type_of(source).dtype)
+        for value in self.values:
+            for op in (use.operation for use in value.uses):
+                if type(op) not in _FUNCTIONS or len(self.values) > _LONGEST_CHAIN:
+                    continue
+                known = all(v in self.values or constant_of(v) is not None for v in op.operands)
+                result = op.results[0]
+                if known and type_of(result).dtype in dtypes and result not in self.values:
+                    self.values.append(result)
+
+    def ops_behind(self, results: Iterable[SSAValue]) -> list[Operation]:
+        """Those that lead from the source to `results`, in order."""
+        needed, ops = set(results), []
+        for value in reversed(self.values[1:]):
+            if value in needed and isinstance(value.owner, Operation):
+                ops.append(value.owner)
+                needed.update(value.owner.operands)
+        return ops[::-1]
+
+    def identify(self, factors: Sequence[SSAValue]) -> Activation | None:
+        """The activation of the source that equals the product of `factors`."""
+        ops = self.ops_behind(factors)
+        constants = {abs(c) for op in ops for v in op.operands if (c := constant_of(v))}
+        x = _samples(frozenset(constants))
+        with np.errstate(all="ignore"):
+            values = _evaluated(ops, self.source, x)
+            product = np.prod([values[factor] for factor in factors], axis=0)
+            for name, expected in _candidates(frozenset(constants)).items():
+                if (abs(product - expected) <= _TOLERANCE * abs(x)).all():
+                    return name
+        return None
+
+
+def activation_of(source: SSAValue) -> Found | None:
+    """The activation that alone reads `source`, and whose steps nothing else reads."""
+    chain = Chain(source)
+    for result in reversed(chain.values[1:]):
+        ops = chain.ops_behind([result])
+        inner = [source, *(op.results[0] for op in ops[:-1])]
+        private = all(use.operation in ops for value in inner for use in value.uses)
+        # A last widening belongs to whatever reads it.
+        widened = isinstance(result.owner, core.Cast) and type_of(result).dtype == "fp32"
+        if private and not widened and (name := chain.identify([result])):
+            return Found(name, result)
+    return None
+
+
+def _samples(constants: frozenset[float]) -> Floats:
+    """The whole range of fp32, and both sides of every constant, where a clamp would show."""
+    near = np.outer(sorted(constants), [0.5, 0.999, 1, 1.001, 2, 16]).ravel()
+    return np.concatenate([[0.0], _MAGNITUDES, -_MAGNITUDES, near, -near])
+
+
+@cache
+def _candidates(constants: frozenset[float]) -> dict[Activation, Floats]:
+    def values_of(name: Activation) -> Floats:
+        ops: list[Operation] = []
+        source = core.Input.of((), [TensorType.of((), "fp32")]).result
+        result = activated(CoreBuilder(ops.append), name, source)
+        steps = [op for op in ops if not isinstance(op, core.Constant)]
+        return _evaluated(steps, source, _samples(constants))[result]
+
+    return {name: values_of(name) for name in ACTIVATIONS}
+
+
+def _evaluated(ops: Iterable[Operation], source: SSAValue, x: Floats) -> dict[SSAValue, Floats]:
+    values = {source: x}
+    for op in ops:
+        operands = (values.get(operand, constant_of(operand)) for operand in op.operands)
+        values[op.results[0]] = _FUNCTIONS[type(op)](*operands)
+    return values

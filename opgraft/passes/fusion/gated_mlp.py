@@ -1,0 +1,173 @@
+"""Finds `activation(gate(x)) * up(x)`, with two layers or two parts of one.
+
+It is a merge, not a match, so that the layers stay whole where one kernel for both would not run.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
+from opgraft.ir.fused.linear import Linear
+from opgraft.ir.op import Op
+from opgraft.ir.remarks import Remark
+from opgraft.ir.types import type_of
+from opgraft.passes.activations import Chain
+from opgraft.passes.draft import Draft, Match, first_host_id
+from opgraft.passes.fusion.merge import Veto, sites_of
+from opgraft.passes.matching import NearMiss, add_remark
+from opgraft.passes.values import (
+    is_widening,
+    kernel_dtype,
+    producer,
+    rounded_result,
+    unwidened,
+    users,
+)
+
+_LONGEST_WALK = 16
+
+
+class _Projection(NamedTuple):
+    """The result of a layer, or some of its channels."""
+
+    value: SSAValue
+    linear: Linear
+    part: core.Slice | None
+
+    def operands(self, build: CoreBuilder) -> list[SSAValue]:
+        _, weight, *addend = self.linear.operands
+        if not self.part:
+            return [weight, *addend]
+        (layer,), bounds = self.linear.attrs.layers, self.part.attrs
+        width = self.linear.type.shape[-1]
+        channels = range(int(width))[bounds.start : bounds.stop : bounds.step]
+        cut = [
+            build.slice(a, -1, channels) if type_of(a).shape[-1:] == (width,) else a for a in addend
+        ]
+        return [build.slice(weight, 1 - layer.in_axis, channels), *cut]
+
+
+def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
+    if not isinstance(product, core.Mul):
+        return
+    at = first_host_id(product.results)
+    try:
+        if found := _gate_and_up(product):
+            _merge(product, *found, veto)
+    except NearMiss as miss:
+        # In `up * gate * sigmoid(gate)`, the last product has the say.
+        if not _continues(product):
+            add_remark(product, Remark("gated_mlp", str(miss), at))
+
+
+def _gate_and_up(product: core.Mul) -> tuple[_Projection, _Projection, Step] | None:
+    """The two projections and the gate's activation."""
+    projections = _projections_behind(product.result)
+    if len(projections) != 2 or any(
+        type_of(p.value).shape != product.type.shape for p in projections
+    ):
+        return None
+    chains = [Chain(projection.value) for projection in projections]
+    steps: list[Operation] = []
+    factors = _factors(product.result, chains, steps)
+    if factors is None:
+        return None
+    plain = [
+        [unwidened(f) for f in own] == [p.value]
+        for own, p in zip(factors, projections, strict=True)
+    ]
+    if all(plain) or not any(plain):
+        return None
+    gate_index = plain.index(False)
+    gate, up, chain = projections[gate_index], projections[1 - gate_index], chains[gate_index]
+
+    if not (name := chain.identify(factors[gate_index])):
+        raise NearMiss("the gate's function is none of SiLU, GELU, ReLU, ReLU6 and hardswish")
+    if gate.linear.operands[0] is not up.linear.operands[0]:
+        raise NearMiss("the gate and the up projection read different tensors")
+    steps += [op for c, own in zip(chains, factors, strict=True) for op in c.ops_behind(own)]
+    steps += [p.part for p in projections if p.part]
+    inner = [gate.linear.result, up.linear.result, *(op.results[0] for op in steps[1:])]
+    if any(use.operation not in steps for value in inner for use in value.uses):
+        raise NearMiss("something else reads the gate or the up projection")
+    activated = unwidened(factors[gate_index][0]) if len(factors[gate_index]) == 1 else None
+    return gate, up, Step(name, kernel_dtype(activated) if activated else "fp32")
+
+
+def _projections_behind(value: SSAValue) -> list[_Projection]:
+    """Those that elementwise ops lead to. Empty if they lead to anything else but constants."""
+    found: dict[SSAValue, _Projection] = {}
+    level = {value: None}
+    for _ in range(_LONGEST_WALK):
+        below: dict[SSAValue, None] = {}
+        for step in level:
+            if projection := _projection(step):
+                found[step] = projection
+            elif op := producer(step, (core.Elementwise, core.Binary, core.Cast, core.Constant)):
+                below |= dict.fromkeys(op.operands)
+            else:
+                return []
+        if not (level := below):
+            return list(found.values())
+    return []
+
+
+def _projection(value: SSAValue) -> _Projection | None:
+    part = producer(value, core.Slice)
+    linear = producer(part.input if part else value, Linear)
+    if not linear or len(linear.attrs.layers) > 1:
+        return None
+    if linear.attrs.norm or linear.attrs.layers[0].epilogue:
+        return None
+    cuts_channels = part and part.attrs.axis == linear.type.rank - 1
+    if part and not (cuts_channels and isinstance(linear.type.shape[-1], int)):
+        return None
+    return _Projection(value, linear, part)
+
+
+def _factors(
+    value: SSAValue, chains: list[Chain], steps: list[Operation]
+) -> list[list[SSAValue]] | None:
+    """For each chain, its values among the factors of `value`. Adds the products to `steps`."""
+    if any(value in chain.values for chain in chains):
+        return [[value] if value in chain.values else [] for chain in chains]
+    op = producer(value, (core.Mul, core.Cast))
+    if (
+        not op
+        or type_of(value).dtype == "fp64"
+        or (isinstance(op, core.Cast) and not is_widening(op))
+    ):
+        return None
+    steps.append(op)
+    factors: list[list[SSAValue]] = [[] for _ in chains]
+    for operand in op.operands:
+        if (inner := _factors(operand, chains, steps)) is None:
+            return None
+        factors = [own + more for own, more in zip(factors, inner, strict=True)]
+    return factors
+
+
+def _continues(product: core.Mul) -> bool:
+    return any(_projections_behind(op.result) for op in users(product.result, core.Mul))
+
+
+def _merge(product: core.Mul, gate: _Projection, up: _Projection, step: Step, veto: Veto) -> None:
+    result, at = rounded_result(product.result), first_host_id(product.results)
+    layers = (replace(gate.linear.attrs.layers[0], epilogue=(step,)), up.linear.attrs.layers[0])
+    with Draft() as draft:
+        operands = [gate.linear.operands[0], *gate.operands(draft.build), *up.operands(draft.build)]
+        attrs = GatedMlpAttrs(layers, dtype=kernel_dtype(result))
+        merged = draft.add(Match(GatedMlp, attrs, operands, [result]))
+        site = Remark("gated_mlp", at=at, problem=f"{step.kind}(gate) * up: {merged.describe()}")
+        merged.remarks = (*sites_of(dict.fromkeys((gate.linear, up.linear))), site)
+        if reason := veto(merged):
+            add_remark(product, replace(site, reason=reason))
+        else:
+            draft.commit(merged.results, [result])

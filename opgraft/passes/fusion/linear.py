@@ -1,0 +1,104 @@
+"""Merges what surrounds a linear layer into it: a norm before, steps after, siblings beside."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec.structs import replace
+from xdsl.ir import SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.gated_mlp import GatedMlp
+from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.rms_norm import RmsNorm
+from opgraft.ir.op import Op
+from opgraft.ir.types import type_of
+from opgraft.passes.draft import Draft, Match
+from opgraft.passes.epilogue import epilogue_of
+from opgraft.passes.fusion.merge import Veto, merge
+from opgraft.passes.values import is_stored, only_user, producer, users
+
+_MOST_SIBLINGS = 4
+"""Each has its own copy of the kernel's code."""
+
+
+def merge_residual(norm: Op[Any], veto: Veto) -> None:
+    """norm(linear(x) + r): the layer takes over the addition, which frees the norm to merge."""
+    if not isinstance(norm, RmsNorm) or not norm.attrs.residual:
+        return
+    first, second, *others = norm.operands
+    for summand, residual in ((first, second), (second, first)):
+        linear = producer(summand, Linear)
+        if not linear or len(linear.results) > 1 or not summand.has_one_use():
+            continue
+        with Draft() as draft:
+            steps = (Step("add", norm.attrs.residual),)
+            adding = draft.add(_with_steps(linear, steps, [residual], norm.results[1]))
+            adding.remarks = linear.remarks
+            if veto(adding):
+                continue
+            plain = replace(norm.attrs, residual=None)
+            rest = draft.add(Match(RmsNorm, plain, [adding.result, *others], [norm.result]))
+            rest.remarks = norm.remarks
+            draft.commit([adding.result, rest.result], [norm.results[1], norm.result])
+            return
+
+
+def merge_epilogue(linear: Op[Any], veto: Veto) -> None:
+    if isinstance(linear, Linear) and len(linear.results) == 1:
+        with Draft() as draft:
+            steps, operands, result = epilogue_of(linear.result, -1, draft.build)
+            if steps:
+                merge(draft, _with_steps(linear, steps, operands, result), [linear], veto)
+
+
+def _with_steps(
+    linear: Linear, steps: tuple[Step, ...], operands: list[SSAValue], result: SSAValue
+) -> Match:
+    (layer,) = linear.attrs.layers
+    attrs = replace(linear.attrs, layers=(replace(layer, epilogue=layer.epilogue + steps),))
+    return Match(Linear, attrs, [*linear.operands, *operands], [result])
+
+
+def merge_siblings(first: Op[Any], veto: Veto) -> None:
+    """Layers that read one activation. All else that they read is stored, so none needs another."""
+    if not isinstance(first, Linear) or not _is_sibling(first):
+        return
+    x = first.operands[0]
+    # Uses are listed newest first.
+    others = [op for op in reversed(users(x, Linear)) if op is not first and op.operands[0] is x]
+    for other in filter(_is_sibling, others):
+        layers = first.attrs.layers + other.attrs.layers
+        if len(layers) <= _MOST_SIBLINGS and other.parent:
+            operands = [*first.operands, *other.operands[1:]]
+            match = Match(Linear, LinearAttrs(layers), operands, [*first.results, *other.results])
+            with Draft() as draft:
+                first = merge(draft, match, [first, other], veto) or first
+
+
+def _is_sibling(linear: Linear) -> bool:
+    return not linear.attrs.norm and all(map(is_stored, linear.operands[1:]))
+
+
+def merge_norm(norm: Op[Any], veto: Veto) -> None:
+    """A norm that one launch alone reads is computed inside it, and never stored."""
+    if not isinstance(norm, RmsNorm) or norm.attrs.residual:
+        return
+    normed: SSAValue = norm.result
+    while reshape := only_user(normed, core.Reshape):
+        normed = reshape.result
+    reader, shape = normed.get_user_of_unique_use(), type_of(normed).shape
+    if not isinstance(reader, Linear | GatedMlp):
+        return
+    if reader.operands[0] is not normed or reader.attrs.norm:
+        return
+    if shape[-1:] != norm.type.shape[-1:]:
+        return  # Each head has its own norm, and the layer reads them all.
+    with Draft() as draft:
+        named = norm.named_operands
+        shapes = {"x": shape, "weight": shape[-1:], "epsilon": ()}
+        operands = [draft.build.reshape(value, shapes[name]) for name, value in named.items()]
+        attrs = replace(reader.attrs, norm=norm.attrs)
+        match = Match(type(reader), attrs, [*operands, *reader.operands[1:]], reader.results)
+        merge(draft, match, [norm, reader], veto)

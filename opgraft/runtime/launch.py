@@ -1,0 +1,143 @@
+"""Runs a fused op on real tensors.
+
+The first call with given sizes and strides checks them and binds a kernel; later ones only allocate
+and launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from xdsl.utils.exceptions import VerifyException
+
+from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
+from opgraft.ir import core
+from opgraft.ir.fused import FUSED_OPS, FusedOp
+from opgraft.ir.op import Attrs
+from opgraft.ir.schedule import Schedule, Spec
+from opgraft.ir.types import TensorType, static_size
+from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.strided import Strided
+from opgraft.runtime import cpu_launch, triton_launch
+
+Tensors = list[torch.Tensor]
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+Views = dict[str, Strided | Matrix]
+
+
+def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
+    return _bind(pattern, spec, *layouts_of(operands))(operands)
+
+
+def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
+    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+
+
+def decode(kind: type[FusedOp[Any]], text: str) -> tuple[Attrs, Spec]:
+    spec = msgspec.json.decode(text, type=Spec)
+    return msgspec.convert(spec.attrs, kind.attrs_type), spec
+
+
+def allocate(
+    results: Mapping[str, tuple[Sequence[Any], str]], spec: Spec, device: torch.device
+) -> Tensors:
+    orders = spec.orders or [tuple(range(len(shape))) for shape, _ in results.values()]
+    return [
+        torch.empty_permuted(shape, order, dtype=TORCH_DTYPES[dtype], device=device)
+        for (shape, dtype), order in zip(results.values(), orders, strict=True)
+    ]
+
+
+def device_type_for(kernels: str) -> str:
+    """Where the tensors of a family of kernels must be."""
+    return "cpu" if kernels == "cpu" or os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+
+
+def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]) -> FusedOp[Any]:
+    """Kernels trust their operands, so hold the real ones to the op's own verifier."""
+    if len(devices := {str(device) for *_, device in layouts}) > 1:
+        raise ValueError(f"{kind.name}: the operands are on {' and '.join(sorted(devices))}")
+    types = [TensorType.of(shape, dtype_name(dtype)) for shape, _, dtype, _ in layouts]
+    operands = [core.Input.of((), [type_]).result for type_ in types]
+    try:
+        kind.of(operands, (), attrs).check_operands()
+    except VerifyException as error:
+        raise ValueError(str(error)) from None
+    return kind.from_operands(attrs, operands)
+
+
+def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
+    """The operands and then the results, as a kernel sees them."""
+    shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
+    names = (*op.operand_names(op.attrs), *op.result_shapes(op.attrs, shapes))
+    return {
+        name: _view(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
+        for name, layout in zip(names, layouts, strict=True)
+    }
+
+
+def instance_for(op: FusedOp[Any], schedule: Schedule, views: Views) -> Any:
+    # Imported by name, so that a CPU-only machine needs no Triton.
+    kernel = importlib.import_module(f"opgraft.kernels.{schedule.kernels}.{op.pattern()}")
+    return kernel.instantiate(
+        op.attrs, schedule.variant_for(static_size(op.token_dims) or 0), views
+    )
+
+
+def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
+    """None if the tensor must be copied first."""
+    shape, strides, dtype, _ = layout
+    return (Strided if op.strided else Matrix.fold)(dtype_name(dtype), tuple(shape), strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors], Tensors]:
+    kind = FUSED_OPS[pattern]
+    attrs, spec = decode(kind, spec_text)
+    op, device, family = checked_op(kind, attrs, layouts), layouts[0][3], spec.schedule.kernels
+    if device.type != device_type_for(family):
+        raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
+    results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
+    like = allocate(results, spec, torch.device("meta"))
+    new_results = _allocator(like, device)
+    if not any(result.numel() for result in like):
+        return lambda operands: new_results()
+
+    views = views_of(op, [*layouts, *layouts_of(like)])
+    instance = instance_for(op, spec.schedule, views)
+    launch: Callable[[Tensors], object]
+    if family == "cpu":
+        launch = cpu_launch.launcher(instance, list(views))
+    else:
+        launch = triton_launch.launcher(instance, list(views), device)
+    to_copy = [_view(op, layout) is None for layout in layouts]
+
+    def call(operands: Tensors) -> Tensors:
+        outputs = new_results()
+        launch(operands + outputs)
+        return outputs
+
+    def copy_and_call(operands: Tensors) -> Tensors:
+        return call(
+            [t.contiguous() if copy else t for t, copy in zip(operands, to_copy, strict=True)]
+        )
+
+    return copy_and_call if any(to_copy) else call
+
+
+def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:
+    """On a CPU it takes Inductor's own shortcut, which takes a third of the time."""
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in like]
+    if device.type != "cpu":
+        return lambda: [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype in layouts
+        ]
+    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    return lambda: [empty(*layout) for layout in layouts]
