@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,8 +45,7 @@ def optional(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def call(
+def _call(
     kind: type[FusedOp[Any]],
     attrs: Attrs,
     given: Mapping[str, Tensor],
@@ -66,6 +65,10 @@ def call(
     operands = [tensor.resolve_neg() for tensor in given.values()]
     spec = _spec(kind, attrs, tuple(given), approximate, *launch.layouts_of(operands))
     return launch.run(kind.pattern(), operands, spec)
+
+
+call = cast(Callable[..., list[Tensor]], torch.compiler.disable(_call))
+"""Dynamo must not trace the planning."""
 
 
 class _RealStrides(Facts):

@@ -52,7 +52,7 @@ class _Importer:
                     self.pure.append(value)
 
     def drop_absorbed(self) -> None:
-        """The readers of a split or a complex product look through it, so it is no reader itself."""
+        """What reads a split or a complex product looks through it, so it is no reader itself."""
         for value in reversed(self.pure):
             if not value.uses and isinstance(value.owner, core.Opaque):
                 self.block.erase_op(value.owner)
