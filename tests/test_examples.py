@@ -54,5 +54,5 @@ def test_pretrained_logits_are_as_accurate_as_eagers():
     ids = torch.tensor([[504, 3575, 282, 4649, 314, 7042, 28, 284]])
     inputs = ids, torch.ones_like(ids), torch.arange(8)[None]
     logits, report = run_grafted(wrapped, *inputs)
-    assert report.fused == {"linear": 211, "rms_norm": 61}
+    assert report.fused == {"linear": 211, "rms_norm": 61, "gated_mlp": 30, "rope": 60}
     assert_as_accurate_as_eager(logits, wrapped, *inputs, exact_dtype=torch.float32)

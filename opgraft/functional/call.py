@@ -19,7 +19,7 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.host import Facts
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype
+from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
 from opgraft.lower import lower
 from opgraft.options import Options, require_known
 from opgraft.runtime import launch
@@ -32,6 +32,12 @@ def dtype_of(name: str, tensor: object) -> KernelDType:
     if (dtype := dtype_name(tensor.dtype)) not in ELEMENT_BYTES:
         raise TypeError(f"{name} is {dtype}, and the kernels take bf16, fp16 and fp32")
     return as_kernel_dtype(dtype)
+
+
+def epsilon(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < float("inf"):
+        raise ValueError(f"{name} must be a number that is not negative, not {value!r}")
+    return float(value)
 
 
 def activation_steps(activation: Any, dtype: KernelDType) -> tuple[Step, ...]:
@@ -100,7 +106,8 @@ def _spec(
     options = Options.parse({"policy": "always", "approximate": approximate})
     lower(ModuleOp([op]), resolve_target("host", [layouts[0][3]]), options, facts)
     if not op.schedule:
-        raise ValueError(f"{kind.pattern()} cannot run: {op.site_remarks()[0].reason}")
+        given = ", ".join(f"{n} {type_of(v).text}" for n, v in zip(names, op.operands, strict=True))
+        raise ValueError(f"{kind.pattern()} cannot run on {given}: {op.site_remarks()[0].reason}")
     # As in torch, a result follows the memory order of its input.
     inputs = tensors[: len(op.results)] if op.strided else []
     return op.spec([memory_order(torch.empty_like(tensor)) for tensor in inputs])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from opgraft.functional.call import activation_steps, call, dtype_of, optional
+from opgraft.functional.call import activation_steps, call, dtype_of, epsilon, optional
 from opgraft.ir.activations import Activation
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
@@ -59,7 +59,10 @@ def _steps(norm: BatchNorm) -> dict[str, tuple[Step, Tensor]]:
         raise TypeError(f"batch_norm must be a BatchNorm, not {type(norm).__name__}")
     steps = {
         "running_mean": (Step("sub", "fp32"), norm.running_mean),
-        "running_var": (Step("over_root", "fp32", float(norm.eps)), norm.running_var),
+        "running_var": (
+            Step("over_root", "fp32", epsilon("batch_norm.eps", norm.eps)),
+            norm.running_var,
+        ),
     }
     if norm.weight is not None:
         steps["weight"] = Step("mul", "fp32"), norm.weight

@@ -5,7 +5,7 @@ from typing import NamedTuple, overload
 from msgspec.structs import replace
 from torch import Tensor
 
-from opgraft.functional.call import call, dtype_of, optional
+from opgraft.functional.call import call, dtype_of, epsilon, optional
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.types import KernelDType
 
@@ -22,11 +22,11 @@ class Norm(NamedTuple):
 def norm_attrs(norm: Norm, dtype: KernelDType) -> RmsNormAttrs:
     if not isinstance(norm, Norm):
         raise TypeError(f"norm must be a Norm, not {type(norm).__name__}")
-    if not isinstance(norm.eps, int | float) or not 0 <= norm.eps < float("inf"):
-        raise ValueError(f"eps must be a number that is not negative, not {norm.eps!r}")
+    if norm.one_plus_weight and norm.weight is None:
+        raise ValueError("one_plus_weight needs a weight")
     return RmsNormAttrs(
         dtype,
-        float(norm.eps),
+        epsilon("eps", norm.eps),
         weight=norm.weight is not None,
         one_plus_weight="fp32" if norm.one_plus_weight else None,
         round_normed=dtype if norm.round_before_weight else "fp32",

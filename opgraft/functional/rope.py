@@ -99,10 +99,10 @@ def rope_tables(
     turning = head_dim if kind == "default" else rotary_dim
     if not isinstance(turning, int) or turning % 2 or not 0 < turning <= head_dim:
         raise ValueError(f"rotary_dim must be even and from 2 to {head_dim}, not {rotary_dim!r}")
-    if not base > 0:
+    if not isinstance(base, int | float) or not base > 0:
         raise ValueError(f"base must be positive, not {base!r}")
-    if not dtype.is_floating_point:
-        raise TypeError(f"dtype must be a floating-point type, not {dtype}")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"dtype must be a floating-point torch type, not {dtype!r}")
     width = turning if kind == "partial" else head_dim
     channels = torch.arange(0, width, 2, dtype=torch.float32, device=positions.device)
     frequencies = torch.where(channels < turning, 1 / base ** (channels / width), 0)

@@ -36,9 +36,9 @@ def router(
     With many tokens on a GPU an fp32 weight is split into two terms, unless `approximate` is off.
     """
     dtype_of("x", x)
-    whole, high, low = weight if isinstance(weight, SplitWeight) else (weight, None, None)
-    attrs = RouterAttrs((Layer("fp32", "out_in", bias is not None),), presplit=high is not None)
-    operands = {"x": x, "weight": whole} | optional(
-        {"bias": bias, "weight.high": high, "weight.low": low}
-    )
+    split = isinstance(weight, SplitWeight)
+    attrs = RouterAttrs((Layer("fp32", "out_in", bias is not None),), presplit=split)
+    operands = {"x": x, "weight": weight[0] if split else weight} | optional({"bias": bias})
+    if isinstance(weight, SplitWeight):
+        operands |= {"weight.high": weight.high, "weight.low": weight.low}
     return call(Router, attrs, operands, approximate=approximate)[0]

@@ -49,10 +49,22 @@ class Tracer:
         """The formulas of the last `axes` axes of `value`, which `can_trace` has accepted."""
         key = (value, axes, depth)
         if key not in self._traced:
-            found = self._arithmetic(value, axes, depth)
-            found = self._moved(value, axes, depth) if found is None else found
+            found = self._looked_into(value, axes, depth)
             self._traced[key] = self._source(value, axes) if found is None else found
         return self._traced[key]
+
+    def _looked_into(self, value: SSAValue, axes: int, depth: Depth) -> Formulas | None:
+        op = producer(value, core.Computation)
+        if not op or not all(
+            can_trace(v, 1 if isinstance(op, core.Reshape) else axes) for v in op.operands
+        ):
+            return None
+        found = self._arithmetic(value, axes, depth)
+        found = self._moved(value, axes, depth) if found is None else found
+        # A factor that is put together from several tensors, as an axial table is, counts as one.
+        if found is not None and depth == "copies" and np.ptp(found[..., 0, SOURCES.start]):
+            return None
+        return found
 
     def _source(self, value: SSAValue, axes: int) -> Formulas:
         leading, channels = _split(type_of(value).shape, axes)
@@ -111,11 +123,10 @@ class Tracer:
             case core.Reverse() if all(axis >= first for axis in op.attrs.axes):
                 return np.flip(operands()[0], tuple(axis - first for axis in op.attrs.axes))
             case core.Concat() if op.attrs.axis >= first:
-                if all(can_trace(part, axes) for part in op.operands):
-                    return np.concatenate(operands(), op.attrs.axis - first)
-            case core.Slice() if op.attrs.axis >= first and can_trace(op.input, axes):
+                return np.concatenate(operands(), op.attrs.axis - first)
+            case core.Slice() if op.attrs.axis >= first:
                 return operands()[0][_index(op.attrs, first)]
-            case core.Scatter() if op.attrs.axis >= first and can_trace(op.operands[1], axes):
+            case core.Scatter() if op.attrs.axis >= first:
                 base, update = operands()
                 base = base.copy()
                 base[_index(op.attrs, first)] = update

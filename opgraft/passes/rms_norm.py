@@ -79,6 +79,7 @@ def _under_root(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None
         step = producer(unshaped(term), (core.Opaque, core.Computation))
         if step and any(_is_mean_square(operand) for operand in step.operands):
             what = step.attrs.op if isinstance(step, core.Opaque) else step.name
+            what = "clamping" if isinstance(step, core.Max | core.Min) else what
             raise NearMiss(f"the mean passes through {what} on its way to the root")
     return None, None
 

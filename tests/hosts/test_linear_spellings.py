@@ -40,7 +40,7 @@ def test_spelling(name, dynamic):
     inputs = operands()
     torch._dynamo.mark_static(inputs[1], 0)
     result, report = run_grafted(SPELLINGS[name], *inputs, dynamic=dynamic)
-    assert report.fused == {"linear": 1}
+    assert report.fused == {"linear": 1} | ({"router": 1} if name == "upcast" else {})
     assert_as_accurate_as_eager(result, SPELLINGS[name], *inputs)
 
 

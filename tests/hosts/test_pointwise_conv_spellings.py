@@ -87,3 +87,13 @@ def test_a_near_miss_is_left_with_its_reason(function, reason):
     assert not report.found
     assert reason in report.sites[0].reason
     assert torch.equal(result, function(*inputs))
+
+
+def test_a_convolution_of_no_channels_is_left():
+    def function(x, weight, vectors):
+        return F.conv2d(x[:, :0], weight[:, :0], vectors[0]).relu()
+
+    inputs = operands()
+    result, report = run_grafted(function, *inputs)
+    assert report.sites == []
+    assert torch.equal(result, function(*inputs))

@@ -76,6 +76,12 @@ SPELLINGS = {
     "merged into one axis": lambda x, c, s: neighbours(x, c, s).flatten(1),
     "complex": lambda x, c, s: turned(x, complex_table(c, s)),
     "one table of pairs": packed_table,
+    "axial tables": lambda x, c, s: halves(
+        x, *(torch.cat([t[:, :12], t[:, 12:].tanh()], -1) for t in (c, s))
+    ),
+    "a head in two parts": lambda x, c, s: halves(
+        torch.cat([x[..., :6], x[..., 6:].tanh()], -1), c, s
+    ),
     "by assignment": by_assignment,
     "prefix by assignment": prefix_by_assignment,
     "repeated tables": repeated_tables,
@@ -130,6 +136,30 @@ def test_a_rotation_of_a_rotation_keeps_its_own_launch():
     result, report = run_grafted(twice, *inputs)
     assert (report.fused, report.launches) == ({"rope": 2}, 2)
     assert_as_accurate_as_eager(result, twice, *inputs)
+
+
+def test_a_key_that_is_copied_over_the_query_keeps_its_own_launch():
+    def overwriting(x, cos, sin):
+        query = halves(x, cos, sin)
+        return query + halves(query.clone().copy_(x[:, :1]), cos, sin)
+
+    inputs = operands()
+    result, report = run_grafted(overwriting, *inputs)
+    assert (report.fused, report.launches) == ({"rope": 2}, 2)
+    assert_as_accurate_as_eager(result, overwriting, *inputs)
+
+
+def test_a_fixed_factor_beside_a_dynamic_one_is_left():
+    def blend(x, first, second):
+        a, b = x.chunk(2, -1)
+        return first * a + second * b
+
+    inputs = [torch.randn(3, 8), torch.randn(4), torch.randn(4)]
+    for vector in inputs[1:]:
+        torch._dynamo.mark_static(vector)
+    result, report = run_grafted(blend, *inputs, dynamic=True)
+    assert report.sites == []
+    assert torch.equal(result, blend(*inputs))
 
 
 def test_proportional_rope_turns_two_separate_ranges_of_channels():

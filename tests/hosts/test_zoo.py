@@ -1,6 +1,8 @@
 """`pytest -m exhaustive` runs the rest of the matrix, through Inductor and on every device."""
 
+import contextlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +13,38 @@ from zoo import ZOO
 CASES = list(itertools.product(("fp32", "bf16"), (1, 3, 40)))
 
 
+@contextlib.contextmanager
+def eagers_experts(model, inputs):
+    """Every run picks the experts that eager picked.
+
+    In bf16, rounding before the router decides a near tie either way, and the other expert changes
+    that token by half. The fp32 cases and the router's own tests compare free choices.
+    """
+    topk, choices = torch.topk, []
+
+    def record(*arguments, **named):
+        result = topk(*arguments, **named)
+        choices.append(result.indices)
+        return result
+
+    def replay(scores, k, dim=-1, **_):
+        choices.append(indices := choices.pop(0))
+        return scores.gather(dim, indices), indices
+
+    with mock.patch.object(torch, "topk", record):
+        model(*inputs)
+    with mock.patch.object(torch, "topk", replay):
+        yield
+
+
 def assert_grafted_and_accurate(run, family, dtype, tokens, device):
     entry = ZOO[family]
     model = entry.build(DTYPES[dtype]).to(device)
     inputs = [tensor.to(device) for tensor in entry.inputs(tokens, DTYPES[dtype])]
     # In an fp32 model a router has no casts, and is a linear layer like any other.
     sites = entry.sites | ({"router": 0} if dtype == "fp32" else {})
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    experts = eagers_experts(model, inputs) if dtype == "bf16" else contextlib.nullcontext()
+    with experts, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         result, report = run(model, *inputs)
         assert report.fused == {name: count for name, count in sites.items() if count}
         exact_dtype = torch.float64 if dtype == "fp32" else torch.float32

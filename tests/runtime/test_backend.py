@@ -30,7 +30,10 @@ def test_the_backend_takes_inductors_modes_and_grafts_by_default(device, mode):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"polcy": "always"}, "unknown option 'polcy': use one of target, policy, disable, mode"),
+        (
+            {"polcy": "always"},
+            "unknown option 'polcy': use one of target, policy, disable, approximate, mode",
+        ),
         ({"policy": "never"}, "unknown policy 'never': use one of profitable, always"),
         ({"disable": ["lineer"]}, "unknown pattern 'lineer': use one of linear, rms_norm"),
         ({"target": "h300"}, "unknown target 'h300': use one of host, .*h100, h200, .*x86-avx2"),

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx.types import dim_of, ir_type
+from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op
@@ -108,17 +108,23 @@ def _slice(call: Call) -> Op[Any]:
 
 
 def _slice_scatter(call: Call) -> Op[Any]:
-    base, update = (call.promoted(call.argument(index)) for index in (0, 1))
-    return call.make(core.Scatter, base, update, attrs=_range(call, 2))
+    """`base[a:b] = x` first copies x over that slice. Other copies read more, and stay opaque."""
+    base, update = call.argument(0), call.argument(1)
+    if update.target is aten.copy.default:
+        overwritten, source = update.args[:2]
+        is_slice = overwritten.target is aten.slice.Tensor and overwritten.args[0] is base
+        if is_slice and isinstance(source, Node) and _are_alike(source, update):
+            update = source
+    return call.make(
+        core.Scatter, call.promoted(base), call.promoted(update), attrs=_range(call, 2)
+    )
 
 
-def _copy(call: Call) -> Op[Any]:
-    source = call.argument(1)
-    if not isinstance(source, Node) or source.meta["val"].device != call.node.meta["val"].device:
-        raise NotCore
-    if type_of(call.tensor(source)).rank > call.result.rank:
-        raise NotCore
-    return call.make(core.Broadcast, call.promoted(source))
+def _are_alike(first: Node, second: Node) -> bool:
+    return (
+        shape_of(first) == shape_of(second)
+        and first.meta["val"].device == second.meta["val"].device
+    )
 
 
 def _reverse(call: Call) -> Op[Any]:
@@ -177,7 +183,7 @@ def _pointwise_conv(call: Call) -> Op[Any]:
     x, weight, bias, strides, padding, _, transposed, _, groups = map(call.argument, range(9))
     operands = [call.promoted(tensor) for tensor in (x, weight, bias) if tensor is not None]
     kernel = type_of(operands[1]).shape[2:]
-    if any(size != 1 for size in kernel) or len(kernel) != call.result.rank - 2:
+    if kernel != (1,) * (call.result.rank - 2) or 0 in type_of(operands[1]).shape:
         raise NotCore
     # A single number stands for every axis.
     strides, padding = (_integers(*x) * (len(kernel) // len(x)) for x in (strides, padding))
@@ -277,7 +283,6 @@ READERS: dict[object, Reader] = {
     aten.select: _select,
     operator.getitem: _part_of_split,
     aten.slice_scatter: _slice_scatter,
-    aten.copy: _copy,
     **dict.fromkeys((aten.flip, prims.rev), _reverse),
     aten.cat: _concat,
     aten.constant_pad_nd: _pad_of_nothing,
