@@ -27,11 +27,11 @@ STREAMED_BYTES = 300e6
 """Each timing goes through this much of different weights, so that no cache holds them."""
 MOST_WEIGHTS = 160
 
-Layers = Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]]
+Layers = Callable[[list[torch.Tensor], list[torch.Tensor]], list[torch.Tensor]]
 
 
-def layers(x: torch.Tensor, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [torch.nn.functional.linear(x, weight) for weight in weights]
+def layers(xs: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.nn.functional.linear(x, weight) for x, weight in zip(xs, weights, strict=True)]
 
 
 def compare(tokens: int, shape: str, arguments: argparse.Namespace) -> float:
@@ -43,17 +43,19 @@ def compare(tokens: int, shape: str, arguments: argparse.Namespace) -> float:
     weights = [torch.randn(out_features, in_features, **like) for _ in range(count)]
     if arguments.layout == "in_out":
         weights = [weight.T.contiguous().T for weight in weights]
+    # Layers on one tensor share launches.
+    xs = [x if arguments.merge else x.clone() for _ in weights]
 
     torch.compiler.reset()
     grafted = torch.compile(layers, backend="opgraft", options={"policy": "always"}, dynamic=False)
     contenders: dict[str, Layers] = {"torch": layers, "opgraft": grafted}
     exact = x.double() @ weights[0].double().T
-    errors = {name: relative_error(run(x, weights)[0], exact) for name, run in contenders.items()}
+    errors = {name: relative_error(run(xs, weights)[0], exact) for name, run in contenders.items()}
     assert opgraft.reports()[-1].fused["linear"] == count, opgraft.reports()[-1]
     assert errors["opgraft"] <= 2 * errors["torch"] + 1e-6, errors
 
     timers = {
-        name: kernel_timer(lambda run=run: run(x, weights), arguments.device)
+        name: kernel_timer(lambda run=run: run(xs, weights), arguments.device)
         for name, run in contenders.items()
     }
     times = {name: total / count for name, total in median_seconds(timers, rounds=15).items()}
@@ -72,6 +74,7 @@ def main() -> None:
     parser.add_argument("--layout", choices=["out_in", "in_out"], default="out_in")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1])
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="OUTxIN")
+    parser.add_argument("--merge", action="store_true", help="let four layers share a launch")
     arguments = parser.parse_args()
 
     print(f"{describe_machine(arguments.device)}, {arguments.dtype}, {arguments.layout}")

@@ -81,7 +81,7 @@ def _on_gpu(
     channels = max(min(power_of_two_at_least(outputs), widest), MATRIX_TILE)
     # Shorter tiles fill a device that is half idle, and overlap a short product with its epilogue.
     tiles = ceil_div(pixels, rows) * ceil_div(outputs, channels)
-    if rows == _TALLEST and (tiles < limits.compute_units or inputs <= _TALLEST):
+    if rows == _TALLEST and (tiles < limits.compute_units or _TALLEST // 2 <= inputs <= _TALLEST):
         rows //= 2
     depth, stages = pipeline((rows + channels) * element_bytes, inputs, target)
     params = {
