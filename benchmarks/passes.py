@@ -1,6 +1,6 @@
 """The time that our passes take on a Llama-shaped decoder, from the import to the graft.
 
-python benchmarks/passes.py --layers 3 32 320
+python benchmarks/passes.py --layers 3 10 32 100
 """
 
 from __future__ import annotations
