@@ -10,14 +10,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx.strides import contiguous_axis, memory_order
+from opgraft.hosts.fx.strides import RealStrides, memory_order
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.host import Facts
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
 from opgraft.lower import lower
@@ -77,14 +75,6 @@ call = cast(Callable[..., list[Tensor]], torch.compiler.disable(_call))
 """Dynamo must not trace the planning."""
 
 
-class _RealStrides(Facts):
-    def __init__(self, tensors: Mapping[SSAValue, Tensor]) -> None:
-        self.tensors = tensors
-
-    def contiguous_axis(self, value: SSAValue) -> int | None:
-        return contiguous_axis(self.tensors[value])
-
-
 @functools.lru_cache(maxsize=4096)
 def _spec(
     kind: type[FusedOp[Any]],
@@ -102,7 +92,7 @@ def _spec(
             re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), message)
         ) from None
     tensors = [torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in layouts]
-    facts = _RealStrides(dict(zip(op.operands, tensors, strict=True)))
+    facts = RealStrides(dict(zip(op.operands, tensors, strict=True)))
     options = Options.parse({"policy": "always", "approximate": approximate})
     lower(ModuleOp([op]), resolve_target("host", [layouts[0][3]]), options, facts)
     if not op.schedule:

@@ -9,11 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
 from opgraft.hosts.fx.emitter import emit
+from opgraft.hosts.fx.strides import RealStrides
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.linear import Layer, LinearAttrs
-from opgraft.ir.host import Facts
 from opgraft.ir.types import TensorType
 from opgraft.lower import lower
 from opgraft.lowering.catalog import load_target
@@ -43,15 +43,6 @@ def laid_out(tensor, layout):
     return view.copy_(tensor)
 
 
-class _RealStrides(Facts):
-    def __init__(self, tensors):
-        self.tensors = tensors
-
-    def contiguous_axis(self, value):
-        strides = self.tensors[value].stride()
-        return max((axis for axis, stride in enumerate(strides) if stride == 1), default=None)
-
-
 def _op_on(kind, attrs, tensors):
     types = [TensorType.of(tensor.shape, dtype_name(tensor.dtype)) for tensor in tensors]
     inputs = [core.Input.of((), [type_]) for type_ in types]
@@ -61,7 +52,7 @@ def _op_on(kind, attrs, tensors):
 
 def planned(kind, attrs, tensors, target):
     module, op = _op_on(kind, attrs, tensors)
-    facts = _RealStrides(dict(zip(op.operands, tensors, strict=True)))
+    facts = RealStrides(dict(zip(op.operands, tensors, strict=True)))
     descriptor = load_target(target) if isinstance(target, str) else target
     lower(module, descriptor, Options(policy="always"), facts)
     return op

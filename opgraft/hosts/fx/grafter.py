@@ -79,17 +79,11 @@ class _Grafter:
             orders = [self._order(result) for result in op.results] if op.strided else []
             results = self._call(target, self._operands(op), op.spec(orders))
             for index, result in enumerate(op.results):
-                first, *equal = host_ids(result)
                 self.emitted[result] = node = self._call(operator.getitem, results, index)
-                self._replace(first, self._like(first, node, type_of(result).shape))
-                # These were separate tensors. Inductor drops a copy wherever nobody can tell.
-                for id_ in equal:
-                    self._replace(
-                        id_,
-                        self._like(
-                            id_, self._call(aten.clone.default, node), type_of(result).shape
-                        ),
-                    )
+                for position, id_ in enumerate(host_ids(result)):
+                    # These were separate tensors. Inductor drops a copy wherever nobody can tell.
+                    own = self._call(aten.clone.default, node) if position else node
+                    self._replace(id_, self._like(id_, own, type_of(result).shape))
         return replaced
 
     def _order(self, result: SSAValue) -> list[int]:

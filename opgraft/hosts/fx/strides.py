@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from xdsl.ir import SSAValue
+
+from opgraft.ir.host import Facts
 
 _ANY_LARGE_SIZE = 1 << 12
+
+
+class RealStrides(Facts):
+    """For an op with no graph, whose operands are at hand."""
+
+    def __init__(self, tensors: Mapping[SSAValue, torch.Tensor]) -> None:
+        self.tensors = tensors
+
+    def contiguous_axis(self, value: SSAValue) -> int | None:
+        return contiguous_axis(self.tensors[value])
 
 
 def contiguous_axis(tensor: torch.Tensor) -> int | None:

@@ -92,10 +92,6 @@ class Layers(FusedOp[LinearAttrsT]):
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         return layer_shapes(attrs, dict(zip(cls.operand_names(attrs), shapes, strict=True)))
 
-    def layer_operands(self, index: int) -> list[SSAValue]:
-        named = self.named_operands
-        return [named[name] for name in self.attrs.names[index].operands]
-
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         x, attrs = types["x"], self.attrs
         self.require(bool(attrs.layers), "has no layer")

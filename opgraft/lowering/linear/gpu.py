@@ -104,8 +104,7 @@ def _matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
 
     def tiled(channels: int, stages: int, warps: int) -> Variant:
         step_bytes = (channels + tokens) * weight.element_bytes
-        depth = power_of_two_at_most(min(stage_bytes / step_bytes, weight.in_features))
-        depth = max(depth, MATRIX_TILE)
+        depth, _ = pipeline(step_bytes, weight.in_features, target)
         params = {
             "depth": depth,
             "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
