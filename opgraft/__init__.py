@@ -10,8 +10,19 @@ if TYPE_CHECKING:
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
     from opgraft.runtime.explain import explain
+    from opgraft.runtime.onnx.library import inference_session, write_library
+    from opgraft.runtime.onnx.rewrite import rewrite
 
-__all__ = ["Report", "Site", "explain", "functional", "reports"]
+__all__ = [
+    "Report",
+    "Site",
+    "explain",
+    "functional",
+    "inference_session",
+    "reports",
+    "rewrite",
+    "write_library",
+]
 
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _HOMES = {
@@ -19,6 +30,9 @@ _HOMES = {
     "Site": "opgraft.report",
     "explain": "opgraft.runtime.explain",
     "reports": "opgraft.runtime.backend",
+    "inference_session": "opgraft.runtime.onnx.library",
+    "rewrite": "opgraft.runtime.onnx.rewrite",
+    "write_library": "opgraft.runtime.onnx.library",
 }
 
 

@@ -83,6 +83,11 @@ class Lower(_WithoutHost):
         lower(op, *self.setting())
 
 
+def schedule_for(op: FusedOp[Any], target: Target, facts: Facts) -> Schedule:
+    """For an op that is grafted already. Raises `CannotRun`."""
+    return PLANNERS[op.pattern()](_problem(op, target, Options(), facts), target).schedule
+
+
 def _decide(
     op: FusedOp[Any], target: Target, options: Options, facts: Facts
 ) -> tuple[Schedule | None, str]:
@@ -90,6 +95,8 @@ def _decide(
         return None, _TURNED_OFF
     if obstacle := facts.obstacle(op):
         return None, obstacle
+    if facts.own_ops:
+        return Schedule("host", ()), "the host has a standard op for it"
     problem = _problem(op, target, options, facts)
     try:
         plan = PLANNERS[op.pattern()](problem, target)
@@ -120,6 +127,7 @@ def _problem(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -
         and _starts_kernels(op.result)
         and not facts.reorders_result(op),
         may_approximate=options.approximate,
+        node_by_node=facts.node_by_node,
     )
 
 
@@ -127,7 +135,12 @@ def _operand(value: SSAValue, facts: Facts) -> Operand:
     type_ = type_of(value)
     shape = tuple(facts.typical_size([dim]) for dim in type_.shape)
     return Operand(
-        type_.dtype, shape, shape == type_.shape, facts.contiguous_axis(value), _is_complex(value)
+        type_.dtype,
+        shape,
+        shape == type_.shape,
+        facts.contiguous_axis(value),
+        _is_complex(value),
+        facts.constant(value),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -67,6 +67,12 @@ class Report(msgspec.Struct, frozen=True):
         return "\n".join(lines)
 
 
+def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:
+    parts = list(reports)
+    sites = [site for part in parts for site in part.sites]
+    return Report(target, policy, sites, list(notes), sum(part.launches for part in parts))
+
+
 def sites_of(module: ModuleOp, host: Host, disabled: Collection[str]) -> list[Site]:
     def site(op: Op[Any], remark: Remark) -> Site:
         schedule = None if remark.pattern in disabled else op.schedule
@@ -114,5 +120,7 @@ def _describe(group: Sequence[Site]) -> Iterator[str]:
     yield f"    {verdict}: {site.reason}"
     if site.launch:
         yield f"    in one launch: {site.launch}"
+    if site.schedule and site.schedule.storage:
+        yield f"    weights stored as {'; '.join(dict.fromkeys(map(str, site.schedule.storage)))}"
     for variant in site.schedule.variants if site.schedule else ():
         yield f"    {f'tokens <= {variant.max_tokens}: ' if variant.max_tokens else ''}{variant}"

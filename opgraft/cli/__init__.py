@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import typer
 
+from opgraft.cli.onnx_files import explain, library, rewrite
 from opgraft.cli.opt import opt
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-app.command()(opt)
+for command in (explain, rewrite, library, opt):
+    app.command()(command)
 
 
 @app.callback()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
+
+from opgraft.cli.console import fail
 
 
 def opt(
@@ -45,15 +47,10 @@ def opt(
                 typer.echo(f"// after {step}\n{text}")
     except ParseError as error:
         place = error.span.get_location()
-        _fail(f"{place.file}:{place.line}:{place.col}: {error.msg}")
+        fail("opt", f"{place.file}:{place.line}:{place.col}: {error.msg}")
     except (VerifyException, UnicodeDecodeError, OverflowError) as error:
-        _fail(f"{name}: {error}")
+        fail("opt", f"{name}: {error}")
     except (OSError, ValueError) as error:
-        _fail(str(error))
+        fail("opt", str(error))
     if not print_after_all:
         typer.echo(text)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"opgraft opt: {' '.join(message.split())}", err=True)
-    raise typer.Exit(2)

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.types import Dim, static_size, type_of
+from opgraft.ir.types import Dim, KernelDType, static_size, type_of
 
 
 class Location(NamedTuple):
@@ -25,11 +25,27 @@ class Location(NamedTuple):
         return self.module or self.source or "an unknown place"
 
 
+class Constant(NamedTuple):
+    """What is known of a value that never changes."""
+
+    dtype: KernelDType
+    """The narrowest type that holds every bit of it."""
+    private: bool
+    """Whether one op alone reads it, and so may choose its layout."""
+
+
 class Facts:
     """Questions whose answers are not in the IR. These defaults are for IR with no host."""
 
     replayed: bool = False
     """Whether launches are recorded once and replayed, so that a call costs the host nothing."""
+    node_by_node: bool = False
+    """Whether the host runs a graph as it stands, with no guards and no generated code."""
+    own_ops: bool = False
+    """Whether ops become fused ops of the host's own, and not calls of our kernels."""
+
+    def constant(self, value: SSAValue) -> Constant | None:
+        return None
 
     def typical_size(self, dims: Sequence[Dim]) -> int | None:
         """The product of `dims` in the call that was traced. It promises nothing about others."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
+
+from opgraft.ir.types import KernelDType
 
 
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -28,11 +31,36 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         return f"{self.kernel}, tile {self.tile[0]} x {self.tile[1]}{params}{mark}"
 
 
-class Schedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Panels(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A weight as [panel, input channel, `width` output channels], padded with zeros."""
+
+    axis: Literal[0, 1]
+    """That of the output channels, before packing."""
+    width: Literal[32] = 32
+
+    def shape_for(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        return -(-shape[self.axis] // self.width), shape[1 - self.axis], self.width
+
+
+class Storage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a constant operand is to be kept in the host's file. It loses no bit."""
+
+    operand: str
+    dtype: KernelDType
+    panels: Panels | None = None
+
+    def __str__(self) -> str:
+        layout = f"in panels of {self.panels.width} channels" if self.panels else "unpacked"
+        return f"{self.dtype}, {layout}"
+
+
+class Schedule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Variants by rising token count. The real count picks one at run time."""
 
-    kernels: Literal["cpu", "triton"]
+    kernels: Literal["cpu", "triton", "host"]
+    """`host`: the op becomes a fused op of the host's own, and has no variant."""
     variants: tuple[Variant, ...]
+    storage: tuple[Storage, ...] = ()
 
     def variant_for(self, tokens: int) -> Variant:
         """Every variant is right at any count, so the last one also takes those past its range."""

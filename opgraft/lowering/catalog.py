@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from opgraft.lowering.descriptor import Target
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+
+TargetT = TypeVar("TargetT", CpuTarget, GpuTarget)
 
 _BUILT_IN = Path(__file__).parent / "targets"
 
@@ -23,6 +26,13 @@ def load_target(name_or_path: str | Path) -> Target:
     except msgspec.ValidationError as error:
         raise ValueError(f"{file}: {error}") from None
     return target
+
+
+def closest(kind: type[TargetT], reported: Collection[str]) -> TargetT:
+    """The built-in one for a device. A generic descriptor asks for nothing, so one always fits."""
+    targets = [target for target in map(load_target, built_in_names()) if isinstance(target, kind)]
+    fitting = [target for target in targets if set(target.detect) <= set(reported)]
+    return max(fitting, key=lambda target: len(target.detect))
 
 
 def _find(name: str, folder: Path) -> Path:

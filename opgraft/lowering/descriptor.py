@@ -52,6 +52,16 @@ class ConvGains(_Section, frozen=True):
     """Per MB of results, for a channels-last input and with steps folded in."""
 
 
+class NodeGains(_Section, frozen=True):
+    """Which ops beat onnxruntime's own nodes. They must do so at every token count."""
+
+    linear: ByDType[bool]
+    """By the type that the weights are stored in."""
+    rms_norm: bool
+    rope: bool
+    pointwise_conv: bool
+
+
 class RouterGains(_Section, frozen=True):
     vector_tokens: Count
     """Up to this many tokens, multiplying and summing in fp32 beats the matrix units."""
@@ -81,6 +91,7 @@ class CpuPreferences(_Section, frozen=True):
     rms_norm: NormGains
     rope: RopeGains
     pointwise_conv: ConvGains
+    onnx: NodeGains
 
 
 class GpuLimits(_Section, frozen=True):

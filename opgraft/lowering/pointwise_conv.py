@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import Schedule, Storage, Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.linear.gpu import pipeline
@@ -38,6 +38,12 @@ def plan(problem: Problem[PointwiseConvAttrs], target: Target) -> Plan:
         variant = _on_gpu(pixels, inputs, outputs, 2 if same_16_bits else 4, target)
     schedule = Schedule(target.kernels, (variant,))
 
+    if problem.node_by_node and isinstance(target, CpuTarget):
+        storage = (Storage("weight", weight.constant.dtype),) if weight.constant else ()
+        schedule = Schedule("cpu", (variant,), storage)
+        if not target.preferences.onnx.pointwise_conv:
+            return Plan(schedule, False, "the host is faster: it keeps convolutions in one layout")
+        return Plan(schedule, True, "the target's descriptor says that it pays")
     gains = target.preferences.pointwise_conv
     if problem.tokens is None:
         return Plan(schedule, False, "the pixel count is not known in advance")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
+from opgraft.ir.host import Constant
 from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_BYTES
@@ -27,6 +28,7 @@ class Operand(NamedTuple):
     contiguous_axis: int | None
     is_complex: bool = False
     """Whether it is a part of a complex tensor."""
+    constant: Constant | None = None
 
     @property
     def element_bytes(self) -> int:
@@ -46,6 +48,8 @@ class Problem(Generic[AttrsT]):
     stands_alone: bool
     """Whether the host could not have merged the op into a neighbour's kernel."""
     may_approximate: bool = True
+    node_by_node: bool = False
+    """Whether the host merges little, and cannot fall back on its own kernel at some sizes."""
 
 
 class Plan(NamedTuple):
@@ -68,6 +72,11 @@ def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: floa
     cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
     saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
     return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+
+
+def against_nodes(schedule: Schedule, pays: bool, gain: str) -> Plan:
+    """For a host that runs node by node. The descriptor says which ops pay."""
+    return Plan(schedule, pays, gain if pays else "the host's own nodes are as fast on this target")
 
 
 def warps_within(wanted: float, limits: GpuLimits) -> int:

@@ -12,6 +12,7 @@ from opgraft.lowering.problem import (
     CannotRun,
     Plan,
     Problem,
+    against_nodes,
     power_of_two_at_least,
     power_of_two_at_most,
     warps_within,
@@ -28,6 +29,9 @@ def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
         )
     if isinstance(target, CpuTarget):
         schedule = Schedule("cpu", (_on_cpu(width, x.element_bytes, target),))
+        if problem.node_by_node:
+            pays = target.preferences.onnx.rms_norm
+            return against_nodes(schedule, pays, "one node and one pass over memory do it all")
     else:
         schedule = Schedule("triton", (_on_gpu(width, x.element_bytes, target),))
 

@@ -12,6 +12,7 @@ from opgraft.lowering.problem import (
     CannotRun,
     Plan,
     Problem,
+    against_nodes,
     power_of_two_at_least,
     power_of_two_at_most,
     warps_within,
@@ -41,6 +42,9 @@ def plan(problem: Problem[RopeAttrs], target: Target) -> Plan:
         params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
     schedule = Schedule(target.kernels, (Variant("rotate_rows", (rows, width), params),))
 
+    if problem.node_by_node and isinstance(target, CpuTarget):
+        pays = target.preferences.onnx.rope
+        return against_nodes(schedule, pays, "one node and one pass over memory do it all")
     if any(None in x.shape for x in tensors):
         return Plan(schedule, False, "the token count is not known in advance")
     gains = target.preferences.rope

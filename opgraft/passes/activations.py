@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Operation, SSAValue
@@ -41,6 +42,13 @@ _LONGEST_CHAIN = 32
 _MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40, 128, 2.1)])
 _TOLERANCE = 2.0**-22
 """Relative to the argument. It lets a constant be rounded to fp32, and no further."""
+_ROOT = math.sqrt(2 / math.pi)
+_FAMILIAR = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
+_MEANT = {
+    dtype: {float(kind(constant)): constant for constant in _FAMILIAR}
+    for dtype, kind in (("bf16", ml_dtypes.bfloat16), ("fp16", np.float16))
+}
+"""An export in 16 bits rounds the activations' constants, which the model itself never did."""
 
 
 class Found(NamedTuple):
@@ -124,6 +132,11 @@ def _candidates(constants: frozenset[float]) -> dict[Activation, Floats]:
 def _evaluated(ops: Iterable[Operation], source: SSAValue, x: Floats) -> dict[SSAValue, Floats]:
     values = {source: x}
     for op in ops:
-        operands = (values.get(operand, constant_of(operand)) for operand in op.operands)
+        meant = _MEANT.get(type_of(op.results[0]).dtype, {})
+        constants = {v: c for v in op.operands if (c := constant_of(v)) is not None}
+        operands = (
+            meant.get(constants[v], constants[v]) if v in constants else values[v]
+            for v in op.operands
+        )
         values[op.results[0]] = _FUNCTIONS[type(op)](*operands)
     return values

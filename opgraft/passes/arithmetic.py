@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
@@ -64,7 +65,11 @@ def scaled_sum(op: core.Mul, build: CoreBuilder) -> SSAValue | None:
     for value, factor in either_order(op):
         total = _summed(value)
         count = _count(total) if total else None
-        if total and isinstance(count, int) and count and constant_of(factor) == 1 / count:
+        # A file holds its constants in fp32 at best.
+        inverses = (
+            (1 / count, float(np.float32(1 / count))) if count and isinstance(count, int) else ()
+        )
+        if total and constant_of(factor) in inverses:
             return _as_mean(total, op, build)
     return None
 

@@ -14,13 +14,12 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
 from opgraft.options import Options
-from opgraft.report import Report
+from opgraft.report import Report, merged
 from opgraft.runtime import cpp_build, direct_calls
 from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
-    merged,
     setting_in_the_way,
     target_for,
 )

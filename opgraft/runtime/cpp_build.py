@@ -8,7 +8,7 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import filelock
@@ -16,7 +16,7 @@ import platformdirs
 
 from opgraft.kernels.cpu.instance import HEADERS
 
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
 _FEATURE_FLAGS = {
     "avx2": "-mavx2",
     "fma": "-mfma",
@@ -49,25 +49,38 @@ def find_compiler() -> str:
     raise BuildError(f"opgraft's CPU kernels need a C++17 compiler, and {cause}. {_HOW_TO_INSTALL}")
 
 
-def build_library(source: str, features: Collection[str]) -> Path:
-    """The library for `source`, using the instruction sets among `features`."""
-    compiler = find_compiler()
-    flags = [*_FLAGS, *(flag for feature, flag in _FEATURE_FLAGS.items() if feature in features)]
-    key = hashlib.sha256(repr((_toolchain(compiler), flags, source)).encode()).hexdigest()[:32]
-    library = cache_folder() / "cpu" / f"{key}.so"
-    if library.exists():
-        return library
+def used_features(features: Collection[str]) -> list[str]:
+    """The instruction sets among `features` that kernels are compiled for."""
+    return [feature for feature in _FEATURE_FLAGS if feature in features]
 
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            source_file, unfinished = library.with_suffix(".cpp"), library.with_suffix(".tmp")
+
+def build_library(source: str, features: Collection[str], objects: Sequence[Path] = ()) -> Path:
+    """The library for `source`, using the instruction sets among `features`."""
+    return _build(source, features, ["-shared", *map(str, objects)], ".so")
+
+
+def build_object(source: str, features: Collection[str]) -> Path:
+    return _build(source, features, ["-c"], ".o")
+
+
+def _build(source: str, features: Collection[str], arguments: list[str], suffix: str) -> Path:
+    compiler = find_compiler()
+    flags = [*_FLAGS, *(_FEATURE_FLAGS[feature] for feature in used_features(features))]
+    key = hashlib.sha256(repr((_toolchain(compiler), flags, arguments, source)).encode())
+    built = cache_folder() / "cpu" / f"{key.hexdigest()[:32]}{suffix}"
+    if built.exists():
+        return built
+
+    built.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(built.with_suffix(".lock")):
+        if not built.exists():
+            source_file, unfinished = built.with_suffix(".cpp"), built.with_suffix(".tmp")
             source_file.write_text(source)
             # Hidden symbols keep one library's instances of a template from serving another's.
-            hidden = "-fvisibility=hidden"
-            _run([compiler, *flags, hidden, f"-I{HEADERS}", str(source_file), f"-o{unfinished}"])
-            unfinished.replace(library)
-    return library
+            flags += ["-fvisibility=hidden", f"-I{HEADERS}"]
+            _run([compiler, *flags, str(source_file), *arguments, f"-o{unfinished}"])
+            unfinished.replace(built)
+    return built
 
 
 @functools.cache

@@ -10,13 +10,13 @@ import torch
 
 from opgraft.kernels.cpu.instance import ERRORS, Instance
 from opgraft.runtime.cpp_build import build_library
-from opgraft.runtime.detect import cpu_features
+from opgraft.runtime.detect_cpu import cpu_features
 
 
 def launcher(instance: Instance, names: Sequence[str]) -> Callable[[Sequence[torch.Tensor]], None]:
     """`names` are those of the tensors that the launcher will be given."""
-    source, launch = instance.program(names, _torch_parallel_for())
-    run = _load(source, len(names))
+    program = instance.program(names)
+    run, launch = _load(program.source("run"), len(names)), program.launch(_torch_parallel_for())
     data_ptr = torch.Tensor.data_ptr
 
     def call(tensors: Sequence[torch.Tensor]) -> None:

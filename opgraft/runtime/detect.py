@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import archspec.cpu.detect
 import torch
 from msgspec.structs import replace
 
-from opgraft.lowering.catalog import built_in_names, load_target
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
-
-TargetT = TypeVar("TargetT", CpuTarget, GpuTarget)
+from opgraft.lowering.catalog import closest, load_target
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.runtime.detect_cpu import cpu_features, describe_cpu
 
 
 def resolve_target(name: str | Path, devices: Collection[torch.device]) -> Target:
@@ -28,25 +25,9 @@ def resolve_target(name: str | Path, devices: Collection[torch.device]) -> Targe
     return describe_cpu(cpu_features(), torch.get_num_threads())
 
 
-@functools.cache
-def cpu_features() -> frozenset[str]:
-    return frozenset(archspec.cpu.detect.detected_info().features)
-
-
-def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
-    target = _closest(CpuTarget, features)
-    registers = 32 if "asimd" in features else target.limits.vector_registers
-    reported = {
-        "cores": cores,
-        "vector_registers": registers,
-        "bf16_dot": "avx512_bf16" in features,
-    }
-    return replace(target, limits=replace(target.limits, **reported))
-
-
 def describe_gpu(properties: Any) -> GpuTarget:
     """From what `torch.cuda.get_device_properties` returns."""
-    target = _closest(GpuTarget, re.findall(r"\w+", properties.name))
+    target = closest(GpuTarget, re.findall(r"\w+", properties.name))
     shared = getattr(properties, "shared_memory_per_block_optin", 0)
     limits = replace(
         target.limits,
@@ -61,10 +42,3 @@ def describe_gpu(properties: Any) -> GpuTarget:
 
 def has_dependent_launch(properties: Any) -> bool:
     return bool(properties.major >= 9 and not torch.version.hip)
-
-
-def _closest(kind: type[TargetT], reported: Collection[str]) -> TargetT:
-    """A generic descriptor asks for nothing, so one always fits."""
-    targets = [target for target in map(load_target, built_in_names()) if isinstance(target, kind)]
-    fitting = [target for target in targets if set(target.detect) <= set(reported)]
-    return max(fitting, key=lambda target: len(target.detect))

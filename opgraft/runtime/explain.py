@@ -1,33 +1,18 @@
-"""Plans a model as the backend would, without generating code."""
+"""Says what would be grafted, for either host. Only the one in question is imported."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
-import torch
-from functorch.compile import make_boxed_func
-from torch._C._dynamo.eval_frame import reset_code
-from torch._dynamo.convert_frame import register_bytecode_hook
-from torch.fx import GraphModule
-
-from opgraft import pipeline
-from opgraft.hosts.fx.host import FxHost
-from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import inductor_settings, merged, setting_in_the_way, target_for
-from opgraft.runtime.whole_matmuls import trace_for
 
 
 def explain(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | str | os.PathLike[str],
     /,
     *inputs: Any,
     kwargs: dict[str, Any] | None = None,
@@ -37,64 +22,26 @@ def explain(
     approximate: bool = True,
     mode: str | None = "reduce-overhead",
     dynamic: bool = False,
+    standard_ops: bool = False,
 ) -> Report:
     """What `torch.compile(model, backend="opgraft")` would graft for this call, and why.
 
     `model(*inputs, **kwargs)` runs once, on its own device and without gradients. `target` need
     not be that device. `mode` and `dynamic` are those that torch.compile would get.
+
+    For the path of an ONNX file it is what `rewrite` would graft. That needs no inputs.
     """
-    if not callable(model):
-        raise TypeError(f"explain takes a module or a function, not {type(model).__name__}")
     given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
     options = Options.parse({**given, "mode": mode})
-    settings = inductor_settings(options)
-    replayed = settings.get("triton.cudagraphs", False)
-    # Raised from inside Dynamo, an error would lose its type.
-    name = resolve_target(target, []).name
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    if any(getattr(value, "is_meta", False) for value in (*inputs, *parameters)):
-        raise ValueError(
-            "torch drops all work on the meta device: put the model on the CPU instead"
-        )
-    if note := setting_in_the_way(settings):
-        return Report(name, policy, [], [note])
-    planned: list[tuple[Target, Report]] = []
+    if isinstance(model, str | os.PathLike):
+        from opgraft.runtime.onnx import rewrite
 
-    def plan(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
-        descriptor = target_for(options, inputs)
-        for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
-            host = FxHost(part.graph, device_type=None, replayed=replayed)
-            planned.append((descriptor, pipeline.run(host, descriptor, options)))
-        return make_boxed_func(graph)
+        return rewrite.explain(Path(model), options, standard_ops)
+    if not callable(model):
+        kind = type(model).__name__
+        raise TypeError(f"explain takes a module, a function or an ONNX file's path, not {kind}")
+    if standard_ops:
+        raise ValueError("standard_ops is for ONNX files")
+    from opgraft.runtime import explain_torch
 
-    backend = partial(trace_for, plan)
-    # Dynamo's limits on recompiling a function would hide graphs from us.
-    no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-    with torch.no_grad(), _leaving_no_compiled_code(), torch._dynamo.config.patch(no_limits):
-        uncompiled = getattr(model, "_orig_mod", model)
-        torch.compile(_call, backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs or {})
-    if not planned:
-        raise ValueError(
-            "torch.compile found no graph: the call does no tensor work that it traces"
-        )
-    descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
-    on_gpu = isinstance(descriptor, GpuTarget)
-    notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []
-    return merged((report for _, report in planned), descriptor.name, policy, notes)
-
-
-def _call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Named `self`, the model is the root of every module path."""
-    return self(*inputs, **kwargs)
-
-
-@contextlib.contextmanager
-def _leaving_no_compiled_code() -> Iterator[None]:
-    """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
-    compiled: list[CodeType] = []
-    try:
-        with register_bytecode_hook(lambda code, _: compiled.append(code)):
-            yield
-    finally:
-        for code in compiled:
-            reset_code(code)
+    return explain_torch.explain(model, inputs, kwargs or {}, options, dynamic)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch.fx import GraphModule
 
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options, require_known
-from opgraft.report import Report
 from opgraft.runtime.detect import resolve_target
 
 _NEEDED_SETTINGS = {
@@ -51,9 +50,3 @@ def gradients_in_the_way(graph: GraphModule) -> str | None:
             "the model under torch.no_grad() or torch.inference_mode()."
         )
     return None
-
-
-def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:
-    parts = list(reports)
-    sites = [site for part in parts for site in part.sites]
-    return Report(target, policy, sites, list(notes), sum(part.launches for part in parts))

@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from opgraft.runtime.detect import describe_cpu, describe_gpu
+from opgraft.runtime.detect import describe_gpu
+from opgraft.runtime.detect_cpu import describe_cpu
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512vl"}

@@ -128,6 +128,18 @@ Status for_each_range(ParallelFor parallel_for, int64_t count, int64_t grain, Bo
   return parallel_for(0, count, grain, call_back, &body) ? kThreadPoolFailed : kOk;
 }
 
+// Calls `body(row)` for each row. Few are not worth waking a thread for.
+template <class Body>
+Status for_each_row(ParallelFor parallel_for, int64_t rows, Body body) {
+  constexpr int64_t kFew = 16;
+  auto run_range = [&](int64_t begin, int64_t end) {
+    for (; begin < end; ++begin) body(begin);
+  };
+  if (rows > kFew) return for_each_range(parallel_for, rows, kFew, run_range);
+  run_range(0, rows);
+  return kOk;
+}
+
 // Calls `body(token, channel)` with the first corner of each tile of `out`, on the host's threads.
 template <class Config, class Body>
 Status for_each_tile(ParallelFor parallel_for, const Layout& out, Body body) {

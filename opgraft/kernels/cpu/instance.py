@@ -40,23 +40,34 @@ def tensor(views: Mapping[str, Matrix | Strided], name: str | None) -> Tensor | 
     return Tensor(name, views[name]) if name and name in views else None
 
 
-@dataclass(frozen=True)
-class Instance:
-    """Its source exports `int run(const Launch*, void* data...)`, with a pointer for each tensor.
+class Program(NamedTuple):
+    """It defines `int SYMBOL(const Launch*, void* data...)`, with a pointer for each tensor.
 
-    Sizes, strides and scalars go in the `Launch`, so one library serves all of their values.
+    Sizes, strides and scalars go in the `Launch`, so one source serves all of their values.
     """
 
+    template: str
+    sizes: list[int]
+    scalars: list[float]
+
+    def source(self, symbol: str, visibility: str = "default") -> str:
+        return self.template.replace("VISIBILITY", visibility).replace("SYMBOL", symbol)
+
+    def launch(self, parallel_for: int) -> bytes:
+        """`parallel_for` is the address of the host's `ParallelFor`."""
+        layout = f"P{len(self.sizes)}q{len(self.scalars)}d"
+        return struct.pack(layout, parallel_for, *self.sizes, *self.scalars)
+
+
+@dataclass(frozen=True)
+class Instance:
     header: str
     variant: Variant
     arguments: Sequence[Argument]
     constants: Mapping[str, int] = field(default_factory=dict)
 
-    def program(self, names: Sequence[str], parallel_for: int) -> tuple[str, bytes]:
-        """The source, for pointers in the order of `names`, and its `Launch`.
-
-        `parallel_for` is the address of the host's `ParallelFor`.
-        """
+    def program(self, names: Sequence[str]) -> Program:
+        """For pointers in the order of `names`."""
         sizes: list[int] = []
         scalars: list[float] = []
 
@@ -94,8 +105,7 @@ class Instance:
             pointers=", ".join(f"void* data{slot}" for slot in range(len(names))),
             kernel=self.variant.kernel,
         )
-        layout = f"P{len(sizes)}q{len(scalars) + 1}d"
-        return source, struct.pack(layout, parallel_for, *sizes, *scalars, 0)
+        return Program(source, sizes, [*scalars, 0.0])
 
 
 # The spare scalar is there because C++ has no empty arrays.
@@ -104,6 +114,7 @@ _SOURCE = """\
 #include "{header}"
 using namespace opgraft;
 
+namespace {{
 struct Config {{
   {config}
 }};
@@ -113,8 +124,10 @@ struct Launch {{
   int64_t sizes[{sizes}];
   double scalars[{scalars}];
 }};
+}}  // namespace
 
-extern "C" __attribute__((visibility("default"))) int run(const Launch* launch, {pointers}) {{
+extern "C" __attribute__((visibility("VISIBILITY"))) int SYMBOL(const void* given, {pointers}) {{
+  const Launch* launch = static_cast<const Launch*>(given);
   const int64_t* sizes = launch->sizes;
   return {kernel}<Config>(
       launch->parallel_for,

@@ -1,7 +1,8 @@
-// Linear layers on one activation, for few tokens: each weight is read from memory once.
+// Linear layers on one activation. Each weight is read from memory once for a tile of tokens.
 #pragma once
 
 #include "epilogue.h"
+#include "panels.h"
 #include "rms_norm.h"
 #include "sums.h"
 
@@ -58,17 +59,18 @@ Gated<Gate, Up, Out> gated(Gate gate, Up up, Out out) {
 // The channels of all results are numbered one after another, so a tile may span two of them.
 template <class Config, class Sums, class X, class... Results>
 Status run_slab(ParallelFor parallel_for, const X& x, int64_t slab, const Results&... results) {
-  const Staged<typename Sums::Step> staged(x);
-  if (!staged) return kOutOfMemory;
+  typename Sums::Activation staged(x);
+  if (const Status status = staged.fill(parallel_for, x)) return status;
   auto sum = [&](const auto& weight, const Tile& tile, Sums& sums) { sums.fill(staged, weight, tile); };
-  const int64_t channels = (results.out.cols + ...);
+  auto padded = [](int64_t cols) { return ceil_div(cols, Sums::kChannelStep) * Sums::kChannelStep; };
+  const int64_t channels = (padded(results.out.cols) + ...);
   return for_each_tile<Config>(parallel_for, {x.rows, channels}, [&](int64_t token, int64_t first) {
     const int64_t tokens = min(Config::tile_tokens, x.rows - token);
     auto run = [&](const auto& result) {
       const int64_t begin = first > 0 ? first : 0;
       const int64_t end = min(first + Config::tile_channels, result.out.cols);
       if (begin < end) result.template run<Sums>({token, tokens, begin, end - begin}, slab, sum);
-      first -= result.out.cols;
+      first -= padded(result.out.cols);
     };
     (run(results), ...);
   });
@@ -84,9 +86,10 @@ Status run_layers(ParallelFor parallel_for, X x, Norm norm, const Results&... re
       const Buffer<typename Norm::Element> buffer(rows * x.cols);
       if (!buffer) return kOutOfMemory;
       const Matrix<typename Norm::Element, true> normed{{rows, x.cols, x.cols, 1}, buffer.data()};
-      for (int64_t row = 0; row < rows; ++row)
+      status = for_each_row(parallel_for, rows, [&](int64_t row) {
         norm.template run<Config::accumulators>(part, Absent{}, normed, Absent{}, row);
-      status = run_slab<Config, Sums>(parallel_for, normed, slab, results...);
+      });
+      if (!status) status = run_slab<Config, Sums>(parallel_for, normed, slab, results...);
     } else {
       status = run_slab<Config, Sums>(parallel_for, part, slab, results...);
     }
@@ -103,6 +106,16 @@ Status dot_rows(ParallelFor parallel_for, Arguments... arguments) {
 template <class Config, class... Arguments>
 Status add_rows(ParallelFor parallel_for, Arguments... arguments) {
   return run_layers<Config, AddRows<Config>>(parallel_for, arguments...);
+}
+
+template <class Config, class... Arguments>
+Status add_panels(ParallelFor parallel_for, Arguments... arguments) {
+  return run_layers<Config, AddPanels<Config>>(parallel_for, arguments...);
+}
+
+template <class Config, class... Arguments>
+Status block_panels(ParallelFor parallel_for, Arguments... arguments) {
+  return run_layers<Config, BlockPanels<Config>>(parallel_for, arguments...);
 }
 
 }  // namespace opgraft

@@ -12,13 +12,19 @@ from opgraft.kernels.matrix import Matrix
 
 
 def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
-    kernel_axes = "out_in" if variant.kernel == "dot_rows" else "in_out"
+    """A packed weight has a row for each panel."""
+
+    def weight_for(layer: Layer, name: str) -> Tensor | Call:
+        weight = matrices[name]
+        if variant.params.get("packed"):
+            return Call(f"packed<{variant.params['panel_channels']}>", [Tensor(name, weight)])
+        if variant.kernel == "block_panels":
+            return Call(layer.weight_axes, [Tensor(name, weight)])
+        kernel_axes = "out_in" if variant.kernel == "dot_rows" else "in_out"
+        return Tensor(name, weight if layer.weight_axes == kernel_axes else weight.transposed)
 
     def built(layer: Layer, names: LayerNames) -> Call:
-        weight = matrices[names.weight]
-        view = Tensor(
-            names.weight, weight if layer.weight_axes == kernel_axes else weight.transposed
-        )
+        view = weight_for(layer, names.weight)
         steps = epilogue(layer.epilogue, names.steps, matrices)
         operands = [view, tensor(matrices, names.addend), layer.alpha, layer.beta, steps]
         return Call(f"layer<{layer.dtype}>", operands)

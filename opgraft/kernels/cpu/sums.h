@@ -34,27 +34,41 @@ struct PairedStep {
   }
 };
 
-// The activation, converted once for all tiles: dense, aligned, and padded with zeros.
-template <class Step>
+// The activation, converted once for all tiles: dense, aligned, and padded with zeros. The rows of a
+// block of `kBlock` tokens take turns, a vector each, so that the block is one run of memory.
+template <class Step, int kBlock = 1>
 class Staged {
  public:
   using Vector = typename Step::Vector;
 
   // The pitch is odd so that rows do not all land in the same cache sets.
+  explicit Staged(const Layout& x)
+      : cols_(x.cols),
+        pitch_(ceil_div(x.cols, Step::kChannels) | 1),
+        vectors_(ceil_div(x.rows, kBlock) * kBlock * pitch_) {}
+
   template <class X>
-  explicit Staged(const X& x)
-      : pitch_(ceil_div(x.cols, Step::kChannels) | 1), vectors_(x.rows * pitch_) {
-    for (int64_t token = 0; vectors_ && token < x.rows; ++token)
+  Status fill(ParallelFor parallel_for, const X& x) {
+    if (!vectors_) return kOutOfMemory;
+    // A short last block is read up to a power of two.
+    int64_t rows = x.rows;
+    while (rows % kBlock & (rows % kBlock - 1)) ++rows;
+    return for_each_row(parallel_for, rows, [&](int64_t token) {
+      Vector* vector = row(token);
       for_each_vector<Step::kChannels>(0, x.cols, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
-        vectors_.data()[token * pitch_ + k / Step::kChannels] = Step::load(x, token, k, count);
+        *vector = token < x.rows ? Step::load(x, token, k, count) : Vector{};
+        vector += kBlock;
       });
+    });
   }
 
-  explicit operator bool() const { return bool(vectors_); }
-  const Vector* row(int64_t token) const { return vectors_.data() + token * pitch_; }
+  int64_t cols() const { return cols_; }
+  Vector* row(int64_t token) const {
+    return vectors_.data() + token / kBlock * kBlock * pitch_ + token % kBlock;
+  }
 
  private:
-  int64_t pitch_;
+  int64_t cols_, pitch_;
   Buffer<Vector> vectors_;
 };
 
@@ -118,11 +132,13 @@ void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_
 template <class Config, class StepKind>
 struct DotRows {
   using Step = StepKind;
+  using Activation = Staged<Step>;
+  static constexpr int kChannelStep = 1;
   static_assert(Config::tile_channels % Config::register_channels == 0);
   float sums[Config::tile_tokens][Config::tile_channels];
 
   template <class Weight>
-  void fill(const Staged<Step>& x, const Weight& weight, const Tile& tile) {
+  void fill(const Activation& x, const Weight& weight, const Tile& tile) {
     // Rows that are read together lie far apart, so that each is a sequential stream of its own.
     // Neighbouring rows would share pages, which defeats the hardware's prefetcher.
     const int64_t gap = ceil_div(tile.channels, Config::register_channels);
@@ -141,14 +157,15 @@ struct DotRows {
 // is added to sums that stay in the first-level cache. Wide tiles keep the reads sequential.
 template <class Config>
 struct AddRows {
-  using Step = WidenedStep;
+  using Activation = Staged<WidenedStep>;
+  static constexpr int kChannelStep = 1;
   static_assert(Config::tile_channels % kLanes == 0);
   Floats sums[Config::tile_channels / kLanes][Config::tile_tokens] = {};
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) { return sums[c / kLanes][t]; }
 
   template <class Weight>
-  void fill(const Staged<Step>& staged, const Weight weight, const Tile tile) {
+  void fill(const Activation& staged, const Weight weight, const Tile tile) {
     const int64_t token = tile.token, tokens = tile.tokens;
     const int64_t channel = tile.channel, channels = tile.channels;
     const int64_t ahead = Config::register_rows * weight.row_stride * sizeof(*weight.data);

@@ -7,7 +7,7 @@ from typing import Any
 
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
-from opgraft.lowering.linear import cpu, gpu
+from opgraft.lowering.linear import cpu, gpu, panels
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.problem import Plan, Problem, weigh
 from opgraft.lowering.tokens import by_tokens
@@ -17,6 +17,8 @@ _TALLEST_GPU_TILE = 128
 
 
 def plan(problem: Problem[Any], target: Target) -> Plan:
+    if problem.node_by_node and isinstance(target, CpuTarget):
+        return panels.plan(problem, target)
     weight = weight_of(problem)
     if isinstance(target, CpuTarget):
         variants = by_tokens(problem, partial(cpu.variant, weight, target), _TALLEST_CPU_TILE)

@@ -32,7 +32,7 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     widest = min(
         register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
     )
-    channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
+    channels = equal_share(weight.out_features, widest, register_channels, limits.cores)
     params = {
         "lanes": limits.lanes,
         **({"accumulators": cpu_accumulators(limits)} if weight.normed else {}),
@@ -51,7 +51,7 @@ def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     # As wide as the first-level cache holds sums for.
     widest = limits.l1_bytes // (4 * tokens * weight.rows_per_channel)
     step = max(limits.lanes, limits.cache_line_bytes // weight.element_bytes)
-    channels = _equal_share(weight.out_features, widest, step, limits.cores)
+    channels = equal_share(weight.out_features, widest, step, limits.cores)
     tile_bytes = channels * weight.row_bytes
     params = {
         "lanes": limits.lanes,
@@ -62,7 +62,7 @@ def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     return Variant("add_rows", (tokens, channels), params)
 
 
-def _equal_share(channels: int, widest: int, step: int, cores: int) -> int:
+def equal_share(channels: int, widest: int, step: int, cores: int) -> int:
     """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
     tiles = cores * ceil_div(channels, max(widest, step) * cores)
     return step * ceil_div(channels, tiles * step)

@@ -1,0 +1,36 @@
+"""How commands speak: progress on a terminal, and one line for bad input."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import typer
+
+
+def fail(command: str, message: str) -> NoReturn:
+    typer.echo(f"opgraft {command}: {' '.join(message.split())}", err=True)
+    raise typer.Exit(2)
+
+
+@contextlib.contextmanager
+def working(command: str) -> Iterator[Callable[[str], object]]:
+    """Gives a function that shows the current step, and turns bad input into exit 2."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from opgraft.runtime.cpp_build import BuildError
+
+    # Its warnings about a broken file would come before our own line.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    console = Console(stderr=True)
+    console.quiet = not console.is_terminal
+    try:
+        with console.status("working") as status:
+            yield lambda step: status.update(Text(step))
+    except OSError as error:
+        fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, BuildError) as error:
+        fail(command, str(error))

@@ -1,0 +1,1 @@
+"""ONNX models. Nothing here imports torch."""

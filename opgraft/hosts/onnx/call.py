@@ -1,0 +1,102 @@
+"""What a reader of one node has at hand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.onnx.nodes import attribute, constant_tensor, input_of, kind_of
+from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.writer import Writer
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import Op
+from opgraft.ir.types import FLOAT_DTYPES, TensorType
+
+_SAME_NUMBER = ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+class NotCore(Exception):
+    """The node has an input or attribute that `core` ops cannot express."""
+
+
+def require(holds: object) -> None:
+    if not holds:
+        raise NotCore
+
+
+@dataclass(frozen=True)
+class Call:
+    node: ir.Node
+    shapes: Shapes
+    build: CoreBuilder
+    value: Callable[[ir.Value], SSAValue]
+    host: Writer
+    """Adds nodes to the host's graph. They stay only if a grafted op comes to read them."""
+
+    @property
+    def result(self) -> TensorType:
+        return self.float_type(self.node.outputs[0])
+
+    def float_type(self, value: ir.Value | None) -> TensorType:
+        type_ = None if value is None else self.shapes.type_of(value)
+        if not isinstance(type_, TensorType) or type_.dtype not in FLOAT_DTYPES:
+            raise NotCore
+        return type_
+
+    def has(self, index: int) -> bool:
+        return input_of(self.node, index) is not None
+
+    def input(self, index: int) -> ir.Value:
+        if (value := input_of(self.node, index)) is None:
+            raise NotCore
+        return value
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def tensor(self, index: int) -> SSAValue:
+        self.float_type(self.input(index))
+        return self.value(self.input(index))
+
+    def operand(self, index: int) -> SSAValue:
+        """Like `tensor`, but a single known number becomes a constant of the result's type."""
+        number = self._number(self.input(index))
+        if number is None or not math.isfinite(number):
+            return self.tensor(index)
+        return self.build.constant(number, self.result.dtype)
+
+    def integers(self, index: int, name: str, default: Sequence[int] | None = None) -> list[int]:
+        """An argument that is an attribute in old opsets, and an input in later ones."""
+        given = self.shapes.integers(self.input(index)) if self.has(index) else None
+        found = given if self.has(index) else self.attribute(name, default)
+        require(found is not None)
+        return list(found or ())
+
+    def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> SSAValue:
+        return self.build.add_op(kind.of(operands, [self.result], attrs))
+
+    def _number(self, value: ir.Value) -> float | None:
+        sizes, dtype = self.shapes.sizes_of(value), self.shapes.dtype_of(value)
+        if sizes is None or dtype is None or any(size != 1 for size in sizes):
+            return None
+        if integers := self.shapes.integers(value):
+            return integers[0]
+        if not dtype.is_floating_point():
+            return None
+        if (tensor := constant_tensor(value)) is not None:
+            return float(tensor.numpy().item())
+        node = value.producer()
+        source = node.inputs[0] if node is not None and kind_of(node) in _SAME_NUMBER else None
+        number = None if source is None else self._number(source)
+        with np.errstate(over="ignore"):
+            return None if number is None else float(np.array(float(number)).astype(dtype.numpy()))
+
+
+Reader = Callable[[Call], SSAValue | Sequence[SSAValue | None]]
+"""Gives the node's result, or each of them. None stands for one that nothing may read."""

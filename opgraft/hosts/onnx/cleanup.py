@@ -1,0 +1,87 @@
+"""Removes what a graft left dead."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+import onnx_ir as ir
+
+from opgraft.hosts.onnx.dims import Size
+from opgraft.hosts.onnx.nodes import attribute, home_of, is_read, kind_of, subgraphs
+from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.writer import Writer
+
+_MOST_WITNESSES = 256
+
+
+def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
+    """Removes those that nothing reads, and then what fed them. No other node is touched."""
+    pending, removed = list(values), []
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None:
+            if value.is_initializer() and not is_read(value) and not value.is_graph_input():
+                del home_of(value).initializers[value.name]
+        elif node.graph is not None and not any(map(is_read, node.outputs)):
+            if list(subgraphs(node)):
+                continue
+            pending += [source for source in node.inputs if source is not None]
+            node.graph.remove(node, safe=True)
+            removed.append(node)
+    return removed
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """`new` gets the name, the notes and the readers of `old`."""
+    old.name, new.name = new.name, old.name
+    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def release_shapes(
+    nodes: list[ir.Node], removable: Collection[ir.Node], shapes: Shapes, like: Writer
+) -> list[ir.Value]:
+    """Frees the nodes that run only so that a shape can be read. Returns what it left unread.
+
+    `nodes` are in their order, and `removable` says which of them only compute values.
+    """
+    ghosts: dict[ir.Node, None] = {}
+    for node in reversed(nodes):
+        readers = [use.node for value in node.outputs for use in value.uses()]
+        is_output = any(value.is_graph_output() for value in node.outputs)
+        only_measured = all(kind_of(reader) == "Shape" or reader in ghosts for reader in readers)
+        if node in removable and readers and only_measured and not is_output:
+            ghosts[node] = None
+
+    released = []
+    for value in (value for node in ghosts for value in node.outputs):
+        for reader in [node for node in value.consumers() if kind_of(node) == "Shape"]:
+            asked = slice(attribute(reader, "start"), attribute(reader, "end"))
+            sizes = [_found(size, value, ghosts, shapes) for size in (shapes.sizes_of(value) or [])]
+            known = [size for size in sizes[asked] if size is not None]
+            if len(known) == len(sizes[asked]) and reader.graph is not None:
+                writer = Writer(like.opset, like.names, reader.graph.append)
+                take_over(reader.outputs[0], writer.vector(known))
+                released.append(reader.outputs[0])
+    return released
+
+
+def _found(
+    size: Size, value: ir.Value, ghosts: Collection[ir.Node], shapes: Shapes
+) -> int | tuple[ir.Value, int] | None:
+    """The size, or an axis that has it. Only an ancestor is sure to be computed in time."""
+    if isinstance(size, int):
+        return size
+    pending, seen = deque([value]), {value}
+    while pending and len(seen) < _MOST_WITNESSES:
+        witness = pending.popleft()
+        node, sizes = witness.producer(), shapes.sizes_of(witness) or []
+        if node not in ghosts and size in sizes:
+            return witness, sizes.index(size)
+        sources = [v for v in (node.inputs if node else ()) if v is not None and v not in seen]
+        seen.update(sources)
+        pending += sources
+    return None

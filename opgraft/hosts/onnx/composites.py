@@ -1,0 +1,156 @@
+"""Reads nodes that are already fused as the `core` ops that they stand for."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.onnx.call import Call, Reader, require
+from opgraft.hosts.onnx.readers import product
+from opgraft.ir import core
+from opgraft.ir.activations import Activation, activated
+from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
+from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, broadcasts_to, type_of
+
+
+def _activation(name: Activation) -> Reader:
+    def read(call: Call) -> SSAValue:
+        x = call.build.add(call.tensor(0), call.tensor(1)) if call.has(1) else call.tensor(0)
+        return activated(call.build, name, x)
+
+    return read
+
+
+def _gelu(call: Call) -> SSAValue:
+    name: Activation = "gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu"
+    return activated(call.build, name, call.tensor(0))
+
+
+def _swish(default_alpha: float) -> Reader:
+    def read(call: Call) -> SSAValue:
+        x, build = call.tensor(0), call.build
+        scaled = build.mul(x, call.attribute("alpha", default_alpha))
+        gate = build.mul(x, build.unary(core.Sigmoid, scaled))
+        return build.mul(gate, call.tensor(1)) if call.has(1) else gate
+
+    return read
+
+
+def _hard_sigmoid(call: Call) -> SSAValue:
+    build = call.build
+    scaled = build.mul(call.tensor(0), call.attribute("alpha", 0.2))
+    line = build.add(scaled, call.attribute("beta", 0.5))
+    return build.binary(core.Min, build.binary(core.Max, line, 0), 1)
+
+
+def _fused_matmul(call: Call) -> SSAValue:
+    alpha = call.attribute("alpha", 1.0)
+    require(alpha and not call.attribute("transBatchA") and not call.attribute("transBatchB"))
+    flips = call.attribute("transA"), call.attribute("transB")
+    return product(call, flips, scales=core.Scales(alpha))
+
+
+def _normed(call: Call, x: SSAValue, default_epsilon: float) -> SSAValue:
+    """In fp32, before any scale."""
+    build, rank = call.build, type_of(x).rank
+    require(rank and call.attribute("stash_type", 1) == 1 and type_of(x).dtype in ELEMENT_BYTES)
+    x = build.cast(x, "fp32")
+    axes = range(call.attribute("axis", -1) % rank, rank)
+    mean = build.reduce(core.Mean, build.unary(core.Square, x), axes)
+    total = build.add(mean, call.attribute("epsilon", default_epsilon))
+    return build.mul(x, build.unary(core.Rsqrt, total))
+
+
+def _rms_normalization(call: Call) -> SSAValue:
+    normed, scale = _normed(call, call.tensor(0), 1e-5), call.tensor(1)
+    return call.build.mul(call.build.cast(normed, type_of(scale).dtype), scale)
+
+
+def _scaled_in_fp32(call: Call, normed: SSAValue, scale: SSAValue) -> SSAValue:
+    build = call.build
+    return build.cast(build.mul(normed, build.cast(scale, "fp32")), type_of(scale).dtype)
+
+
+def _simplified_norm(call: Call) -> list[SSAValue | None]:
+    return [_scaled_in_fp32(call, _normed(call, call.tensor(0), 1e-5), call.tensor(1)), None]
+
+
+def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
+    x, skip = call.tensor(0), call.tensor(1)
+    require(x.type == skip.type)
+    # The bias goes first, where the linear layer before it can take it in.
+    total = call.build.add(call.build.add(x, call.tensor(3)) if call.has(3) else x, skip)
+    return [_scaled_in_fp32(call, _normed(call, total, 1e-12), call.tensor(2)), None, None, total]
+
+
+def _rotary_embedding(call: Call) -> SSAValue:
+    tables = [call.input(1), call.input(2)]
+    if call.has(3):
+        tables = [call.host.node("Gather", table, call.input(3)) for table in tables]
+    return _rotated(call, tables, call.attribute("num_heads", 0))
+
+
+def _contrib_rotary_embedding(call: Call) -> SSAValue:
+    require(not call.attribute("is_packed_batching") and call.attribute("scale", 1.0) == 1)
+    shape, ids, host = type_of(call.tensor(0)).shape, call.input(1), call.host
+    if call.shapes.sizes_of(ids) in ([], [1]):
+        # One id is the position of the first token.
+        first = host.node("Reshape", ids, host.integers([]))
+        count = host.node(
+            "Gather", host.node("Shape", call.input(0)), host.integers(len(shape) - 2)
+        )
+        ids = host.node("Range", first, host.node("Add", first, count), host.integers(1))
+    else:
+        require(len(call.shapes.sizes_of(ids) or ()) == 2)
+    heads, pairs = call.attribute("num_heads", 0), call.float_type(call.input(2)).shape[-1]
+    if not call.attribute("rotary_embedding_dim"):
+        require(isinstance(shape[-1], int) and isinstance(pairs, int) and pairs)
+        heads = int(shape[-1]) // (2 * int(pairs))
+    return _rotated(call, [host.node("Gather", call.input(i), ids) for i in (2, 3)], heads)
+
+
+def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:
+    """x is [batch, heads, tokens, width] or [batch, tokens, heads * width]."""
+    build, x = call.build, call.tensor(0)
+    *leading, width = shape = type_of(x).shape
+    require(isinstance(width, int) and len(shape) in (3, 4) and call.result.dtype in ELEMENT_BYTES)
+    require(len(shape) == 4 or (heads > 0 and int(width) % heads == 0))
+    if len(shape) == 3:
+        x = build.reshape(x, (*leading, heads, width := int(width) // heads))
+    pairs = (call.attribute("rotary_embedding_dim") or int(width)) // 2
+    require(0 < 2 * pairs <= int(width))
+
+    views = []
+    for table in tables:
+        *rows, columns = call.float_type(table).shape
+        require(len(rows) in (1, 2) and columns == pairs)
+        batch, tokens = (1, *rows)[-2:]
+        axes = (batch, 1, tokens) if len(shape) == 4 else (batch, tokens, 1)
+        require(broadcasts_to(axes, type_of(x).shape[:-1]))
+        views.append(build.reshape(call.value(table), (*axes, pairs)))
+    pairing: Pairing = "interleaved" if call.attribute("interleaved") else "halves"
+    attrs = RopeAttrs((Rotated(as_kernel_dtype(call.result.dtype)),), pairs, pairing, pairing)
+    rope = Rope.from_operands(attrs, [x, *views])
+    (result,) = rope.expand(build)
+    rope.erase()
+    return build.reshape(result, shape)
+
+
+STANDARD: dict[str, Reader] = {
+    "RMSNormalization": _rms_normalization,
+    "RotaryEmbedding": _rotary_embedding,
+}
+COMPOSITES: dict[str, Reader] = {
+    "Relu": _activation("relu"),
+    "HardSwish": _activation("hardswish"),
+    "HardSigmoid": _hard_sigmoid,
+    "Gelu": _gelu,
+    **dict.fromkeys(("Swish", "SwiGLU"), _swish(1.0)),
+    "SimplifiedLayerNormalization": _simplified_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_simplified_norm,
+    "com.microsoft.RotaryEmbedding": _contrib_rotary_embedding,
+    "com.microsoft.FusedMatMul": _fused_matmul,
+    "com.microsoft.QuickGelu": _swish(1.702),
+    "com.microsoft.FastGelu": _activation("gelu_tanh"),
+    **dict.fromkeys(("com.microsoft.Gelu", "com.microsoft.BiasGelu"), _activation("gelu")),
+}

@@ -1,0 +1,61 @@
+"""Inlines a model's own functions, since a pattern needs the caller's shapes and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import onnx_ir as ir
+from onnx_ir.passes import PassError
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from opgraft.hosts.onnx.nodes import all_graphs, innermost_first, subgraphs
+
+_ORIGIN = "opgraft.function"
+
+Identifiers = set[ir.OperatorIdentifier]
+
+
+def inlinable(model: ir.Model) -> Identifiers:
+    nodes = [node for graph in all_graphs(model) for node in graph]
+    given_graphs = {node.op_identifier() for node in nodes if list(subgraphs(node))}
+    return {
+        id_
+        for id_, function in model.functions.items()
+        if id_ not in given_graphs
+        and all(model.opset_imports.get(d, v) == v for d, v in function.opset_imports.items())
+    }
+
+
+def inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
+    """Their definitions stay in the model."""
+    if not chosen:
+        return
+    definitions = dict(model.functions)
+    try:
+        InlinePass(lambda function: function.identifier() in chosen)(model)
+    except PassError as error:
+        raise ValueError(f"not a valid ONNX model: {error.__cause__ or error}") from None
+    model.functions.clear()
+    model.functions.update(definitions)
+    NameFixPass()(model)
+
+
+def mark(model: ir.Model) -> None:
+    """Notes on each node of a function where it is from. Its inlined copies keep the note."""
+    for id_, function in model.functions.items():
+        for node in _nodes_of(function):
+            node.metadata_props[_ORIGIN] = repr(id_)
+
+
+def homes_of(model: ir.Model, nodes: Iterable[ir.Node]) -> Identifiers:
+    """The functions that marked `nodes` came from, and those that call them."""
+    notes = {node.metadata_props.get(_ORIGIN) for node in nodes}
+    homes = {id_ for id_ in model.functions if repr(id_) in notes}
+    callees = {id_: {n.op_identifier() for n in _nodes_of(f)} for id_, f in model.functions.items()}
+    while callers := {id_ for id_ in callees.keys() - homes if callees[id_] & homes}:
+        homes |= callers
+    return homes
+
+
+def _nodes_of(function: ir.Function) -> list[ir.Node]:
+    return [node for graph in innermost_first(function.graph) for node in graph]

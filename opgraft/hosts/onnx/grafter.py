@@ -1,0 +1,100 @@
+"""Puts scheduled ops into the graph that they were imported from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.onnx.bodies import function_for
+from opgraft.hosts.onnx.cleanup import take_over
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES
+from opgraft.hosts.onnx.scope import Scope
+from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
+from opgraft.hosts.onnx.weights import view_of
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.op import host_ids
+from opgraft.ir.schedule import Storage
+from opgraft.ir.types import TensorType, type_of
+
+
+class Grafter:
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.writer = scope, scope.writer
+        self.written: dict[SSAValue, ir.Value] = {}
+        self.replaced: list[ir.Value] = []
+
+    def graft(self, op: FusedOp[Any], nodes_for: NodesFor) -> Sequence[ir.Value]:
+        """Returns the host values that now hold the op's results."""
+        results = nodes_for(self, op)
+        for result, value in zip(op.results, results, strict=True):
+            self.written[result] = value
+            _state_type(value, type_of(result))
+            for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
+                own = self.writer.reshape(value, type_of(result).shape, self.scope.shape_of(id_))
+                self._replace(id_, self.writer.node("Identity", own) if position else own)
+        return results
+
+    def value(self, value: SSAValue) -> ir.Value:
+        return self.writer.write(value, self.written, self._from_host)
+
+    def stored(self, value: SSAValue, storage: Storage) -> ir.Value:
+        view, weights = view_of(value, self.scope.values.__getitem__), self.scope.weights
+        assert view is not None
+        if storage.panels:
+            return weights.packed(view, [*map(int, type_of(value).shape)], storage)
+        # The same views, of the narrow copy.
+        build = CoreBuilder(lambda _: None)
+        shape = type_of(view.steps[0].operands[0] if view.steps else value).shape
+        root = last = build.add_op(core.Input.of((), [TensorType.of(shape, storage.dtype)]))
+        for step in view.steps:
+            if not isinstance(step, core.Cast):
+                type_ = TensorType.of(step.type.shape, storage.dtype)
+                last = build.add_op(type(step).of([last], [type_], step.attrs))
+        return self.writer.write(last, {root: weights.narrowed(view.root)}, lambda _: None)
+
+    def _from_host(self, value: SSAValue) -> ir.Value | None:
+        if not (ids := host_ids(value)):
+            return None
+        source = self.scope.shape_of(ids[0])
+        return self.writer.reshape(self.scope.values[ids[0]], source, type_of(value).shape)
+
+    def _replace(self, id_: str, new: ir.Value) -> None:
+        old, stated = self.scope.values[id_], (new.type, new.shape)
+        before, after = old.producer(), new.producer()
+        assert before is not None and after is not None
+        after.metadata_props.update(before.metadata_props)
+        self.scope.shapes.alias(new, old)
+        take_over(old, new)
+        if not new.is_graph_output() and (new.type is None or new.shape is None):
+            new.type, new.shape = stated
+        self.scope.values[id_] = new
+        self.replaced.append(old)
+
+
+NodesFor = Callable[[Grafter, FusedOp[Any]], Sequence[ir.Value]]
+"""Writes the nodes of one op, and gives their results."""
+
+
+def our_node(grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:
+    assert op.schedule is not None
+    signature, storage = Signature.of(op), {s.operand: s for s in op.schedule.storage}
+    name, functions = op_type_for(op.pattern(), signature.text), grafter.scope.model.functions
+    if (DOMAIN, name, "") not in functions:
+        functions[DOMAIN, name, ""] = function_for(signature, grafter.writer.opset)
+    inputs = [
+        grafter.stored(value, storage[operand]) if operand in storage else grafter.value(value)
+        for operand, value in op.named_operands.items()
+    ]
+    spec = {ATTRIBUTE: signature.text}
+    return grafter.writer.nodes(name, inputs, len(op.results), DOMAIN, **spec).outputs
+
+
+def _state_type(value: ir.Value, type_: TensorType) -> None:
+    """onnxruntime cannot infer a custom op's shapes. It would take a name for a promise."""
+    value.dtype = ONNX_DTYPES[type_.dtype]
+    value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in type_.shape])

@@ -1,0 +1,140 @@
+"""One graph of an ONNX model as the pipeline sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from msgspec.structs import replace
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.hosts.onnx import cleanup, locations
+from opgraft.hosts.onnx.call import Reader
+from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
+from opgraft.hosts.onnx.grafter import Grafter, our_node
+from opgraft.hosts.onnx.importer import Importer
+from opgraft.hosts.onnx.nodes import kind_of, reads
+from opgraft.hosts.onnx.readers import READERS
+from opgraft.hosts.onnx.scope import Scope
+from opgraft.hosts.onnx.weights import view_of
+from opgraft.hosts.onnx.writer import WRITABLE, can_reshape
+from opgraft.ir import core
+from opgraft.ir.fused import FusedOp, scheduled_ops
+from opgraft.ir.host import Constant, Host, Location
+from opgraft.ir.op import host_ids
+from opgraft.ir.types import TensorType, type_of
+
+_INSIDE_A_NODE = "its result exists only inside a node that stays"
+
+
+class OnnxHost(Host):
+    node_by_node = True
+    readers: Mapping[str, Reader] = {**READERS, **COMPOSITES, **STANDARD}
+
+    def __init__(self, scope: Scope, kernels: str) -> None:
+        """`kernels` is the family that the target runs."""
+        self.scope, self.kernels = scope, kernels
+        self.nodes = list(scope.graph)
+        self.positions = {node: position for position, node in enumerate(self.nodes)}
+        self.removed: list[ir.Node] = []
+        self._origins: dict[str, ir.Node | None] = {}
+        self._understood: set[ir.Node] = set()
+
+    def import_graph(self) -> ModuleOp:
+        scope = self.scope
+        # A model's own function may have the name of an op that we know.
+        shadowed = {f"{domain}.{name}".lstrip(".") for domain, name, _ in scope.model.functions}
+        readers = {kind: reader for kind, reader in self.readers.items() if kind not in shadowed}
+        importer = Importer(scope.graph, scope.shapes, readers, scope.writer)
+        module, self._understood = importer.run(), importer.understood
+        for value, result in importer.values.items():
+            id_ = str(value.name)
+            scope.values[id_], self._origins[id_] = value, value.producer()
+            if isinstance(result.type, TensorType):
+                scope.imported_shapes[id_] = result.type.shape
+        return module
+
+    def graft(self, module: ModuleOp) -> None:
+        scope, grafter = self.scope, Grafter(self.scope)
+        grafted = {op: grafter.graft(op, self.nodes_for) for op in scheduled_ops(module)}
+        added = [value for node in scope.added for value in node.outputs]
+        self.removed = cleanup.sweep([*grafter.replaced, *added])
+        if grafted:
+            released = cleanup.release_shapes(
+                self.nodes, self._understood, scope.shapes, scope.writer
+            )
+            self.removed += cleanup.sweep(released)
+        gone = set(self.removed)
+        for op, results in grafted.items():
+            if all(value.producer() in gone for value in results):
+                op.schedule = None
+                op.remarks = tuple(replace(r, reason=_INSIDE_A_NODE) for r in op.site_remarks())
+
+    def nodes_for(self, grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:
+        return our_node(grafter, op)
+
+    def locate(self, host_id: str) -> Location:
+        return locations.locate(self._origins[host_id], host_id)
+
+    def constant(self, value: SSAValue) -> Constant | None:
+        view = view_of(value, self.scope.values.__getitem__)
+        return self.scope.weights.describe(view.root) if view else None
+
+    def obstacle(self, op: FusedOp[Any]) -> str | None:
+        if self.kernels != "cpu":
+            return (
+                "our onnxruntime kernels run on CPUs only. For other providers, "
+                "--standard-ops writes RMSNormalization and RotaryEmbedding"
+            )
+        return self.misfit(op)
+
+    def misfit(self, op: FusedOp[Any]) -> str | None:
+        """Why no node at all could take the op's place."""
+        if not all(map(self._can_write, op.operands)):
+            return "an operand of it cannot be computed from the graph's values"
+        for result in op.results:
+            shapes = map(self.scope.shape_of, host_ids(result))
+            if not all(can_reshape(type_of(result).shape, shape) for shape in shapes):
+                return "it is reshaped to several sizes that the graph computes"
+        if len(op.results) > 1 and self._needs_own_result(op):
+            return "one of its operands is shaped after one of its results"
+        return None
+
+    def _can_write(self, value: SSAValue) -> bool:
+        op, shape = value.owner, type_of(value).shape
+        if ids := host_ids(value):
+            return can_reshape(self.scope.shape_of(ids[0]), shape)
+        if isinstance(op, core.Reshape) and not can_reshape(type_of(op.input).shape, shape):
+            return False
+        return isinstance(op, WRITABLE) and all(map(self._can_write, op.operands))
+
+    def _needs_own_result(self, op: FusedOp[Any]) -> bool:
+        """The IR does not show what a node reads only to learn a size."""
+        results = {self.scope.values[id_] for result in op.results for id_ in host_ids(result)}
+        first = min((self._position(value) for value in results), default=0)
+        pending, seen = [v for operand in op.operands for v in self.host_values(operand)], set()
+        while pending:
+            value = pending.pop()
+            if value in results:
+                return True
+            node = value.producer()
+            if node is not None and node not in seen and self._position(value) >= first:
+                seen.add(node)
+                pending += reads(node)
+        return False
+
+    def host_values(self, value: SSAValue) -> Iterator[ir.Value]:
+        """The nearest ones that it is computed from."""
+        if ids := host_ids(value):
+            yield self.scope.values[ids[0]]
+        elif isinstance(value.owner, Operation):
+            for operand in value.owner.operands:
+                yield from self.host_values(operand)
+
+    def _position(self, value: ir.Value) -> int:
+        node = value.producer()
+        if node is None or node.graph is not self.scope.graph or kind_of(node) == "Constant":
+            return -1
+        return self.positions.get(node, len(self.nodes))

@@ -1,0 +1,116 @@
+"""Reads one ONNX graph into `core` ops. A value's name is its host id."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import onnx_ir as ir
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
+from opgraft.hosts.onnx.nodes import constant_tensor, home_of, is_read, kind_of, reads
+from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.writer import Writer
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import Op, host_ids
+from opgraft.ir.types import may_be_equal, type_of
+
+VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
+"""The nodes that exporters put between a weight and its layer."""
+
+
+class Importer:
+    def __init__(
+        self, graph: ir.Graph, shapes: Shapes, readers: Mapping[str, Reader], host: Writer
+    ) -> None:
+        self.graph, self.shapes, self.readers, self.host = graph, shapes, readers, host
+        self.block = Block()
+        self.values: dict[ir.Value, SSAValue] = {}
+        self.understood: set[ir.Node] = set()
+        """The nodes that became `core` ops."""
+
+    def run(self) -> ModuleOp:
+        for node in list(self.graph):
+            if kind_of(node) != "Constant":
+                self._add(node)
+        self.block.add_op(core.Output.of([*map(self._value, self.graph.outputs)], ()))
+        return ModuleOp(Region(self.block))
+
+    def _add(self, node: ir.Node) -> None:
+        results = self._core(node)
+        if results is None:
+            # Reading a shape is no use: the grafter asks another value, if this one goes.
+            operands = [] if kind_of(node) == "Shape" else [*map(self._value, reads(node))]
+            types = [*map(self.shapes.type_of, node.outputs)]
+            self.block.add_op(op := core.Opaque.of(operands, types, core.HostOpName(node.op_type)))
+            results = op.results
+        for value, result in zip(node.outputs, results, strict=False):
+            if result is not None and value.name:
+                self._define(value, result)
+
+    def _core(self, node: ir.Node) -> Sequence[SSAValue | None] | None:
+        if not (reader := self.readers.get(kind_of(node))):
+            return None
+        ops: list[Operation] = []
+        try:
+            found = reader(Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.host))
+            results = [found] if isinstance(found, SSAValue) else list(found)
+            for op in ops:
+                op.verify_()
+            self._check(node, results)
+        except (NotCore, VerifyException):
+            while ops:
+                ops.pop().erase()
+            return None
+        self.block.add_ops(ops)
+        self.understood.add(node)
+        last = results[0].owner if results[0] else None
+        # A pattern may end just before the node's own last reshape.
+        if isinstance(last, core.Reshape) and last.input.owner in ops:
+            _add_host_id(last.input, str(node.outputs[0].name))
+        return results
+
+    def _check(self, node: ir.Node, results: Sequence[SSAValue | None]) -> None:
+        require(len(results) >= len(node.outputs))
+        for value, result in zip(node.outputs, results, strict=False):
+            if result is None:
+                require(not is_read(value))
+            elif (sizes := self.shapes.sizes_of(value)) is not None:
+                shape = type_of(result).shape
+                dims = (size if isinstance(size, int) else "" for size in sizes)
+                require(len(shape) == len(sizes) and all(map(may_be_equal, shape, dims)))
+
+    def _value(self, value: ir.Value) -> SSAValue:
+        if value in self.values:
+            return self.values[value]
+        node, types = value.producer(), [self.shapes.type_of(value)]
+        op: Op[Any]
+        if node is None or constant_tensor(value) is not None:
+            op = core.Input.of((), types)
+        elif home_of(value) is not self.graph and _is_view_of_stored(value):
+            self._add(node)
+            return self.values[value]
+        else:
+            op = core.Opaque.of((), types, core.HostOpName(node.op_type))
+        self.block.add_op(op)
+        self._define(value, op.result)
+        return op.result
+
+    def _define(self, value: ir.Value, result: SSAValue) -> None:
+        self.values[value] = result
+        _add_host_id(result, str(value.name))
+
+
+def _add_host_id(value: SSAValue, id_: str) -> None:
+    op = cast(Op[Any], cast(OpResult, value).op)
+    op.host = tuple(host_ids(r) + ((id_,) if r is value else ()) for r in op.results)
+
+
+def _is_view_of_stored(value: ir.Value | None) -> bool:
+    while value is not None and (node := value.producer()) and kind_of(node) in VIEWS:
+        value = node.inputs[0]
+    return constant_tensor(value) is not None

@@ -1,0 +1,160 @@
+"""Opens a model without reading its external weights, and says what is wrong with a bad one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from opgraft.hosts.onnx.nodes import all_graphs
+from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
+from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
+
+OLDEST_OPSET = 11
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass
+class ModelFile:
+    model: ir.Model
+    data_files: set[Path]
+    """Those that hold its external weights, with links resolved."""
+    remainder: onnx.ModelProto
+    """The fields that onnx-ir does not keep."""
+
+
+def load(path: Path) -> ModelFile:
+    """Raises `ValueError` or `OSError`, with the file's name."""
+    try:
+        proto = _parsed(path)
+        remainder = onnx.ModelProto(training_info=proto.training_info)
+        remainder.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
+        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder)
+        _check_opsets(file.model)
+        _check_wiring(file)
+        replace_tensors(file.model, lambda tensor: _checked(tensor, path, file.data_files))
+    except ir.serde.SerdeError as error:
+        raise ValueError(f"{path}: not a valid ONNX model: {_first_cause(error)}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return file
+
+
+def data_files_named_by(path: Path) -> Iterator[str]:
+    for tensor in onnx.external_data_helper._get_all_tensors(_parsed(path)):
+        yield from (entry.value for entry in tensor.external_data if entry.key == "location")
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    size = path.stat().st_size
+    _refuse_lfs_pointer(path, "it")
+    if size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError("it is above 2 GB, which no ONNX file is. Give the model, not its data")
+    if not size:
+        raise ValueError("the file is empty")
+    try:
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        raise ValueError("the file is truncated, or not an ONNX model") from None
+    if not proto.HasField("graph") or not proto.opset_import:
+        missing = "opset" if proto.HasField("graph") else "graph"
+        raise ValueError(f"the file is truncated, or not an ONNX model: it has no {missing}")
+    for imported in proto.opset_import:
+        if imported.domain == "ai.onnx":
+            imported.domain = ""
+    return proto
+
+
+def _refuse_lfs_pointer(path: Path, subject: str) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{subject} is a Git LFS pointer. Fetch the file with `git lfs pull`")
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
+def _check_opsets(model: ir.Model) -> None:
+    if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
+        raise ValueError(
+            f"it has opset {opset}, and opgraft reads {OLDEST_OPSET} and later. "
+            "Upgrade it with onnx.version_converter"
+        )
+    if (version := model.opset_imports.get(DOMAIN, DOMAIN_VERSION)) > DOMAIN_VERSION:
+        raise ValueError(
+            f"a later release of opgraft wrote it, with version {version} of its ops. "
+            f"This one reads version {DOMAIN_VERSION}"
+        )
+
+
+def _check_wiring(file: ModelFile) -> None:
+    model = file.model
+    sparse = {tensor.values.name for tensor in file.remainder.graph.sparse_initializer}
+    imported = {
+        *model.opset_imports,
+        *(d for f in model.functions.values() for d in f.opset_imports),
+    }
+    for graph in all_graphs(model):
+        for node in graph:
+            if node.domain not in imported:
+                raise ValueError(
+                    f"the file is truncated or invalid: {node.op_type} is of the domain "
+                    f"{node.domain or 'ai.onnx'!r}, which it does not import"
+                )
+        for value in (*(v for node in graph for v in node.inputs if v is not None), *graph.outputs):
+            defined = value.producer() or value.is_graph_input() or value.is_initializer()
+            if not defined and value.name not in sparse:
+                raise ValueError(f"not a valid ONNX model: nothing defines {value.name!r}")
+    model.graph.sort()
+    calls = (node for graph in all_graphs(model) for node in graph if node.domain == DOMAIN)
+    if lost := next((n for n in calls if n.op_identifier() not in model.functions), None):
+        raise ValueError(f"the file is truncated or invalid: it has no function {lost.op_type!r}")
+
+
+def _checked(tensor: ir.TensorProtocol, model: Path, files: set[Path]) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.TensorProtoTensor):
+        # onnx-ir has read these, and would write them twice.
+        del tensor.raw.metadata_props[:]
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    file, offset = _data_file(os.fspath(tensor.location), model), tensor.offset or 0
+    if file not in files:
+        _refuse_lfs_pointer(file, f"its external data {tensor.location!r}")
+        files.add(file)
+    if tensor.length not in (None, 0, tensor.nbytes):
+        raise ValueError(f"{tensor.name!r} has {tensor.length} bytes, and needs {tensor.nbytes}")
+    if (missing := offset + tensor.nbytes - file.stat().st_size) > 0:
+        raise ValueError(
+            f"its external data {tensor.location!r} is truncated: "
+            f"{tensor.name!r} ends {missing} bytes past it"
+        )
+    notes: dict[str, Any] = {
+        "doc_string": tensor.doc_string,
+        "metadata_props": tensor.metadata_props,
+    }
+    found = ir.ExternalTensor(
+        file, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name, **notes
+    )
+    if tensor.nbytes > INLINE_BYTES:
+        return found
+    # Shape inference, here and in onnxruntime, reads only those that are in the model itself.
+    return ir.Tensor(found.numpy().copy(), tensor.dtype, name=tensor.name, **notes)
+
+
+def _data_file(location: str, model: Path) -> Path:
+    """A model that is a link, as in Hugging Face's cache, may keep data beside its target."""
+    named = model.parent / location
+    file, folders = named.resolve(), (model.parent.resolve(), model.resolve().parent)
+    climbs = Path(location).is_absolute() or os.path.normpath(location).split(os.sep)[0] == ".."  # noqa: PTH206
+    if climbs or not any(map(file.is_relative_to, folders)):
+        raise ValueError(f"its external data {location!r} points outside the model's folder")
+    if not file.is_file():
+        raise ValueError(f"its external data is missing: there is no file {str(named)!r}")
+    return file

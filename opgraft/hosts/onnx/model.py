@@ -1,0 +1,68 @@
+"""A whole model: a host for each of its graphs, and what is left to do once they are grafted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from opgraft.hosts.onnx import opsets
+from opgraft.hosts.onnx.cleanup import sweep
+from opgraft.hosts.onnx.host import OnnxHost
+from opgraft.hosts.onnx.nodes import Names, innermost_first
+from opgraft.hosts.onnx.scope import Scope
+from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
+from opgraft.hosts.onnx.standard import OPSET, StandardHost
+from opgraft.hosts.onnx.weights import Weights
+
+_IR_WITH_DEFAULTS = 4
+"""From here on, an initializer that is also an input can be fed."""
+_IR_WITH_FUNCTIONS = 8
+_IR_OF_STANDARD_OPS = 11
+
+
+class ModelRewrite:
+    def __init__(self, model: ir.Model, kernels: str, standard_ops: bool) -> None:
+        """`kernels` is the family that the target runs."""
+        self.model, self._kernels, self._standard_ops = model, kernels, standard_ops
+        if model.ir_version < _IR_WITH_DEFAULTS:
+            model.graph.inputs[:] = [v for v in model.graph.inputs if not v.is_initializer()]
+            model.ir_version = _IR_WITH_DEFAULTS
+        self._names, self._shapes = Names(model), Shapes(model)
+        self._weights = Weights(model, self._names)
+        self._hosts: list[OnnxHost] = []
+
+    def hosts(self) -> Iterator[OnnxHost]:
+        """Each is to be grafted before the next is asked for."""
+        for graph in list(innermost_first(self.model.graph)):
+            scope = Scope(self.model, graph, self._shapes, self._weights, self._names)
+            self._hosts.append(
+                (StandardHost if self._standard_ops else OnnxHost)(scope, self._kernels)
+            )
+            yield self._hosts[-1]
+
+    @property
+    def removed(self) -> list[ir.Node]:
+        """The model's own nodes that grafts have replaced."""
+        return [node for host in self._hosts for node in host.removed]
+
+    def finish(self, grafted: bool) -> None:
+        model = self.model
+        if self._standard_ops:
+            _drop_our_functions(model)
+            if grafted and model.opset_imports[""] < OPSET:
+                opsets.upgrade(model, OPSET, self._shapes, self._names)
+                model.ir_version = max(model.ir_version, _IR_OF_STANDARD_OPS)
+        elif self._kernels == "cpu":
+            sweep(self._weights.drop_wide_copies())
+            if grafted:
+                model.opset_imports[DOMAIN] = DOMAIN_VERSION
+                model.ir_version = max(model.ir_version, _IR_WITH_FUNCTIONS)
+        model.graph.sort()
+
+
+def _drop_our_functions(model: ir.Model) -> None:
+    for id_ in [id_ for id_ in model.functions if id_[0] == DOMAIN]:
+        del model.functions[id_]
+    model.opset_imports.pop(DOMAIN, None)

@@ -1,0 +1,103 @@
+"""Small questions about nodes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from opgraft.ir.types import FLOAT_DTYPES
+
+ONNX_DTYPES = {
+    "bf16": ir.DataType.BFLOAT16,
+    "fp16": ir.DataType.FLOAT16,
+    "fp32": ir.DataType.FLOAT,
+    "fp64": ir.DataType.DOUBLE,
+}
+assert set(ONNX_DTYPES) == set(FLOAT_DTYPES)
+_NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
+
+
+def dtype_name(dtype: ir.DataType) -> str:
+    return _NAMES.get(dtype, dtype.name.lower())
+
+
+def kind_of(node: ir.Node | None) -> str:
+    """The op's name, after its domain unless that is the default one."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def input_of(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
+            yield attr.value
+        elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():
+            yield from attr.value
+
+
+def innermost_first(graph: ir.Graph) -> Iterator[ir.Graph]:
+    for inner in [inner for node in graph for inner in subgraphs(node)]:
+        yield from innermost_first(inner)
+    yield graph
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """Those of its functions too."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from innermost_first(graph)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and the outer values that its subgraphs read by name."""
+    found = dict.fromkeys(value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        read = [*(value for inner in graph for value in reads(inner)), *graph.outputs]
+        found |= dict.fromkeys(value for value in read if home_of(value) is not graph)
+    return list(found)
+
+
+def home_of(value: ir.Value) -> Any:
+    """The graph that defines it."""
+    producer = value.producer()
+    return value.graph if producer is None else producer.graph
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """An initializer that is also an input is only a default, and so no constant."""
+    if value is None or value.is_graph_input():
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+class Names:
+    """Hands out names that no value or node of a model has, in any scope."""
+
+    def __init__(self, model: ir.Model | None = None) -> None:
+        self._taken: set[str | None] = set()
+        self._count = 0
+        for graph in model.graphs() if model else ():
+            values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+            self._taken.update(graph.initializers, (named.name for named in (*values, *graph)))
+
+    def fresh(self, hint: str) -> str:
+        name = hint
+        while name in self._taken:
+            self._count += 1
+            name = f"{hint}_{self._count}"
+        self._taken.add(name)
+        return name

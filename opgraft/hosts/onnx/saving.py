@@ -1,0 +1,161 @@
+"""Writes a model so that, at every moment, the destination is whole: the old one or the new.
+
+A model and its data are two files, and only one can be renamed at a time. So a data file is never
+written over: new data takes a free name, and renaming the model switches to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import onnx
+import onnx_ir as ir
+
+from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
+from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
+
+_ALIGNMENT = 64
+_MOST_EMBEDDED_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
+
+Progress = Callable[[str], object]
+
+
+@contextlib.contextmanager
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """Beside the destination. Entered before any long work, it shows whether we may write there."""
+    if destination.is_dir():
+        raise IsADirectoryError(f"cannot write {destination}: it is a folder")
+    if destination.exists() and not (destination.is_file() and os.access(destination, os.W_OK)):
+        raise PermissionError(f"cannot write {destination}: it is read-only, or no plain file")
+    with _naming(destination):
+        folder = tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=destination.parent)
+    with folder as name:
+        yield Path(name)
+
+
+def save(file: ModelFile, destination: Path, staging: Path, progress: Progress) -> None:
+    if destination.resolve() in file.data_files:
+        raise ValueError(f"cannot write {destination}: it holds the source's weights")
+    with _naming(destination):
+        outdated, data = _own_data_files(destination), None
+        if file.data_files or _tensor_bytes(file.model) > _MOST_EMBEDDED_BYTES:
+            data = _externalize(file.model, destination, staging / "data", progress)
+        proto = ir.serde.serialize_model(file.model)
+        proto.MergeFrom(file.remainder)
+        with _durable(staging / "model") as output:
+            output.write(proto.SerializeToString(deterministic=True))
+        if data and not data.exists():
+            (staging / "data").replace(data)
+        (staging / "model").replace(destination)
+        for old in outdated - {data}:
+            if old.resolve() not in file.data_files:
+                old.unlink(missing_ok=True)
+
+
+def _externalize(
+    model: ir.Model, destination: Path, staged: Path, progress: Progress
+) -> Path | None:
+    """Moves the large tensors into `staged`, and returns the name that it is to get."""
+    offsets: list[int] = []
+    total = _tensor_bytes(model)
+    with _durable(staged) as output:
+
+        def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+            if _is_large(tensor):
+                progress(f"writing weights: {output.tell() / 1e6:.0f} of {total / 1e6:.0f} MB")
+                output.write(bytes(-output.tell() % _ALIGNMENT))
+                offsets.append(output.tell())
+                _write(tensor, output)
+            return tensor
+
+        replace_tensors(model, write)
+    data, places = _name_for(staged, destination), iter(offsets)
+
+    def external(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not _is_large(tensor):
+            return tensor
+        return ir.ExternalTensor(
+            data.name,
+            next(places),
+            tensor.nbytes,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.numpy()),
+            name=tensor.name or "",
+            doc_string=tensor.doc_string,
+            metadata_props=dict(tensor.metadata_props),
+        )
+
+    replace_tensors(model, external)
+    return data if offsets else None
+
+
+def _write(tensor: ir.TensorProtocol, output: IO[bytes]) -> None:
+    start = output.tell()
+    tensor.tofile(output)  # type: ignore[attr-defined]
+    if (size := output.tell() - start) != tensor.nbytes:
+        raise ValueError(f"the weight {tensor.name!r} has {size} bytes, and needs {tensor.nbytes}")
+
+
+def _name_for(staged: Path, destination: Path) -> Path:
+    """That of an earlier copy of the same data, or else a free one."""
+    for data in _data_files_beside(destination):
+        if not data.is_symlink() and filecmp.cmp(staged, data, shallow=False):
+            return data
+    suffixes = (f".{number}.data" if number else ".data" for number in itertools.count())
+    names = (destination.with_name(destination.name + suffix) for suffix in suffixes)
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _data_files_beside(destination: Path) -> list[Path]:
+    pattern = re.compile(re.escape(destination.name) + r"(\.\d+)?\.data")
+    return sorted(path for path in destination.parent.iterdir() if pattern.fullmatch(path.name))
+
+
+def _own_data_files(destination: Path) -> set[Path]:
+    """Those that the model which is about to be replaced both reads and has given its name."""
+    if beside := _data_files_beside(destination):
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            named = set(data_files_named_by(destination))
+            return {data for data in beside if data.name in named}
+    return set()
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > INLINE_BYTES
+
+
+def _tensor_bytes(model: ir.Model) -> int:
+    sizes: list[int] = []
+
+    def count(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    replace_tensors(model, count)
+    return sum(sizes)
+
+
+@contextlib.contextmanager
+def _durable(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as output:
+        yield output
+        output.flush()
+        os.fsync(output.fileno())
+
+
+@contextlib.contextmanager
+def _naming(destination: Path) -> Iterator[None]:
+    """An error should speak of the destination, not of a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        cause = "its folder does not exist" if not destination.parent.exists() else error.strerror
+        raise type(error)(f"cannot write {destination}: {cause or error}") from None

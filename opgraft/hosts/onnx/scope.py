@@ -1,0 +1,31 @@
+"""One graph of a model, with what all of the model's graphs share."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from opgraft.hosts.onnx.nodes import Names
+from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.weights import Weights
+from opgraft.hosts.onnx.writer import Writer
+from opgraft.ir.types import Shape
+
+
+class Scope:
+    def __init__(
+        self, model: ir.Model, graph: ir.Graph, shapes: Shapes, weights: Weights, names: Names
+    ) -> None:
+        self.model, self.graph, self.shapes, self.weights = model, graph, shapes, weights
+        self.writer = Writer(model.opset_imports.get("", 0), names, self._append)
+        self.added: list[ir.Node] = []
+        self.values: dict[str, ir.Value] = {}
+        """By host id."""
+        self.imported_shapes: dict[str, Shape] = {}
+
+    def shape_of(self, id_: str) -> Shape:
+        return self.imported_shapes[id_]
+
+    def _append(self, node: ir.Node) -> None:
+        self.graph.append(node)
+        self.shapes.add(node)
+        self.added.append(node)

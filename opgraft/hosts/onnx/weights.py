@@ -1,0 +1,177 @@
+"""The constants of a model: what is known of them, and storing them as a schedule asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from xdsl.ir import SSAValue
+
+from opgraft.hosts.onnx import tensors
+from opgraft.hosts.onnx.cleanup import take_over
+from opgraft.hosts.onnx.importer import VIEWS
+from opgraft.hosts.onnx.nodes import (
+    Names,
+    constant_tensor,
+    dtype_name,
+    home_of,
+    kind_of,
+)
+from opgraft.hosts.onnx.writer import Writer
+from opgraft.ir import core
+from opgraft.ir.host import Constant
+from opgraft.ir.op import Op, host_ids
+from opgraft.ir.schedule import Storage
+from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, type_of, widens
+
+_FOLDED_BYTES = 1 << 30
+"""onnxruntime folds no larger constant, so a function body would convert it in every run."""
+_BF16_OPSET = 13
+_LEAST_NARROWED_BYTES = 1 << 16
+
+
+class View(NamedTuple):
+    """A constant of the host, and the ops that lead from it to an operand."""
+
+    root: ir.Value
+    steps: list[Op[Any]]
+
+    def source(self) -> tensors.Source:
+        whole = tensors.source_of(_tensor(self.root))
+
+        def viewed() -> tensors.Array:
+            array = whole()
+            for op in self.steps:
+                if isinstance(op, core.Transpose):
+                    array = array.transpose(op.attrs.axes)
+                elif isinstance(op, core.Slice):
+                    part = slice(op.attrs.start, op.attrs.stop, op.attrs.step)
+                    array = array[(*[slice(None)] * op.attrs.axis, part)]
+                else:
+                    array = array.reshape([*map(int, op.type.shape)])
+            return array
+
+        return viewed
+
+
+def view_of(value: SSAValue, host_value: Callable[[str], ir.Value]) -> View | None:
+    steps: list[Op[Any]] = []
+    while not isinstance(op := value.owner, core.Input):
+        exact = isinstance(op, core.Cast) and widens(type_of(op.input).dtype, op.type.dtype)
+        if not isinstance(op, core.Transpose | core.Slice | core.Reshape | core.Cast):
+            return None
+        if (isinstance(op, core.Cast) and not exact) or str in map(type, op.type.shape):
+            return None
+        steps.insert(0, op)
+        value = op.input
+    root = host_value(host_ids(value)[0])
+    return None if constant_tensor(root) is None else View(root, steps)
+
+
+class Weights:
+    def __init__(self, model: ir.Model, names: Names) -> None:
+        self._model, self._names = model, names
+        self._opset = model.opset_imports.get("", 0)
+        self._narrowest: dict[ir.Value, str] = {}
+        self._private: dict[ir.Value, bool] = {}
+        self._narrowed: dict[ir.Value, ir.Value] = {}
+
+    def describe(self, root: ir.Value) -> Constant:
+        if root not in self._private:
+            self._private[root] = _has_one_reader(root) and _can_be_folded(root)
+        return Constant(as_kernel_dtype(self._narrowest_dtype(root)), self._private[root])
+
+    def packed(self, view: View, shape: list[int], storage: Storage) -> ir.Value:
+        assert storage.panels
+        tensor = tensors.packed(view.source(), storage.dtype, shape, storage.panels)
+        return self._add(view.root, tensor, "packed")
+
+    def narrowed(self, root: ir.Value) -> ir.Value:
+        """One copy for all readers, in the narrowest type that holds it."""
+        tensor, dtype = _tensor(root), self._narrowest_dtype(root)
+        if dtype == dtype_name(tensor.dtype):
+            return root
+        if root not in self._narrowed:
+            narrow = tensors.narrowed(tensors.source_of(tensor), dtype, tensor.shape.numpy())
+            self._narrowed[root] = self._add(root, narrow, dtype)
+        return self._narrowed[root]
+
+    def drop_wide_copies(self) -> list[ir.Value]:
+        """Narrows the weights of the host's own nodes too. Returns those that are left unread."""
+        for graph in self._model.graphs():
+            for weight in [*filter(_is_worth_narrowing, graph.initializers.values())]:
+                self.narrowed(weight)
+        for wide, narrow in self._narrowed.items():
+            for node, index in list(wide.uses()):
+                if kind_of(node) == "Gather" and node.graph is not None:
+                    # Only the rows that are looked up are widened.
+                    node.replace_input_with(index, narrow)
+                    _widen_result(node, Writer(self._opset, self._names, node.graph.append))
+            if wide.uses():
+                # onnxruntime folds this when it loads the model.
+                writer = Writer(self._opset, self._names, home_of(wide).append)
+                wide.replace_all_uses_with(writer.cast(narrow, "fp32"))
+        return list(self._narrowed)
+
+    def _narrowest_dtype(self, root: ir.Value) -> str:
+        if root not in self._narrowest:
+            tensor = _tensor(root)
+            own, source = dtype_name(tensor.dtype), tensors.source_of(tensor)
+            candidates = ["bf16", "fp16"] if self._opset >= _BF16_OPSET else ["fp16"]
+            may_change = own == "fp32" and _can_be_folded(root) and not root.is_graph_output()
+            exact = (d for d in candidates if may_change and tensors.holds_exactly(source, d))
+            self._narrowest[root] = next(exact, own)
+        return self._narrowest[root]
+
+    def _add(self, root: ir.Value, tensor: tensors.Converted, suffix: str) -> ir.Value:
+        original = _tensor(root)
+        tensor.doc_string = original.doc_string
+        tensor.metadata_props.update(original.metadata_props)
+        value = ir.Value(
+            name=self._names.fresh(f"{root.name}.{suffix}"),
+            type=ir.TensorType(tensor.dtype),
+            shape=tensor.shape,
+            const_value=tensor,
+        )
+        home_of(root).register_initializer(value)
+        return value
+
+
+def _tensor(root: ir.Value) -> ir.TensorProtocol:
+    tensor = constant_tensor(root)
+    assert tensor is not None
+    return tensor
+
+
+def _can_be_folded(root: ir.Value) -> bool:
+    """With room for the padding of its last panel."""
+    shape = _tensor(root).shape.numpy()
+    padding = 32 * max(shape, default=0)
+    return (
+        bool(shape) and 0 < (_tensor(root).size + padding) * ELEMENT_BYTES["fp32"] < _FOLDED_BYTES
+    )
+
+
+def _has_one_reader(value: ir.Value) -> bool:
+    while len(uses := value.uses()) == 1 and not value.is_graph_output():
+        node = next(iter(uses)).node
+        if kind_of(node) not in VIEWS:
+            return len(node.outputs) == 1
+        value = node.outputs[0]
+    return False
+
+
+def _is_worth_narrowing(value: ir.Value) -> bool:
+    tensor = constant_tensor(value)
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.nbytes < _LEAST_NARROWED_BYTES:
+        return False
+    return bool(value.uses()) and all(use.node.op_type != "QuantizeLinear" for use in value.uses())
+
+
+def _widen_result(node: ir.Node, writer: Writer) -> None:
+    (rows,) = node.outputs
+    cast = writer.nodes("Cast", [rows], 1, "", to=int(ir.DataType.FLOAT))
+    take_over(rows, cast.outputs[0])
+    cast.replace_input_with(0, rows)
+    rows.type = rows.shape = None

@@ -1,0 +1,83 @@
+// Offers a table of ops to onnxruntime. An op keeps no state, so any number of runs may share it.
+#pragma once
+
+#include "onnxruntime_node.h"
+
+namespace opgraft::nodes {
+
+// No exception may cross into onnxruntime.
+template <class Work>
+ort::Status* guarded(const char* subject, Work work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const Refused& refused) {
+    return refused.status;
+  } catch (const Misfit& misfit) {
+    return ort::create_status(ort::kInvalidArgument, (std::string("opgraft ") + subject + ": " + misfit.why).c_str());
+  } catch (const std::exception& error) {
+    return ort::create_status(ort::kFail, error.what());
+  }
+}
+
+inline void check_spec(const Op& op, const ort::KernelInfo* info) {
+  size_t size = std::strlen(op.spec) + 1;
+  std::string spec(size, '\0');
+  ort::Status* status = ort::string_attribute(info, "spec", spec.data(), &size);
+  if (status) ort::release_status(status);
+  if (status || std::strcmp(spec.c_str(), op.spec)) throw Misfit{"its attribute `spec` is missing, or is not the one that its name stands for"};
+}
+
+struct Offered : ort::CustomOp {
+  const Op* op;
+
+  static const Op& of(const ort::CustomOp* self) { return *static_cast<const Offered*>(self)->op; }
+
+  explicit Offered(const Op& offered) : ort::CustomOp{}, op(&offered) {
+    using Self = const ort::CustomOp*;
+    version = ort::kApiVersion;
+    name = [](Self self) { return of(self).name; };
+    provider = [](Self) { return "CPUExecutionProvider"; };
+    input_type = [](Self self, size_t index) { return of(self).operands[index].type; };
+    output_type = [](Self self, size_t index) { return of(self).results[index].type; };
+    input_count = [](Self self) { return of(self).operands.size(); };
+    output_count = [](Self self) { return of(self).results.size(); };
+    // Each tensor is required, and in the provider's own memory.
+    input_characteristic = output_characteristic = input_memory = [](Self, size_t) { return 0; };
+    for (auto& property : variadic) property = [](Self) { return 0; };
+    first_version = [](Self) { return 1; };
+    last_version = [](Self) { return INT32_MAX; };
+    create = [](Self self, const ort::Api*, const ort::KernelInfo* info, void** kernel) {
+      *kernel = const_cast<Op*>(&of(self));
+      return guarded(of(self).name, [&] { check_spec(of(self), info); });
+    };
+    compute = [](void* kernel, ort::Context* context) {
+      const Op& op = *static_cast<const Op*>(kernel);
+      return guarded(op.name, [&] { Call(op, context).run(); });
+    };
+    destroy = [](void*) {};
+  }
+};
+
+// `lacking` names an instruction set that the kernels use and this CPU does not have.
+inline ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
+                          ort::SessionOptions* options, const ort::ApiBase* base) {
+  static const bool recent = base->get_api(ort::kApiVersion);
+  [[maybe_unused]] static const auto* found = ort::api = base->get_api(recent ? ort::kApiVersion : 1);
+  return guarded("library", [&] {
+    if (!recent) throw Misfit{"it needs onnxruntime 1.17 or later"};
+    if (lacking) throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
+    // Both must outlive every session, so they live as long as the library.
+    static const std::vector<Offered> offered(ops.begin(), ops.end());
+    static const auto domain = [&] {
+      ort::Domain* raw;
+      check(ort::create_domain(name, &raw));
+      std::unique_ptr<ort::Domain, decltype(ort::release_domain)> owned(raw);
+      for (const Offered& op : offered) check(ort::add_to_domain(raw, &op));
+      return owned;
+    }();
+    check(ort::add_domain(options, domain.get()));
+  });
+}
+
+}  // namespace opgraft::nodes

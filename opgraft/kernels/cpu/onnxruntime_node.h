@@ -1,0 +1,193 @@
+// Runs one node: holds its tensors to the op's table, since kernels trust what they are handed.
+// It is compiled for any CPU, and so includes no kernel.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "onnxruntime_api.h"
+
+namespace opgraft::nodes {
+
+using Shape = std::vector<int64_t>;
+using Body = void (*)(int64_t, int64_t, void*);
+
+struct Tensor {
+  const char* name;
+  int type, element_bytes;
+  // A negative entry stands for the dynamic size number `~entry`.
+  Shape shape;
+  // Of a result: the operands that it is computed from.
+  std::vector<size_t> sources;
+};
+
+struct Op {
+  const char* name;
+  const char* spec;
+  size_t dynamic_sizes;
+  std::vector<Tensor> operands, results;
+  int (*run)(const int64_t* sizes, void* const* data);
+};
+
+template <int kSizes, int kScalars>
+struct Launch {
+  int32_t (*parallel_for)(int64_t, int64_t, int64_t, Body, void*);
+  int64_t sizes[kSizes];
+  double scalars[kScalars];
+};
+
+struct Misfit {
+  std::string why;
+};
+
+struct Refused {
+  ort::Status* status;
+};
+
+inline void check(ort::Status* status) {
+  if (status) throw Refused{status};
+}
+
+// A kernel calls `parallel_for` on the thread that called it.
+inline thread_local const ort::Context* running;
+
+inline int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Body body, void* context) {
+  struct Tasks {
+    int64_t begin, size, count;
+    Body body;
+    void* context;
+  } tasks{begin, end - begin, (end - begin) / std::max<int64_t>(grain, 1), body, context};
+  if (tasks.count <= 1) return body(begin, end, context), 0;
+  auto run_task = [](void* given, size_t index) {
+    const Tasks& all = *static_cast<Tasks*>(given);
+    auto bound = [&](int64_t i) { return all.begin + i * (all.size / all.count) + std::min(i, all.size % all.count); };
+    all.body(bound(index), bound(index + 1), all.context);
+  };
+  ort::Status* status = ort::parallel_for(running, run_task, tasks.count, 0, &tasks);
+  if (status) ort::release_status(status);
+  return status != nullptr;
+}
+
+inline std::string text_of(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + (size < 0 ? "d" + std::to_string(~size) : std::to_string(size));
+  return "[" + text + "]";
+}
+
+inline int64_t elements_of(const Shape& shape, size_t first_axis = 0) {
+  int64_t count = 1;
+  for (size_t axis = first_axis; axis < shape.size(); ++axis) count *= shape[axis];
+  return count;
+}
+
+// Copies `from` to `to`, and repeats it along the axes where it has one element.
+inline void broadcast(const char* from, const Shape& small, char* to, const Shape& large, int64_t bytes, size_t axis) {
+  if (std::equal(small.begin() + axis, small.end(), large.begin() + axis)) {
+    std::memcpy(to, from, elements_of(small, axis) * bytes);
+    return;
+  }
+  const int64_t read = small[axis] == 1 ? 0 : elements_of(small, axis + 1) * bytes;
+  const int64_t written = elements_of(large, axis + 1) * bytes;
+  for (int64_t i = 0; i < large[axis]; ++i) broadcast(from + i * read, small, to + i * written, large, bytes, axis + 1);
+}
+
+class Call {
+ public:
+  Call(const Op& op, ort::Context* context) : op_(op), context_(context), sizes_(op.dynamic_sizes, 1) {}
+
+  // Throws a `Misfit`, or `Refused` where onnxruntime itself failed.
+  void run() {
+    size_t inputs, outputs;
+    check(ort::input_count(context_, &inputs));
+    check(ort::output_count(context_, &outputs));
+    if (inputs != op_.operands.size() || outputs != op_.results.size()) throw Misfit{"it has the wrong number of inputs or outputs"};
+    shapes_.reserve(inputs), data_.reserve(inputs + outputs);
+    for (size_t index = 0; index < inputs; ++index) read(index);
+    bool has_work = false;
+    for (size_t index = 0; index < outputs; ++index) has_work |= allocate(index);
+    if (!has_work) return;
+    for (size_t index = 0; index < inputs; ++index) repeat(index);
+    running = context_;
+    if (const int status = op_.run(sizes_.data(), data_.data())) throw Misfit{status == 1 ? "it ran out of memory" : "the thread pool failed"};
+  }
+
+ private:
+  void read(size_t index) {
+    const Tensor& expected = op_.operands[index];
+    const ort::Value* value;
+    check(ort::input(context_, index, &value));
+    if (!value) throw Misfit{std::string(expected.name) + " is missing"};
+    ort::TensorInfo* raw;
+    check(ort::tensor_info(value, &raw));
+    const std::unique_ptr<ort::TensorInfo, decltype(ort::release_tensor_info)> info(raw);
+    int type;
+    size_t rank;
+    check(ort::element_type(raw, &type));
+    check(ort::rank(raw, &rank));
+    Shape& shape = shapes_.emplace_back(rank);
+    check(ort::dimensions(raw, shape.data(), rank));
+    check(ort::tensor_data(value, &data_.emplace_back()));
+    if (type != expected.type) throw Misfit{std::string(expected.name) + " has the wrong type"};
+
+    bool fits = rank == expected.shape.size();
+    for (size_t axis = 0; fits && axis < rank; ++axis) {
+      const int64_t wanted = expected.shape[axis];
+      if (wanted < 0 && sizes_[~wanted] == 1) sizes_[~wanted] = shape[axis];
+      fits = wanted < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~wanted] : shape[axis] == wanted;
+    }
+    if (!fits) throw Misfit{std::string(expected.name) + " is " + text_of(shape) + ", and must be " + text_of(known(expected.shape))};
+  }
+
+  // Returns whether the result has any element.
+  bool allocate(size_t index) {
+    const Tensor& result = op_.results[index];
+    for (int64_t entry : result.shape)
+      if (entry < 0 && sizes_[~entry] != 1 && !reaches(result, entry)) throw Misfit{"its results would differ in a size that they must share"};
+    const Shape shape = sized(result.shape);
+    ort::Value* value;
+    check(ort::output(context_, index, shape.data(), shape.size(), &value));
+    if (!value) throw Misfit{std::string(result.name) + " is missing"};
+    check(ort::tensor_data(value, &data_.emplace_back()));
+    return elements_of(shape) > 0;
+  }
+
+  // Whether one of the operands that `result` is computed from has that dynamic size in full.
+  bool reaches(const Tensor& result, int64_t entry) const {
+    for (size_t source : result.sources)
+      for (size_t axis = 0; axis < shapes_[source].size(); ++axis)
+        if (op_.operands[source].shape[axis] == entry && shapes_[source][axis] != 1) return true;
+    return false;
+  }
+
+  // A dynamic size of 1 broadcasts, as it did in the nodes that this one stands for.
+  void repeat(size_t index) {
+    const Tensor& operand = op_.operands[index];
+    const Shape full = sized(operand.shape);
+    if (full == shapes_[index]) return;
+    char* copy = copies_.emplace_back(elements_of(full) * operand.element_bytes).data();
+    if (copy) broadcast(static_cast<const char*>(data_[index]), shapes_[index], copy, full, operand.element_bytes, 0);
+    data_[index] = copy;
+  }
+
+  Shape sized(Shape shape) const {
+    for (int64_t& entry : shape) entry = entry < 0 ? sizes_[~entry] : entry;
+    return shape;
+  }
+
+  Shape known(Shape shape) const {
+    for (int64_t& entry : shape) entry = entry < 0 && sizes_[~entry] != 1 ? sizes_[~entry] : entry;
+    return shape;
+  }
+
+  const Op& op_;
+  ort::Context* context_;
+  Shape sizes_;
+  std::vector<Shape> shapes_;
+  std::vector<void*> data_;
+  std::vector<std::vector<char>> copies_;
+};
+
+}  // namespace opgraft::nodes

@@ -1,0 +1,126 @@
+"""Plans layers for a host whose weights are constants, and whose nodes take any token count."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from msgspec.structs import replace
+
+from opgraft.ir.fused.linear import Layer
+from opgraft.ir.schedule import Panels, Schedule, Storage, Variant
+from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.lowering.accumulators import group_width
+from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.linear import cpu
+from opgraft.lowering.linear.weight import Weight, weight_of
+from opgraft.lowering.problem import (
+    Operand,
+    Plan,
+    Problem,
+    against_nodes,
+    ceil_div,
+    power_of_two_at_most,
+)
+from opgraft.lowering.rms_norm import cpu_accumulators
+
+_PANEL = Panels(0).width
+_STRIP_VECTORS = 2
+_MOST_ROWS = 12
+_BLOCKED_TOKENS = 128
+"""Enough that widening a weight costs little beside its products."""
+_STREAMS = 4
+_UNPACKED_TOKENS = (1, 8)
+
+
+def plan(problem: Problem[Any], target: CpuTarget) -> Plan:
+    layers = {
+        n.weight: layer for n, layer in zip(problem.attrs.names, problem.attrs.layers, strict=True)
+    }
+    constants = {name: c for name in layers if (c := problem.operands[name].constant)}
+    packed = len(constants) == len(layers) and all(c.private for c in constants.values())
+    storage = tuple(
+        Storage(name, c.dtype, Panels(0 if layers[name].in_axis else 1) if packed else None)
+        for name, c in constants.items()
+    )
+    dtypes = [constants.get(name, problem.operands[name]).dtype for name in layers]
+    # Packed weights may differ in type and layout. The widest one sets the tiles.
+    widest = max(dtypes, key=ELEMENT_BYTES.__getitem__)
+    stored = {
+        name: _as_stored(problem.operands[name], layer, widest if packed else dtype, packed)
+        for (name, layer), dtype in zip(layers.items(), dtypes, strict=True)
+    }
+    weight = weight_of(dataclasses.replace(problem, operands={**problem.operands, **stored}))
+
+    few = [_add_panels(weight, target)] if packed else _unpacked(weight, target)
+    table = Schedule("cpu", (*few, _block_panels(weight, target, packed)), storage)
+    static = problem.static_tokens and problem.tokens is not None
+    schedule = (
+        replace(table, variants=(replace(table.variant_for(problem.tokens or 0), max_tokens=None),))
+        if static
+        else table
+    )
+
+    if len(constants) < len(layers):
+        return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
+    pays = all(target.preferences.onnx.linear[dtype] for dtype in dtypes)
+    if "fp32" in dtypes and not pays:
+        return Plan(schedule, False, "the host is as fast on a weight that needs all 32 bits")
+    megabytes = weight.out_features * weight.row_bytes / 1e6
+    return against_nodes(schedule, pays, f"it reads {megabytes:.3g} MB of weights as {widest}")
+
+
+def _as_stored(weight: Operand, layer: Layer, dtype: str, packed: bool) -> Operand:
+    axis = 1 - layer.in_axis if packed else weight.contiguous_axis
+    return weight._replace(dtype=dtype, contiguous_axis=axis)
+
+
+def _unpacked(weight: Weight, target: CpuTarget) -> list[Variant]:
+    return [replace(cpu.variant(weight, target, n), max_tokens=n) for n in _UNPACKED_TOKENS]
+
+
+def _add_panels(weight: Weight, target: CpuTarget) -> Variant:
+    rows = _register_rows(target)
+    channels = _share(weight, _STREAMS, target)
+    tile_bytes = channels * weight.rows_per_channel * weight.row_bytes
+    params = {
+        **_common(weight, target, packed=True),
+        "prefetch_bytes": target.preferences.prefetch_bytes,
+        "tiles_per_task": power_of_two_at_most(target.preferences.task_bytes / tile_bytes),
+    }
+    return Variant("add_panels", (2 * rows, channels), params, max_tokens=2 * rows)
+
+
+def _block_panels(weight: Weight, target: CpuTarget, packed: bool) -> Variant:
+    limits, rows = target.limits, _register_rows(target)
+    tokens = rows * ceil_div(_BLOCKED_TOKENS, rows)
+    # An activation that is too long to stay in the cache serves several panels while it is there.
+    panels = ceil_div(4 * tokens * weight.in_features, 2 * target.preferences.stream_bytes)
+    params = {
+        **_common(weight, target, packed),
+        # Half of the first-level cache holds the widened strip.
+        "depth": power_of_two_at_most(limits.l1_bytes / (2 * 4 * _STRIP_VECTORS * limits.lanes)),
+        "tiles_per_task": 1,
+    }
+    return Variant("block_panels", (tokens, _share(weight, min(panels, _STREAMS), target)), params)
+
+
+def _share(weight: Weight, most_panels: int, target: CpuTarget) -> int:
+    channels = weight.out_features // weight.rows_per_channel
+    return cpu.equal_share(channels, most_panels * _PANEL, _PANEL, target.limits.cores)
+
+
+def _register_rows(target: CpuTarget) -> int:
+    # Beside the sums, the registers hold one strip of weights and one activation.
+    spare = target.limits.vector_registers - _STRIP_VECTORS - 1
+    return min(group_width(spare, _STRIP_VECTORS), _MOST_ROWS)
+
+
+def _common(weight: Weight, target: CpuTarget, packed: bool) -> dict[str, int]:
+    return {
+        "lanes": target.limits.lanes,
+        **({"accumulators": cpu_accumulators(target.limits)} if weight.normed else {}),
+        "register_tokens": _register_rows(target),
+        "panel_channels": _PANEL,
+        "packed": int(packed),
+    }

@@ -1,0 +1,41 @@
+"""The descriptor for the CPU that we run on. It needs no host framework."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import archspec.cpu.detect
+from msgspec.structs import replace
+
+from opgraft.lowering.catalog import closest, load_target
+from opgraft.lowering.descriptor import CpuTarget, Target
+
+
+def target_or_this_cpu(name: str | Path) -> Target:
+    if str(name).lower() != "host":
+        return load_target(name)
+    return describe_cpu(cpu_features(), os.cpu_count() or 1)
+
+
+def features_of(name: str | Path) -> Collection[str]:
+    """The instruction sets that every CPU of a target has."""
+    return cpu_features() if str(name).lower() == "host" else load_target(name).detect
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    return frozenset(archspec.cpu.detect.detected_info().features)
+
+
+def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
+    target = closest(CpuTarget, features)
+    registers = 32 if "asimd" in features else target.limits.vector_registers
+    reported = {
+        "cores": cores,
+        "vector_registers": registers,
+        "bf16_dot": "avx512_bf16" in features,
+    }
+    return replace(target, limits=replace(target.limits, **reported))

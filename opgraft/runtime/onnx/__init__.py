@@ -1,0 +1,1 @@
+"""Rewriting ONNX files, and running them in onnxruntime. Nothing here imports torch."""

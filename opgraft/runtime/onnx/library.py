@@ -1,0 +1,133 @@
+"""Builds the onnxruntime library for the grafted nodes of models, and sessions that use it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from opgraft.hosts.onnx import loading, saving
+from opgraft.hosts.onnx.nodes import all_graphs, attribute
+from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
+from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.problem import CannotRun
+from opgraft.runtime.cpp_build import build_library, build_object, used_features
+from opgraft.runtime.detect_cpu import cpu_features, features_of, target_or_this_cpu
+from opgraft.runtime.onnx.op_table import Entry, entry_for
+
+File = str | os.PathLike[str]
+
+
+def inference_session(
+    model: File,
+    sess_options: onnxruntime.SessionOptions | None = None,
+    providers: Sequence[Any] | None = ("CPUExecutionProvider",),
+    **others: Any,
+) -> onnxruntime.InferenceSession:
+    """An `onnxruntime.InferenceSession`, with the same arguments, that runs our kernels.
+
+    They are compiled for this CPU on first use, and cached.
+    """
+    options = sess_options or onnxruntime.SessionOptions()
+    if entries := _entries([Path(model)], _cpu_target("host")):
+        _register_once(options, _built(entries, cpu_features(), lambda step: None))
+    return onnxruntime.InferenceSession(os.fspath(model), options, providers, **others)
+
+
+def write_library(
+    models: File | Iterable[File],
+    destination: File,
+    *,
+    target: str | Path = "host",
+    progress: Callable[[str], object] = lambda step: None,
+) -> list[str]:
+    """Writes one custom-op library for all of `models`, and returns the names of its ops."""
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else [*map(Path, models)]
+    descriptor = _cpu_target(target)
+    if any(path.resolve() == Path(destination).resolve() for path in paths):
+        raise ValueError(f"cannot write {destination}: it is one of the models")
+    with saving.staging_folder(Path(destination)) as staging:
+        if not (entries := _entries(paths, descriptor)):
+            names = ", ".join(map(str, paths))
+            raise ValueError(f"{names}: there is no grafted node. Run `opgraft rewrite` first")
+        shutil.copy(_built(entries, features_of(target), progress), staging / "library")
+        (staging / "library").replace(destination)
+    return list(entries)
+
+
+def _cpu_target(name: str | Path) -> CpuTarget:
+    if not isinstance(target := target_or_this_cpu(name), CpuTarget):
+        raise ValueError(f"{target.name} is no CPU, and our onnxruntime kernels run on CPUs only")
+    return target
+
+
+def _entries(paths: Iterable[Path], target: CpuTarget) -> dict[str, Entry]:
+    entries = {}
+    for path in paths:
+        nodes = (node for graph in all_graphs(loading.load(path).model) for node in graph)
+        ours = {(n.op_type, str(attribute(n, ATTRIBUTE))) for n in nodes if n.domain == DOMAIN}
+        for op_type, text in ours:
+            try:
+                if op_type_for(Signature.parse(text).pattern, text) != op_type:
+                    raise ValueError("it is not the one that the op's name stands for")
+                entries[op_type] = entry_for(op_type, text, target)
+            except (ValueError, CannotRun) as error:
+                raise ValueError(f"{path}: the `{ATTRIBUTE}` of {op_type!r}: {error}") from None
+    return dict(sorted(entries.items()))
+
+
+def _built(entries: dict[str, Entry], features: Collection[str], progress: saving.Progress) -> Path:
+    """Each kernel is an object of its own, so that models share them in the cache."""
+    kernels = {symbol: source for e in entries.values() for symbol, source in e.kernels.items()}
+    objects: list[Path] = []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for built in pool.map(lambda source: build_object(source, features), kernels.values()):
+            objects.append(built)
+            progress(f"compiling kernels: {len(objects)} of {len(kernels)}")
+    source = _SOURCE.format(
+        declarations="".join(
+            f'extern "C" int {symbol}(const void*{", void*" * entry.pointers});\n'
+            for entry in entries.values()
+            for symbol in entry.kernels
+        ),
+        rows="".join(entry.row for entry in entries.values()),
+        # Not every compiler can ask about f16c, and every CPU with AVX2 has it.
+        checks="".join(
+            f'  if (!__builtin_cpu_supports("{name.replace("_", "")}")) lacking = "{name}";\n'
+            for name in reversed(used_features(features))
+            if name != "f16c"
+        ),
+        domain=DOMAIN,
+    )
+    return build_library(source, (), objects)
+
+
+def _register_once(options: onnxruntime.SessionOptions, library: Path) -> None:
+    """Users pass one set of options to several sessions."""
+    key = f"{DOMAIN}.library.{library.stem}"
+    try:
+        options.get_session_config_entry(key)
+    except RuntimeError:
+        options.register_custom_ops_library(str(library))
+        options.add_session_config_entry(key, "1")
+
+
+_SOURCE = """\
+#include "onnxruntime_library.h"
+using namespace opgraft::nodes;
+
+{declarations}
+static const std::vector<Op> kOps = {{
+{rows}}};
+
+extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps(
+    ort::SessionOptions* options, const ort::ApiBase* base) {{
+  const char* lacking = nullptr;
+{checks}  return offer(kOps, "{domain}", lacking, options, base);
+}}
+"""
