@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
@@ -81,6 +81,10 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """An initializer that is also an input is only a default, and so no constant."""
     if value is None or value.is_graph_input():
         return None
+    node = value.producer()
+    if node and kind_of(node) == "Constant" and "value" in node.attributes:
+        # The library would give this tensor a name, and so change the model.
+        return cast(ir.TensorProtocol | None, attribute(node, "value"))
     return ir.convenience.get_const_tensor(value)
 
 

@@ -7,6 +7,8 @@ we need proof: at broadcasts, slices of dynamic axes and control flow.
 from __future__ import annotations
 
 import contextlib
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -146,6 +148,8 @@ class Shapes:
                 self._dims.liken(*(shape[axis] for shape in shapes))
         if kind == "Slice" and len(node.inputs) > 1:
             return self._sliced(node, shapes[0], sizes)
+        if kind == "Reshape" and len(shapes) == 2:
+            return _with_remainder(shapes[0], sizes)
         return sizes
 
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
@@ -243,6 +247,18 @@ class Shapes:
     def _symbols(self, twin: ir.Value) -> list[str]:
         held = self._context.get_symbolic_value(twin) or ()
         return [s for size in (*(twin.shape or ()), *held) for s in SYMBOL.findall(str(size))]
+
+
+def _with_remainder(source: Sequence[Size], sizes: list[Size]) -> list[Size]:
+    """A reshape keeps the element count, which settles a size of -1 once the symbols cancel."""
+    before, after = (
+        Counter(s for s in shape if not isinstance(s, int)) for shape in (source, sizes)
+    )
+    count, known = (math.prod(s for s in shape if isinstance(s, int)) for shape in (source, sizes))
+    if before - after or (after - before).total() != 1 or not known or count % known:
+        return sizes
+    (unknown,) = after - before
+    return sizes if unknown in before else [count // known if s == unknown else s for s in sizes]
 
 
 def _constant(tensor: ir.TensorProtocol) -> ir.Value:
