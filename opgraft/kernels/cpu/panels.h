@@ -2,6 +2,8 @@
 // A strip is two vectors wide. A panel is the same on every CPU, and holds a whole number of strips.
 #pragma once
 
+#include <utility>
+
 #include "sums.h"
 
 namespace opgraft {
@@ -14,12 +16,19 @@ struct Ahead {
   int64_t stride;
 };
 
+template <int kHalf, size_t... kLane>
+OPGRAFT_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
+#else
+  return __builtin_shuffle(a, b, Words{(kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...});
+#endif
+}
+
 // Of `a` and `b`, the lower or the upper halves, lane by lane in turns.
 template <int kHalf>
 OPGRAFT_INLINE Floats interleave(Floats a, Floats b) {
-  Floats mixed;
-  OPGRAFT_UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (i % 2 ? b : a)[(kHalf * kLanes + i) / 2];
-  return mixed;
+  return interleave<kHalf>(a, b, std::make_index_sequence<kLanes>{});
 }
 
 OPGRAFT_INLINE void transpose(Floats (&rows)[kLanes]) {
