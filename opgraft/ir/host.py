@@ -32,6 +32,8 @@ class Constant(NamedTuple):
     """The narrowest type that holds every bit of it."""
     private: bool
     """Whether one op alone reads it, and so may choose its layout."""
+    why_wide: str = ""
+    """What keeps it in fp32, if it is."""
 
 
 class Facts:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
@@ -45,13 +45,22 @@ class MatchPass(ModulePass):
                     if match := self.match(anchor, draft.build):
                         _replace(anchor, match, draft)
             except NearMiss as miss:
-                add_remark(anchor, Remark(self.pattern, str(miss), first_host_id(anchor.results)))
+                add_remark(anchor, Remark(self.pattern, str(miss), _place_of(anchor)))
         restore_order(op)
 
 
 def add_remark(op: Op[Any], remark: Remark) -> None:
     """In place of an earlier one on the same pattern."""
     op.remarks = (*(r for r in op.remarks or () if r.pattern != remark.pattern), remark)
+
+
+def _place_of(op: Operation) -> str | None:
+    """A step inside one of the host's nodes has no id, but leads to that node's result."""
+    while not (place := first_host_id(op.results)):
+        if not (users := [use.operation for result in op.results for use in result.uses]):
+            break
+        op = users[0]
+    return place
 
 
 def require_kernel_dtype(value: SSAValue) -> None:

@@ -95,11 +95,10 @@ def _contrib_rotary_embedding(call: Call) -> SSAValue:
     shape, ids, host = type_of(call.tensor(0)).shape, call.input(1), call.host
     if call.shapes.sizes_of(ids) in ([], [1]):
         # One id is the position of the first token.
-        first = host.node("Reshape", ids, host.integers([]))
         count = host.node(
             "Gather", host.node("Shape", call.input(0)), host.integers(len(shape) - 2)
         )
-        ids = host.node("Range", first, host.node("Add", first, count), host.integers(1))
+        ids = host.node("Add", host.node("Range", host.integers(0), count, host.integers(1)), ids)
     else:
         require(len(call.shapes.sizes_of(ids) or ()) == 2)
     heads, pairs = call.attribute("num_heads", 0), call.float_type(call.input(2)).shape[-1]

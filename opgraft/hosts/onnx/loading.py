@@ -27,6 +27,8 @@ class ModelFile:
     """Those that hold its external weights, with links resolved."""
     remainder: onnx.ModelProto
     """The fields that onnx-ir does not keep."""
+    described: set[str]
+    """The names in its `value_info`, to which onnx-ir would add every initializer."""
 
 
 def load(path: Path) -> ModelFile:
@@ -35,7 +37,8 @@ def load(path: Path) -> ModelFile:
         proto = _parsed(path)
         remainder = onnx.ModelProto(training_info=proto.training_info)
         remainder.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
-        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder)
+        described = {value.name for value in proto.graph.value_info}
+        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder, described)
         _check_opsets(file.model)
         _check_wiring(file)
         replace_tensors(file.model, lambda tensor: _checked(tensor, path, file.data_files))

@@ -48,16 +48,23 @@ def save(file: ModelFile, destination: Path, staging: Path, progress: Progress) 
         outdated, data = _own_data_files(destination), None
         if file.data_files or _tensor_bytes(file.model) > _MOST_EMBEDDED_BYTES:
             data = _externalize(file.model, destination, staging / "data", progress)
-        proto = ir.serde.serialize_model(file.model)
-        proto.MergeFrom(file.remainder)
         with _durable(staging / "model") as output:
-            output.write(proto.SerializeToString(deterministic=True))
+            output.write(_proto_of(file).SerializeToString(deterministic=True))
         if data and not data.exists():
             (staging / "data").replace(data)
         (staging / "model").replace(destination)
         for old in outdated - {data}:
             if old.resolve() not in file.data_files:
                 old.unlink(missing_ok=True)
+
+
+def _proto_of(file: ModelFile) -> onnx.ModelProto:
+    proto: onnx.ModelProto = ir.serde.serialize_model(file.model)
+    proto.MergeFrom(file.remainder)
+    unasked, infos = file.model.graph.initializers.keys() - file.described, proto.graph.value_info
+    for index in reversed([i for i, info in enumerate(infos) if info.name in unasked]):
+        del infos[index]
+    return proto
 
 
 def _externalize(

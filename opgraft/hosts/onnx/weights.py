@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,14 +74,15 @@ class Weights:
     def __init__(self, model: ir.Model, names: Names) -> None:
         self._model, self._names = model, names
         self._opset = model.opset_imports.get("", 0)
-        self._narrowest: dict[ir.Value, str] = {}
+        self._narrowest = functools.cache(lambda root: _narrowest_dtype(root, self._opset))
         self._private: dict[ir.Value, bool] = {}
         self._narrowed: dict[ir.Value, ir.Value] = {}
 
     def describe(self, root: ir.Value) -> Constant:
         if root not in self._private:
             self._private[root] = _has_one_reader(root) and _can_be_folded(root)
-        return Constant(as_kernel_dtype(self._narrowest_dtype(root)), self._private[root])
+        dtype, why_wide = self._narrowest(root)
+        return Constant(as_kernel_dtype(dtype), self._private[root], why_wide)
 
     def packed(self, view: View, shape: list[int], storage: Storage) -> ir.Value:
         assert storage.panels
@@ -89,7 +91,7 @@ class Weights:
 
     def narrowed(self, root: ir.Value) -> ir.Value:
         """One copy for all readers, in the narrowest type that holds it."""
-        tensor, dtype = _tensor(root), self._narrowest_dtype(root)
+        tensor, dtype = _tensor(root), self._narrowest(root)[0]
         if dtype == dtype_name(tensor.dtype):
             return root
         if root not in self._narrowed:
@@ -114,16 +116,6 @@ class Weights:
                 wide.replace_all_uses_with(writer.cast(narrow, "fp32"))
         return list(self._narrowed)
 
-    def _narrowest_dtype(self, root: ir.Value) -> str:
-        if root not in self._narrowest:
-            tensor = _tensor(root)
-            own, source = dtype_name(tensor.dtype), tensors.source_of(tensor)
-            candidates = ["bf16", "fp16"] if self._opset >= _BF16_OPSET else ["fp16"]
-            may_change = own == "fp32" and _can_be_folded(root) and not root.is_graph_output()
-            exact = (d for d in candidates if may_change and tensors.holds_exactly(source, d))
-            self._narrowest[root] = next(exact, own)
-        return self._narrowest[root]
-
     def _add(self, root: ir.Value, tensor: tensors.Converted, suffix: str) -> ir.Value:
         original = _tensor(root)
         tensor.doc_string = original.doc_string
@@ -142,6 +134,24 @@ def _tensor(root: ir.Value) -> ir.TensorProtocol:
     tensor = constant_tensor(root)
     assert tensor is not None
     return tensor
+
+
+def _narrowest_dtype(root: ir.Value, opset: int) -> tuple[str, str]:
+    """Also says why, if that is fp32."""
+    tensor = _tensor(root)
+    if tensor.dtype != ir.DataType.FLOAT:
+        return dtype_name(tensor.dtype), ""
+    if root.is_graph_output():
+        return "fp32", "it is also an output"
+    if not _can_be_folded(root):
+        return "fp32", "onnxruntime would widen a weight of 1 GB again in every run"
+    source = tensors.source_of(tensor)
+    in_bf16 = tensors.holds_exactly(source, "bf16")
+    if in_bf16 and opset >= _BF16_OPSET:
+        return "bf16", ""
+    if tensors.holds_exactly(source, "fp16"):
+        return "fp16", ""
+    return "fp32", f"bf16 needs opset {_BF16_OPSET}" if in_bf16 else "it needs all 32 bits"
 
 
 def _can_be_folded(root: ir.Value) -> bool:

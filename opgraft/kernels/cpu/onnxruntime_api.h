@@ -77,6 +77,9 @@ constexpr Function<91, Status*(Context*, size_t, const int64_t*, size_t, Value**
 constexpr Function<93, void(Status*)> release_status;
 constexpr Function<99, void(TensorInfo*)> release_tensor_info;
 constexpr Function<101, void(Domain*)> release_domain;
+constexpr Function<130, Status*(SessionOptions*, const char*, const char*)> add_entry;
+constexpr Function<237, Status*(const SessionOptions*, const char*, int*)> has_entry;
+constexpr Function<238, Status*(const SessionOptions*, const char*, char*, size_t*)> get_entry;
 constexpr Function<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     parallel_for;
 

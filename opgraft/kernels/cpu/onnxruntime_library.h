@@ -1,6 +1,9 @@
 // Offers a table of ops to onnxruntime. An op keeps no state, so any number of runs may share it.
 #pragma once
 
+#include <list>
+#include <mutex>
+
 #include "onnxruntime_node.h"
 
 namespace opgraft::nodes {
@@ -59,6 +62,34 @@ struct Offered : ort::CustomOp {
   }
 };
 
+inline bool has_entry(const ort::SessionOptions* options, const std::string& key) {
+  int found;
+  check(ort::has_entry(options, key.c_str(), &found));
+  return found;
+}
+
+// onnxruntime refuses two domains of one name, and one set of options often serves several models.
+// So the first of our libraries leaves the address of its domain in the options, for the others.
+inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& name) {
+  const std::string key = name + ".domain";
+  if (has_entry(options, key)) {
+    char address[32];
+    size_t size = sizeof address;
+    check(ort::get_entry(options, key.c_str(), address, &size));
+    return reinterpret_cast<ort::Domain*>(std::stoull(address));
+  }
+  // It must outlive every session, so it lives as long as the library.
+  static std::list<std::unique_ptr<ort::Domain, decltype(ort::release_domain)>> domains;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  ort::Domain* domain;
+  check(ort::create_domain(name.c_str(), &domain));
+  domains.emplace_back(domain);
+  check(ort::add_domain(options, domain));
+  check(ort::add_entry(options, key.c_str(), std::to_string(uintptr_t(domain)).c_str()));
+  return domain;
+}
+
 // `lacking` names an instruction set that the kernels use and this CPU does not have.
 inline ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
                           ort::SessionOptions* options, const ort::ApiBase* base) {
@@ -67,16 +98,13 @@ inline ort::Status* offer(const std::vector<Op>& ops, const char* name, const ch
   return guarded("library", [&] {
     if (!recent) throw Misfit{"it needs onnxruntime 1.17 or later"};
     if (lacking) throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
-    // Both must outlive every session, so they live as long as the library.
     static const std::vector<Offered> offered(ops.begin(), ops.end());
-    static const auto domain = [&] {
-      ort::Domain* raw;
-      check(ort::create_domain(name, &raw));
-      std::unique_ptr<ort::Domain, decltype(ort::release_domain)> owned(raw);
-      for (const Offered& op : offered) check(ort::add_to_domain(raw, &op));
-      return owned;
-    }();
-    check(ort::add_domain(options, domain.get()));
+    ort::Domain* domain = domain_of(options, name);
+    for (const Offered& one : offered)
+      if (const auto key = std::string(name) + "." + one.op->name; !has_entry(options, key)) {
+        check(ort::add_to_domain(domain, &one));
+        check(ort::add_entry(options, key.c_str(), "1"));
+      }
   });
 }
 

@@ -65,7 +65,8 @@ def plan(problem: Problem[Any], target: CpuTarget) -> Plan:
         return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
     pays = all(target.preferences.onnx.linear[dtype] for dtype in dtypes)
     if "fp32" in dtypes and not pays:
-        return Plan(schedule, False, "the host is as fast on a weight that needs all 32 bits")
+        why = next(c.why_wide for c in constants.values() if c.dtype == "fp32")
+        return Plan(schedule, False, f"the host is as fast on an fp32 weight, and {why}")
     megabytes = weight.out_features * weight.row_bytes / 1e6
     return against_nodes(schedule, pays, f"it reads {megabytes:.3g} MB of weights as {widest}")
 

@@ -1,0 +1,162 @@
+"""The custom-op library: how it is loaded, and what it does with a node that does not fit."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx_graphs import (
+    assert_close,
+    assert_same_answers,
+    layer,
+    model_of,
+    normal,
+    run,
+    saved,
+    weight,
+)
+from onnxruntime.capi.onnxruntime_pybind11_state import (
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    RuntimeException,
+)
+
+import opgraft
+
+X = {"x": normal(3, 48)}
+EXPECTED = [X["x"] @ weight(48, 40)]
+RESIDUAL = """g (float[N, 48] x, float[M, 40] r) => (float[?, 40] y) {
+    p = MatMul(x, w) y = Add(p, r) }"""
+
+
+def grafted(model, path):
+    assert opgraft.rewrite(saved(model, path), path).fused == {"linear": 1}
+    return path
+
+
+@pytest.fixture
+def path(tmp_path):
+    return grafted(layer(), tmp_path / "a layer.onnx")
+
+
+def session_with(library, model):
+    """As a C++, C# or Java program would."""
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+@pytest.mark.parametrize("target", ["host", "generic-cpu"])
+def test_a_written_library_needs_no_function_body(path, tmp_path, target):
+    (name,) = opgraft.write_library(path, tmp_path / "lib.so", target=target)
+    model = onnx.load(path)
+    assert [function.name for function in model.functions] == [name]
+    del model.functions[:]
+    assert_close(run(session_with(tmp_path / "lib.so", model), X), EXPECTED)
+
+
+def test_a_node_that_the_library_lacks_runs_its_body(path, tmp_path):
+    other = grafted(layer(outputs=72), tmp_path / "other.onnx")
+    opgraft.write_library(other, tmp_path / "lib.so")
+    assert_close(run(session_with(tmp_path / "lib.so", onnx.load(path)), X), EXPECTED)
+
+
+def test_one_set_of_options_serves_several_models(path, tmp_path):
+    both = """g (float[N, 48] x) => (float[N, 40] y, float[N, 72] z) {
+        y = MatMul(x, w) n = Neg(x) z = MatMul(n, v) }"""
+    larger = saved(model_of(both, w=weight(48, 40), v=weight(48, 72)), tmp_path / "larger.onnx")
+    assert opgraft.rewrite(larger, larger).launches == 2
+    options = onnxruntime.SessionOptions()
+    sessions = [opgraft.inference_session(model, options) for model in (path, path, larger, path)]
+    for session in sessions:
+        assert_close(run(session, X)[:1], EXPECTED)
+
+
+def test_a_model_with_no_graft_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "absent")
+    session = opgraft.inference_session(saved(layer(), tmp_path / "plain.onnx"))
+    assert_close(run(session, X), EXPECTED)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_concurrent_runs_repeat_bit_for_bit(tmp_path, threads):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = opgraft.inference_session(grafted(layer(512, 520), tmp_path / "wide.onnx"), options)
+    feeds = [{"x": normal(tokens, 512)} for tokens in (1, 2, 7, 30, 150)]
+    alone = [session.run(None, one)[0] for one in feeds]
+    assert_close(alone, [one["x"] @ weight(512, 520) for one in feeds])
+    with ThreadPoolExecutor(8) as pool:
+        together = pool.map(lambda one: session.run(None, one)[0], feeds * 40)
+    assert all(map(np.array_equal, together, alone * 40))
+
+
+def test_a_dynamic_size_of_one_broadcasts_and_none_is_empty(tmp_path):
+    sizes = [(3, 3), (3, 1), (1, 3), (0, 0), (0, 1)]
+    feeds = [{"x": normal(n, 48), "r": normal(m, 40)} for n, m in sizes]
+    assert_same_answers(tmp_path, model_of(RESIDUAL, w=weight(48, 40)), {"linear": 1}, *feeds)
+
+
+def test_sizes_that_do_not_broadcast_are_an_error(tmp_path):
+    model = model_of(RESIDUAL.replace("M", "N", 1), w=weight(48, 40))
+    session = opgraft.inference_session(grafted(model, tmp_path / "model.onnx"))
+    with pytest.raises(InvalidArgument, match=r"is \[2, 40\], and must be \[3, 40\]"):
+        session.run(None, {**X, "r": normal(2, 40)})
+
+
+@pytest.fixture
+def library(path):
+    opgraft.write_library(path, path.with_suffix(".so"))
+    return path.with_suffix(".so")
+
+
+@pytest.mark.parametrize("shape", [(3, 47), (3, 49), (48,), (1, 3, 48), ()])
+def test_an_input_of_another_shape_is_an_error(path, library, shape):
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(InvalidArgument, match=r"x is \[.*\], and must be \[(d0|3), 48\]"):
+        session_with(library, model).run(None, {"x": np.asarray(normal(*shape))})
+
+
+def _short_weight(model):
+    tensor = model.graph.initializer[0]
+    tensor.dims[0], tensor.raw_data = 1, tensor.raw_data[: len(tensor.raw_data) // 2]
+
+
+def _other_spec(model):
+    spec = model.graph.node[-1].attribute[0]
+    spec.s = spec.s.replace(b"48", b"96")
+
+
+DAMAGE = {
+    r"weight is \[1, 48, 32\]": _short_weight,
+    "`spec` is missing, or is not the one": _other_spec,
+    "`spec` is missing": lambda model: model.graph.node[-1].attribute.pop(),
+    "input size": lambda model: model.graph.node[-1].input.pop(),
+    "Type Error": lambda model: setattr(model.graph.input[0].type.tensor_type, "elem_type", 11),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_node_is_an_error(path, library, message):
+    model = onnx.load(path)
+    DAMAGE[message](model)
+    del model.functions[:], model.graph.value_info[:]
+    with pytest.raises((Fail, InvalidArgument, InvalidGraph, RuntimeException), match=message):
+        session_with(library, model).run(None, X)
+
+
+def test_nothing_is_compiled_from_a_spec_that_was_edited(path):
+    model = onnx.load(path)
+    _other_spec(model)
+    with pytest.raises(ValueError, match="not the one that the op's name stands for"):
+        opgraft.inference_session(saved(model, path))
+
+
+def test_the_file_is_the_same_for_every_cpu(tmp_path):
+    source, targets = saved(layer(), tmp_path / "in.onnx"), ("generic-cpu", "x86-avx2", "x86-amx")
+    for target in targets:
+        assert opgraft.rewrite(source, tmp_path / target, target=target).fused == {"linear": 1}
+    assert len({(tmp_path / target).read_bytes() for target in targets}) == 1

@@ -1,0 +1,134 @@
+"""Builds small ONNX models, rewrites them, and runs them with and without our library."""
+
+import ctypes
+import json
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+import opgraft
+
+BF16 = ml_dtypes.bfloat16
+NUMPY = {"bf16": BF16, "fp16": np.float16, "fp32": np.float32}
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def weight(*shape, dtype=np.float32, exact_in=BF16, seed=1):
+    """By default, fp32 values from a bf16 checkpoint."""
+    return (normal(*shape, seed=seed) / 8).astype(exact_in).astype(dtype)
+
+
+def model_of(text, *, opset=18, ir_version=10, **weights):
+    """`text` is a graph, and any functions, in ONNX's own syntax."""
+    imports = f'"" : {opset}' + "".join(
+        f', "{domain}" : 1' for domain in ("com.microsoft", "local") if f"{domain}." in text
+    )
+    model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> {text}")
+    model.graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in weights.items())
+    return model
+
+
+def layer(inputs=48, outputs=40, **options):
+    text = f"g (float[N, {inputs}] x) => (float[N, {outputs}] y) {{ y = MatMul(x, w) }}"
+    return model_of(text, **{"w": weight(inputs, outputs), **options})
+
+
+def saved(model, path, *, external=False):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(copy, path, save_as_external_data=external, location=f"{path.name}_data")
+    return path
+
+
+def run(session, feeds):
+    """Unlike `session.run`, it takes and gives bf16."""
+
+    def given(array):
+        if array.dtype != BF16:
+            return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+        return wrap(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
+
+    def taken(value):
+        if value.element_type() != onnx.TensorProto.BFLOAT16:
+            return value.numpy()
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return np.frombuffer(data, BF16).reshape(value.shape())
+
+    names = {
+        value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())
+    }
+    values = {name: given(np.asarray(a, order="C")) for name, a in feeds.items() if name in names}
+    return [taken(value) for value in session.run_with_ort_values(None, values)]
+
+
+def unoptimised(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options)
+
+
+def with_and_without_library(path, *all_feeds):
+    """For each of `all_feeds`, the results of our kernels and those of the function bodies."""
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(path)
+    sessions = opgraft.inference_session(path, options), onnxruntime.InferenceSession(path)
+    results = [[run(session, feeds) for session in sessions] for feeds in all_feeds]
+    events = json.loads(Path(sessions[0].end_profiling()).read_text("utf-8"))
+    ours = {f.name for f in onnx.load(path).functions if f.domain == "opgraft"}
+    assert not ours or ours & {event["args"].get("op_name") for event in events}
+    return results
+
+
+def rewritten(source, fused, **options):
+    """Asserts what holds of every rewrite. Returns the new file and the report."""
+    options = {"policy": "always", **options}
+    once, twice = (source.with_suffix(f".{name}.onnx") for name in ("once", "twice"))
+    report = opgraft.rewrite(source, once, **options)
+    assert fused is None or report.fused == fused, str(report)
+    before, after = (onnx.load(path) for path in (source, once))
+    # onnxruntime's own norm is in the default domain, where the checker does not know it.
+    if "SimplifiedLayerNormalization" not in {node.op_type for node in after.graph.node}:
+        onnx.checker.check_model(once, full_check=True)
+    assert before.graph.output == after.graph.output
+    assert before.graph.input == after.graph.input or before.ir_version < 4
+    assert not opgraft.rewrite(once, twice, **options).fused
+    assert onnx.load(twice) == after
+    return once, report
+
+
+def assert_close(results, expected):
+    """Within rounding, far below what a wrong epsilon or the other GELU would give."""
+    for ours, theirs in zip(results, expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        tolerance = {2: float(ml_dtypes.finfo(ours.dtype).eps), 4: 2e-6}[ours.dtype.itemsize]
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+
+
+def assert_same_answers(folder, model, fused, *all_feeds, reference=None, **options):
+    """The reference is the source in onnxruntime, unoptimised, unless a function is given."""
+    source = saved(model, folder / "model.onnx")
+    path, report = rewritten(source, fused, **options)
+    reference = reference or partial(run, unoptimised(source))
+    assert all_feeds
+    for feeds, both in zip(all_feeds, with_and_without_library(path, *all_feeds), strict=True):
+        for results in both:
+            assert_close(results, reference(feeds))
+    return onnx.load(path), report
+
+
+def op_types(model):
+    """Of the main graph. Ours lose their digest."""
+    return [node.op_type.split("_")[0] for node in model.graph.node if node.op_type != "Constant"]
+
+
+def stored_bytes(model):
+    return sum(numpy_helper.to_array(tensor).nbytes for tensor in model.graph.initializer)
