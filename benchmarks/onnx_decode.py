@@ -56,9 +56,8 @@ def main() -> None:
         cache = dict(zip(empty, present, strict=True)) if tokens == 1 else empty
         feeds = onnx_llm.feeds_for(ids[:tokens], cache)
         times, error = milliseconds(sessions, feeds, arguments.rounds), errors(sessions, feeds)
-        print(
-            f"\n{f'a step after {arguments.past}' if tokens == 1 else f'a prompt of {tokens}'} tokens"
-        )
+        title = f"a step after {arguments.past}" if tokens == 1 else f"a prompt of {tokens}"
+        print(f"\n{title} tokens")
         for name, time in times.items():
             size = megabytes_of(contenders[name][0])
             print(

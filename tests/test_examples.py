@@ -2,6 +2,8 @@ import re
 from pathlib import Path
 
 import demo
+import onnx_llm
+import onnxruntime
 import pytest
 import torch
 from grafting import assert_as_accurate_as_eager, run_grafted
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM, StaticCache
 from typer.testing import CliRunner
 from zoo import ZOO
 
+import opgraft
 from opgraft.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +45,20 @@ def test_the_demos_loop_is_greedy_decoding():
     ids, _ = demo.generate(model, model, prompt, StaticCache(model.config, max_cache_len=128))
     expected = model.generate(prompt, max_new_tokens=len(ids), do_sample=False, eos_token_id=None)
     assert ids == expected[0, 3:].tolist()
+
+
+def test_the_onnx_example_from_export_to_greedy_tokens(tmp_path):
+    model, prompt = ZOO["llama"].build(torch.bfloat16).model.float(), [5, 17, 40]
+    model.save_pretrained(tmp_path / "tiny")
+    source = onnx_llm.exported(str(tmp_path / "tiny"), tmp_path)
+    report = opgraft.rewrite(source, tmp_path / "fast.onnx", policy="always")
+    assert report.fused == {"linear": 15, "rms_norm": 5, "gated_mlp": 2, "rope": 4}
+    expected = model.generate(
+        torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None
+    )
+    for start in (opgraft.inference_session, onnxruntime.InferenceSession):
+        ids = onnx_llm.generate(start(tmp_path / "fast.onnx"), prompt, 12)
+        assert ids == expected[0, 3:].tolist()
 
 
 def test_pretrained_logits_are_as_accurate_as_eagers():

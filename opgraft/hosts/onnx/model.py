@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from opgraft.hosts.onnx import opsets
 from opgraft.hosts.onnx.cleanup import sweep
 from opgraft.hosts.onnx.host import OnnxHost
 from opgraft.hosts.onnx.nodes import Names, innermost_first
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
-from opgraft.hosts.onnx.standard import OPSET, StandardHost
+from opgraft.hosts.onnx.standard import opsets
+from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
 from opgraft.hosts.onnx.weights import Weights
 
 _IR_WITH_DEFAULTS = 4

@@ -11,8 +11,8 @@ namespace opgraft {
 // The activation is converted for this many tokens at a time, which bounds the memory for it.
 constexpr int64_t kSlabTokens = 256;
 
-// A result is computed from the tiles of sums of one layer or two. `sum(weight, tile)` fills a tile,
-// and `Sums::vector` reads it.
+// A result is computed from the tiles of sums of one layer or two. `sum(weight, tile)` fills a
+// tile, and `Sums::vector` reads it.
 template <class Layer, class Out>
 struct Plain {
   Layer layer;
@@ -22,9 +22,10 @@ struct Plain {
   void run(const Tile& tile, int64_t slab, Sum sum) const {
     Sums sums;
     sum(layer.weight, tile, sums);
-    tile.for_each(slab, [&](int64_t t, int64_t c, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
-      out.store(row, col, count, layer.finish(sums.vector(t, c, count), row, col, count));
-    });
+    tile.for_each(
+        slab, [&](int64_t t, int64_t c, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
+          out.store(row, col, count, layer.finish(sums.vector(t, c, count), row, col, count));
+        });
   }
 };
 
@@ -39,7 +40,8 @@ struct Gated {
     Sums gates, ups;
     sum(gate.weight, tile, gates);
     sum(up.weight, tile, ups);
-    tile.for_each(slab, [&](int64_t t, int64_t c, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
+    tile.for_each(slab, [&](int64_t t, int64_t c, int64_t row, int64_t col,
+                            int64_t count) OPGRAFT_LAMBDA {
       const Floats activated = gate.finish(gates.vector(t, c, count), row, col, count);
       out.store(row, col, count, activated * up.finish(ups.vector(t, c, count), row, col, count));
     });
@@ -61,8 +63,12 @@ template <class Config, class Sums, class X, class... Results>
 Status run_slab(ParallelFor parallel_for, const X& x, int64_t slab, const Results&... results) {
   typename Sums::Activation staged(x);
   if (const Status status = staged.fill(parallel_for, x)) return status;
-  auto sum = [&](const auto& weight, const Tile& tile, Sums& sums) { sums.fill(staged, weight, tile); };
-  auto padded = [](int64_t cols) { return ceil_div(cols, Sums::kChannelStep) * Sums::kChannelStep; };
+  auto sum = [&](const auto& weight, const Tile& tile, Sums& sums) {
+    sums.fill(staged, weight, tile);
+  };
+  auto padded = [](int64_t cols) {
+    return ceil_div(cols, Sums::kChannelStep) * Sums::kChannelStep;
+  };
   const int64_t channels = (padded(results.out.cols) + ...);
   return for_each_tile<Config>(parallel_for, {x.rows, channels}, [&](int64_t token, int64_t first) {
     const int64_t tokens = min(Config::tile_tokens, x.rows - token);

@@ -17,7 +17,8 @@ ort::Status* guarded(const char* subject, Work work) {
   } catch (const Refused& refused) {
     return refused.status;
   } catch (const Misfit& misfit) {
-    return ort::create_status(ort::kInvalidArgument, (std::string("opgraft ") + subject + ": " + misfit.why).c_str());
+    return ort::create_status(ort::kInvalidArgument,
+                              (std::string("opgraft ") + subject + ": " + misfit.why).c_str());
   } catch (const std::exception& error) {
     return ort::create_status(ort::kFail, error.what());
   }
@@ -28,7 +29,8 @@ inline void check_spec(const Op& op, const ort::KernelInfo* info) {
   std::string spec(size, '\0');
   ort::Status* status = ort::string_attribute(info, "spec", spec.data(), &size);
   if (status) ort::release_status(status);
-  if (status || std::strcmp(spec.c_str(), op.spec)) throw Misfit{"its attribute `spec` is missing, or is not the one that its name stands for"};
+  if (status || std::strcmp(spec.c_str(), op.spec))
+    throw Misfit{"its attribute `spec` is missing, or is not the one that its name stands for"};
 }
 
 struct Offered : ort::CustomOp {
@@ -94,10 +96,12 @@ inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& n
 inline ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
                           ort::SessionOptions* options, const ort::ApiBase* base) {
   static const bool recent = base->get_api(ort::kApiVersion);
-  [[maybe_unused]] static const auto* found = ort::api = base->get_api(recent ? ort::kApiVersion : 1);
+  [[maybe_unused]] static const auto* found = ort::api =
+      base->get_api(recent ? ort::kApiVersion : 1);
   return guarded("library", [&] {
     if (!recent) throw Misfit{"it needs onnxruntime 1.17 or later"};
-    if (lacking) throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
+    if (lacking)
+      throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
     static const std::vector<Offered> offered(ops.begin(), ops.end());
     ort::Domain* domain = domain_of(options, name);
     for (const Offered& one : offered)

@@ -63,7 +63,9 @@ inline int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Body body
   if (tasks.count <= 1) return body(begin, end, context), 0;
   auto run_task = [](void* given, size_t index) {
     const Tasks& all = *static_cast<Tasks*>(given);
-    auto bound = [&](int64_t i) { return all.begin + i * (all.size / all.count) + std::min(i, all.size % all.count); };
+    auto bound = [&](int64_t i) {
+      return all.begin + i * (all.size / all.count) + std::min(i, all.size % all.count);
+    };
     all.body(bound(index), bound(index + 1), all.context);
   };
   ort::Status* status = ort::parallel_for(running, run_task, tasks.count, 0, &tasks);
@@ -73,7 +75,9 @@ inline int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Body body
 
 inline std::string text_of(const Shape& shape) {
   std::string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + (size < 0 ? "d" + std::to_string(~size) : std::to_string(size));
+  for (int64_t size : shape)
+    text += (text.empty() ? "" : ", ") +
+            (size < 0 ? "d" + std::to_string(~size) : std::to_string(size));
   return "[" + text + "]";
 }
 
@@ -84,26 +88,30 @@ inline int64_t elements_of(const Shape& shape, size_t first_axis = 0) {
 }
 
 // Copies `from` to `to`, and repeats it along the axes where it has one element.
-inline void broadcast(const char* from, const Shape& small, char* to, const Shape& large, int64_t bytes, size_t axis) {
+inline void broadcast(const char* from, const Shape& small, char* to, const Shape& large,
+                      int64_t bytes, size_t axis) {
   if (std::equal(small.begin() + axis, small.end(), large.begin() + axis)) {
     std::memcpy(to, from, elements_of(small, axis) * bytes);
     return;
   }
   const int64_t read = small[axis] == 1 ? 0 : elements_of(small, axis + 1) * bytes;
   const int64_t written = elements_of(large, axis + 1) * bytes;
-  for (int64_t i = 0; i < large[axis]; ++i) broadcast(from + i * read, small, to + i * written, large, bytes, axis + 1);
+  for (int64_t i = 0; i < large[axis]; ++i)
+    broadcast(from + i * read, small, to + i * written, large, bytes, axis + 1);
 }
 
 class Call {
  public:
-  Call(const Op& op, ort::Context* context) : op_(op), context_(context), sizes_(op.dynamic_sizes, 1) {}
+  Call(const Op& op, ort::Context* context)
+      : op_(op), context_(context), sizes_(op.dynamic_sizes, 1) {}
 
   // Throws a `Misfit`, or `Refused` where onnxruntime itself failed.
   void run() {
     size_t inputs, outputs;
     check(ort::input_count(context_, &inputs));
     check(ort::output_count(context_, &outputs));
-    if (inputs != op_.operands.size() || outputs != op_.results.size()) throw Misfit{"it has the wrong number of inputs or outputs"};
+    if (inputs != op_.operands.size() || outputs != op_.results.size())
+      throw Misfit{"it has the wrong number of inputs or outputs"};
     shapes_.reserve(inputs), data_.reserve(inputs + outputs);
     for (size_t index = 0; index < inputs; ++index) read(index);
     bool has_work = false;
@@ -111,7 +119,8 @@ class Call {
     if (!has_work) return;
     for (size_t index = 0; index < inputs; ++index) repeat(index);
     running = context_;
-    if (const int status = op_.run(sizes_.data(), data_.data())) throw Misfit{status == 1 ? "it ran out of memory" : "the thread pool failed"};
+    if (const int status = op_.run(sizes_.data(), data_.data()))
+      throw Misfit{status == 1 ? "it ran out of memory" : "the thread pool failed"};
   }
 
  private:
@@ -136,16 +145,20 @@ class Call {
     for (size_t axis = 0; fits && axis < rank; ++axis) {
       const int64_t wanted = expected.shape[axis];
       if (wanted < 0 && sizes_[~wanted] == 1) sizes_[~wanted] = shape[axis];
-      fits = wanted < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~wanted] : shape[axis] == wanted;
+      fits =
+          wanted < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~wanted] : shape[axis] == wanted;
     }
-    if (!fits) throw Misfit{std::string(expected.name) + " is " + text_of(shape) + ", and must be " + text_of(known(expected.shape))};
+    if (!fits)
+      throw Misfit{std::string(expected.name) + " is " + text_of(shape) + ", and must be " +
+                   text_of(known(expected.shape))};
   }
 
   // Returns whether the result has any element.
   bool allocate(size_t index) {
     const Tensor& result = op_.results[index];
     for (int64_t entry : result.shape)
-      if (entry < 0 && sizes_[~entry] != 1 && !reaches(result, entry)) throw Misfit{"its results would differ in a size that they must share"};
+      if (entry < 0 && sizes_[~entry] != 1 && !reaches(result, entry))
+        throw Misfit{"its results would differ in a size that they must share"};
     const Shape shape = sized(result.shape);
     ort::Value* value;
     check(ort::output(context_, index, shape.data(), shape.size(), &value));
@@ -168,7 +181,9 @@ class Call {
     const Shape full = sized(operand.shape);
     if (full == shapes_[index]) return;
     char* copy = copies_.emplace_back(elements_of(full) * operand.element_bytes).data();
-    if (copy) broadcast(static_cast<const char*>(data_[index]), shapes_[index], copy, full, operand.element_bytes, 0);
+    if (copy)
+      broadcast(static_cast<const char*>(data_[index]), shapes_[index], copy, full,
+                operand.element_bytes, 0);
     data_[index] = copy;
   }
 

@@ -1,5 +1,6 @@
 // The sums of one tile as outer products: a few activations, each times a strip of output channels.
-// A strip is two vectors wide. A panel is the same on every CPU, and holds a whole number of strips.
+// A strip is two vectors wide. A panel is the same on every CPU, and holds a whole number of
+// strips.
 #pragma once
 
 #include <utility>
@@ -42,8 +43,8 @@ OPGRAFT_INLINE void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
-// There are three layouts of a weight. `stage` widens the input channels [k, k + depth) of the strip
-// at `channel`, and `ahead` says what the call after it will read.
+// There are three layouts of a weight. `stage` widens the input channels [k, k + depth) of the
+// strip at `channel`, and `ahead` says what the call after it will read.
 
 // [panel][input channel][kPanel output channels], with zeros past the last one.
 template <class T, int kPanel>
@@ -75,13 +76,14 @@ struct InOut {
     const Weight rows = weight;
     for (int64_t i = 0; i < depth; ++i) {
       strip[i][1] = Floats{};
-      for_each_vector(channel, min(channel + kStrip, rows.cols), [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
-        strip[i][c != channel] = rows.load(k + i, c, count);
-      });
+      for_each_vector(channel, min(channel + kStrip, rows.cols),
+                      [&](int64_t c, int64_t count)
+                          OPGRAFT_LAMBDA { strip[i][c != channel] = rows.load(k + i, c, count); });
     }
   }
   Ahead ahead(int64_t k, int64_t depth, int64_t channel) const {
-    const auto* next = k + depth < weight.rows ? weight.at(k + depth, channel) : weight.at(0, channel + kStrip);
+    const auto* next =
+        k + depth < weight.rows ? weight.at(k + depth, channel) : weight.at(0, channel + kStrip);
     return {uintptr_t(next), weight.row_stride * int64_t(sizeof *next)};
   }
 };
@@ -156,7 +158,7 @@ struct AddPanels : PanelSums<Config> {
   void fill(const X& x, const Weight& weight, const Tile& tile) {
     for (int64_t t = 0; t < tile.tokens; t += kBlock)
       with_rows<kBlock>(tile.tokens - t, [&](auto rows) {
-        // Fewer rows leave registers for more strips, and more streams keep the memory busier.
+        // Fewer rows leave registers for more strips.
         constexpr int kStrips = min(kBlock / rows, Config::tile_channels / kStrip);
         for (int64_t c = 0; c < tile.channels; c += kStrips * kStrip)
           add<rows, kStrips>(x.row(tile.token + t), weight, tile, t, c);
@@ -167,14 +169,16 @@ struct AddPanels : PanelSums<Config> {
   __attribute__((noinline)) void add(const Floats* x, const Weight weight, const Tile& tile,
                                      int64_t t, int64_t c) {
     if constexpr (kStrips > 1)
-      if (c + (kStrips - 1) * kStrip >= tile.channels) return add<kRows, kStrips - 1>(x, weight, tile, t, c);
+      if (c + (kStrips - 1) * kStrip >= tile.channels)
+        return add<kRows, kStrips - 1>(x, weight, tile, t, c);
 
     using T = typename Weight::Element;
     // A shift and a mask widen bf16 in half the steps, into its even and its odd channels.
     constexpr bool kByParity = std::is_same_v<T, bf16>;
     Matrix<T, true> strips[kStrips];
     for (int s = 0; s < kStrips; ++s)
-      strips[s] = {{0, 0, Weight::kWidth, 1}, const_cast<T*>(weight.at(0, tile.channel + c + s * kStrip))};
+      strips[s] = {{0, 0, Weight::kWidth, 1},
+                   const_cast<T*>(weight.at(0, tile.channel + c + s * kStrip))};
     Floats acc[kRows][2 * kStrips] = {};
     for (int64_t first = 0; first < weight.inputs; first += kLanes, x += kBlock)
       for (int64_t i = 0, count = min(kLanes, weight.inputs - first); i < count; ++i) {
@@ -185,7 +189,8 @@ struct AddPanels : PanelSums<Config> {
             const Words pairs = strips[s].template read<Words>(first + i, 0, kStrip);
             w[2 * s] = (Floats)(pairs << 16), w[2 * s + 1] = (Floats)(pairs & 0xffff0000);
           } else {
-            OPGRAFT_UNROLL for (int v = 0; v < 2; ++v) w[2 * s + v] = strips[s].load(first + i, v * kLanes, kLanes);
+            OPGRAFT_UNROLL for (int v = 0; v < 2; ++v) w[2 * s + v] =
+                strips[s].load(first + i, v * kLanes, kLanes);
           }
         }
         add_outer_product(reinterpret_cast<const float*>(x) + i, w, acc);
@@ -223,10 +228,12 @@ struct BlockPanels : PanelSums<Config> {
       }
   }
 
-  // Between its products it asks for `fetches` pieces of what lies ahead, so that none is waited for.
+  // Between its products it asks for `fetches` pieces of what lies ahead, so that none is waited
+  // for.
   template <int kRows>
-  static __attribute__((noinline)) void add(const Floats* x, const Floats (*strip)[2], int64_t depth,
-                                            bool goes_on, Floats (*sums)[2], Ahead& ahead, int64_t fetches) {
+  static __attribute__((noinline)) void add(const Floats* x, const Floats (*strip)[2],
+                                            int64_t depth, bool goes_on, Floats (*sums)[2],
+                                            Ahead& ahead, int64_t fetches) {
     Floats acc[kRows][2] = {};
     Ahead next = ahead;
     for_each_vector(0, depth, [&](int64_t first, int64_t count) OPGRAFT_LAMBDA {
@@ -237,8 +244,8 @@ struct BlockPanels : PanelSums<Config> {
       x += kBlock;
     });
     ahead = next;
-    OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r)
-      OPGRAFT_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = goes_on ? sums[r][v] + acc[r][v] : acc[r][v];
+    OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
+        sums[r][v] = goes_on ? sums[r][v] + acc[r][v] : acc[r][v];
   }
 };
 

@@ -29,7 +29,8 @@ _STRIP_VECTORS = 2
 _MOST_ROWS = 12
 _BLOCKED_TOKENS = 128
 """Enough that widening a weight costs little beside its products."""
-_STREAMS = 4
+_MOST_PANELS = 4
+_ROW_STREAMS = 4
 _UNPACKED_TOKENS = (1, 8)
 
 
@@ -82,14 +83,14 @@ def _unpacked(weight: Weight, target: CpuTarget) -> list[Variant]:
 
 def _add_panels(weight: Weight, target: CpuTarget) -> Variant:
     rows = _register_rows(target)
-    channels = _share(weight, _STREAMS, target)
-    tile_bytes = channels * weight.rows_per_channel * weight.row_bytes
+    tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
     params = {
         **_common(weight, target, packed=True),
-        "prefetch_bytes": target.preferences.prefetch_bytes,
+        # A panel is one stream. It needs as much in flight as all rows of an unpacked tile.
+        "prefetch_bytes": _ROW_STREAMS * target.preferences.prefetch_bytes,
         "tiles_per_task": power_of_two_at_most(target.preferences.task_bytes / tile_bytes),
     }
-    return Variant("add_panels", (2 * rows, channels), params, max_tokens=2 * rows)
+    return Variant("add_panels", (2 * rows, _PANEL), params, max_tokens=2 * rows)
 
 
 def _block_panels(weight: Weight, target: CpuTarget, packed: bool) -> Variant:
@@ -103,12 +104,9 @@ def _block_panels(weight: Weight, target: CpuTarget, packed: bool) -> Variant:
         "depth": power_of_two_at_most(limits.l1_bytes / (2 * 4 * _STRIP_VECTORS * limits.lanes)),
         "tiles_per_task": 1,
     }
-    return Variant("block_panels", (tokens, _share(weight, min(panels, _STREAMS), target)), params)
-
-
-def _share(weight: Weight, most_panels: int, target: CpuTarget) -> int:
-    channels = weight.out_features // weight.rows_per_channel
-    return cpu.equal_share(channels, most_panels * _PANEL, _PANEL, target.limits.cores)
+    channels, most = weight.out_features // weight.rows_per_channel, min(panels, _MOST_PANELS)
+    share = cpu.equal_share(channels, most * _PANEL, _PANEL, limits.cores)
+    return Variant("block_panels", (tokens, share), params)
 
 
 def _register_rows(target: CpuTarget) -> int:

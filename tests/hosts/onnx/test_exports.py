@@ -22,10 +22,11 @@ def cases(families):
 
 
 def feeds_of(inputs):
-    arrays = (
-        t.float().numpy().astype(BF16) if t.dtype == torch.bfloat16 else t.numpy() for t in inputs
-    )
-    return {f"in{index}": array for index, array in enumerate(arrays)}
+    return {f"in{index}": array_of(tensor) for index, tensor in enumerate(inputs)}
+
+
+def array_of(tensor):
+    return tensor.float().numpy().astype(BF16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def tensor_of(array):

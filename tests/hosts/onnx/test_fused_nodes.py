@@ -73,7 +73,8 @@ ROTATIONS = {
     "heads first": ("B, 4, T, 16", "RotaryEmbedding(x, cos, sin, ids)", 8),
     "flat and partial": (
         "B, T, 64",
-        "RotaryEmbedding<num_heads = 4, rotary_embedding_dim = 8, interleaved = 1>(x, cos, sin, ids)",
+        "RotaryEmbedding<num_heads = 4, rotary_embedding_dim = 8, interleaved = 1>"
+        "(x, cos, sin, ids)",
         4,
     ),
     "contrib": ("B, T, 64", "com.microsoft.RotaryEmbedding(x, ids, cos, sin)", 8),
