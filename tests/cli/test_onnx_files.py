@@ -73,6 +73,12 @@ def _of_version_2(source):
     saved(model, source)
 
 
+def _with_a_short_weight(source):
+    model = layer()
+    model.graph.initializer[0].raw_data = bytes(400)
+    saved(model, source)
+
+
 UNDEFINED = model_of("g (float[2] x) => (float[2] y) { y = Add(x, lost) }")
 BAD_INPUT = [
     ("No such file", lambda source: source.unlink()),
@@ -82,6 +88,7 @@ BAD_INPUT = [
     ("truncated", _holding(layer().SerializeToString()[:900])),
     ("nothing defines 'lost'", _holding(UNDEFINED.SerializeToString())),
     ("opset 10", _holding(layer(opset=10).SerializeToString())),
+    ("the data of 'w' does not fit", _with_a_short_weight),
     ("a later release", _of_version_2),
     ("external data is missing", lambda source: source.with_name("in.onnx_data").unlink()),
     ("'in.onnx_data' is a Git LFS pointer", _holding(POINTER, "in.onnx_data")),

@@ -108,6 +108,9 @@ def assert_close(results, expected):
     """Within rounding, far below what a wrong epsilon or the other GELU would give."""
     for ours, theirs in zip(results, expected, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if ours.dtype.kind == "i":
+            np.testing.assert_array_equal(ours, theirs)
+            continue
         tolerance = {2: float(ml_dtypes.finfo(ours.dtype).eps), 4: 2e-6}[ours.dtype.itemsize]
         ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)

@@ -38,6 +38,8 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
     old.name, new.name = new.name, old.name
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
+    new.meta.update(old.meta)  # Its quantisation annotation.
+    old.meta.clear()
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 

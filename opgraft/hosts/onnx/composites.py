@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.call import Call, Reader, require
-from opgraft.hosts.onnx.readers import product
+from opgraft.hosts.onnx.readers import gemm, pointwise_conv, product
 from opgraft.ir import core
 from opgraft.ir.activations import Activation, activated
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
@@ -50,6 +52,14 @@ def _fused_matmul(call: Call) -> SSAValue:
     return product(call, flips, scales=core.Scales(alpha))
 
 
+def _then_relu(reader: Callable[[Call], SSAValue]) -> Reader:
+    def read(call: Call) -> SSAValue:
+        require(call.attribute("activation") == "Relu" and not call.has(3))
+        return activated(call.build, "relu", reader(call))
+
+    return read
+
+
 def _normed(call: Call, x: SSAValue, default_epsilon: float) -> SSAValue:
     """In fp32, before any scale."""
     build, rank = call.build, type_of(x).rank
@@ -76,11 +86,15 @@ def _simplified_norm(call: Call) -> list[SSAValue | None]:
 
 
 def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
-    x, skip = call.tensor(0), call.tensor(1)
-    require(x.type == skip.type)
+    """The norm reads the sum before it is rounded."""
+    build, dtype = call.build, call.result.dtype
+    require(dtype in ELEMENT_BYTES)
+    x, skip, *bias = (build.cast(call.tensor(i), "fp32") for i in (0, 1, 3) if call.has(i))
+    require(broadcasts_to(type_of(skip).shape, type_of(x).shape))
     # The bias goes first, where the linear layer before it can take it in.
-    total = call.build.add(call.build.add(x, call.tensor(3)) if call.has(3) else x, skip)
-    return [_scaled_in_fp32(call, _normed(call, total, 1e-12), call.tensor(2)), None, None, total]
+    total = build.add(build.add(x, *bias) if bias else x, skip)
+    normed = _scaled_in_fp32(call, _normed(call, total, 1e-12), call.tensor(2))
+    return [normed, None, None, build.cast(total, dtype)]
 
 
 def _rotary_embedding(call: Call) -> SSAValue:
@@ -149,6 +163,8 @@ COMPOSITES: dict[str, Reader] = {
     "com.microsoft.SkipSimplifiedLayerNormalization": _skip_simplified_norm,
     "com.microsoft.RotaryEmbedding": _contrib_rotary_embedding,
     "com.microsoft.FusedMatMul": _fused_matmul,
+    "com.microsoft.FusedGemm": _then_relu(gemm),
+    "com.microsoft.FusedConv": _then_relu(pointwise_conv),
     "com.microsoft.QuickGelu": _swish(1.702),
     "com.microsoft.FastGelu": _activation("gelu_tanh"),
     **dict.fromkeys(("com.microsoft.Gelu", "com.microsoft.BiasGelu"), _activation("gelu")),

@@ -1,13 +1,19 @@
 """Dynamic sizes, and two strengths of equality between them.
 
-Equal symbols are equal sizes. Symbols that a node broadcasts together are only *alike*: equal
-unless one of them is 1. Patterns match on alike sizes, and kernels broadcast as the nodes did.
+Equal symbols are equal sizes. Symbols that nodes broadcast together are only *alike*: one of them
+may be 1. Patterns match on alike sizes, and kernels broadcast as the nodes did.
+
+The names in a file prove nothing: onnxruntime does not hold inputs to them, and users give one
+name to different axes. They are believed in one place, `in_terms_of`.
 """
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
@@ -18,13 +24,34 @@ Size = int | ir.SymbolicDim
 
 SYMBOL = re.compile(r"_d\d+")
 """All symbols are generated, since the inference library would parse a file's own as formulas."""
+_PRODUCT = re.compile(r"(\d+\*)?_d\d+(\*_d\d+)*")
+
+
+class Count(NamedTuple):
+    """The number of elements in a shape."""
+
+    static: int
+    factors: Counter[str]
+
+    @classmethod
+    def of(cls, sizes: Iterable[Size]) -> Count:
+        texts = map(str, sizes)
+        parts = [p for t in texts for p in (t.split("*") if _PRODUCT.fullmatch(t) else [t])]
+        static = math.prod(int(part) for part in parts if part.isdigit())
+        return cls(static, Counter(part for part in parts if not part.isdigit()))
+
+    @property
+    def size(self) -> Size:
+        return math.prod(map(ir.SymbolicDim, self.factors.elements())) * self.static
 
 
 class Dims:
     def __init__(self, context: ShapeInferenceContext) -> None:
         self._context = context
-        self._declared: dict[str, ir.SymbolicDim] = {}
         self._labels: dict[str, str] = {}
+        self._promises: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+        self._uses: Counter[str] = Counter()
         self._parents: dict[str, str] = {}
         self._sources: dict[str, frozenset[str]] = {}
         self._broadcasts: dict[frozenset[str], ir.SymbolicDim] = {}
@@ -36,13 +63,40 @@ class Dims:
         """Our symbol for a size that the file states."""
         if isinstance(size, int) and size >= 0:
             return size
-        if isinstance(size, int) or not re.search(r"[^\W\d]", size.value or ""):
-            return self.fresh()  # Some converters write -1 or ? for any unknown size.
-        name = str(size.value)
-        if name not in self._declared:
-            self._declared[name] = self.fresh()
-            self._labels[str(self._declared[name])] = name
-        return self._declared[name]
+        self.label(symbol := self.fresh(), size)
+        return symbol
+
+    def promise(self, sizes: Iterable[Size]) -> None:
+        """These are the sizes of the graph's inputs."""
+        symbols = (str(size) for size in sizes)
+        self._promises.update((s, self._labels[s]) for s in symbols if s in self._labels)
+
+    def in_terms_of(self, source: Sequence[Size], size: Size) -> Size:
+        """One size of a reshape of `source`, in the symbols of `source` that have its name.
+
+        The dynamo exporter reads a size from any input that has it, not from the reshaped tensor.
+        """
+        own, count = Count.of(source).factors, Count.of([size])
+        factors: Counter[str] = Counter()
+        for factor in count.factors.elements():
+            names = self._promised(factor)
+            namesakes = [symbol for symbol in own if self._promised(symbol) == names]
+            factors[namesakes[0] if len(namesakes) == 1 else factor] += 1
+        if factors == count.factors:
+            return size
+        self.liken(size, renamed := Count(count.static, factors).size)
+        return renamed
+
+    def _promised(self, symbol: str) -> set[tuple[bool, str]]:
+        sources = self._sources.get(symbol, {symbol})
+        return {
+            (source in self._promises, self._promises.get(source, source)) for source in sources
+        }
+
+    def label(self, size: Size, said: Size) -> None:
+        # Some converters write -1 or ? for any unknown size.
+        if not isinstance(said, int) and re.search(r"[^\W\d]", said.value or ""):
+            self._labels.setdefault(self._root(str(size)), str(said.value))
 
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
@@ -58,15 +112,24 @@ class Dims:
 
     def liken(self, *sizes: Size) -> None:
         roots = [self._root(str(size)) for size in sizes if not isinstance(size, int)]
-        best = min(roots, key=lambda root: root not in self._labels, default="")
+        best = min(roots, key=lambda r: (r not in self._names, r not in self._labels), default="")
         self._parents.update((root, best) for root in roots if root != best)
 
     def name(self, size: Size) -> Dim:
         """One name for all that are alike, in the file's words where it has some."""
         if isinstance(size, int):
             return size
-        root = self._root(str(size))
-        return self._labels.get(root) or f"?{root.replace('_d', 'n')}"
+        if (root := self._root(str(size))) not in self._names:
+            label = self._labels.get(root, "?").replace("#", "_")
+            self._uses[label] += 1
+            self._names[root] = label if self._uses[label] == 1 else f"{label}#{self._uses[label]}"
+        return self._names[root]
+
+    def names_explain(self, source: Sequence[Size], result: Sequence[Size]) -> bool:
+        """Whether a reshape regroups the same sizes, and their names tell each from the others."""
+        count = Count.of(source)
+        symbols = {*count.factors, *(str(s) for s in (*source, *result) if not isinstance(s, int))}
+        return count == Count.of(result) and len({*map(self._root, symbols)}) == len(symbols)
 
     def _root(self, symbol: str) -> str:
         while symbol in self._parents:

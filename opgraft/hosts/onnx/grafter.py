@@ -68,6 +68,7 @@ class Grafter:
         before, after = old.producer(), new.producer()
         assert before is not None and after is not None
         after.metadata_props.update(before.metadata_props)
+        after.doc_string = after.doc_string or before.doc_string
         self.scope.shapes.alias(new, old)
         take_over(old, new)
         if not new.is_graph_output() and (new.type is None or new.shape is None):

@@ -98,7 +98,12 @@ class OnnxHost(Host):
             shapes = map(self.scope.shape_of, host_ids(result))
             if not all(can_reshape(type_of(result).shape, shape) for shape in shapes):
                 return "it is reshaped to several sizes that the graph computes"
-        if len(op.results) > 1 and self._needs_own_result(op):
+        if len(op.results) == 1:
+            return None
+        results = [self.scope.values[id_] for result in op.results for id_ in host_ids(result)]
+        if not self.scope.shapes.share_sizes(results):
+            return "its results may differ in a dynamic size"
+        if self._needs_own_result(op, set(results)):
             return "one of its operands is shaped after one of its results"
         return None
 
@@ -110,9 +115,8 @@ class OnnxHost(Host):
             return False
         return isinstance(op, WRITABLE) and all(map(self._can_write, op.operands))
 
-    def _needs_own_result(self, op: FusedOp[Any]) -> bool:
+    def _needs_own_result(self, op: FusedOp[Any], results: set[ir.Value]) -> bool:
         """The IR does not show what a node reads only to learn a size."""
-        results = {self.scope.values[id_] for result in op.results for id_ in host_ids(result)}
         first = min((self._position(value) for value in results), default=0)
         pending, seen = [v for operand in op.operands for v in self.host_values(operand)], set()
         while pending:

@@ -11,16 +11,25 @@ from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
-from opgraft.hosts.onnx.nodes import constant_tensor, home_of, is_read, kind_of, reads
+from opgraft.hosts.onnx.nodes import constant_tensor, home_of, input_of, is_read, kind_of, reads
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op, host_ids
+from opgraft.ir.remarks import Remark
 from opgraft.ir.types import may_be_equal, type_of
 
 VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
 """The nodes that exporters put between a weight and its layer."""
+_SITES = {
+    **dict.fromkeys(
+        ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"), "linear"
+    ),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), "rms_norm"),
+    "com.microsoft.SkipSimplifiedLayerNormalization": "rms_norm",
+    **dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), "rope"),
+}
 
 
 class Importer:
@@ -48,9 +57,24 @@ class Importer:
             types = [*map(self.shapes.type_of, node.outputs)]
             self.block.add_op(op := core.Opaque.of(operands, types, core.HostOpName(node.op_type)))
             results = op.results
+            if missed := self._missed(node):
+                op.remarks = (missed,)
         for value, result in zip(node.outputs, results, strict=False):
             if result is not None and value.name:
                 self._define(value, result)
+
+    def _missed(self, node: ir.Node) -> Remark | None:
+        """For a node that is plainly a site, and could not be read."""
+        pattern, x = _SITES.get(kind_of(node)), input_of(node, 0)
+        if not pattern or x is None or kind_of(node) not in self.readers:
+            return None
+        if pattern == "linear" and not _is_view_of_stored(input_of(node, 1)):
+            return None
+        if self.shapes.sizes_of(x) is None:
+            reason = "the graph does not show how many axes its input has"
+        else:
+            reason = f"opgraft cannot read a {node.op_type} with these operands and attributes"
+        return Remark(pattern, reason, str(node.outputs[0].name))
 
     def _core(self, node: ir.Node) -> Sequence[SSAValue | None] | None:
         if not (reader := self.readers.get(kind_of(node))):

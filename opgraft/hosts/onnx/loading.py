@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,14 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opgraft.hosts.onnx.nodes import all_graphs
-from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
+from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
 
 OLDEST_OPSET = 11
 _LFS_POINTER = b"version https://git-lfs"
+_ANY_VERSION = 1000
+"""What onnxruntime writes for a library's domain, in each model that it saves."""
+_CONTRIB = "com.microsoft"
 
 
 @dataclass
@@ -29,24 +34,52 @@ class ModelFile:
     """The fields that onnx-ir does not keep."""
     described: set[str]
     """The names in its `value_info`, to which onnx-ir would add every initializer."""
+    map_types: dict[str, onnx.TypeProto]
+    """By value. onnx-ir has no such type."""
 
 
-def load(path: Path) -> ModelFile:
+def load(path: Path, needs_bodies: bool = True) -> ModelFile:
     """Raises `ValueError` or `OSError`, with the file's name."""
-    try:
+    with _naming(path):
         proto = _parsed(path)
         remainder = onnx.ModelProto(training_info=proto.training_info)
         remainder.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
         described = {value.name for value in proto.graph.value_info}
-        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder, described)
-        _check_opsets(file.model)
-        _check_wiring(file)
+        map_types = _take_map_types(proto.graph)
+        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder, described, map_types)
+        _check_opset(file.model)
+        _check_wiring(file, needs_bodies)
         replace_tensors(file.model, lambda tensor: _checked(tensor, path, file.data_files))
-    except ir.serde.SerdeError as error:
-        raise ValueError(f"{path}: not a valid ONNX model: {_first_cause(error)}") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return file
+
+
+def grafted_nodes(model: Path | bytes) -> set[tuple[str, str]]:
+    """The op and the signature of each. Whether the rest is valid is for onnxruntime to say."""
+
+    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str]]:
+        for node in nodes:
+            if node.domain == DOMAIN:
+                spec = next((a.s for a in node.attribute if a.name == ATTRIBUTE), b"")
+                yield node.op_type, spec.decode()
+            for attribute in node.attribute:
+                yield from within(n for g in (attribute.g, *attribute.graphs) for n in g.node)
+
+    with _naming(model if isinstance(model, Path) else "the model"):
+        proto = _parsed(model) if isinstance(model, Path) else _decoded(model)
+        return {found for part in (proto.graph, *proto.functions) for found in within(part.node)}
+
+
+@contextlib.contextmanager
+def _naming(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except ir.serde.SerdeError as error:
+        cause = _first_cause(error)
+        valid = isinstance(cause, NotImplementedError)
+        verdict = "opgraft cannot read a part of it" if valid else "not a valid ONNX model"
+        raise ValueError(f"{subject}: {verdict}: {cause}") from None
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from None
 
 
 def data_files_named_by(path: Path) -> Iterator[str]:
@@ -55,14 +88,17 @@ def data_files_named_by(path: Path) -> Iterator[str]:
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
-    size = path.stat().st_size
     _refuse_lfs_pointer(path, "it")
-    if size > onnx.checker.MAXIMUM_PROTOBUF:
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ValueError("it is above 2 GB, which no ONNX file is. Give the model, not its data")
-    if not size:
+    return _decoded(path.read_bytes())
+
+
+def _decoded(content: bytes) -> onnx.ModelProto:
+    if not content:
         raise ValueError("the file is empty")
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise ValueError("the file is truncated, or not an ONNX model") from None
     if not proto.HasField("graph") or not proto.opset_import:
@@ -71,7 +107,22 @@ def _parsed(path: Path) -> onnx.ModelProto:
     for imported in proto.opset_import:
         if imported.domain == "ai.onnx":
             imported.domain = ""
+        if imported.domain == DOMAIN and DOMAIN_VERSION < imported.version != _ANY_VERSION:
+            raise ValueError(
+                f"a later release of opgraft wrote it, with version {imported.version} of its ops. "
+                f"This one reads version {DOMAIN_VERSION}"
+            )
     return proto
+
+
+def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    """As in the results of scikit-learn's classifiers."""
+    taken = {}
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if any(t.HasField("map_type") for t in (value.type, value.type.sequence_type.elem_type)):
+            taken[value.name] = copy.deepcopy(value.type)
+            value.ClearField("type")
+    return taken
 
 
 def _refuse_lfs_pointer(path: Path, subject: str) -> None:
@@ -84,20 +135,15 @@ def _first_cause(error: BaseException) -> BaseException:
     return _first_cause(error.__cause__) if error.__cause__ else error
 
 
-def _check_opsets(model: ir.Model) -> None:
+def _check_opset(model: ir.Model) -> None:
     if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
         raise ValueError(
             f"it has opset {opset}, and opgraft reads {OLDEST_OPSET} and later. "
             "Upgrade it with onnx.version_converter"
         )
-    if (version := model.opset_imports.get(DOMAIN, DOMAIN_VERSION)) > DOMAIN_VERSION:
-        raise ValueError(
-            f"a later release of opgraft wrote it, with version {version} of its ops. "
-            f"This one reads version {DOMAIN_VERSION}"
-        )
 
 
-def _check_wiring(file: ModelFile) -> None:
+def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
     model = file.model
     sparse = {tensor.values.name for tensor in file.remainder.graph.sparse_initializer}
     imported = {
@@ -106,7 +152,9 @@ def _check_wiring(file: ModelFile) -> None:
     }
     for graph in all_graphs(model):
         for node in graph:
-            if node.domain not in imported:
+            if node.domain == _CONTRIB and "" in imported:
+                model.opset_imports.setdefault(_CONTRIB, 1)  # onnxruntime assumes it.
+            elif node.domain not in imported:
                 raise ValueError(
                     f"the file is truncated or invalid: {node.op_type} is of the domain "
                     f"{node.domain or 'ai.onnx'!r}, which it does not import"
@@ -117,14 +165,19 @@ def _check_wiring(file: ModelFile) -> None:
                 raise ValueError(f"not a valid ONNX model: nothing defines {value.name!r}")
     model.graph.sort()
     calls = (node for graph in all_graphs(model) for node in graph if node.domain == DOMAIN)
-    if lost := next((n for n in calls if n.op_identifier() not in model.functions), None):
-        raise ValueError(f"the file is truncated or invalid: it has no function {lost.op_type!r}")
+    lost = next((n for n in calls if n.op_identifier() not in model.functions), None)
+    if lost and needs_bodies:
+        raise ValueError(
+            f"it has no function {lost.op_type!r}: the file is truncated, or onnxruntime saved it. "
+            "Rewrite the original"
+        )
 
 
 def _checked(tensor: ir.TensorProtocol, model: Path, files: set[Path]) -> ir.TensorProtocol:
     if isinstance(tensor, ir.TensorProtoTensor):
         # onnx-ir has read these, and would write them twice.
         del tensor.raw.metadata_props[:]
+        _check_length(tensor)
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     file, offset = _data_file(os.fspath(tensor.location), model), tensor.offset or 0
@@ -149,6 +202,15 @@ def _checked(tensor: ir.TensorProtocol, model: Path, files: set[Path]) -> ir.Ten
         return found
     # Shape inference, here and in onnxruntime, reads only those that are in the model itself.
     return ir.Tensor(found.numpy().copy(), tensor.dtype, name=tensor.name, **notes)
+
+
+def _check_length(tensor: ir.TensorProtoTensor) -> None:
+    try:
+        tensor.numpy()
+    except ValueError:
+        raise ValueError(
+            f"not a valid ONNX model: the data of {tensor.name!r} does not fit its shape"
+        ) from None
 
 
 def _data_file(location: str, model: Path) -> Path:

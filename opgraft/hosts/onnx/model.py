@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from opgraft.hosts.onnx.cleanup import sweep
+from opgraft.hosts.onnx.composites import STANDARD
 from opgraft.hosts.onnx.host import OnnxHost
-from opgraft.hosts.onnx.nodes import Names, innermost_first
+from opgraft.hosts.onnx.nodes import Names, innermost_first, kind_of
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
@@ -32,6 +33,7 @@ class ModelRewrite:
         self._names, self._shapes = Names(model), Shapes(model)
         self._weights = Weights(model, self._names)
         self._hosts: list[OnnxHost] = []
+        self._standard_before = sum(kind_of(node) in STANDARD for node in model.graph.all_nodes())
 
     def hosts(self) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
@@ -47,19 +49,24 @@ class ModelRewrite:
         """The model's own nodes that grafts have replaced."""
         return [node for host in self._hosts for node in host.removed]
 
-    def finish(self, grafted: bool) -> None:
-        model = self.model
+    def finish(self, grafted: bool) -> list[str]:
+        """Returns notes for the report."""
+        model, notes = self.model, []
         if self._standard_ops:
             _drop_our_functions(model)
+            if self._standard_before:
+                notes.append(f"{self._standard_before} nodes were standard ops before.")
             if grafted and model.opset_imports[""] < OPSET:
-                opsets.upgrade(model, OPSET, self._shapes, self._names)
+                notes += opsets.upgrade(model, OPSET, self._shapes, self._names)
                 model.ir_version = max(model.ir_version, _IR_OF_STANDARD_OPS)
         elif self._kernels == "cpu":
             sweep(self._weights.drop_wide_copies())
+            notes += self._weights.summary()
             if grafted:
                 model.opset_imports[DOMAIN] = DOMAIN_VERSION
                 model.ir_version = max(model.ir_version, _IR_WITH_FUNCTIONS)
         model.graph.sort()
+        return notes
 
 
 def _drop_our_functions(model: ir.Model) -> None:

@@ -17,6 +17,7 @@ _LAST_AXIS_PRODUCT = re.compile(r"(.*)(\w),(?:(\w)\2|\2(\w))->\1(\w)")
 
 
 def _reshape(call: Call) -> SSAValue:
+    require(call.shapes.names_explain(call.input(0), call.node.outputs[0]))
     return call.make(core.Reshape, call.tensor(0))
 
 
@@ -25,11 +26,11 @@ def _cast(call: Call) -> SSAValue:
 
 
 def _expand(call: Call) -> SSAValue:
-    """A dynamic axis that may or may not be repeated would pass for one that is not."""
-    source = call.tensor(0)
+    """Not along a dynamic axis, whose size a pattern would take from another operand."""
     before, after = (call.shapes.sizes_of(v) or [] for v in (call.input(0), call.node.outputs[0]))
-    require(all(old in (1, new) for old, new in zip(before[::-1], after[::-1], strict=False)))
-    return call.make(core.Broadcast, source)
+    for old, new in itertools.zip_longest(before[::-1], after[::-1], fillvalue=1):
+        require(old == new or (old == 1 and isinstance(new, int)))
+    return call.make(core.Broadcast, call.tensor(0))
 
 
 def _transpose(call: Call) -> SSAValue:
@@ -136,7 +137,7 @@ def product(
     return call.make(core.Matmul, lhs, rhs, *filter(None, [addend]), attrs=scales)
 
 
-def _gemm(call: Call) -> SSAValue:
+def gemm(call: Call) -> SSAValue:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     require(alpha)
     addend = call.tensor(2) if call.has(2) and beta else None
@@ -157,7 +158,7 @@ def _einsum(call: Call) -> SSAValue:
     return product(call, (False, found[3]))
 
 
-def _pointwise_conv(call: Call) -> SSAValue:
+def pointwise_conv(call: Call) -> SSAValue:
     x, weight, *bias = (call.tensor(index) for index in range(3) if call.has(index))
     _, inputs, *kernel = shape = type_of(weight).shape
     require(kernel == [1] * (call.result.rank - 2) and 0 not in shape)
@@ -213,7 +214,7 @@ READERS: dict[str, Reader] = {
     "ReduceSum": _reduction(core.Sum),
     "ReduceSumSquare": _reduction(core.Sum, squares=True),
     "MatMul": product,
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "Einsum": _einsum,
-    "Conv": _pointwise_conv,
+    "Conv": pointwise_conv,
 }

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import itertools
+import mmap
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,11 +52,13 @@ def save(file: ModelFile, destination: Path, staging: Path, progress: Progress) 
             data = _externalize(file.model, destination, staging / "data", progress)
         with _durable(staging / "model") as output:
             output.write(_proto_of(file).SerializeToString(deterministic=True))
+        for staged in staging.iterdir() if destination.exists() else ():
+            shutil.copymode(destination, staged)
         if data and not data.exists():
             (staging / "data").replace(data)
         (staging / "model").replace(destination)
         for old in outdated - {data}:
-            if old.resolve() not in file.data_files:
+            if old.resolve() not in file.data_files and not _is_read_by_a_neighbour(old):
                 old.unlink(missing_ok=True)
 
 
@@ -64,6 +68,9 @@ def _proto_of(file: ModelFile) -> onnx.ModelProto:
     unasked, infos = file.model.graph.initializers.keys() - file.described, proto.graph.value_info
     for index in reversed([i for i, info in enumerate(infos) if info.name in unasked]):
         del infos[index]
+    for value in (*proto.graph.input, *proto.graph.output, *infos):
+        if value.name in file.map_types:
+            value.type.CopyFrom(file.map_types[value.name])
     return proto
 
 
@@ -133,6 +140,17 @@ def _own_data_files(destination: Path) -> set[Path]:
             named = set(data_files_named_by(destination))
             return {data for data in beside if data.name in named}
     return set()
+
+
+def _is_read_by_a_neighbour(data: Path) -> bool:
+    """A copy of a model still names the original's data. Any of them may be too large to parse."""
+    entry = onnx.StringStringEntryProto(key="location", value=data.name).SerializeToString()
+    for path in data.parent.iterdir():
+        if ".onnx" in path.name.lower() and path.suffix != ".data" and path.is_file():
+            with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+                if mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(entry) >= 0:
+                    return True
+    return False
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:

@@ -77,6 +77,7 @@ class Weights:
         self._narrowest = functools.cache(lambda root: _narrowest_dtype(root, self._opset))
         self._private: dict[ir.Value, bool] = {}
         self._narrowed: dict[ir.Value, ir.Value] = {}
+        self._halved: dict[ir.Value, int] = {}
 
     def describe(self, root: ir.Value) -> Constant:
         if root not in self._private:
@@ -116,8 +117,15 @@ class Weights:
                 wide.replace_all_uses_with(writer.cast(narrow, "fp32"))
         return list(self._narrowed)
 
+    def summary(self) -> list[str]:
+        count, megabytes = len(self._halved), sum(self._halved.values()) / 1e6
+        text = f"{count} fp32 weight{'s are' if count > 1 else ' is'} stored in 16 bits"
+        return [f"{text}, which loses no bit and saves {megabytes:.1f} MB."] if count else []
+
     def _add(self, root: ir.Value, tensor: tensors.Converted, suffix: str) -> ir.Value:
         original = _tensor(root)
+        if tensor.dtype != original.dtype:
+            self._halved[root] = original.nbytes // 2
         tensor.doc_string = original.doc_string
         tensor.metadata_props.update(original.metadata_props)
         value = ir.Value(
@@ -176,7 +184,15 @@ def _is_worth_narrowing(value: ir.Value) -> bool:
     tensor = constant_tensor(value)
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.nbytes < _LEAST_NARROWED_BYTES:
         return False
-    return bool(value.uses()) and all(use.node.op_type != "QuantizeLinear" for use in value.uses())
+    return bool(value.uses()) and not any(_is_quantised(use.node) for use in value.uses())
+
+
+def _is_quantised(node: ir.Node) -> bool:
+    """Providers know such a node by its constant operands."""
+    tensors = filter(None, map(constant_tensor, node.inputs))
+    return "uantize" in node.op_type or any(
+        t.dtype.is_integer() and t.dtype.bitwidth <= 8 for t in tensors
+    )
 
 
 def _widen_result(node: ir.Node, writer: Writer) -> None:

@@ -79,7 +79,7 @@ class Writer:
         for axis, dim in enumerate(shape):
             if isinstance(dim, int):
                 sizes.append(dim)
-            elif source[axis : axis + 1] == (dim,):
+            elif _stays(source, shape, axis):
                 sizes.append(0)
             else:
                 sizes.append((value, source.index(dim)) if source.count(dim) == 1 else -1)
@@ -160,10 +160,16 @@ class Writer:
 Lookup = Callable[[SSAValue], ir.Value | None]
 
 
+def _stays(source: Shape, shape: Shape, axis: int) -> bool:
+    """Two axes of one name can differ in size, so each must be the same one among them."""
+    dim = shape[axis]
+    return source[axis : axis + 1] == (dim,) and source[:axis].count(dim) == shape[:axis].count(dim)
+
+
 def can_reshape(source: Shape, shape: Shape) -> bool:
     inferred = [
         dim
         for axis, dim in enumerate(shape)
-        if isinstance(dim, str) and source[axis : axis + 1] != (dim,) and source.count(dim) != 1
+        if isinstance(dim, str) and not _stays(source, shape, axis) and source.count(dim) != 1
     ]
     return source == shape or (len(inferred) <= 1 and 0 not in shape)

@@ -1,6 +1,5 @@
 // The sums of one tile as outer products: a few activations, each times a strip of output channels.
-// A strip is two vectors wide. A panel is the same on every CPU, and holds a whole number of
-// strips.
+// A strip is two vectors wide. A panel is the same on every CPU, and holds whole strips.
 #pragma once
 
 #include <utility>
@@ -189,8 +188,8 @@ struct AddPanels : PanelSums<Config> {
             const Words pairs = strips[s].template read<Words>(first + i, 0, kStrip);
             w[2 * s] = (Floats)(pairs << 16), w[2 * s + 1] = (Floats)(pairs & 0xffff0000);
           } else {
-            OPGRAFT_UNROLL for (int v = 0; v < 2; ++v) w[2 * s + v] =
-                strips[s].load(first + i, v * kLanes, kLanes);
+            OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
+              w[2 * s + v] = strips[s].load(first + i, v * kLanes, kLanes);
           }
         }
         add_outer_product(reinterpret_cast<const float*>(x) + i, w, acc);
@@ -228,8 +227,7 @@ struct BlockPanels : PanelSums<Config> {
       }
   }
 
-  // Between its products it asks for `fetches` pieces of what lies ahead, so that none is waited
-  // for.
+  // Between its products it prefetches `fetches` pieces of what lies ahead.
   template <int kRows>
   static __attribute__((noinline)) void add(const Floats* x, const Floats (*strip)[2],
                                             int64_t depth, bool goes_on, Floats (*sums)[2],
@@ -244,7 +242,8 @@ struct BlockPanels : PanelSums<Config> {
       x += kBlock;
     });
     ahead = next;
-    OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
+    OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r)
+      OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
         sums[r][v] = goes_on ? sums[r][v] + acc[r][v] : acc[r][v];
   }
 };

@@ -12,7 +12,6 @@ from typing import Any
 import onnxruntime
 
 from opgraft.hosts.onnx import loading, saving
-from opgraft.hosts.onnx.nodes import all_graphs, attribute
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.problem import CannotRun
@@ -24,7 +23,7 @@ File = str | os.PathLike[str]
 
 
 def inference_session(
-    model: File,
+    model: File | bytes,
     sess_options: onnxruntime.SessionOptions | None = None,
     providers: Sequence[Any] | None = ("CPUExecutionProvider",),
     **others: Any,
@@ -34,9 +33,11 @@ def inference_session(
     They are compiled for this CPU on first use, and cached.
     """
     options = sess_options or onnxruntime.SessionOptions()
-    if entries := _entries([Path(model)], _cpu_target("host")):
-        _register_once(options, _built(entries, cpu_features(), lambda step: None))
-    return onnxruntime.InferenceSession(os.fspath(model), options, providers, **others)
+    given = model if isinstance(model, bytes) else Path(model)
+    is_ort_format = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix == ".ort"
+    if not is_ort_format and (entries := _entries([given], _cpu_target("host"))):
+        options.register_custom_ops_library(str(_built(entries, cpu_features(), lambda step: None)))
+    return onnxruntime.InferenceSession(given, options, providers, **others)
 
 
 def write_library(
@@ -51,6 +52,9 @@ def write_library(
     descriptor = _cpu_target(target)
     if any(path.resolve() == Path(destination).resolve() for path in paths):
         raise ValueError(f"cannot write {destination}: it is one of the models")
+    files = (loading.load(path, needs_bodies=False) for path in paths)
+    if any(Path(destination).resolve() in file.data_files for file in files):
+        raise ValueError(f"cannot write {destination}: it holds the weights of a model")
     with saving.staging_folder(Path(destination)) as staging:
         if not (entries := _entries(paths, descriptor)):
             names = ", ".join(map(str, paths))
@@ -66,18 +70,17 @@ def _cpu_target(name: str | Path) -> CpuTarget:
     return target
 
 
-def _entries(paths: Iterable[Path], target: CpuTarget) -> dict[str, Entry]:
+def _entries(models: Iterable[Path | bytes], target: CpuTarget) -> dict[str, Entry]:
     entries = {}
-    for path in paths:
-        nodes = (node for graph in all_graphs(loading.load(path).model) for node in graph)
-        ours = {(n.op_type, str(attribute(n, ATTRIBUTE))) for n in nodes if n.domain == DOMAIN}
-        for op_type, text in ours:
+    for model in models:
+        for op_type, text in loading.grafted_nodes(model):
             try:
                 if op_type_for(Signature.parse(text).pattern, text) != op_type:
                     raise ValueError("it is not the one that the op's name stands for")
                 entries[op_type] = entry_for(op_type, text, target)
             except (ValueError, CannotRun) as error:
-                raise ValueError(f"{path}: the `{ATTRIBUTE}` of {op_type!r}: {error}") from None
+                place = f"{model}: " if isinstance(model, Path) else ""
+                raise ValueError(f"{place}the `{ATTRIBUTE}` of {op_type!r}: {error}") from None
     return dict(sorted(entries.items()))
 
 
@@ -105,16 +108,6 @@ def _built(entries: dict[str, Entry], features: Collection[str], progress: savin
         domain=DOMAIN,
     )
     return build_library(source, (), objects)
-
-
-def _register_once(options: onnxruntime.SessionOptions, library: Path) -> None:
-    """Users pass one set of options to several sessions."""
-    key = f"{DOMAIN}.library.{library.stem}"
-    try:
-        options.get_session_config_entry(key)
-    except RuntimeError:
-        options.register_custom_ops_library(str(library))
-        options.add_session_config_entry(key, "1")
 
 
 _SOURCE = """\

@@ -34,8 +34,7 @@ def rewrite(
     options = Options.parse({"target": target, "policy": policy, "disable": disable})
     descriptor = target_or_this_cpu(target)
     with saving.staging_folder(Path(destination)) as staging:
-        file, edit, report = _grafted(Path(source), descriptor, options, standard_ops, progress)
-        edit.finish(grafted=report.launches > 0)
+        file, report = _grafted(Path(source), descriptor, options, standard_ops, progress)
         progress("writing the model")
         saving.save(file, Path(destination), staging, progress)
     return report
@@ -43,12 +42,12 @@ def rewrite(
 
 def explain(source: Path, options: Options, standard_ops: bool) -> Report:
     target = target_or_this_cpu(options.target)
-    return _grafted(source, target, options, standard_ops, lambda step: None)[2]
+    return _grafted(source, target, options, standard_ops, lambda step: None)[1]
 
 
 def _grafted(
     source: Path, target: Target, options: Options, standard_ops: bool, progress: saving.Progress
-) -> tuple[loading.ModelFile, ModelRewrite, Report]:
+) -> tuple[loading.ModelFile, Report]:
     def through_pipeline(file: loading.ModelFile) -> tuple[ModelRewrite, list[Report]]:
         edit = ModelRewrite(file.model, target.kernels, standard_ops)
         return edit, [pipeline.run(host, target, options) for host in edit.hosts()]
@@ -79,4 +78,5 @@ def _grafted(
     # The trial also saw the sites that were left, unless it grafted more than this run could.
     if left and sum(r.launches for r in left) == sum(r.launches for r in reports):
         reports = left
-    return file, edit, merged(reports, target.name, options.policy, notes)
+    notes += edit.finish(grafted=any(report.launches for report in reports))
+    return file, merged(reports, target.name, options.policy, notes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_graphs import assert_same_answers, model_of, normal, op_types, weight
+from onnx_graphs import BF16, assert_same_answers, model_of, normal, op_types, weight
 
 X = {"x": normal(2, 3, 48) / 300}  # Small enough that the epsilon shows.
 WEIGHTS = {"w": weight(48, 40), "scale": normal(48), "bias": normal(40)}
@@ -89,7 +89,7 @@ ROTATIONS = {
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_both_rotary_embeddings(tmp_path, name):
     shape, node, pairs = ROTATIONS[name]
-    text = f"""g (float[{shape}] x, int64[B, T] ids, int64[1] at) => (float[{shape}] y) {{
+    text = f"""g (float[{shape}] x, int64[?, ?] ids, int64[1] at) => (float[{shape}] y) {{
         y = {node} }}"""
     model = model_of(text, opset=23, cos=normal(20, pairs), sin=normal(20, pairs, seed=1))
     feeds = {
@@ -119,3 +119,31 @@ def test_quantised_nodes_stay_and_their_neighbours_fuse(tmp_path):
     assert [tensor for tensor in after.graph.initializer if tensor.name == "int8"] == [
         model.graph.initializer[0]
     ]
+
+
+@pytest.mark.parametrize("standard_ops", [False, True])
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", BF16)])
+def test_the_skip_norm_reads_its_sum_before_it_is_rounded(tmp_path, name, dtype, standard_ops):
+    text = f"""g ({name}[B, T, 48] x, {name}[N, T, 48] r) => ({name}[B, T, 48] y) {{
+        y = com.microsoft.SkipSimplifiedLayerNormalization(x, r, scale, bias) }}"""
+    model = model_of(text, scale=normal(48, dtype=dtype), bias=normal(48, dtype=dtype, seed=3))
+    feeds = {"x": (normal(2, 3, 48) * 999 + 40000).astype(dtype)}
+    feeds["r"] = feeds["x"][:1]
+    assert_same_answers(tmp_path, model, {"rms_norm": 1}, feeds, standard_ops=standard_ops)
+
+
+@pytest.mark.parametrize(("activation", "fused"), [("Relu", {"linear": 1}), ("Softsign", {})])
+def test_a_fused_gemm(tmp_path, activation, fused):
+    text = f"""g (float[N, 48] x) => (float[N, 40] y) {{
+        y = com.microsoft.FusedGemm<activation = "{activation}">(x, w, bias) }}"""
+    _, report = assert_same_answers(
+        tmp_path, model_of(text, **WEIGHTS), fused, {"x": normal(3, 48)}
+    )
+    assert fused or "cannot read a FusedGemm" in str(report)
+
+
+def test_a_fused_convolution(tmp_path):
+    text = """g (float[N, 48, 3, 5] x) => (float[N, 40, 3, 5] y) {
+        y = com.microsoft.FusedConv<activation = "Relu">(x, w, bias) }"""
+    model = model_of(text, w=weight(40, 48, 1, 1), bias=normal(40))
+    assert_same_answers(tmp_path, model, {"pointwise_conv": 1}, {"x": normal(2, 48, 3, 5)})

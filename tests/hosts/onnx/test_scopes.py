@@ -10,6 +10,7 @@ from onnx_graphs import (
     model_of,
     normal,
     op_types,
+    rewritten,
     run,
     saved,
     unoptimised,
@@ -124,6 +125,9 @@ def test_all_metadata_is_kept(tmp_path):
     for index, part in enumerate([model, graph, *graph.node, *graph.input, *graph.initializer]):
         part.doc_string = f"note {index}"
         part.metadata_props.add(key="owner", value=str(index))
+    graph.quantization_annotation.add(tensor_name="y").quant_parameter_tensor_names.add(
+        key="SCALE_TENSOR", value="spare"
+    )
     graph.output[1].type.denotation = "TENSOR"
     graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
     feeds = {**X, "unused": normal(7)}
@@ -133,9 +137,9 @@ def test_all_metadata_is_kept(tmp_path):
         assert getattr(after, field) == getattr(model, field)
     stored = {tensor.name: tensor for tensor in after.graph.initializer}
     pairs = [(model, after), (graph, after.graph), (graph.initializer[0], stored["w.packed"])]
-    for old, new in [*pairs, (graph.node[1], after.graph.node[1])]:
+    for old, new in [*pairs, *zip(graph.node, after.graph.node, strict=True)]:
         assert (old.doc_string, old.metadata_props) == (new.doc_string, new.metadata_props)
-    assert after.graph.node[0].metadata_props == graph.node[0].metadata_props
+    assert after.graph.quantization_annotation == graph.quantization_annotation
     assert after.graph.name == "g" and stored["spare"] == graph.initializer[1]
 
 
@@ -151,3 +155,23 @@ def test_a_sparse_initializer_is_kept(tmp_path):
     assert after.graph.sparse_initializer == model.graph.sparse_initializer
     for results in with_and_without_library(tmp_path / "out.onnx", X)[0]:
         assert_close(results, run(unoptimised(source), X))
+
+
+def test_a_classifier_that_returns_maps(tmp_path):
+    text = """g (float[N, 48] x) => (seq(map(int64, float)) y) {
+        p = MatMul(x, w) y = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 7]>(p) }"""
+    model = model_of(text, w=weight(48, 2))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    path, _ = rewritten(saved(model, tmp_path / "model.onnx"), {"linear": 1})
+    (rows,) = opgraft.inference_session(path).run(None, X)
+    assert_close(
+        [np.array([[row[4], row[7]] for row in rows], np.float32)], [X["x"] @ weight(48, 2)]
+    )
+
+
+def test_onnxruntimes_own_domain_need_not_be_imported(tmp_path):
+    model = model_of(
+        "g (float[N, 48] x) => (float[N, 40] y) { y = MatMul(x, w) }", w=weight(48, 40)
+    )
+    model.graph.node[0].domain, model.graph.node[0].op_type = "com.microsoft", "FusedMatMul"
+    assert_same_answers(tmp_path, model, {"linear": 1}, X)

@@ -92,7 +92,25 @@ def test_in_place_the_old_weights_stay_for_whatever_shares_them(source):
 def test_the_sources_weights_are_no_destination(source):
     with pytest.raises(ValueError, match="holds the source's weights"):
         opgraft.rewrite(source, source.with_name("Model.ONNX_data"))
+    opgraft.rewrite(source, output := source.with_name("fast.onnx"))
+    with pytest.raises(ValueError, match="holds the weights"):
+        opgraft.write_library(output, source.with_name("fast.onnx.data"))
     assert_runs(source)
+    assert_runs(output)
+
+
+def test_a_copy_of_an_earlier_output_keeps_its_data(source):
+    opgraft.rewrite(source, output := source.with_name("fast.onnx"))
+    (copy := source.with_name("fast.ONNX.bak")).write_bytes(output.read_bytes())
+    opgraft.rewrite(source, output, disable=["linear"])
+    assert_runs(copy)
+
+
+def test_a_private_file_stays_private(source):
+    source.chmod(0o600)
+    opgraft.rewrite(source, source)
+    written = source, source.with_name("Model.ONNX.data")
+    assert [path.stat().st_mode & 0o777 for path in written] == [0o600] * 2
 
 
 def test_a_full_disk_changes_nothing(source, monkeypatch):

@@ -160,3 +160,25 @@ def test_the_file_is_the_same_for_every_cpu(tmp_path):
     for target in targets:
         assert opgraft.rewrite(source, tmp_path / target, target=target).fused == {"linear": 1}
     assert len({(tmp_path / target).read_bytes() for target in targets}) == 1
+
+
+def test_a_model_that_onnxruntime_saved_opens_again(path, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    opgraft.inference_session(path, options)
+    assert_close(run(opgraft.inference_session(tmp_path / "saved.onnx"), X), EXPECTED)
+    assert opgraft.write_library(tmp_path / "saved.onnx", tmp_path / "lib.so")
+    # It also imports our domain where no node is of it.
+    options.optimized_model_filepath = str(tmp_path / "plain.onnx")
+    onnxruntime.InferenceSession(layer().SerializeToString(), options)
+    assert opgraft.explain(tmp_path / "plain.onnx").fused == {"linear": 1}
+
+
+def test_a_session_takes_whatever_onnxruntime_does(path, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(flat := tmp_path / "model.ort")
+    onnxruntime.InferenceSession(old := saved(layer(opset=10), tmp_path / "old.onnx"), options)
+    bodiless = onnx.load(path)
+    del bodiless.functions[:]
+    for model in (old, flat, flat.read_bytes(), bodiless.SerializeToString()):
+        assert_close(run(opgraft.inference_session(model), X), EXPECTED)

@@ -6,26 +6,61 @@ and drop the nodes' metadata.
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import onnx
 import onnx_ir as ir
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from opgraft.hosts.onnx.cleanup import take_over
 from opgraft.hosts.onnx.nodes import Names, innermost_first, subgraphs
 from opgraft.hosts.onnx.shapes import Shapes
 
+_OPEN = 2**31 - 1
 _ONLY_GAINED_TYPES = frozenset(
     "Constant ConstantOfShape Cast CastLike Reshape Transpose Shape Identity Concat Gather Slice "  # noqa: SIM905
     "Expand Add Sub Mul Div Pow Neg Sqrt Where Equal MatMul Gemm Conv".split()
 )
 
 
-def upgrade(model: ir.Model, opset: int, shapes: Shapes, names: Names) -> None:
+def upgrade(model: ir.Model, opset: int, shapes: Shapes, names: Names) -> list[str]:
+    """Returns notes for the report."""
+    notes = [f"The opset rises from {model.opset_imports['']} to {opset}."]
+    lost = set()
     for owner in (model.graph, *(function.graph for function in model.functions.values())):
         old = owner.opset_imports.get("", opset)
         for node in [node for graph in innermost_first(owner) for node in graph]:
             if _has_changed(node, old, opset):
-                _replace(node, _converted(node, old, opset, shapes), names)
+                if _runs_on_cpu(node.op_type, old) and not _runs_on_cpu(node.op_type, opset):
+                    lost.add(node.op_type)
+                converted = _converted(node, old, opset, shapes, sized=owner is model.graph)
+                _replace(node, converted, names)
         owner.opset_imports[""] = opset
+    if lost:
+        notes.append(
+            f"This onnxruntime will not load the file on a CPU: in opset {opset} it has no "
+            f"{', '.join(sorted(lost))}."
+        )
+    return notes
+
+
+@functools.cache
+def _runs_on_cpu(op_type: str, opset: int) -> bool:
+    schema: Any = onnx.defs.get_schema(op_type, opset)
+    ranges = (
+        kernel.version_range
+        for kernel in get_all_opkernel_def()
+        if (kernel.op_name, kernel.domain, kernel.provider) == (op_type, "", "CPUExecutionProvider")
+    )
+    # An open range holds only the version that it starts with.
+    since, has_body = (
+        schema.since_version,
+        schema.has_function or schema.has_context_dependent_function,
+    )
+    return has_body or any(
+        since == first or first < since <= last < _OPEN for first, last in ranges
+    )
 
 
 def _has_changed(node: ir.Node, old: int, new: int) -> bool:
@@ -35,11 +70,14 @@ def _has_changed(node: ir.Node, old: int, new: int) -> bool:
     return known and onnx.defs.get_schema(node.op_type, new).since_version > old
 
 
-def _converted(node: ir.Node, old: int, new: int, shapes: Shapes) -> ir.Graph:
-    """A graph of that one node, whose inputs stand for those of the node that are given."""
+def _converted(node: ir.Node, old: int, new: int, shapes: Shapes, sized: bool) -> ir.Graph:
+    """A graph of that one node, whose inputs stand for those of the node that are given.
+
+    A function's values are not `sized`: each call has shapes of its own.
+    """
 
     def twin(value: ir.Value, name: str) -> ir.Value:
-        sizes = shapes.sizes_of(value)
+        sizes = shapes.sizes_of(value) if sized else None
         return ir.Value(
             name=name,
             type=ir.TensorType(shapes.dtype_of(value) or ir.DataType.FLOAT),

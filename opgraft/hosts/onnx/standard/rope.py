@@ -15,6 +15,8 @@ from opgraft.ir.types import Shape, type_of
 
 def obstacle(op: Rope, columns: Columns) -> str | None:
     attrs, tables = op.attrs, op.operands[-2:]
+    if len(attrs.tensors) > 1:
+        return "RotaryEmbedding rotates one tensor"
     if attrs.signs[0] == attrs.signs[1]:
         return "RotaryEmbedding needs the sine added to one member and taken from the other"
     for table in (t for t in tables if type_of(t).shape[-1] != attrs.pairs):
@@ -29,9 +31,8 @@ def obstacle(op: Rope, columns: Columns) -> str | None:
 
 
 def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
-    *tensors, cos, sin = op.operands
-    pairs = zip(tensors, op.attrs.tensors, strict=True)
-    return [_rotary_embedding(grafter, op.attrs, x, how, cos, sin) for x, how in pairs]
+    x, cos, sin = op.operands
+    return [_rotary_embedding(grafter, op.attrs, x, op.attrs.tensors[0], cos, sin)]
 
 
 def _rotary_embedding(
@@ -95,11 +96,9 @@ def _in_a_standard_layout(
     ]
     tables = [writer.node("Expand", table, writer.vector([*sizes, pairs])) for table in tables]
     if heads_first:
-        rows = [
-            writer.node("Reshape", t, writer.vector([sizes[0], sizes[2], pairs])) for t in tables
-        ]
+        rows = [writer.node("Gather", table, writer.integers(0), axis=1) for table in tables]
         return writer.node("RotaryEmbedding", x, *rows, **options)
     rows = [writer.node("Reshape", table, writer.integers([1, -1, pairs])) for table in tables]
     flat = writer.node("Reshape", x, writer.integers([1, -1, heads * int(width)]))
     rotated = writer.node("RotaryEmbedding", flat, *rows, num_heads=heads, **options)
-    return writer.node("Reshape", rotated, writer.node("Shape", x))
+    return writer.node("Reshape", rotated, writer.node("Shape", x), allowzero=1)

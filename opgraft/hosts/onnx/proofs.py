@@ -1,0 +1,156 @@
+"""The shape of one node's results, as far as it is certain.
+
+onnx-shape-inference knows each op. It guesses at some sizes, and those are corrected here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_shape_inference import ShapeInferenceContext, registry
+
+from opgraft.hosts.onnx.dims import Count, Dims, Size
+from opgraft.hosts.onnx.nodes import attribute, input_of, kind_of
+
+_INDEX_DTYPES = (ir.DataType.INT64, ir.DataType.INT32)
+_BROADCASTING = frozenset(
+    "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less Greater LessOrEqual "  # noqa: SIM905
+    "GreaterOrEqual BitShift BitwiseAnd BitwiseOr BitwiseXor".split()
+)
+_MISJUDGED = ("CausalConvWithState", "MelWeightMatrix", "Unique")
+_SAME_RULE = {"com.microsoft.FusedGemm": "Gemm", "com.microsoft.FusedConv": "Conv"}
+
+
+class Proofs:
+    def __init__(self, context: ShapeInferenceContext, dims: Dims) -> None:
+        registry.collect()
+        self._context, self._dims = context, dims
+
+    def infer(self, node: ir.Node) -> None:
+        """Sets the types and shapes of its results."""
+        kind, context = kind_of(node), self._context
+        if kind == "Cast" and attribute(node, "to") not in _INDEX_DTYPES and node.inputs[0]:
+            # The library would go on folding such a value with integer arithmetic.
+            node.outputs[0].shape = node.inputs[0].shape
+            node.outputs[0].dtype = ir.DataType(attribute(node, "to"))
+            return
+        domain, name = ("", _SAME_RULE[kind]) if kind in _SAME_RULE else (node.domain, node.op_type)
+        # Whatever a rule trips over, the file's own word on the results still stands.
+        with contextlib.suppress(Exception):
+            if rule := registry.get(domain, name, context.get_opset_version(domain)):
+                rule(context, node)
+        shapes = [*map(_sizes_of, node.inputs)]
+        self._liken_operands(node, shapes)
+        for result in node.outputs:
+            sizes = self._proved(node, shapes, _sizes_of(result))
+            result.shape = None if sizes is None else ir.Shape(sizes)
+
+    def _liken_operands(self, node: ir.Node, shapes: Sequence[list[Size] | None]) -> None:
+        """The node runs only if these sizes are equal, or broadcast."""
+        kind, groups = kind_of(node), list[Sequence[Size]]()
+        if not shapes or not (x := shapes[0]):
+            return
+        if kind == "com.microsoft.SkipSimplifiedLayerNormalization" and shapes[1:] and shapes[1]:
+            groups = [*zip(x[::-1], shapes[1][::-1], strict=False)]
+        elif node.op_type == "RotaryEmbedding" and len(x) in (3, 4):
+            rows = shapes[3] if not node.domain and input_of(node, 3) else shapes[1]
+            if rows and len(rows) >= 2:
+                groups = [(x[0], rows[0]), (x[-2], rows[1])]
+        for group in groups:
+            self._dims.liken(*group)
+
+    def _proved(
+        self, node: ir.Node, shapes: Sequence[list[Size] | None], sizes: list[Size] | None
+    ) -> list[Size] | None:
+        """`sizes` are the library's for one result, and `shapes` those of the inputs."""
+        kind, source = kind_of(node), shapes[0] if shapes else None
+        known = [shape for shape in shapes if shape is not None]
+        if kind == "Expand":
+            target = self._target(node)
+            return None if source is None or target is None else self._broadcast([source, target])
+        if sizes is None or kind in _MISJUDGED:
+            return None
+        if kind in _BROADCASTING:
+            return self._broadcast(known) if len(known) == len(shapes) else None
+        if kind == "MatMul" and len(known) == 2 and min(map(len, known)) > 2:
+            return [*self._broadcast([shape[:-2] for shape in known]), *sizes[-2:]]
+        if kind == "Concat" and {*map(len, known)} == {len(sizes)} != {0}:
+            joined = attribute(node, "axis", 0) % len(sizes)
+            return [
+                size if axis == joined else self._dims.broadcast(shape[axis] for shape in known)
+                for axis, size in enumerate(sizes)
+            ]
+        if source is None:
+            return sizes
+        if kind == "Slice" and len(shapes) > 1:
+            return self._sliced(node, source, sizes)
+        if kind in ("Reshape", "Flatten"):
+            return self._with_remainder(source, [self._dims.in_terms_of(source, s) for s in sizes])
+        if kind == "Squeeze" and not input_of(node, 1) and not attribute(node, "axes"):
+            return None if Count.of(source).factors else sizes  # A dynamic size may be 1.
+        if _rounds(node):
+            pairs = zip(source, sizes, strict=True)
+            return [new if new == old else self._dims.fresh() for old, new in pairs]
+        return sizes
+
+    def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+        return [
+            self._dims.broadcast(shape[axis] for shape in shapes if -axis <= len(shape))
+            for axis in range(-max(map(len, shapes)), 0)
+        ]
+
+    def _target(self, node: ir.Node) -> list[Size] | None:
+        if (given := input_of(node, 1)) is None:
+            return None
+        if (sizes := self._context.get_symbolic_value(given)) is not None:
+            return list(sizes)
+        rank = given.shape[0] if given.shape else None
+        return [self._dims.fresh() for _ in range(rank)] if isinstance(rank, int) else None
+
+    def _sliced(self, node: ir.Node, source: list[Size], sizes: list[Size]) -> list[Size]:
+        def known(index: int) -> bool:
+            value = input_of(node, index)
+            found = [] if value is None else self._context.get_symbolic_value(value)
+            return found is not None and all(isinstance(number, int) for number in found)
+
+        if not (known(3) and known(4)):
+            return [self._dims.fresh() for _ in source]
+        named = input_of(node, 3)
+        axes = self._context.get_symbolic_value(named) if named else range(len(source))
+        cut = {int(str(axis)) % len(source) for axis in axes or ()}
+        # An axis of unknown size may end before the slice does.
+        return [
+            whole
+            if axis not in cut
+            else self._dims.fresh()
+            if isinstance(part, int) and not isinstance(whole, int)
+            else part
+            for axis, (whole, part) in enumerate(zip(source, sizes, strict=True))
+        ]
+
+    def _with_remainder(self, source: Sequence[Size], sizes: list[Size]) -> list[Size]:
+        """A reshape keeps the element count, which settles one size once the others cancel."""
+        before, after = Count.of(source), Count.of(sizes)
+        unknown = [*(after.factors - before.factors).elements()]
+        axes = [axis for axis, size in enumerate(sizes) if [str(size)] == unknown]
+        if len(axes) != 1 or not after.static or before.static % after.static:
+            return sizes
+        size = Count(before.static // after.static, before.factors - after.factors).size
+        self._dims.liken(size, sizes[axes[0]])
+        return [*sizes[: axes[0]], size, *sizes[axes[0] + 1 :]]
+
+
+def _sizes_of(value: ir.Value | None) -> list[Size] | None:
+    """Where symbols cancel, the library still gives a formula."""
+    if value is None or value.shape is None:
+        return None
+    return [int(str(size)) if str(size).isdigit() else size for size in value.shape]
+
+
+def _rounds(node: ir.Node) -> bool:
+    """Whether its sizes hang on a rounding, in which the library and onnxruntime can differ."""
+    if kind_of(node) == "Resize" and input_of(node, 3):
+        return bool(attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch")
+    return kind_of(node) in ("Resize", "Upsample") or bool(attribute(node, "ceil_mode"))

@@ -1,0 +1,165 @@
+"""A size is trusted only where the nodes prove it, whatever the file calls it."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from onnx_graphs import (
+    assert_close,
+    assert_same_answers,
+    model_of,
+    normal,
+    op_types,
+    rewritten,
+    run,
+    saved,
+    weight,
+)
+
+import opgraft
+from opgraft.hosts.onnx.shapes import Shapes
+
+W = weight(48, 40)
+ROTATION = """{x}_low, {x}_high = Split<axis = -1, num_outputs = 2>({x}) {x}_minus = Neg({x}_high)
+    {x}_turned = Concat<axis = -1>({x}_minus, {x}_low)
+    {x}_a = Mul({x}, cos) {x}_b = Mul({x}_turned, sin) {x}_out = Add({x}_a, {x}_b)"""
+
+
+def integers(*numbers):
+    return np.array(numbers, np.int64)
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+@pytest.mark.parametrize(
+    "likened", ["", "turned = Transpose<perm = [1, 0, 2]>(x) z = Add(x, turned)"]
+)
+def test_a_reshape_that_swaps_two_sizes_is_not_dropped(tmp_path, likened, flattened):
+    text = f"""g (float[B, T, 48] x) => (float[B, T, 40] y, float[?, ?, ?] z) {{
+        {likened or "z = Neg(x)"}
+        {"rows = Reshape(x, flat)" if flattened else "rows = Identity(x)"}
+        p = MatMul(rows, w) sizes = Shape(x) swapped = Gather(sizes, order)
+        target = Concat<axis = 0>(swapped, rest) y = Reshape(p, target) }}"""
+    model = model_of(text, w=W, flat=integers(-1, 48), order=integers(1, 0), rest=integers(40))
+    assert_same_answers(tmp_path, model, {"linear": 1}, {"x": normal(1, 5, 48)})
+
+
+def test_a_reshape_to_alike_sizes_is_not_dropped(tmp_path):
+    text = """g (float[B, T, 48] x, float[C, U, 48] r) => (float[?, ?, 40] y, float[?, ?, 48] z) {
+        z = Add(x, r) target = Shape(r) v = Reshape(x, target) y = MatMul(v, w) }"""
+    feeds = {"x": normal(1, 5, 48), "r": normal(5, 1, 48)}
+    assert_same_answers(tmp_path, model_of(text, w=W), {"linear": 1}, feeds)
+
+
+def test_a_flattened_layer_still_takes_its_residual(tmp_path):
+    text = """g (float[B, T, 48] x, float[B, T, 40] r) => (float[B, T, 40] y) {
+        rows = Reshape(x, flat) p = MatMul(rows, w) leading = Shape<end = 2>(r)
+        target = Concat<axis = 0>(leading, rest) v = Reshape(p, target) y = Add(v, r) }"""
+    model = model_of(text, w=W, flat=integers(-1, 48), rest=integers(-1))
+    feeds = {"x": normal(2, 5, 48), "r": normal(2, 5, 40)}
+    after, _ = assert_same_answers(tmp_path, model, {"linear": 1}, feeds)
+    assert op_types(after) == ["Linear"]
+
+
+def test_a_size_is_read_from_its_own_input(tmp_path):
+    text = """g (float[T, 48] x, float[T, 40] memory) => (float[?, 40] y, int64[2] sizes) {
+        y = MatMul(x, w) keys = Transpose(y) scores = MatMul(memory, keys)
+        sizes = Shape(scores) }"""
+    feeds = {"x": normal(3, 48), "memory": normal(7, 40)}
+    assert_same_answers(tmp_path, model_of(text, w=W), {"linear": 1}, feeds)
+
+
+def test_a_squeeze_of_no_axes_may_drop_a_dynamic_one(tmp_path):
+    text = """g (float[B, 1, 48] x) => (float[?] y, float[B, 1, 40] z) {
+        s = Squeeze(x) p = MatMul(s, w) y = Reshape(p, flat) z = MatMul(x, w) }"""
+    feeds = [{"x": normal(batch, 1, 48)} for batch in (1, 3)]
+    model = model_of(text, w=W, flat=integers(-1))
+    _, report = assert_same_answers(tmp_path, model, {"linear": 1}, *feeds)
+    assert "does not show how many axes" in str(report)
+
+
+def test_an_expand_to_computed_sizes_keeps_its_rank(tmp_path):
+    text = """g (float[1, 1, 48] x, int64[3] sizes) => (float[?, ?, 40] y) {
+        e = Expand(x, sizes) y = MatMul(e, w) }"""
+    feeds = {"x": normal(1, 1, 48), "sizes": integers(2, 3, 1)}
+    assert_same_answers(tmp_path, model_of(text, w=W), {"linear": 1}, feeds)
+
+
+def test_an_expanded_table_can_be_larger_than_what_it_rotates(tmp_path):
+    text = f"""g (float[B, 8] q, float[1, 8] c, float[1, 8] s, float[N, 1] like)
+        => (float[?, 8] q_out) {{
+        sizes = Shape(like) cos = Expand(c, sizes) sin = Expand(s, sizes)
+        {ROTATION.format(x="q")} }}"""
+    feeds = {"q": normal(1, 8), "c": normal(1, 8, seed=1), "s": normal(1, 8, seed=2)}
+    assert_same_answers(tmp_path, model_of(text), {"rope": 1}, {**feeds, "like": normal(4, 1)})
+
+
+def test_results_of_different_sizes_share_no_node(tmp_path):
+    text = f"""g (float[Q, 8] q, float[K, 8] k, float[H, 8] cos, float[H, 8] sin)
+        => (float[?, 8] q_out, float[?, 8] k_out) {{
+        {ROTATION.format(x="q")} {ROTATION.format(x="k")} }}"""
+    feeds = {"q": normal(6, 8), "k": normal(2, 8), "cos": normal(1, 8), "sin": normal(1, 8, seed=1)}
+    after, _ = assert_same_answers(tmp_path, model_of(text), {"rope": 2}, feeds)
+    assert op_types(after) == ["Rope", "Rope"]
+
+
+def test_siblings_with_addends_of_different_sizes_share_no_node(tmp_path):
+    text = """g (float[M, N, 48] x, float[A, B, 40] a, float[A, C, 40] b)
+        => (float[?, ?, 40] y, float[?, ?, 40] z) {
+        p = MatMul(x, w) y = Add(p, a) q = MatMul(x, v) z = Add(q, b) }"""
+    feeds = {"x": normal(2, 1, 48), "a": normal(2, 3, 40), "b": normal(2, 5, 40)}
+    assert_same_answers(tmp_path, model_of(text, w=W, v=-W), {"linear": 2}, feeds)
+
+
+def test_shapes_from_before_the_inputs_were_freed_are_ignored(tmp_path):
+    text = """g (float[N, 48] x, int64[2] target) => (float[?, 40] y)
+        <float[4, 48] n, float[4, 48] v> { n = Neg(x) v = Reshape(n, target) y = MatMul(v, w) }"""
+    model, feeds = model_of(text, w=W), {"x": normal(3, 48), "target": integers(-1, 48)}
+    path, _ = rewritten(saved(model, tmp_path / "model.onnx"), {"linear": 1})
+    options = onnxruntime.SessionOptions()  # Its optimiser would believe the old shapes.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert_close(run(opgraft.inference_session(path, options), feeds), [-feeds["x"] @ W])
+
+
+def test_a_resize_is_as_large_as_onnxruntime_makes_it(tmp_path):
+    text = """g (float[1, 1, 10, 48] x) => (float[1, 1, ?, 40] y) {
+        r = Resize(x, "", scales) y = MatMul(r, w) }"""
+    model = model_of(text, w=W, scales=np.array([1, 1, 0.7, 1], np.float32))
+    assert_same_answers(tmp_path, model, {"linear": 1}, {"x": normal(1, 1, 10, 48)})
+
+
+def _with_one_input(case, dynamic):
+    """The other inputs become constants, and the file states no result's shape."""
+    model, arrays = ir.from_proto(case.model), case.data_sets[0][0]
+    for value, array in list(zip(model.graph.inputs, arrays, strict=False))[dynamic:]:
+        model.graph.inputs.remove(value)
+        value.const_value = ir.from_proto(onnx.numpy_helper.from_array(np.asarray(array)))
+    for value in model.graph.inputs:
+        value.shape = ir.Shape([None] * np.ndim(arrays[0]))
+    for value in model.graph.outputs:
+        value.shape = None
+    return model
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dynamic", [0, 1])
+def test_no_inferred_size_contradicts_onnxs_own_examples(dynamic):
+    with warnings.catch_warnings(action="ignore"):
+        cases = [case for case in collect_testcases(None) if "expanded" not in case.name]
+    checked = 0
+    for case in cases:
+        inputs, results = case.data_sets[0]
+        if all(isinstance(array, np.ndarray | np.generic) for array in (*inputs, *results)):
+            shapes = Shapes(model := _with_one_input(case, dynamic))
+            symbols = [s for value in model.graph.inputs for s in shapes.sizes_of(value)]
+            known = {str(s): np.shape(inputs[0])[axis] for axis, s in enumerate(symbols)}
+            for value, result in zip(model.graph.outputs, results, strict=True):
+                if (sizes := shapes.sizes_of(value)) is not None:
+                    sizes = [s if isinstance(s, int) else s.evaluate(known) for s in sizes]
+                    pairs = zip(sizes, result.shape, strict=True)
+                    assert all(s == n for s, n in pairs if isinstance(s, int)), case.name
+                    checked += 1
+    assert checked > 1000
