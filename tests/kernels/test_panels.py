@@ -57,10 +57,10 @@ def test_one_layer(tmp_path, layout, exact_in, packed, target):
 
 @pytest.mark.parametrize("target", ["generic-cpu", "x86-avx512"])
 def test_merged_layers_of_different_types_and_sizes(tmp_path, target):
-    text = """g (float[N, 45] x) => (float[N, 1] a, float[N, 33] b, float[N, 70] c) {
+    text = """g (float[N, 45] x) => (float[N, 2] a, float[N, 33] b, float[N, 70] c) {
         n = RMSNormalization(x, scale) a = MatMul(n, u) b = Gemm(n, v, bias)
         p = MatMul(n, w) c = Relu(p) }"""
-    stored = {"u": weight(45, 1), "v": weight(45, 33, exact_in=np.float16), "w": normal(45, 70)}
+    stored = {"u": weight(45, 2), "v": weight(45, 33, exact_in=np.float16), "w": normal(45, 70)}
     model = model_of(text, opset=23, scale=normal(45), bias=normal(33), **stored)
     session, report = session_for(tmp_path, model, target, {"rms_norm": 1, "linear": 3})
     assert report.launches == 1

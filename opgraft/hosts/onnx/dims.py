@@ -4,7 +4,7 @@ Equal symbols are equal sizes. Symbols that nodes broadcast together are only *a
 may be 1. Patterns match on alike sizes, and kernels broadcast as the nodes did.
 
 The names in a file prove nothing: onnxruntime does not hold inputs to them, and users give one
-name to different axes. They are believed in one place, `in_terms_of`.
+name to different axes. They serve only as labels.
 """
 
 from __future__ import annotations
@@ -49,7 +49,6 @@ class Dims:
     def __init__(self, context: ShapeInferenceContext) -> None:
         self._context = context
         self._labels: dict[str, str] = {}
-        self._promises: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
         self._parents: dict[str, str] = {}
@@ -65,33 +64,6 @@ class Dims:
             return size
         self.label(symbol := self.fresh(), size)
         return symbol
-
-    def promise(self, sizes: Iterable[Size]) -> None:
-        """These are the sizes of the graph's inputs."""
-        symbols = (str(size) for size in sizes)
-        self._promises.update((s, self._labels[s]) for s in symbols if s in self._labels)
-
-    def in_terms_of(self, source: Sequence[Size], size: Size) -> Size:
-        """One size of a reshape of `source`, in the symbols of `source` that have its name.
-
-        The dynamo exporter reads a size from any input that has it, not from the reshaped tensor.
-        """
-        own, count = Count.of(source).factors, Count.of([size])
-        factors: Counter[str] = Counter()
-        for factor in count.factors.elements():
-            names = self._promised(factor)
-            namesakes = [symbol for symbol in own if self._promised(symbol) == names]
-            factors[namesakes[0] if len(namesakes) == 1 else factor] += 1
-        if factors == count.factors:
-            return size
-        self.liken(size, renamed := Count(count.static, factors).size)
-        return renamed
-
-    def _promised(self, symbol: str) -> set[tuple[bool, str]]:
-        sources = self._sources.get(symbol, {symbol})
-        return {
-            (source in self._promises, self._promises.get(source, source)) for source in sources
-        }
 
     def label(self, size: Size, said: Size) -> None:
         # Some converters write -1 or ? for any unknown size.
@@ -109,6 +81,14 @@ class Dims:
             self._sources[str(self._broadcasts[sources])] = sources
         self.liken(*distinct, self._broadcasts[sources])
         return self._broadcasts[sources]
+
+    def origins(self, size: Size) -> set[str]:
+        """The symbols that it is computed from, through formulas and broadcasts."""
+        found: set[str] = set()
+        for symbol in SYMBOL.findall(str(size)):
+            sources = [*map(ir.SymbolicDim, self._sources.get(symbol, ()))]
+            found |= set().union(*map(self.origins, sources)) if sources else {symbol}
+        return found
 
     def liken(self, *sizes: Size) -> None:
         roots = [self._root(str(size)) for size in sizes if not isinstance(size, int)]

@@ -22,7 +22,8 @@ OLDEST_OPSET = 11
 _LFS_POINTER = b"version https://git-lfs"
 _ANY_VERSION = 1000
 """What onnxruntime writes for a library's domain, in each model that it saves."""
-_CONTRIB = "com.microsoft"
+_CONTRIB, _ML = "com.microsoft", "ai.onnx.ml"
+"""onnxruntime knows these domains without an import."""
 
 
 @dataclass
@@ -153,8 +154,8 @@ def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
     for graph in all_graphs(model):
         for node in graph:
             if node.domain == _CONTRIB and "" in imported:
-                model.opset_imports.setdefault(_CONTRIB, 1)  # onnxruntime assumes it.
-            elif node.domain not in imported:
+                model.opset_imports.setdefault(_CONTRIB, 1)
+            elif node.domain not in imported and not (node.domain == _ML and "" in imported):
                 raise ValueError(
                     f"the file is truncated or invalid: {node.op_type} is of the domain "
                     f"{node.domain or 'ai.onnx'!r}, which it does not import"

@@ -34,6 +34,7 @@ class ModelRewrite:
         self._weights = Weights(model, self._names)
         self._hosts: list[OnnxHost] = []
         self._standard_before = sum(kind_of(node) in STANDARD for node in model.graph.all_nodes())
+        self._blind_spots = _blind_spots(model, self._shapes)
 
     def hosts(self) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
@@ -51,7 +52,7 @@ class ModelRewrite:
 
     def finish(self, grafted: bool) -> list[str]:
         """Returns notes for the report."""
-        model, notes = self.model, []
+        model, notes = self.model, self._blind_spots
         if self._standard_ops:
             _drop_our_functions(model)
             if self._standard_before:
@@ -67,6 +68,24 @@ class ModelRewrite:
                 model.ir_version = max(model.ir_version, _IR_WITH_FUNCTIONS)
         model.graph.sort()
         return notes
+
+
+def _blind_spots(model: ir.Model, shapes: Shapes) -> list[str]:
+    """What can hide a site so well that the report has no near miss for it."""
+    nodes = list(model.graph.all_nodes())
+    products = (node.outputs[0] for node in nodes if kind_of(node) == "Mul")
+    counts = {
+        "initializers are also inputs, so no pattern takes them for constants": sum(
+            value.is_initializer() for value in model.graph.inputs
+        ),
+        "Mul nodes have an unknown number of axes, so no pattern holds them": sum(
+            shapes.sizes_of(value) is None for value in products
+        ),
+        "tensors are split into sequences, which no pattern looks through": sum(
+            kind_of(node) == "SplitToSequence" for node in nodes
+        ),
+    }
+    return [f"{count} {what}." for what, count in counts.items() if count]
 
 
 def _drop_our_functions(model: ir.Model) -> None:

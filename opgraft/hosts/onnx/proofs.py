@@ -6,7 +6,7 @@ onnx-shape-inference knows each op. It guesses at some sizes, and those are corr
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
@@ -14,6 +14,7 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 from opgraft.hosts.onnx.dims import Count, Dims, Size
 from opgraft.hosts.onnx.nodes import attribute, input_of, kind_of
 
+TO_THE_END = 2**31 - 1
 _INDEX_DTYPES = (ir.DataType.INT64, ir.DataType.INT32)
 _BROADCASTING = frozenset(
     "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less Greater LessOrEqual "  # noqa: SIM905
@@ -36,6 +37,13 @@ class Proofs:
             node.outputs[0].shape = node.inputs[0].shape
             node.outputs[0].dtype = ir.DataType(attribute(node, "to"))
             return
+        if (
+            kind == "Slice"
+            and (whole := node.inputs[0])
+            and min(self._integers(node, 4) or [1]) < 0
+        ):
+            # It reverses a shape without the first size, so it is not shown the elements.
+            node.replace_input_with(0, ir.Value(type=whole.type, shape=whole.shape))
         domain, name = ("", _SAME_RULE[kind]) if kind in _SAME_RULE else (node.domain, node.op_type)
         # Whatever a rule trips over, the file's own word on the results still stands.
         with contextlib.suppress(Exception):
@@ -87,13 +95,38 @@ class Proofs:
         if kind == "Slice" and len(shapes) > 1:
             return self._sliced(node, source, sizes)
         if kind in ("Reshape", "Flatten"):
-            return self._with_remainder(source, [self._dims.in_terms_of(source, s) for s in sizes])
-        if kind == "Squeeze" and not input_of(node, 1) and not attribute(node, "axes"):
-            return None if Count.of(source).factors else sizes  # A dynamic size may be 1.
-        if _rounds(node):
-            pairs = zip(source, sizes, strict=True)
-            return [new if new == old else self._dims.fresh() for old, new in pairs]
-        return sizes
+            return self._with_remainder(source, sizes)
+        if kind == "Squeeze" and not attribute(node, "axes") and not self._integers(node, 1):
+            is_certain = self._integers(node, 1) == [] and not Count.of(source).factors
+            return sizes if is_certain else None  # Any dynamic size may be 1.
+        guessed = self._guessed_axes(node, source, sizes)
+        return [self._dims.fresh() if axis in guessed else size for axis, size in enumerate(sizes)]
+
+    def _guessed_axes(
+        self, node: ir.Node, source: list[Size], sizes: list[Size]
+    ) -> Collection[int]:
+        kind, axes = kind_of(node), range(len(sizes))
+        if kind == "Split" and not self._integers(node, 1) and input_of(node, 1):
+            return [attribute(node, "axis", 0) % len(sizes)]
+        if kind == "Einsum" and _shares_a_result_axis(attribute(node, "equation")):
+            return [a for a in axes if sizes[a] == 1 or not isinstance(sizes[a], int)]
+        if "Pool" in kind and "kernel_shape" in node.attributes:
+            # The library and onnxruntime differ on a window that passes the edge.
+            overhangs = attribute(node, "ceil_mode") or max(attribute(node, "dilations", [1])) > 1
+            return [a for a in axes[2:] if overhangs or sizes[a] == 0]
+        if kind in ("Resize", "Upsample"):
+            # They also round differently.
+            keeps_ratio = attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+            if keeps_ratio or not input_of(node, 3):
+                return [a for a in axes if sizes[a] != source[a]]
+        return ()
+
+    def _integers(self, node: ir.Node, index: int) -> list[int] | None:
+        """The elements of an input, if all are known. One that is left out has none."""
+        value = input_of(node, index)
+        found = [] if value is None else self._context.get_symbolic_value(value)
+        known = [number for number in found or () if isinstance(number, int)]
+        return known if known == found else None
 
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         return [
@@ -110,25 +143,27 @@ class Proofs:
         return [self._dims.fresh() for _ in range(rank)] if isinstance(rank, int) else None
 
     def _sliced(self, node: ir.Node, source: list[Size], sizes: list[Size]) -> list[Size]:
-        def known(index: int) -> bool:
-            value = input_of(node, index)
-            found = [] if value is None else self._context.get_symbolic_value(value)
-            return found is not None and all(isinstance(number, int) for number in found)
-
-        if not (known(3) and known(4)):
+        """The library's formulas take every symbol to be positive, and every bound to be met."""
+        starts, ends, axes, steps = (self._integers(node, index) for index in range(1, 5))
+        if axes is None:
             return [self._dims.fresh() for _ in source]
-        named = input_of(node, 3)
-        axes = self._context.get_symbolic_value(named) if named else range(len(source))
-        cut = {int(str(axis)) % len(source) for axis in axes or ()}
-        # An axis of unknown size may end before the slice does.
-        return [
-            whole
-            if axis not in cut
-            else self._dims.fresh()
-            if isinstance(part, int) and not isinstance(whole, int)
-            else part
-            for axis, (whole, part) in enumerate(zip(source, sizes, strict=True))
-        ]
+        count = len(starts or ends or source)
+        cut = {axis % len(source): index for index, axis in enumerate(axes or range(count))}
+
+        def size_of(axis: int) -> Size:
+            if axis not in cut:
+                return source[axis]
+            if starts and ends and steps is not None:
+                start, end, step = (
+                    numbers[cut[axis]] for numbers in (starts, ends, steps or [1] * count)
+                )
+                if isinstance(whole := source[axis], int):
+                    return sizes[axis]
+                if (start, step) == (0, 1) and end >= TO_THE_END:
+                    return whole
+            return self._dims.fresh()
+
+        return [*map(size_of, range(len(source)))]
 
     def _with_remainder(self, source: Sequence[Size], sizes: list[Size]) -> list[Size]:
         """A reshape keeps the element count, which settles one size once the others cancel."""
@@ -136,7 +171,11 @@ class Proofs:
         unknown = [*(after.factors - before.factors).elements()]
         axes = [axis for axis, size in enumerate(sizes) if [str(size)] == unknown]
         if len(axes) != 1 or not after.static or before.static % after.static:
-            return sizes
+            # The library's quotient would keep the file from saying what a -1 comes to.
+            return [
+                self._dims.fresh() if "/" in str(size) and size not in source else size
+                for size in sizes
+            ]
         size = Count(before.static // after.static, before.factors - after.factors).size
         self._dims.liken(size, sizes[axes[0]])
         return [*sizes[: axes[0]], size, *sizes[axes[0] + 1 :]]
@@ -149,8 +188,8 @@ def _sizes_of(value: ir.Value | None) -> list[Size] | None:
     return [int(str(size)) if str(size).isdigit() else size for size in value.shape]
 
 
-def _rounds(node: ir.Node) -> bool:
-    """Whether its sizes hang on a rounding, in which the library and onnxruntime can differ."""
-    if kind_of(node) == "Resize" and input_of(node, 3):
-        return bool(attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch")
-    return kind_of(node) in ("Resize", "Upsample") or bool(attribute(node, "ceil_mode"))
+def _shares_a_result_axis(equation: str) -> bool:
+    """Such an axis broadcasts, and the library takes its size from the first operand."""
+    operands, arrow, result = equation.partition("->")
+    kept = set(result.replace(" ", "")) if arrow else {"."}
+    return any(sum(letter in operand for operand in operands.split(",")) > 1 for letter in kept)

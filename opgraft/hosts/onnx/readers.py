@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.call import Call, Reader, require
+from opgraft.hosts.onnx.proofs import TO_THE_END
 from opgraft.ir import core
 from opgraft.ir.types import Dim, TensorType, type_of
 
-_TO_THE_END = 2**31 - 1
 _LAST_AXIS_PRODUCT = re.compile(r"(.*)(\w),(?:(\w)\2|\2(\w))->\1(\w)")
 
 
@@ -45,7 +45,7 @@ def _slice(call: Call) -> SSAValue:
     for axis, start, stop, step in zip(axes, starts, call.integers(2, "ends"), steps, strict=True):
         size = type_of(value).shape[axis]
         if not isinstance(size, int):
-            require((start, step) == (0, 1) and stop >= _TO_THE_END)
+            require((start, step) == (0, 1) and stop >= TO_THE_END)
         elif step > 0:
             value = call.build.slice(value, axis, range(size)[start:stop:step])
         else:
@@ -58,7 +58,9 @@ def _slice(call: Call) -> SSAValue:
 def _split(call: Call) -> list[SSAValue]:
     axis = call.attribute("axis", 0)
     sizes = [_static(call.float_type(part).shape[axis]) for part in call.node.outputs]
-    _static(type_of(call.tensor(0)).shape[axis])
+    require(sum(sizes) == type_of(call.tensor(0)).shape[axis])
+    if call.has(1):
+        call.integers(1, "split")  # The file's word on the results is not enough.
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [call.build.slice(call.tensor(0), axis, range(*pair)) for pair in bounds]
 

@@ -25,6 +25,7 @@ from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
 
 _ALIGNMENT = 64
+_FIRST_BYTE_OF_A_MODEL = b"\x08"
 _MOST_EMBEDDED_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
 
 Progress = Callable[[str], object]
@@ -145,10 +146,11 @@ def _own_data_files(destination: Path) -> set[Path]:
 def _is_read_by_a_neighbour(data: Path) -> bool:
     """A copy of a model still names the original's data. Any of them may be too large to parse."""
     entry = onnx.StringStringEntryProto(key="location", value=data.name).SerializeToString()
-    for path in data.parent.iterdir():
-        if ".onnx" in path.name.lower() and path.suffix != ".data" and path.is_file():
-            with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-                if mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(entry) >= 0:
+    for path in filter(Path.is_file, data.parent.iterdir()):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if file.read(1) == _FIRST_BYTE_OF_A_MODEL:
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                if content.find(entry, 0, onnx.checker.MAXIMUM_PROTOBUF) >= 0:
                     return True
     return False
 

@@ -24,10 +24,11 @@ class Shapes:
         self._twins: dict[ir.Value, ir.Value] = {}
         inputs = [self._declared(value) for value in model.graph.inputs]
         self._free = {symbol for value in inputs for symbol in self._symbols(value)}
-        self._dims.promise(size for value in inputs for size in value.shape or ())
         self._is_stale = False
-        """Whether the file states a static size where an input's is free."""
+        """Whether the file states a static size that is sure to follow the inputs'."""
         self._walk(model.graph, inputs, {})
+        if self._is_stale:
+            self._walk(model.graph, inputs, {})  # Some of its sizes may have been believed by then.
 
     def type_of(self, value: ir.Value) -> TensorType | UnknownType:
         twin = self._twin(value)
@@ -173,7 +174,8 @@ class Shapes:
         for axis, (size, said) in enumerate(zip(result.shape, value.shape, strict=True)):
             self._dims.label(size, said)
             if isinstance(said, int) and said >= 0:
-                self._is_stale |= str(size) in self._free
+                origins = self._dims.origins(size)
+                self._is_stale |= bool(origins) and origins <= self._free
                 if not self._is_stale and not known.issuperset(SYMBOL.findall(str(size))):
                     sizes[axis] = said
         result.shape = ir.Shape(sizes)

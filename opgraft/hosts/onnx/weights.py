@@ -120,7 +120,7 @@ class Weights:
     def summary(self) -> list[str]:
         count, megabytes = len(self._halved), sum(self._halved.values()) / 1e6
         text = f"{count} fp32 weight{'s are' if count > 1 else ' is'} stored in 16 bits"
-        return [f"{text}, which loses no bit and saves {megabytes:.1f} MB."] if count else []
+        return [f"{text}, which loses no bit and saves {megabytes:.3g} MB."] if count else []
 
     def _add(self, root: ir.Value, tensor: tensors.Converted, suffix: str) -> ir.Value:
         original = _tensor(root)

@@ -23,9 +23,10 @@ File = str | os.PathLike[str]
 
 
 def inference_session(
-    model: File | bytes,
+    path_or_bytes: File | bytes,
     sess_options: onnxruntime.SessionOptions | None = None,
     providers: Sequence[Any] | None = ("CPUExecutionProvider",),
+    provider_options: Sequence[dict[Any, Any]] | None = None,
     **others: Any,
 ) -> onnxruntime.InferenceSession:
     """An `onnxruntime.InferenceSession`, with the same arguments, that runs our kernels.
@@ -33,11 +34,11 @@ def inference_session(
     They are compiled for this CPU on first use, and cached.
     """
     options = sess_options or onnxruntime.SessionOptions()
-    given = model if isinstance(model, bytes) else Path(model)
+    given = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
     is_ort_format = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix == ".ort"
     if not is_ort_format and (entries := _entries([given], _cpu_target("host"))):
         options.register_custom_ops_library(str(_built(entries, cpu_features(), lambda step: None)))
-    return onnxruntime.InferenceSession(given, options, providers, **others)
+    return onnxruntime.InferenceSession(given, options, providers, provider_options, **others)
 
 
 def write_library(

@@ -48,7 +48,7 @@ def test_a_reshape_that_swaps_two_sizes_is_not_dropped(tmp_path, likened, flatte
 
 
 def test_a_reshape_to_alike_sizes_is_not_dropped(tmp_path):
-    text = """g (float[B, T, 48] x, float[C, U, 48] r) => (float[?, ?, 40] y, float[?, ?, 48] z) {
+    text = """g (float[B, T, 48] x, float[B, T, 48] r) => (float[?, ?, 40] y, float[?, ?, 48] z) {
         z = Add(x, r) target = Shape(r) v = Reshape(x, target) y = MatMul(v, w) }"""
     feeds = {"x": normal(1, 5, 48), "r": normal(5, 1, 48)}
     assert_same_answers(tmp_path, model_of(text, w=W), {"linear": 1}, feeds)
@@ -56,7 +56,7 @@ def test_a_reshape_to_alike_sizes_is_not_dropped(tmp_path):
 
 def test_a_flattened_layer_still_takes_its_residual(tmp_path):
     text = """g (float[B, T, 48] x, float[B, T, 40] r) => (float[B, T, 40] y) {
-        rows = Reshape(x, flat) p = MatMul(rows, w) leading = Shape<end = 2>(r)
+        rows = Reshape(x, flat) p = MatMul(rows, w) leading = Shape<end = 2>(x)
         target = Concat<axis = 0>(leading, rest) v = Reshape(p, target) y = Add(v, r) }"""
     model = model_of(text, w=W, flat=integers(-1, 48), rest=integers(-1))
     feeds = {"x": normal(2, 5, 48), "r": normal(2, 5, 40)}
@@ -116,12 +116,13 @@ def test_siblings_with_addends_of_different_sizes_share_no_node(tmp_path):
 
 def test_shapes_from_before_the_inputs_were_freed_are_ignored(tmp_path):
     text = """g (float[N, 48] x, int64[2] target) => (float[?, 40] y)
-        <float[4, 48] n, float[4, 48] v> { n = Neg(x) v = Reshape(n, target) y = MatMul(v, w) }"""
+        <float[4, 48] n, float[4, 48] v> {
+        v = Reshape(x, target) n = Add(x, x) y = MatMul(v, w) }"""
     model, feeds = model_of(text, w=W), {"x": normal(3, 48), "target": integers(-1, 48)}
     path, _ = rewritten(saved(model, tmp_path / "model.onnx"), {"linear": 1})
     options = onnxruntime.SessionOptions()  # Its optimiser would believe the old shapes.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    assert_close(run(opgraft.inference_session(path, options), feeds), [-feeds["x"] @ W])
+    assert_close(run(opgraft.inference_session(path, options), feeds), [feeds["x"] @ W])
 
 
 def test_a_resize_is_as_large_as_onnxruntime_makes_it(tmp_path):
@@ -131,13 +132,55 @@ def test_a_resize_is_as_large_as_onnxruntime_makes_it(tmp_path):
     assert_same_answers(tmp_path, model, {"linear": 1}, {"x": normal(1, 1, 10, 48)})
 
 
-def _with_one_input(case, dynamic):
-    """The other inputs become constants, and the file states no result's shape."""
+COMPUTED = {
+    "a split": "m = Sub(eight, n) s = Concat<axis = 0>(n, m) v, u = Split(x, s)",
+    "a slice to a negative end": "e = Neg(n) v = Slice(x, zero, e, zero)",
+    "a slice from a negative start": "s = Neg(n) v = Slice(x, s, eight, zero)",
+    "a squeeze": """t = Range(start, stop, stop) axes = Mul(t, t) d = Unsqueeze(x, pair)
+        s = Squeeze(d, axes) v = Flatten<axis = -1>(s)""",
+    "a reversed shape": """s = Shape(x) t = Slice(s, before_last, least, zero, back)
+        u = Concat<axis = 0>(t, eight, stop_vector) e = Expand(x, u) v = Flatten<axis = 2>(e)""",
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_sizes_that_the_graph_computes_are_not_guessed(tmp_path, name):
+    text = f"""g (float[8, 48] x, float[K, 48] k) => (float[?, 40] y, int64[2] sizes) {{
+        n = Shape<end = 1>(k) {COMPUTED[name]} p = MatMul(v, w) y = Relu(p) sizes = Shape(p) }}"""
+    vectors = {"zero": 0, "eight": 8, "before_last": -2, "least": 1 - 2**63, "back": -1}
+    constants = {name: integers(n) for name, n in {**vectors, "stop_vector": 1}.items()}
+    model = model_of(
+        text, w=W, start=np.array(0), stop=np.array(1), pair=integers(0, 1), **constants
+    )
+    fused = {} if name == "a squeeze" else {"linear": 1}
+    _, report = assert_same_answers(
+        tmp_path, model, fused, {"x": normal(8, 48), "k": normal(3, 48)}
+    )
+    assert fused or "does not show how many axes" in str(report)
+
+
+def test_an_einsum_broadcasts(tmp_path):
+    text = """g (float[1, 48] x, float[K, 48] k) => (float[?, 40] y) {
+        v = Einsum<equation = "td,td->td">(x, k) y = MatMul(v, w) }"""
+    feeds = {"x": normal(1, 48), "k": normal(3, 48)}
+    assert_same_answers(tmp_path, model_of(text, w=W), {"linear": 1}, feeds)
+
+
+def test_the_report_says_what_could_hide_a_site(tmp_path):
+    text = """g (float[N, 48] x, float[1] e) => (float[?] y, seq(float) parts) {
+        s = Squeeze(x) p = Mul(s, e) y = Reshape(p, flat) parts = SplitToSequence(x) }"""
+    model = model_of(text, e=normal(1), flat=integers(-1))
+    notes = opgraft.explain(saved(model, tmp_path / "model.onnx")).notes
+    assert [note.split()[1] for note in notes] == ["initializers", "Mul", "tensors"]
+
+
+def _with_inputs(case, dynamic, constants):
+    """The first input may be `dynamic`, and the others `constants`. No result states a shape."""
     model, arrays = ir.from_proto(case.model), case.data_sets[0][0]
-    for value, array in list(zip(model.graph.inputs, arrays, strict=False))[dynamic:]:
+    for value, array in list(zip(model.graph.inputs, arrays, strict=False))[dynamic:] * constants:
         model.graph.inputs.remove(value)
         value.const_value = ir.from_proto(onnx.numpy_helper.from_array(np.asarray(array)))
-    for value in model.graph.inputs:
+    for value in model.graph.inputs[:dynamic]:
         value.shape = ir.Shape([None] * np.ndim(arrays[0]))
     for value in model.graph.outputs:
         value.shape = None
@@ -145,16 +188,17 @@ def _with_one_input(case, dynamic):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("constants", [False, True])
 @pytest.mark.parametrize("dynamic", [0, 1])
-def test_no_inferred_size_contradicts_onnxs_own_examples(dynamic):
+def test_no_inferred_size_contradicts_onnxs_own_examples(dynamic, constants):
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in collect_testcases(None) if "expanded" not in case.name]
     checked = 0
     for case in cases:
         inputs, results = case.data_sets[0]
         if all(isinstance(array, np.ndarray | np.generic) for array in (*inputs, *results)):
-            shapes = Shapes(model := _with_one_input(case, dynamic))
-            symbols = [s for value in model.graph.inputs for s in shapes.sizes_of(value)]
+            shapes = Shapes(model := _with_inputs(case, dynamic, constants))
+            symbols = [s for value in model.graph.inputs[:dynamic] for s in shapes.sizes_of(value)]
             known = {str(s): np.shape(inputs[0])[axis] for axis, s in enumerate(symbols)}
             for value, result in zip(model.graph.outputs, results, strict=True):
                 if (sizes := shapes.sizes_of(value)) is not None:

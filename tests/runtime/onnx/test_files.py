@@ -101,7 +101,7 @@ def test_the_sources_weights_are_no_destination(source):
 
 def test_a_copy_of_an_earlier_output_keeps_its_data(source):
     opgraft.rewrite(source, output := source.with_name("fast.onnx"))
-    (copy := source.with_name("fast.ONNX.bak")).write_bytes(output.read_bytes())
+    (copy := source.with_name("backup")).write_bytes(output.read_bytes())
     opgraft.rewrite(source, output, disable=["linear"])
     assert_runs(copy)
 
