@@ -159,7 +159,7 @@ assert "torch" not in sys.modules
 
 
 @pytest.mark.parametrize(
-    ("side", "layers"), [(8192, 3), pytest.param(16384, 5, marks=pytest.mark.exhaustive)]
+    ("side", "layers"), [(8192, 3), pytest.param(8192, 20, marks=pytest.mark.exhaustive)]
 )
 def test_no_weight_has_to_fit_in_memory(tmp_path, side, layers, monkeypatch):
     steps = " ".join(f"h{index + 1} = MatMul(h{index}, w{index})" for index in range(layers))
