@@ -82,11 +82,11 @@ class Dims:
         self.liken(*distinct, self._broadcasts[sources])
         return self._broadcasts[sources]
 
-    def origins(self, size: Size) -> set[str]:
-        """The symbols that it is computed from, through formulas and broadcasts."""
+    def origins(self, formula: str) -> set[str]:
+        """The symbols that a size is computed from, through formulas and broadcasts."""
         found: set[str] = set()
-        for symbol in SYMBOL.findall(str(size)):
-            sources = [*map(ir.SymbolicDim, self._sources.get(symbol, ()))]
+        for symbol in SYMBOL.findall(formula):
+            sources = self._sources.get(symbol, ())
             found |= set().union(*map(self.origins, sources)) if sources else {symbol}
         return found
 

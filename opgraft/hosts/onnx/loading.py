@@ -151,15 +151,17 @@ def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
         *model.opset_imports,
         *(d for f in model.functions.values() for d in f.opset_imports),
     }
+    if "" in imported:
+        imported |= {_CONTRIB, _ML}
     for graph in all_graphs(model):
         for node in graph:
-            if node.domain == _CONTRIB and "" in imported:
-                model.opset_imports.setdefault(_CONTRIB, 1)
-            elif node.domain not in imported and not (node.domain == _ML and "" in imported):
+            if node.domain not in imported:
                 raise ValueError(
                     f"the file is truncated or invalid: {node.op_type} is of the domain "
                     f"{node.domain or 'ai.onnx'!r}, which it does not import"
                 )
+            if node.domain == _CONTRIB:
+                model.opset_imports.setdefault(_CONTRIB, 1)
         for value in (*(v for node in graph for v in node.inputs if v is not None), *graph.outputs):
             defined = value.producer() or value.is_graph_input() or value.is_initializer()
             if not defined and value.name not in sparse:

@@ -14,7 +14,7 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 from opgraft.hosts.onnx.dims import Count, Dims, Size
 from opgraft.hosts.onnx.nodes import attribute, input_of, kind_of
 
-TO_THE_END = 2**31 - 1
+_TO_THE_END = 2**31 - 1
 _INDEX_DTYPES = (ir.DataType.INT64, ir.DataType.INT32)
 _BROADCASTING = frozenset(
     "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less Greater LessOrEqual "  # noqa: SIM905
@@ -54,6 +54,12 @@ class Proofs:
         for result in node.outputs:
             sizes = self._proved(node, shapes, _sizes_of(result))
             result.shape = None if sizes is None else ir.Shape(sizes)
+
+    def integers(self, value: ir.Value) -> list[int] | None:
+        """Its elements, if it is a short vector of constants or of static sizes."""
+        found = self._context.get_symbolic_value(value)
+        known = [number for number in found or () if isinstance(number, int)]
+        return known if known == found else None
 
     def _liken_operands(self, node: ir.Node, shapes: Sequence[list[Size] | None]) -> None:
         """The node runs only if these sizes are equal, or broadcast."""
@@ -122,11 +128,9 @@ class Proofs:
         return ()
 
     def _integers(self, node: ir.Node, index: int) -> list[int] | None:
-        """The elements of an input, if all are known. One that is left out has none."""
+        """An input that is left out has none."""
         value = input_of(node, index)
-        found = [] if value is None else self._context.get_symbolic_value(value)
-        known = [number for number in found or () if isinstance(number, int)]
-        return known if known == found else None
+        return [] if value is None else self.integers(value)
 
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         return [
@@ -153,15 +157,14 @@ class Proofs:
         def size_of(axis: int) -> Size:
             if axis not in cut:
                 return source[axis]
-            if starts and ends and steps is not None:
-                start, end, step = (
-                    numbers[cut[axis]] for numbers in (starts, ends, steps or [1] * count)
-                )
-                if isinstance(whole := source[axis], int):
-                    return sizes[axis]
-                if (start, step) == (0, 1) and end >= TO_THE_END:
-                    return whole
-            return self._dims.fresh()
+            if not starts or not ends or steps is None:
+                return self._dims.fresh()
+            if isinstance(source[axis], int):
+                return sizes[axis]
+            index = cut[axis]
+            step = steps[index] if steps else 1
+            is_whole = takes_all(starts[index], ends[index], step)
+            return source[axis] if is_whole else self._dims.fresh()
 
         return [*map(size_of, range(len(source)))]
 
@@ -179,6 +182,11 @@ class Proofs:
         size = Count(before.static // after.static, before.factors - after.factors).size
         self._dims.liken(size, sizes[axes[0]])
         return [*sizes[: axes[0]], size, *sizes[axes[0] + 1 :]]
+
+
+def takes_all(start: int, end: int, step: int) -> bool:
+    """Whether a slice holds the whole of an axis of any size."""
+    return (start, step) == (0, 1) and end >= _TO_THE_END
 
 
 def _sizes_of(value: ir.Value | None) -> list[Size] | None:

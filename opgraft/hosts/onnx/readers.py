@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.call import Call, Reader, require
-from opgraft.hosts.onnx.proofs import TO_THE_END
+from opgraft.hosts.onnx.proofs import takes_all
 from opgraft.ir import core
 from opgraft.ir.types import Dim, TensorType, type_of
 
@@ -45,7 +45,7 @@ def _slice(call: Call) -> SSAValue:
     for axis, start, stop, step in zip(axes, starts, call.integers(2, "ends"), steps, strict=True):
         size = type_of(value).shape[axis]
         if not isinstance(size, int):
-            require((start, step) == (0, 1) and stop >= TO_THE_END)
+            require(takes_all(start, stop, step))
         elif step > 0:
             value = call.build.slice(value, axis, range(size)[start:stop:step])
         else:

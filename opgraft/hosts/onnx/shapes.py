@@ -45,10 +45,7 @@ class Shapes:
         return None if shape is None else list(shape)
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
-        """Its elements, if it is a short vector of constants or of static sizes."""
-        found = None if value is None else self._context.get_symbolic_value(self._twin(value))
-        known = [size for size in found or () if isinstance(size, int)]
-        return known if known == found else None
+        return None if value is None else self._proofs.integers(self._twin(value))
 
     def names_explain(self, source: ir.Value, result: ir.Value) -> bool:
         """Whether their types say all that a reshape from one to the other does."""
@@ -102,7 +99,7 @@ class Shapes:
             results = self._walk(
                 function.graph, arguments, {**function.attributes, **twin.attributes}
             )
-        elif any(graph is not None for graph in subgraphs(node)):
+        elif list(subgraphs(node)):
             results = self._control_flow(twin, given)
         elif kind_of(node) == "Constant" and (tensor := constant_tensor(twin.outputs[0])):
             results = [_constant(tensor)]
@@ -174,7 +171,7 @@ class Shapes:
         for axis, (size, said) in enumerate(zip(result.shape, value.shape, strict=True)):
             self._dims.label(size, said)
             if isinstance(said, int) and said >= 0:
-                origins = self._dims.origins(size)
+                origins = self._dims.origins(str(size))
                 self._is_stale |= bool(origins) and origins <= self._free
                 if not self._is_stale and not known.issuperset(SYMBOL.findall(str(size))):
                     sizes[axis] = said

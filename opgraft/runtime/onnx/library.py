@@ -12,7 +12,7 @@ from typing import Any
 import onnxruntime
 
 from opgraft.hosts.onnx import loading, saving
-from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
+from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.problem import CannotRun
 from opgraft.runtime.cpp_build import build_library, build_object, used_features
@@ -76,8 +76,6 @@ def _entries(models: Iterable[Path | bytes], target: CpuTarget) -> dict[str, Ent
     for model in models:
         for op_type, text in loading.grafted_nodes(model):
             try:
-                if op_type_for(Signature.parse(text).pattern, text) != op_type:
-                    raise ValueError("it is not the one that the op's name stands for")
                 entries[op_type] = entry_for(op_type, text, target)
             except (ValueError, CannotRun) as error:
                 place = f"{model}: " if isinstance(model, Path) else ""

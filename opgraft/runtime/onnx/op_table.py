@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
-from opgraft.hosts.onnx.signature import Signature
+from opgraft.hosts.onnx.signature import Signature, op_type_for
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
@@ -73,6 +73,8 @@ class _Sizes:
 def entry_for(op_type: str, text: str, target: CpuTarget) -> Entry:
     """Raises `ValueError` or `CannotRun` if `text` is no signature of an op that kernels run."""
     signature = Signature.parse(text)
+    if op_type_for(signature.pattern, text) != op_type:
+        raise ValueError("it is not the one that the op's name stands for")
     op, sizes = signature.op(), _Sizes(signature)
     schedule = schedule_for(op, target, _Stored(op, signature))
     planned = {stored.operand: stored.panels for stored in schedule.storage}

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import onnx_ir as ir
-from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.grafter import Grafter
 from opgraft.hosts.onnx.standard.columns import Columns
 from opgraft.hosts.onnx.standard.dtypes import as_dtype, holding_all, operand_as
 from opgraft.hosts.onnx.writer import Writer
-from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated, members
+from opgraft.ir.fused.rope import Rope, members
 from opgraft.ir.types import Shape, type_of
 
 
@@ -31,13 +30,7 @@ def obstacle(op: Rope, columns: Columns) -> str | None:
 
 
 def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
-    x, cos, sin = op.operands
-    return [_rotary_embedding(grafter, op.attrs, x, op.attrs.tensors[0], cos, sin)]
-
-
-def _rotary_embedding(
-    grafter: Grafter, attrs: RopeAttrs, x: SSAValue, how: Rotated, cos: SSAValue, sin: SSAValue
-) -> ir.Value:
+    (x, cos, sin), attrs, (how,) = op.operands, op.attrs, op.attrs.tensors
     writer, pairs, shape = grafter.writer, attrs.pairs, type_of(x).shape
     dtype, width = (
         holding_all(how.dtype, *(type_of(v).dtype for v in (x, cos, sin))),
@@ -69,7 +62,7 @@ def _rotary_embedding(
     )
     if how.start:
         part = writer.node("Concat", writer.slice(whole, -1, 0, how.start), part, axis=-1)
-    return as_dtype(writer, part, dtype, how.dtype)
+    return [as_dtype(writer, part, dtype, how.dtype)]
 
 
 def _in_a_standard_layout(
