@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opgraft import functional
+    from opgraft import functional, testing
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
     from opgraft.runtime.explain import explain
@@ -21,6 +21,7 @@ __all__ = [
     "inference_session",
     "reports",
     "rewrite",
+    "testing",
     "write_library",
 ]
 
@@ -37,8 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "functional":
-        return importlib.import_module("opgraft.functional")
+    if name in ("functional", "testing"):
+        return importlib.import_module(f"opgraft.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

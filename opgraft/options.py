@@ -23,6 +23,10 @@ class Options:
     """Whether a router with many tokens may split its fp32 weight into two shorter terms."""
     mode: str | None = None
     """Inductor's. torch.compile refuses `mode` beside `options`, so it is an option too."""
+    verify: bool = False
+    """Whether each grafted call of a compiled graph is checked the first time that it runs."""
+    strict: bool = False
+    """Whether a failure of ours raises. Otherwise the graph is left to Inductor, with a warning."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -32,8 +36,9 @@ class Options:
         options = cls(**{**given, "disable": tuple(disable) if listed else (disable,)})
         require_known("policy", [options.policy], POLICIES)
         require_known("pattern", options.disable, FUSED_OPS)
-        if not isinstance(options.approximate, bool):
-            raise ValueError(f"approximate is {options.approximate!r}: use True or False")
+        for name in ("approximate", "verify", "strict"):
+            if not isinstance(value := getattr(options, name), bool):
+                raise ValueError(f"{name} is {value!r}: use True or False")
         return options
 
 

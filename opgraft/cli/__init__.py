@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import typer
 
-from opgraft.cli.onnx_files import explain, library, rewrite
+from opgraft.cli.onnx_files import explain, library, rewrite, verify
 from opgraft.cli.opt import opt
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (explain, rewrite, library, opt):
+for command in (explain, rewrite, verify, library, opt):
     app.command()(command)
 
 

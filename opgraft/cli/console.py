@@ -17,10 +17,11 @@ def fail(command: str, message: str) -> NoReturn:
 
 @contextlib.contextmanager
 def working(command: str) -> Iterator[Callable[[str], object]]:
-    """Gives a function that shows the current step, and turns bad input into exit 2."""
+    """Gives a function that shows the current step, and turns errors into exit statuses."""
     from rich.console import Console
     from rich.text import Text
 
+    from opgraft.equivalence.errors import NotEquivalent
     from opgraft.runtime.cpp_build import BuildError
 
     # Its warnings about a broken file would come before our own line.
@@ -30,6 +31,9 @@ def working(command: str) -> Iterator[Callable[[str], object]]:
     try:
         with console.status("working") as status:
             yield lambda step: status.update(Text(step))
+    except NotEquivalent as error:
+        typer.echo(f"opgraft {command}: {error}", err=True)
+        raise typer.Exit(1) from None
     except OSError as error:
         fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, BuildError) as error:

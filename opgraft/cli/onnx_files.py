@@ -1,4 +1,4 @@
-"""`opgraft explain`, `rewrite` and `library`. Their imports are late, so that --help is quick."""
+"""`opgraft explain`, `rewrite`, `verify` and `library`. Late imports keep --help quick."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opgraft.cli.console import working
+from opgraft.cli.console import fail, working
 
 Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
 Target = Annotated[str, typer.Option(help="host, a built-in name, or the path of a TOML file.")]
@@ -23,6 +23,14 @@ StandardOps = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Inputs = Annotated[
+    Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),
+]
+Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
 
 
 def explain(
@@ -55,13 +63,19 @@ def rewrite(
     policy: Policy = "profitable",
     disable: Disable = None,
     standard_ops: StandardOps = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run `verify` first, and write only if it passes.")
+    ] = False,
+    inputs: Inputs = None,
+    dim: Dims = None,
+    seed: Seed = 0,
     json: Json = False,
 ) -> None:
     """Write an ONNX model with fused nodes. It also runs in stock onnxruntime.
 
     \b
     Example:
-      opgraft rewrite model.onnx -o fast.onnx
+      opgraft rewrite model.onnx -o fast.onnx --verify
     """
     with working("rewrite") as progress:
         from opgraft.runtime.onnx import rewrite as api
@@ -73,9 +87,46 @@ def rewrite(
             policy=policy,
             disable=disable or (),
             standard_ops=standard_ops,
+            verify=verify,
+            inputs=inputs,
+            dims=_sizes("rewrite", dim),
+            seed=seed,
             progress=progress,
         )
     typer.echo(report.to_json() if json else report)
+
+
+def verify(
+    original: Annotated[Path, typer.Argument(help="The ONNX file that is taken to be right.")],
+    other: Annotated[Path, typer.Argument(help="The one to check, whoever optimised it.")],
+    inputs: Inputs = None,
+    dim: Dims = None,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Check that two ONNX models agree up to rounding. Exit status 1 says that they do not.
+
+    \b
+    Example:
+      opgraft verify model.onnx fast.onnx --dim tokens=40
+    """
+    with working("verify") as progress:
+        from opgraft.runtime.onnx.verify.files import compare_files
+
+        verdict = compare_files(original, other, inputs, _sizes("verify", dim), seed, progress)
+    typer.echo(verdict.to_json() if json else verdict)
+    raise typer.Exit(0 if verdict.equivalent else 1)
+
+
+def _sizes(command: str, dims: list[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in dims or ():
+        name, _, size = (part.strip() for part in text.rpartition("="))
+        if not name or not size.isdecimal():
+            fail(command, f"--dim {text!r}: write a name and a size, as in --dim tokens=8")
+        if sizes.setdefault(name, int(size)) != int(size):
+            fail(command, f"--dim gives {name!r} two sizes")
+    return sizes
 
 
 def library(

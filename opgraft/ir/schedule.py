@@ -79,4 +79,6 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     schedule: Schedule
     orders: tuple[tuple[int, ...], ...] = ()
     """For each result, its axes in memory, outermost first. None given: all are contiguous."""
+    fallback: bool = False
+    """Whether the op's expansion runs, with a warning, if its kernel cannot be built."""
     format: Literal[1] = 1

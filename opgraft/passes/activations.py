@@ -44,7 +44,7 @@ _TOLERANCE = 2.0**-22
 """Relative to the argument. It lets a constant be rounded to fp32, and no further."""
 _ROOT = math.sqrt(2 / math.pi)
 _FAMILIAR = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
-_MEANT = {
+MEANT = {
     dtype: {float(kind(constant)): constant for constant in _FAMILIAR}
     for dtype, kind in (("bf16", ml_dtypes.bfloat16), ("fp16", np.float16))
 }
@@ -132,7 +132,7 @@ def _candidates(constants: frozenset[float]) -> dict[Activation, Floats]:
 def _evaluated(ops: Iterable[Operation], source: SSAValue, x: Floats) -> dict[SSAValue, Floats]:
     values = {source: x}
     for op in ops:
-        meant = _MEANT.get(type_of(op.results[0]).dtype, {})
+        meant = MEANT.get(type_of(op.results[0]).dtype, {})
         constants = {v: c for v in op.operands if (c := constant_of(v)) is not None}
         operands = (
             meant.get(constants[v], constants[v]) if v in constants else values[v]

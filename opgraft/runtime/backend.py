@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
+from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime import cpp_build, direct_calls
-from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_reports
+from opgraft.runtime import direct_calls
+from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_outcomes
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
@@ -24,6 +24,8 @@ from opgraft.runtime.graphs import (
     target_for,
 )
 from opgraft.runtime.launch import device_type_for
+from opgraft.runtime.prebuild import build_kernels
+from opgraft.runtime.warn import forget, warn_of_failure, warn_once
 from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 _reports: list[Report] = []
@@ -45,43 +47,62 @@ def backend(
     chosen = Options.parse({"mode": mode, **(options or {})})
     settings, target = inductor_settings(chosen), target_for(chosen, inputs)
     if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
-        _warn_once(note)
+        warn_once(note)
         _reports.append(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)
+    try:
+        return _with_our_pass(graph, inputs, chosen, target, dict(settings))
+    except (RestartAnalysis, SkipFrame):
+        raise  # Dynamo steers by these.
+    except Exception as error:
+        if chosen.strict:
+            raise
+        cause = getattr(error, "inner_exception", error)
 
-    if target.kernels == "cpu":
-        cpp_build.find_compiler()
+    # Under another cache key, so that a mended machine grafts again. If this raises too, the
+    # failure was not ours.
+    compiled = compile_fx(graph, inputs, config_patches=settings)
+    warn_of_failure(cause, "a graph is left to Inductor")
+    note = f"opgraft failed, so this graph is left to Inductor. {type(cause).__name__}: {cause}"
+    _reports.append(Report(target.name, chosen.policy, [], [note]))
+    return compiled
+
+
+def _with_our_pass(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    target: Target,
+    settings: dict[str, Any],
+) -> Any:
     device_type = device_type_for(target.kernels)
     replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
     pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
     if pads:
         settings["shape_padding"] = False
-    ours = GraftPass(target, chosen, device_type, replayed, pads, context_digest(graph, inputs))
+    ours = GraftPass(target, options, device_type, replayed, pads, context_digest(graph, inputs))
     theirs = config.post_grad_custom_pre_pass or ()
     passes = (*theirs, ours) if isinstance(theirs, Sequence) else (theirs, ours)
     settings["post_grad_custom_pre_pass"] = PassChain(passes)
 
-    take_reports()  # A compile that failed may have left one.
+    take_outcomes()  # A compile that failed may have left one.
     compiled = compile_fx(
         graph, inputs, config_patches=settings, decompositions=without_matmul_rules()
     )
-    report = merged(take_reports(), target.name, chosen.policy, [])
+    outcomes = take_outcomes()
+    build_kernels([call for outcome in outcomes for call in outcome.calls])
+    report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
     _reports.append(report)
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
-        _warn_once(f"The target {target.name} {where}, so it is left to Inductor.")
+        warn_once(f"The target {target.name} {where}, so it is left to Inductor.")
     return compiled
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(f"opgraft: {message}", stacklevel=1)
 
 
 def _reset() -> None:
     """`torch.compiler.reset()` calls this."""
-    _warn_once.cache_clear()
+    forget()
     if cuda_graphs := sys.modules.get("torch._inductor.cudagraph_trees"):
         cuda_graphs.reset_cudagraph_trees()
 

@@ -68,19 +68,33 @@ def _build(source: str, features: Collection[str], arguments: list[str], suffix:
     flags = [*_FLAGS, *(_FEATURE_FLAGS[feature] for feature in used_features(features))]
     key = hashlib.sha256(repr((_toolchain(compiler), flags, arguments, source)).encode())
     built = cache_folder() / "cpu" / f"{key.hexdigest()[:32]}{suffix}"
-    if built.exists():
+    if _is_whole(built):
         return built
 
     built.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(built.with_suffix(".lock")):
-        if not built.exists():
-            source_file, unfinished = built.with_suffix(".cpp"), built.with_suffix(".tmp")
-            source_file.write_text(source)
+        if not _is_whole(built):
+            # The compiler of a process that was killed may still be writing its own.
+            unfinished = built.with_suffix(f".{os.getpid()}.tmp")
+            built.with_suffix(".cpp").write_text(source)
             # Hidden symbols keep one library's instances of a template from serving another's.
             flags += ["-fvisibility=hidden", f"-I{HEADERS}"]
-            _run([compiler, *flags, str(source_file), *arguments, f"-o{unfinished}"])
+            _run([compiler, *flags, str(built.with_suffix(".cpp")), *arguments, f"-o{unfinished}"])
+            built.with_suffix(".sha256").write_bytes(_checksum(unfinished))
             unfinished.replace(built)
     return built
+
+
+def _is_whole(built: Path) -> bool:
+    """A damaged library may crash the loader, or load and give wrong numbers."""
+    try:
+        return built.with_suffix(".sha256").read_bytes() == _checksum(built)
+    except FileNotFoundError:
+        return False
+
+
+def _checksum(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
 
 
 @functools.cache

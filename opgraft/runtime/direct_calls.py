@@ -20,19 +20,20 @@ from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime import site_checks, torch_ops  # noqa: F401 (registers the ops)
 from opgraft.runtime.launch import Tensors, run
 
 
 def install() -> None:
-    for pattern in FUSED_OPS:
-        setattr(extern_kernels, f"opgraft_{pattern}", partial(_call, pattern))
-        codegen = CustomCodegen(python=partial(_write_call, pattern))
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{pattern}.default"] = codegen
+    calls = {pattern: partial(_call, pattern) for pattern in FUSED_OPS}
+    for name, call in {**calls, "checked": site_checks.run}.items():
+        setattr(extern_kernels, f"opgraft_{name}", call)
+        codegen = CustomCodegen(python=partial(_write_call, name))
+        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
 
 
-def _write_call(pattern: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
-    node.python_kernel_name = f"extern_kernels.opgraft_{pattern}"
+def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
+    node.python_kernel_name = f"extern_kernels.opgraft_{name}"
     write(ExternKernelAllocLine(V.graph.wrapper_code, node))
 
 

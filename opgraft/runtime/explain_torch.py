@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import CodeType
 from typing import Any
 
-import torch
 from functorch.compile import make_boxed_func
-from torch._C._dynamo.eval_frame import reset_code
-from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.fx import GraphModule
 
 from opgraft import pipeline
@@ -20,6 +14,7 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
+from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.graphs import inductor_settings, setting_in_the_way, target_for
 from opgraft.runtime.whole_matmuls import trace_for
@@ -37,11 +32,7 @@ def explain(
     replayed = settings.get("triton.cudagraphs", False)
     # Raised from inside Dynamo, an error would lose its type.
     name = resolve_target(target, []).name
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    if any(getattr(value, "is_meta", False) for value in (*inputs, *parameters)):
-        raise ValueError(
-            "torch drops all work on the meta device: put the model on the CPU instead"
-        )
+    refuse_meta(model, inputs)
     if note := setting_in_the_way(settings):
         return Report(name, policy, [], [note])
     planned: list[tuple[Target, Report]] = []
@@ -53,12 +44,7 @@ def explain(
             planned.append((descriptor, pipeline.run(host, descriptor, options)))
         return make_boxed_func(graph)
 
-    backend = partial(trace_for, plan)
-    # Dynamo's limits on recompiling a function would hide graphs from us.
-    no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-    with torch.no_grad(), _leaving_no_compiled_code(), torch._dynamo.config.patch(no_limits):
-        uncompiled = getattr(model, "_orig_mod", model)
-        torch.compile(_call, backend=backend, dynamic=dynamic)(uncompiled, inputs, kwargs)
+    call_once(model, inputs, kwargs, partial(trace_for, plan), dynamic)
     if not planned:
         raise ValueError(
             "torch.compile found no graph: the call does no tensor work that it traces"
@@ -67,20 +53,3 @@ def explain(
     on_gpu = isinstance(descriptor, GpuTarget)
     notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []
     return merged((report for _, report in planned), descriptor.name, policy, notes)
-
-
-def _call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Named `self`, the model is the root of every module path."""
-    return self(*inputs, **kwargs)
-
-
-@contextlib.contextmanager
-def _leaving_no_compiled_code() -> Iterator[None]:
-    """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
-    compiled: list[CodeType] = []
-    try:
-        with register_bytecode_hook(lambda code, _: compiled.append(code)):
-            yield
-    finally:
-        for code in compiled:
-            reset_code(code)

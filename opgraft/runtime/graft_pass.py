@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from torch._dynamo.utils import counters
@@ -15,12 +15,15 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from opgraft import pipeline
+from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
+from opgraft.runtime import site_checks
+from opgraft.runtime.prebuild import TracedCall, traced_calls
 from opgraft.runtime.whole_matmuls import apply_matmul_rules, pad_matmuls
 
 _REPORT_PREFIX = "opgraft report "
@@ -28,6 +31,11 @@ _REPORT_PREFIX = "opgraft report "
 
 So the pass leaves its report in a counter's name, and it is stored and shared with the cache entry.
 """
+
+
+class Outcome(NamedTuple):
+    report: Report
+    calls: list[TracedCall]
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,23 @@ class GraftPass(CustomGraphPass):
     """What else our decisions and reports depend on, and Inductor's cache key leaves out."""
 
     def __call__(self, graph: Graph) -> None:
-        host = FxHost(graph, device_type=self.device_type, replayed=self.replayed)
-        report = pipeline.run(host, self.target, self.options)
+        options = self.options
+        before = snapshot(graph) if options.verify else None
+        host = FxHost(
+            graph, device_type=self.device_type, replayed=self.replayed, fallback=not options.strict
+        )
+        report = pipeline.run(host, self.target, options)
+        outcome = Outcome(report, traced_calls(host.grafts))
+        if before:
+            site_checks.install(before, host, options)
         apply_matmul_rules(graph)
         if self.pads:
             pad_matmuls(graph)
-        counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(report).decode()] += 1
+        counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(outcome).decode()] += 1
 
-    def uuid(self) -> str:
-        return _digest(repr((_package_digest(), self)))
+    def uuid(self) -> str | None:
+        """None keeps the graph out of the cache: its checks are held in memory."""
+        return None if self.options.verify else _digest(repr((_package_digest(), self)))
 
 
 @dataclass(frozen=True)
@@ -74,11 +90,11 @@ def context_digest(module: GraphModule, inputs: Sequence[Any]) -> str:
     return _digest(repr(locations) + describe_marks(inputs))
 
 
-def take_reports() -> list[Report]:
+def take_outcomes() -> list[Outcome]:
     """Those that passes or cache hits have left since the last call."""
     names = [name for name in counters["inductor"] if name.startswith(_REPORT_PREFIX)]
     return [
-        msgspec.json.decode(name.removeprefix(_REPORT_PREFIX), type=Report)
+        msgspec.json.decode(name.removeprefix(_REPORT_PREFIX), type=Outcome)
         for name in names
         for _ in range(counters["inductor"].pop(name))
     ]

@@ -25,6 +25,8 @@ from opgraft.ir.types import TensorType, static_size
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 from opgraft.runtime import cpu_launch, triton_launch
+from opgraft.runtime.expansion import run_expansion
+from opgraft.runtime.warn import warn_of_failure
 
 Tensors = list[torch.Tensor]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -32,7 +34,7 @@ Views = dict[str, Strided | Matrix]
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
-    return _bind(pattern, spec, *layouts_of(operands))(operands)
+    return _bound(pattern, spec, *layouts_of(operands))(operands)
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
@@ -97,7 +99,27 @@ def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors], Tensors]:
+def _bound(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors], Tensors]:
+    try:
+        return bind(pattern, spec_text, layouts)
+    except Exception as error:
+        kind = FUSED_OPS[pattern]
+        attrs, spec = decode(kind, spec_text)
+        if not spec.fallback:
+            raise
+        op = checked_op(kind, attrs, layouts)
+        warn_of_failure(error, f"a {pattern} runs as plain torch ops at this size")
+
+    def expanded(operands: Tensors) -> Tensors:
+        shapes = kind.result_shapes(attrs, [operand.shape for operand in operands])
+        results = allocate(shapes, spec, operands[0].device)
+        return [*map(torch.Tensor.copy_, results, run_expansion(op, operands))]
+
+    return expanded
+
+
+def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[Tensors], Tensors]:
+    """Builds the kernel, unless it is cached."""
     kind = FUSED_OPS[pattern]
     attrs, spec = decode(kind, spec_text)
     op, device, family = checked_op(kind, attrs, layouts), layouts[0][3], spec.schedule.kernels
@@ -115,7 +137,7 @@ def _bind(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors],
     if family == "cpu":
         launch = cpu_launch.launcher(instance, list(views))
     else:
-        launch = triton_launch.launcher(instance, list(views), device)
+        launch = triton_launch.launcher(instance, {n: v.dtype for n, v in views.items()}, device)
     to_copy = [_view(op, layout) is None for layout in layouts]
 
     def call(operands: Tensors) -> Tensors:

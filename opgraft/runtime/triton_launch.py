@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import msgspec
 import torch
 
+from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.kernels.triton.instance import Instance, resolve
 from opgraft.runtime.detect import has_dependent_launch
 
@@ -20,11 +21,12 @@ _POINTER_ALIGNMENT = 16
 """Triton compiles another kernel for a pointer that is not a multiple of this."""
 
 
-def launcher(instance: Instance, names: Sequence[str], device: torch.device) -> Launcher:
-    """`names` are those of the tensors that the launcher will be given."""
+def launcher(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
+    """`dtypes` are those of the tensors that the launcher will be given, by name."""
     if not instance.then:
-        return _one_kernel(instance, names, device)
-    first, second = (_one_kernel(i, [*names, "scratch"], device) for i in (instance, instance.then))
+        return _one_kernel(instance, dtypes, device)
+    dtypes = {**dtypes, "scratch": "fp32"}
+    first, second = (_one_kernel(i, dtypes, device) for i in (instance, instance.then))
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
         tensors = [*tensors, torch.empty(instance.scratch, dtype=torch.float32, device=device)]
@@ -34,10 +36,10 @@ def launcher(instance: Instance, names: Sequence[str], device: torch.device) -> 
     return call
 
 
-def _one_kernel(instance: Instance, names: Sequence[str], device: torch.device) -> Launcher:
+def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
         instance = _without_dependent_launch(instance)
-    grid = (instance.grid, 1, 1)
+    names, grid = list(dtypes), (instance.grid, 1, 1)
 
     def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
         arguments = instance.bind(dict(zip(names, tensors, strict=True)))
@@ -48,7 +50,11 @@ def _one_kernel(instance: Instance, names: Sequence[str], device: torch.device) 
         return through_jit
 
     # The JIT takes longer to find a kernel than a small one takes to run. Sizes and strides are
-    # fixed here, so once it has found the kernel for aligned pointers we launch that directly.
+    # fixed here, so we compile the kernel for aligned pointers now, and launch that directly.
+    aligned = {n: torch.empty(1, dtype=TORCH_DTYPES[t], device=device) for n, t in dtypes.items()}
+    with torch.cuda.device(device):
+        built = instance.kernel.warmup(*instance.bind(aligned), grid=grid, **instance.options)
+        compiled = built[grid]
     template = instance.bind({})
     parameters = enumerate(instance.kernel.arg_names)
     slots = [
@@ -56,18 +62,14 @@ def _one_kernel(instance: Instance, names: Sequence[str], device: torch.device) 
     ]
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
     index, data_ptr = device.index, torch.Tensor.data_ptr
-    compiled = None
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
-        nonlocal compiled
         addresses = dict(zip(names, map(data_ptr, tensors), strict=False))
         if (
             reduce(operator.or_, addresses.values()) % _POINTER_ALIGNMENT
             or current_device() != index
         ):
             through_jit(tensors)
-        elif compiled is None:
-            compiled = through_jit(tensors)[grid]
         else:
             arguments = template.copy()
             for slot, pointers in slots:

@@ -20,7 +20,7 @@ from opgraft.runtime.whole_matmuls import trace_for
 
 def run_compiled(function, *inputs, dynamic=False, **options):
     """Through the real backend. Returns the result and the report."""
-    options = {"policy": "always", **options}
+    options = {"policy": "always", "strict": True, **options}
     compiled = torch.compile(
         function, backend="opgraft", options=options, fullgraph=True, dynamic=dynamic
     )

@@ -8,16 +8,15 @@ from hypothesis import strategies as st
 from xdsl.dialects.builtin import ModuleOp
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
-from opgraft.hosts.fx.emitter import emit
 from opgraft.hosts.fx.strides import RealStrides
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
-from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.linear import Layer, LinearAttrs
 from opgraft.ir.types import TensorType
 from opgraft.lower import lower
 from opgraft.lowering.catalog import load_target
 from opgraft.options import Options
+from opgraft.runtime import expansion
 
 LAYOUTS = ("contiguous", "sliced", "stepped", "transposed")
 layouts = st.sampled_from(LAYOUTS)
@@ -84,11 +83,4 @@ def run_kernel(kind, attrs, tensors, target, planned_for=None):
 
 
 def run_expansion(kind, attrs, tensors):
-    _, op = _op_on(kind, attrs, tensors)
-    values = dict(zip(op.operands, tensors, strict=True))
-
-    def run(step):
-        operands = [values[operand] for operand in step.operands]
-        values[step.result] = emit(step, operands, lambda target, *args: target(*args), int)
-
-    return [values[result] for result in op.expand(CoreBuilder(run))]
+    return expansion.run_expansion(_op_on(kind, attrs, tensors)[1], tensors)

@@ -1,6 +1,5 @@
 """Builds small ONNX models, rewrites them, and runs them with and without our library."""
 
-import ctypes
 import json
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 import opgraft
+from opgraft.runtime.onnx.verify.sessions import run
 
 BF16 = ml_dtypes.bfloat16
 NUMPY = {"bf16": BF16, "fp16": np.float16, "fp32": np.float32}
@@ -45,28 +45,6 @@ def saved(model, path, *, external=False):
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     onnx.save(copy, path, save_as_external_data=external, location=f"{path.name}_data")
     return path
-
-
-def run(session, feeds):
-    """Unlike `session.run`, it takes and gives bf16."""
-
-    def given(array):
-        if array.dtype != BF16:
-            return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-        wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
-        return wrap(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
-
-    def taken(value):
-        if value.element_type() != onnx.TensorProto.BFLOAT16:
-            return value.numpy()
-        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-        return np.frombuffer(data, BF16).reshape(value.shape())
-
-    names = {
-        value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())
-    }
-    values = {name: given(np.asarray(a, order="C")) for name, a in feeds.items() if name in names}
-    return [taken(value) for value in session.run_with_ort_values(None, values)]
 
 
 def unoptimised(path):

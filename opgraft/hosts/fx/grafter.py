@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._guards import detect_fake_mode
@@ -26,12 +26,21 @@ aten = torch.ops.aten
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
 
-def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]]) -> None:
-    grafter = _Grafter(graph)
-    replaced = [node for op in scheduled for node in grafter.graft(op)]
-    _erase_if_dead(graph, replaced)
+class Graft(NamedTuple):
+    op: FusedOp[Any]
+    call: Node
+    heirs: dict[str, tuple[int, Node]]
+    """For each node that it replaced, by name: the index of its result, and the new node."""
+
+
+def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]], fallback: bool) -> list[Graft]:
+    """`fallback` goes into each call's spec."""
+    grafter = _Grafter(graph, fallback)
+    grafts = [grafter.graft(op) for op in scheduled]
+    _erase_if_dead(graph, grafter.replaced)
     stable_topological_sort(graph)
     graph.lint()
+    return grafts
 
 
 def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
@@ -58,8 +67,9 @@ def size_inputs(graph: Graph) -> dict[Dim, Node]:
 
 
 class _Grafter:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, fallback: bool) -> None:
+        self.graph, self.fallback = graph, fallback
+        self.replaced: list[Node] = []
         self.nodes = {node.name: node for node in graph.nodes}
         self.positions = {name: position for position, name in enumerate(self.nodes)}
         self.sizes = size_inputs(graph)
@@ -67,24 +77,24 @@ class _Grafter:
         self.provenance: dict[str, Any] = {}
         self.fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
 
-    def graft(self, op: FusedOp[Any]) -> list[Node]:
-        """Returns the nodes that `op` replaced."""
+    def graft(self, op: FusedOp[Any]) -> Graft:
         ids = [id_ for result in op.results for id_ in host_ids(result)]
-        replaced = [self.nodes[id_] for id_ in ids]
+        heirs = {}
         last = self.nodes[max(ids, key=self.positions.__getitem__)]
         self.provenance = {key: last.meta[key] for key in _PROVENANCE if key in last.meta}
         # Ahead of every reader, so that no node with an effect has to move.
         with self.graph.inserting_before(self.nodes[min(ids, key=self.positions.__getitem__)]):
             target = getattr(torch.ops.opgraft, op.pattern()).default
             orders = [self._order(result) for result in op.results] if op.strided else []
-            results = self._call(target, self._operands(op), op.spec(orders))
+            results = self._call(target, self._operands(op), op.spec(orders, self.fallback))
             for index, result in enumerate(op.results):
                 self.emitted[result] = node = self._call(operator.getitem, results, index)
                 for position, id_ in enumerate(host_ids(result)):
                     # These were separate tensors. Inductor drops a copy wherever nobody can tell.
                     own = self._call(aten.clone.default, node) if position else node
                     self._replace(id_, self._like(id_, own, type_of(result).shape))
-        return replaced
+                    heirs[id_] = index, self.nodes[id_]
+        return Graft(op, results, heirs)
 
     def _order(self, result: SSAValue) -> list[int]:
         traced, type_ = self.nodes[host_ids(result)[0]], type_of(result)
@@ -151,6 +161,7 @@ class _Grafter:
         return node
 
     def _replace(self, id_: str, node: Node) -> None:
+        self.replaced.append(self.nodes[id_])
         self.nodes[id_].replace_all_uses_with(node)
         self.nodes[id_] = node
 

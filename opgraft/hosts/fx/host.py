@@ -20,8 +20,11 @@ from opgraft.ir.types import Dim, type_of
 
 
 class FxHost(Host):
-    def __init__(self, graph: Graph, *, device_type: str | None, replayed: bool) -> None:
+    def __init__(
+        self, graph: Graph, *, device_type: str | None, replayed: bool, fallback: bool = False
+    ) -> None:
         """The target's kernels run on `device_type`. None plans for it, and grafts nothing."""
+        self.fallback, self.grafts = fallback, list[grafter.Graft]()
         self.graph, self.device_type, self.replayed = graph, device_type, replayed
         self.nodes = {node.name: node for node in graph.nodes}
         self.sizes, self.known_sizes = Sizes(graph), grafter.size_inputs(graph)
@@ -31,7 +34,7 @@ class FxHost(Host):
 
     def graft(self, module: ModuleOp) -> None:
         if self.device_type and (scheduled := scheduled_ops(module)):
-            grafter.graft(self.graph, scheduled)
+            self.grafts = grafter.graft(self.graph, scheduled, self.fallback)
 
     def locate(self, host_id: str) -> Location:
         return locations.locate(self.nodes[host_id])

@@ -39,7 +39,7 @@ class ModelFile:
     """By value. onnx-ir has no such type."""
 
 
-def load(path: Path, needs_bodies: bool = True) -> ModelFile:
+def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> ModelFile:
     """Raises `ValueError` or `OSError`, with the file's name."""
     with _naming(path):
         proto = _parsed(path)
@@ -48,7 +48,8 @@ def load(path: Path, needs_bodies: bool = True) -> ModelFile:
         described = {value.name for value in proto.graph.value_info}
         map_types = _take_map_types(proto.graph)
         file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder, described, map_types)
-        _check_opset(file.model)
+        if not any_opset:
+            _check_opset(file.model)
         _check_wiring(file, needs_bodies)
         replace_tensors(file.model, lambda tensor: _checked(tensor, path, file.data_files))
     return file

@@ -22,7 +22,7 @@ import onnx
 import onnx_ir as ir
 
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
-from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
+from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
 
 _ALIGNMENT = 64
 _FIRST_BYTE_OF_A_MODEL = b"\x08"
@@ -44,19 +44,30 @@ def staging_folder(destination: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def save(file: ModelFile, destination: Path, staging: Path, progress: Progress) -> None:
+def save(
+    file: ModelFile,
+    destination: Path,
+    staging: Path,
+    progress: Progress,
+    check: Callable[[Path], object],
+) -> None:
+    """`check` gets the finished model while it is still staged, and may stop it by raising."""
     if destination.resolve() in file.data_files:
         raise ValueError(f"cannot write {destination}: it holds the source's weights")
     with _naming(destination):
         outdated, data = _own_data_files(destination), None
         if file.data_files or _tensor_bytes(file.model) > _MOST_EMBEDDED_BYTES:
             data = _externalize(file.model, destination, staging / "data", progress)
+        if data:
+            (staging / "data").rename(staging / data.name)
         with _durable(staging / "model") as output:
             output.write(_proto_of(file).SerializeToString(deterministic=True))
+    check(staging / "model")
+    with _naming(destination):
         for staged in staging.iterdir() if destination.exists() else ():
             shutil.copymode(destination, staged)
         if data and not data.exists():
-            (staging / "data").replace(data)
+            (staging / data.name).replace(data)
         (staging / "model").replace(destination)
         for old in outdated - {data}:
             if old.resolve() not in file.data_files and not _is_read_by_a_neighbour(old):
@@ -160,14 +171,7 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
 
 
 def _tensor_bytes(model: ir.Model) -> int:
-    sizes: list[int] = []
-
-    def count(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        sizes.append(tensor.nbytes)
-        return tensor
-
-    replace_tensors(model, count)
-    return sum(sizes)
+    return sum(tensor.nbytes for tensor in all_tensors(model))
 
 
 @contextlib.contextmanager

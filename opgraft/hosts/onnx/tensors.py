@@ -58,6 +58,17 @@ def replace_tensors(
                     node.attributes[name] = ir.AttrTensors(name, tensors, attr.doc_string)
 
 
+def all_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    found: list[ir.TensorProtocol] = []
+
+    def keep(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        found.append(tensor)
+        return tensor
+
+    replace_tensors(model, keep)
+    return found
+
+
 def source_of(tensor: ir.TensorProtocol) -> Source:
     if isinstance(tensor, ir.ExternalTensor):
         dtype, shape = tensor.dtype.numpy(), tensor.shape.numpy()

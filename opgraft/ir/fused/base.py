@@ -13,7 +13,7 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import AttrsT, Op
 from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Spec
-from opgraft.ir.types import ELEMENT_BYTES, Shape, TensorType, type_of
+from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape, TensorType, type_of
 
 SizeT = TypeVar("SizeT")
 
@@ -81,9 +81,15 @@ class FusedOp(Op[AttrsT]):
     def token_dims(self) -> Shape:
         return type_of(self.operands[0]).shape[:-1]
 
-    def spec(self, orders: Sequence[Sequence[int]] = ()) -> str:
+    @property
+    def terms(self) -> Dim:
+        """How many signed products are summed into one element of a result."""
+        return 1
+
+    def spec(self, orders: Sequence[Sequence[int]] = (), fallback: bool = False) -> str:
         assert self.schedule is not None
-        spec = Spec(msgspec.to_builtins(self.attrs), self.schedule, tuple(map(tuple, orders)))
+        attrs = msgspec.to_builtins(self.attrs)
+        spec = Spec(attrs, self.schedule, tuple(map(tuple, orders)), fallback)
         return msgspec.json.encode(spec).decode()
 
     def require_no(self, fault: str | None) -> None:

@@ -17,7 +17,7 @@ from opgraft.ir.fused.base import FusedOp, SizeT
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, normalised
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import KernelDType, Shape, TensorType, may_be_equal, type_of
+from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
 
 
 class Layer(Attrs, frozen=True):
@@ -91,6 +91,10 @@ class Layers(FusedOp[LinearAttrsT]):
         cls, attrs: LinearAttrsT, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         return layer_shapes(attrs, dict(zip(cls.operand_names(attrs), shapes, strict=True)))
+
+    @property
+    def terms(self) -> Dim:
+        return type_of(self.operands[0]).shape[-1]
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         x, attrs = types["x"], self.attrs

@@ -15,7 +15,7 @@ from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.base import FusedOp, SizeT
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import KernelDType, Shape, TensorType, may_be_equal, type_of
+from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
 
 
 class PointwiseConvAttrs(Attrs, frozen=True):
@@ -47,6 +47,10 @@ class PointwiseConv(FusedOp[PointwiseConvAttrs]):
     def token_dims(self) -> Shape:
         batch, _, *pixels = type_of(self.operands[0]).shape
         return (batch, *pixels)
+
+    @property
+    def terms(self) -> Dim:
+        return type_of(self.operands[0]).shape[1]
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         x, weight = types["x"], types["weight"]

@@ -36,9 +36,15 @@ def inference_session(
     options = sess_options or onnxruntime.SessionOptions()
     given = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
     is_ort_format = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix == ".ort"
-    if not is_ort_format and (entries := _entries([given], _cpu_target("host"))):
-        options.register_custom_ops_library(str(_built(entries, cpu_features(), lambda step: None)))
+    if not is_ort_format and (library := library_for(given)):
+        options.register_custom_ops_library(str(library))
     return onnxruntime.InferenceSession(given, options, providers, provider_options, **others)
+
+
+def library_for(model: Path | bytes, progress: saving.Progress = lambda step: None) -> Path | None:
+    """The cached library for this CPU. None if the model has no grafted node."""
+    entries = _entries([model], _cpu_target("host"))
+    return _built(entries, cpu_features(), progress) if entries else None
 
 
 def write_library(

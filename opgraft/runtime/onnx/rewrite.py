@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from opgraft import pipeline
+from opgraft.equivalence.errors import NotEquivalent
 from opgraft.hosts.onnx import functions, loading, saving
 from opgraft.hosts.onnx.model import ModelRewrite
 from opgraft.hosts.onnx.signature import DOMAIN
@@ -14,6 +15,8 @@ from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.detect_cpu import target_or_this_cpu
+from opgraft.runtime.onnx.verify.feeds import Given
+from opgraft.runtime.onnx.verify.files import compare_files
 
 
 def rewrite(
@@ -24,19 +27,34 @@ def rewrite(
     policy: str = "profitable",
     disable: Iterable[str] = (),
     standard_ops: bool = False,
+    verify: bool = False,
+    inputs: Given = None,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
     progress: Callable[[str], object] = lambda step: None,
 ) -> Report:
     """Writes `source` to `destination` with fused nodes, and says what was grafted and why.
 
     With `standard_ops` it gets RMSNormalization and RotaryEmbedding, and nothing of ours.
+    With `verify` it is checked as `opgraft.testing.verify` does, with `inputs`, `dims` and `seed`,
+    before it is put in place, and a difference raises `opgraft.testing.NotEquivalent`.
     A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
     """
     options = Options.parse({"target": target, "policy": policy, "disable": disable})
     descriptor = target_or_this_cpu(target)
+    if not verify and (inputs is not None or dims or seed):
+        raise ValueError("inputs, dims and a seed are for verifying, which is not turned on")
+
+    def check(staged: Path) -> None:
+        verdict = compare_files(Path(source), staged, inputs, dims or {}, seed, progress, True)
+        if not verdict.equivalent:
+            raise NotEquivalent(f"{destination} was not written.\n{verdict}")
+        report.notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
+
     with saving.staging_folder(Path(destination)) as staging:
         file, report = _grafted(Path(source), descriptor, options, standard_ops, progress)
         progress("writing the model")
-        saving.save(file, Path(destination), staging, progress)
+        saving.save(file, Path(destination), staging, progress, check if verify else lambda _: None)
     return report
 
 

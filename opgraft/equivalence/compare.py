@@ -1,0 +1,254 @@
+"""Judges one tensor beside the original's, with a float64 run of the original as the yardstick.
+
+docs/equivalence.md gives the reason for each number here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+FP32_UNIT = 2.0**-24
+_WORST_MULTIPLE = 4
+_WORST_FLOORS = 8
+_DRIFT_MULTIPLE = 2
+_SIGMAS = 5
+_UNSTEADY = 0.25
+_OUTLIER = 64
+_MASK = 1e9
+"""From this size on, a value is taken to stand for infinity, as in an attention mask."""
+_FEW = 64
+"""Among fewer elements, one sum that happens to cancel can be the whole tensor."""
+
+
+class Tolerance(NamedTuple):
+    multiple: float
+    """Of the original's own error, as a root mean square, for a result in 16 bits."""
+    wide_multiple: float
+    """The same for a wider result, whose error depends on the order of sums."""
+    floor: float
+    """The relative error that fp32 arithmetic may add."""
+    drift: float
+    """The share of the original's own error by which all elements may lean one way."""
+    formula: float
+    """How far apart the two may be when both run in float64."""
+
+
+OUTPUTS = Tolerance(3, 4, 32 * FP32_UNIT, 0.5, 2.0**-16)
+
+
+def site_tolerance(terms: int, on_matrix_units: bool) -> Tolerance:
+    """For a kernel that sums `terms` products into each element."""
+    floor = max(16, math.sqrt(terms)) * FP32_UNIT
+    return Tolerance(1.1, 4, 2.0**-15 if on_matrix_units else floor, 0.25, floor)
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """Errors are relative to an element, or to the mean of its neighbours if that is larger."""
+
+    name: str
+    type: str
+    fault: str | None = None
+    """What is wrong, with its size and position."""
+    error: float = 0.0
+    own_error: float = 0.0
+    largest_difference: float = 0.0
+    """From the original's result."""
+    nothing_finite: bool = False
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind in "fc" or array.dtype.name.startswith(("bfloat", "float"))
+
+
+def type_text(array: Array) -> str:
+    dtype = array.dtype.name.replace("bfloat", "bf").replace("float", "fp")
+    return f"{dtype}[{', '.join(map(str, array.shape))}]"
+
+
+def compare(
+    name: str,
+    ours: Array,
+    original: Array,
+    exact: Array,
+    tolerance: Tolerance,
+    meaning: Array | None = None,
+) -> Comparison:
+    """`meaning` is our computation run in float64, where rounding cannot hide another formula."""
+    blank = Comparison(name, type_text(original))
+    if (ours.dtype, ours.shape) != (original.dtype, original.shape):
+        return _with(blank, f"it is {type_text(ours)}, and the original is {blank.type}")
+    if exact.shape != original.shape:
+        exact, meaning = original, None  # Its size depends on rounding.
+    if not is_float(original):
+        return _with(blank, _discrete_fault(ours, original, exact))
+    with np.errstate(all="ignore"):
+        return _Floats(ours, original, exact, tolerance).judge(blank, meaning)
+
+
+def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
+    """Where passing says little."""
+    return [
+        f"The check of {c.name} says little: the original itself is {c.own_error:.2g} from its "
+        "float64 run. It may be random, as with dropout, or overflow."
+        if c.own_error > _UNSTEADY
+        else f"The check of {c.name} says little: it has no finite element."
+        for c in comparisons
+        if c.own_error > _UNSTEADY or c.nothing_finite
+    ]
+
+
+def distance(ours: Array, theirs: Array) -> float:
+    """Relative to `theirs`. It is infinite if they are not finite in the same places."""
+    with np.errstate(all="ignore"):
+        ours, theirs = _real(ours), _real(theirs)
+        finite = np.isfinite(theirs)
+        if (_kinds(ours) != _kinds(theirs)).any():
+            return math.inf
+        return _rms(np.where(finite, (ours - theirs) / _units(theirs, finite), 0))
+
+
+def position(flat: int | np.intp, shape: tuple[int, ...]) -> str:
+    return str([int(index) for index in np.unravel_index(flat, shape)])
+
+
+def _with(comparison: Comparison, fault: str | None) -> Comparison:
+    return msgspec.structs.replace(comparison, fault=fault)
+
+
+def _discrete_fault(ours: Array, original: Array, exact: Array) -> str | None:
+    """Where rounding changes some of the original's own answers, it may change a few of ours."""
+    wrong = np.flatnonzero((ours != original) & (ours != exact))
+    if len(wrong) <= _WORST_MULTIPLE * np.count_nonzero(original != exact):
+        return None
+    first = f"{ours.item(wrong[0])!r}, and the original is {original.item(wrong[0])!r}"
+    where = position(wrong[0], ours.shape)
+    return f"{len(wrong)} of {ours.size} elements differ. The first, at {where}, is {first}"
+
+
+class _Floats:
+    def __init__(self, ours: Array, original: Array, exact: Array, tolerance: Tolerance) -> None:
+        info = ml_dtypes.finfo(original.dtype)
+        self.epsilon, self.tolerance = float(info.eps), tolerance
+        self.multiple = tolerance.multiple if info.bits <= 16 else tolerance.wide_multiple
+        self.ours, self.original, self.exact = _real(ours), _real(original), _real(exact)
+        self.size, self.rounded = exact.size, _real(exact.astype(original.dtype))
+        self.judged = np.isfinite(self.ours) & np.isfinite(self.exact)
+        self.count = max(int(self.judged.sum()), 1)
+        self.slack = 1 + _FEW / self.count
+        self.floor = tolerance.floor * self.slack
+        self.units = np.maximum(_units(self.exact, self.judged), float(info.smallest_normal))
+        self.errors = self._errors(self.ours)
+        # Where only the original overflows, it is taken to be right to its last place.
+        self.own = np.nan_to_num(self._errors(self.original), False, *[self.epsilon] * 3)
+
+    def judge(self, blank: Comparison, meaning: Array | None) -> Comparison:
+        fault = self._not_finite() or self._worst() or self._overall() or self._drift()
+        if not fault and meaning is not None and meaning.size == self.size:
+            fault = self._other_formula(_real(meaning).reshape(self.exact.shape))
+        differences = np.abs(self.ours - self.original)
+        largest = differences.max(initial=0, where=np.isfinite(differences))
+        errors = self._rms(self.errors), self._rms(self.own)
+        nothing_finite = bool(self.judged.size and not self.judged.any())
+        return Comparison(blank.name, blank.type, fault, *errors, float(largest), nothing_finite)
+
+    def _errors(self, values: Array) -> Array:
+        return np.where(self.judged, (values - self.exact) / self.units, 0)
+
+    def _rms(self, errors: Array) -> float:
+        return math.sqrt(np.square(errors).sum() / self.count)
+
+    def _not_finite(self) -> str | None:
+        kinds = _kinds(self.ours)
+        wrong = (kinds != _kinds(self.original)) & (kinds != _kinds(self.rounded))
+        if not wrong.any():
+            return None
+        count = f"{np.count_nonzero(wrong)} of {wrong.size} elements"
+        return f"NaN or infinity is misplaced in {count}. {self._at(wrong, 'The first')}"
+
+    def _worst(self) -> str | None:
+        worst, own = (np.abs(errors).max(initial=0) for errors in (self.errors, self.own))
+        limit = _WORST_MULTIPLE * own + 2 * self.epsilon + _WORST_FLOORS * self.floor
+        return None if worst <= limit else self._too_far()
+
+    def _overall(self) -> str | None:
+        """The sum is set beside its own noise, so that a few unlucky roundings prove nothing."""
+        excess = np.square(self.errors) - np.square(self.multiple * self.own)
+        excess -= self.judged * self.floor**2
+        sure = excess.sum() > _SIGMAS * math.sqrt(np.square(excess).sum())
+        return self._too_far() if sure else None
+
+    def _drift(self) -> str | None:
+        """Roundings cancel in the error's slope against the exact result, and a scale does not."""
+        direction = np.where(self.judged, self.exact / self.units, 0)
+        if not (length := np.square(direction).sum()):
+            return None
+        slope, own = ((errors * direction).sum() / length for errors in (self.errors, self.own))
+        noise = math.sqrt(np.square(self.errors * direction).sum()) / length
+        allowed = _DRIFT_MULTIPLE * abs(own) + _SIGMAS * noise + self.floor
+        if abs(slope) <= allowed + self.tolerance.drift * self._rms(self.own):
+            return None
+        size = f"{100 * abs(slope):.2g}% too {'large' if slope > 0 else 'small'}"
+        return f"it is {size} throughout. {self._at(self.errors)}"
+
+    def _other_formula(self, meaning: Array) -> str | None:
+        gaps = np.nan_to_num(self._errors(meaning), False, 0, 0, 0)
+        if (gap := self._rms(gaps)) <= self.tolerance.formula * self.slack:
+            return None
+        worst = np.abs(gaps).argmax()
+        return (
+            f"it computes another function: with no rounding at all, the two differ by {gap:.2g}. "
+            f"The worst, at {position(worst, gaps.shape)}, is {meaning.item(worst):.9g}, "
+            f"and the original is {self.exact.item(worst):.9g}"
+        )
+
+    def _too_far(self) -> str:
+        error, own = self._rms(self.errors), self._rms(self.own)
+        return f"its error is {error:.2g}, and the original's is {own:.2g}. {self._at(self.errors)}"
+
+    def _at(self, badness: Array, which: str = "The worst") -> str:
+        flat = np.abs(badness).argmax()
+        ours, original, exact = (a.item(flat) for a in (self.ours, self.original, self.exact))
+        return (
+            f"{which}, at {position(flat, badness.shape)}, is {ours:.9g}, "
+            f"and the original is {original:.9g} ({exact:.9g} in float64)"
+        )
+
+
+def _real(array: Array) -> Array:
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
+    return np.atleast_1d(array).astype(np.float64, copy=False)
+
+
+def _kinds(values: Array) -> Array:
+    """0 for a finite value, and another number for NaN and for each infinity."""
+    return np.nan_to_num(np.where(np.isfinite(values), 0, values), False, 2, 1, -1)
+
+
+def _units(exact: Array, judged: Array) -> Array:
+    """An element near zero is a sum that cancelled, and is as uncertain as its neighbours.
+
+    The larger of the mean sizes in its row and in the tensor stands for those.
+    """
+    sizes = np.where(judged, np.abs(exact), 0)
+    counted = (sizes > 0) & (sizes < _MASK)
+    # Nor may a few outliers excuse the rest.
+    ceiling = _OUTLIER * np.median(sizes[counted]) if counted.any() else 1
+    capped = np.where(counted, np.minimum(sizes, ceiling), 0)
+    rows, whole = (
+        capped.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True) for axis in (-1, None)
+    )
+    return np.asarray(np.maximum(sizes, np.nan_to_num(np.fmax(rows, whole), nan=1)))
+
+
+def _rms(errors: Array) -> float:
+    return math.sqrt(np.square(errors).mean()) if errors.size else 0.0

@@ -1,0 +1,67 @@
+"""What comparing two ONNX files has shown."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from opgraft.equivalence.compare import Comparison
+
+_HEADINGS = ("output", "type", "largest difference", "error", "original's error", "")
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    inputs: dict[str, str]
+    """The type of each, and where its values came from."""
+    outputs: list[Comparison]
+    sites: int = 0
+    """How many grafted nodes were checked on the inputs that they received."""
+    wrong_site: str | None = None
+    divergence: str | None = None
+    """The first inner value that differs, on the way to a wrong output."""
+    notes: list[str] = []
+    format: Literal[1] = 1
+
+    @property
+    def equivalent(self) -> bool:
+        return not self.wrong_site and not any(output.fault for output in self.outputs)
+
+    def __bool__(self) -> bool:
+        return self.equivalent
+
+    @property
+    def summary(self) -> str:
+        if not self.equivalent:
+            return "the models differ."
+        sites = f", in each of {self.sites} grafted nodes and" if self.sites else ""
+        return f"the models agree up to rounding{sites} in every output."
+
+    def to_json(self) -> str:
+        fields = {"equivalent": self.equivalent, **msgspec.structs.asdict(self)}
+        return msgspec.json.format(msgspec.json.encode(fields).decode())
+
+    def __str__(self) -> str:
+        faults = [f"{output.name}: {output.fault}" for output in self.outputs if output.fault]
+        findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes]
+        parts = (
+            _table([("input", ""), *self.inputs.items()]) if self.inputs else "",
+            _table([_HEADINGS, *map(_row, self.outputs)]),
+            "\n".join(filter(None, findings)),
+            self.summary.capitalize(),
+        )
+        return "\n\n".join(filter(None, parts))
+
+
+def _row(output: Comparison) -> tuple[str, ...]:
+    numbers = (output.largest_difference, output.error, output.own_error)
+    measured = not output.fault or any(numbers)
+    cells = (f"{number:.2g}" if measured else "-" for number in numbers)
+    return (output.name, output.type, *cells, "DIFFERS" if output.fault else "ok")
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    # A model's own names must not steer the terminal.
+    rows = [tuple(cell if cell.isprintable() else repr(cell) for cell in row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

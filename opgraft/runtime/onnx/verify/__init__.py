@@ -1,0 +1,1 @@
+"""Compares two ONNX files, by their outputs and at each grafted node."""

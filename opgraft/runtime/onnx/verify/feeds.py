@@ -1,0 +1,116 @@
+"""A model's inputs: those that the user gives, and seeded ones that it will accept for the rest."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.equivalence.compare import Array, is_float, type_text
+from opgraft.runtime.onnx.verify.input_shapes import InputShapes
+from opgraft.runtime.onnx.verify.roles import Role, role_of
+from opgraft.runtime.onnx.verify.sessions import BF16
+
+Given = Mapping[Any, Any] | str | os.PathLike[str] | None
+"""Arrays by name or by position, or an .npz file of them."""
+
+_MOST_ELEMENTS = 1 << 28
+
+
+def feeds_for(
+    model: ir.Model, given: Given, dims: Mapping[str, int], seed: int
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays, and a description of each."""
+    inputs = {str(value.name): value for value in model.graph.inputs}
+    needed = [name for name, value in inputs.items() if not value.is_initializer()]
+    feeds = {}
+    for key, array in (given if isinstance(given, Mapping) else _read_npz(given)).items():
+        name = needed[key] if isinstance(key, int) and key < len(needed) else key
+        if name not in inputs:
+            raise ValueError(f"the model has no input {key!r}: it takes {', '.join(needed)}")
+        feeds[name] = _as_input(array, inputs[name])
+    origins = dict.fromkeys(feeds, "given")
+
+    roles = {name: role_of(inputs[name], model) for name in needed}
+    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims)
+    for index, name in enumerate(needed):
+        if name not in feeds:
+            shape = shapes.of(inputs[name])
+            if np.prod(shape, dtype=object) > _MOST_ELEMENTS:
+                raise ValueError(f"{name!r} would be {shape}, which is past 2^28 elements")
+            random = np.random.default_rng([seed, index])
+            array, origins[name] = _made_up(roles[name], shape, shapes.past, random)
+            feeds[name] = array.astype(_dtype_of(inputs[name]))
+    return feeds, {name: f"{type_text(feeds[name])}, {origins[name]}" for name in feeds}
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """`numpy.savez` would take a name such as `file` for an argument of its own."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def _read_npz(path: str | os.PathLike[str] | None) -> dict[str | int, Array]:
+    if path is None:
+        return {}
+    try:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays: dict[Any, Array] = dict(archive)
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise ValueError(f"{path}: not an .npz file of plain arrays: {error}") from None
+    # `numpy.savez` gives these names to arrays that come without one.
+    is_ordered = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+    return dict(enumerate(arrays.values())) if is_ordered else arrays
+
+
+def _dtype_of(value: ir.Value) -> np.dtype[Any]:
+    if not isinstance(value.type, ir.TensorType):
+        raise ValueError(f"the input {value.name!r} is no tensor, and only tensors can be fed")
+    return value.type.dtype.numpy()
+
+
+def _as_input(given: Any, value: ir.Value) -> Array:
+    dtype = _dtype_of(value)
+    if hasattr(given, "detach"):  # A torch tensor. NumPy cannot read its bf16.
+        given = (given.double() if given.is_floating_point() else given).numpy(force=True)
+    array = np.asarray(given)
+    if array.dtype == "V2" and dtype == BF16:  # How NumPy saves bf16.
+        array = array.view(BF16)
+    is_integer = array.dtype.kind in "iub"
+    if dtype.kind == "O" and array.dtype.kind in "OU":
+        return array.astype(dtype)
+    if is_float(np.zeros(0, dtype)):
+        # Integers for bf16 may be its bits.
+        if is_float(array) or (is_integer and (array.dtype.itemsize, dtype) != (2, BF16)):
+            return array.astype(dtype, order="C")
+    elif is_integer and (array.astype(dtype) == array).all():
+        return array.astype(dtype, order="C")
+    raise ValueError(f"the input {value.name!r} takes {dtype.name}, and is {type_text(array)}")
+
+
+def _made_up(
+    role: Role, shape: list[int], past: int, random: np.random.Generator
+) -> tuple[Array, str]:
+    match role.kind:
+        case "numbers":
+            return np.asarray(random.standard_normal(shape)), "normal"
+        case "ids":
+            return np.asarray(random.integers(0, role.limit, shape)), f"below {role.limit}"
+        case "positions":
+            steps = past + np.arange(shape[-1]) if shape else np.array(past)
+            return np.broadcast_to(steps % role.limit, shape).copy(), f"positions from {past}"
+        case "text":
+            return np.asarray(random.choice(["one", "two", "three"], shape)), "words"
+    # Padding shows a mask that was dropped. On the right, it leaves every token something to see.
+    mask = np.ones(shape)
+    if len(shape) < 2 or shape[-1] - past < 2:
+        return mask, "ones"
+    mask[-1, ..., -1] = 0
+    return mask, "a mask that pads the last token"

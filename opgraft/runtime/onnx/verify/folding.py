@@ -1,0 +1,42 @@
+"""Whether an optimiser may have stored a rounded value that the original computes.
+
+Such a model rightly differs from the original even when both run in float64.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.hosts.onnx import tensors
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES
+from opgraft.hosts.onnx.signature import DOMAIN
+
+_FLOATS = [ONNX_DTYPES[name] for name in ("bf16", "fp16", "fp32")]
+
+
+def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:
+    """Whether it has a new constant that fits 16 bits. Our own nodes are checked one by one."""
+    if DOMAIN in other.opset_imports:
+        return True
+    known = {0, *map(_fingerprint, _constants(original))}
+    return any(_fingerprint(t) not in known and _fits_16_bits(t) for t in _constants(other))
+
+
+def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
+    return [tensor for tensor in tensors.all_tensors(model) if tensor.dtype in _FLOATS]
+
+
+def _flat(tensor: ir.TensorProtocol) -> tensors.Source:
+    return lambda: tensors.source_of(tensor)().reshape(-1)
+
+
+def _fingerprint(tensor: ir.TensorProtocol) -> int:
+    """The same for the same numbers, in any order and any type."""
+    pieces = tensors.pieces_of(_flat(tensor))
+    return sum(int(p.astype(np.float32).view(np.uint32).sum(dtype=np.uint64)) for p in pieces)
+
+
+def _fits_16_bits(tensor: ir.TensorProtocol) -> bool:
+    is_wide = tensor.dtype == ir.DataType.FLOAT
+    return not is_wide or any(tensors.holds_exactly(_flat(tensor), t) for t in ("bf16", "fp16"))

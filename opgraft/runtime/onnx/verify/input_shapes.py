@@ -1,0 +1,117 @@
+"""Sizes for the dynamic axes of a model's inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from opgraft.equivalence.compare import Array, type_text
+from opgraft.hosts.onnx.nodes import attribute, constant_tensor, kind_of
+from opgraft.runtime.onnx.verify.roles import Role
+
+_BATCH, _TOKENS, _PAST, _PIXELS = 2, 8, 3, 64
+
+
+class InputShapes:
+    """An axis with no name goes by its input's, as in `x[0]`."""
+
+    def __init__(
+        self,
+        inputs: Sequence[ir.Value],
+        roles: Mapping[str, Role],
+        feeds: Mapping[str, Array],
+        dims: Mapping[str, int],
+    ) -> None:
+        axes = [
+            (name, value, axis)
+            for value in inputs
+            for axis, name in enumerate(_dims(value))
+            if isinstance(name, str)
+        ]
+        names = list(dict.fromkeys(name for name, *_ in axes))
+        self.sizes = {_spelled(name, names): _size(name, size) for name, size in dims.items()}
+        for value in inputs:
+            if (array := feeds.get(str(value.name))) is not None:
+                self._learn(value, array)
+
+        def having(*kinds: str) -> list[int | str]:
+            found = (_dims(v) for v in inputs if roles[str(v.name)].kind in kinds)
+            return [shape[-1] for shape in found if len(shape) >= 2]
+
+        # A decoder's mask covers its cache and its new tokens.
+        tokens, masks = having("ids", "positions"), having("mask")
+        caches = (name for name, value, axis in axes if axis > 1 and len(_dims(value)) == 4)
+        cached = [name for name in caches if tokens and name not in (*tokens, *masks)]
+        totals = [name for name in masks if cached and name not in tokens]
+        for name, value, axis in axes:
+            if name not in totals and not _is_formula(name, names):
+                self.sizes.setdefault(name, _PAST if name in cached else _usual(value, axis))
+        self.past = self.sizes.get(cached[0], 0) if cached else 0
+        """How many tokens a cache holds."""
+        for name, value, axis in axes:
+            new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS
+            total = self.past + new if name in totals and isinstance(new, int) else None
+            self.sizes.setdefault(name, _solved(name, self.sizes) or total or _usual(value, axis))
+
+    def of(self, value: ir.Value) -> list[int]:
+        if value.shape is None:
+            raise ValueError(f"the input {value.name!r} has no shape: give it in an .npz file")
+        return [dim if isinstance(dim, int) else self.sizes[dim] for dim in _dims(value)]
+
+    def _learn(self, value: ir.Value, array: Array) -> None:
+        dims, given = _dims(value), f"the input {value.name!r} is {type_text(array)}"
+        if value.shape is not None and len(dims) != array.ndim:
+            raise ValueError(f"{given}, and the model takes {dims}")
+        for dim, size in zip(dims, array.shape, strict=False):
+            if isinstance(dim, str):
+                self.sizes.setdefault(dim, size)
+            elif dim != size:
+                raise ValueError(f"{given}, and the model takes {dims}")
+
+
+def _dims(value: ir.Value) -> list[int | str]:
+    return [
+        dim
+        if isinstance(dim, int) and dim >= 0
+        else getattr(dim, "value", None) or f"{value.name}[{axis}]"
+        for axis, dim in enumerate(value.shape or ())
+    ]
+
+
+def _spelled(name: str, names: list[str]) -> str:
+    alike = [known for known in names if known.lower().split() == name.lower().split()]
+    if name not in names and len(alike) != 1:
+        known = f"its inputs have {', '.join(map(repr, names))}" if names else "it has none"
+        raise ValueError(f"the model has no dynamic axis {name!r}: {known}")
+    return name if name in names else alike[0]
+
+
+def _size(name: str, size: int) -> int:
+    if not isinstance(size, int) or size < 0:
+        raise ValueError(f"the size of {name!r} is {size!r}: give an integer from 0 on")
+    return size
+
+
+def _usual(value: ir.Value, axis: int) -> int:
+    rank = len(_dims(value))
+    if axis == 0 and rank > 1:
+        return _BATCH
+    convolutions = [node for node in value.consumers() if kind_of(node) == "Conv"]
+    weight = constant_tensor(convolutions[0].inputs[1]) if convolutions else None
+    if axis == 1 and weight is not None:
+        return int(weight.shape.numpy()[1] * attribute(convolutions[0], "group", 1))
+    return _PIXELS if convolutions or (rank == 4 and axis > 1) else _TOKENS
+
+
+def _is_formula(name: str, names: list[str]) -> bool:
+    return _solved(name, {other: _TOKENS for other in names if other != name}) is not None
+
+
+def _solved(name: str, sizes: Mapping[str, int]) -> int | None:
+    """For a name such as `past + tokens`."""
+    with contextlib.suppress(ValueError):
+        size = ir.SymbolicDim(name).evaluate(dict(sizes))
+        return size if isinstance(size, int) else None
+    return None

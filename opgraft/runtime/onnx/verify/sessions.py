@@ -1,0 +1,61 @@
+"""onnxruntime sessions that take and give bf16 arrays, which its own `run` refuses."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+NO_KERNEL = state.NotImplemented
+ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(k for k in vars(state).values() if isinstance(k, type) and issubclass(k, Exception)),
+)
+"""onnxruntime's have no common base."""
+_ONLY_FATAL = 4
+
+
+def open_session(model: Path | bytes, library: Path | None, one_node: bool = False) -> Any:
+    """As users open it. One of many sessions of `one_node` each holds no threads and no memory."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL
+    if one_node:
+        options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library:
+        options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:
+    """Passes over the feeds that the session does not take."""
+    inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
+    feeds = {value.name: feeds[value.name] for value in inputs if value.name in feeds}
+    if not any("bfloat16" in value.type for value in (*inputs, *session.get_outputs())):
+        return list(session.run(None, feeds))
+    values = {name: _given(np.asarray(array, order="C")) for name, array in feeds.items()}
+    return [_taken(value) for value in session.run_with_ort_values(None, values)]
+
+
+def _given(array: Any) -> Any:
+    if array.dtype != BF16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    return wrap(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
+
+
+def _taken(value: Any) -> Any:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return value.numpy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, BF16).reshape(value.shape())

@@ -1,0 +1,46 @@
+"""Writes one site of a torch model as a script that needs no model."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from opgraft.options import Options
+
+_SCRIPT = '''\
+"""The nodes that one grafted call replaced, on the inputs that it received."""
+
+from math import inf, nan
+from pathlib import Path
+
+import torch
+from torch import device
+
+import opgraft
+
+
+{code}
+
+inputs = torch.load(Path(__file__).with_name("inputs.pt"))
+print(opgraft.testing.assert_equivalent(forward, None, *inputs, **{options!r}))
+'''
+
+
+def write_reproducer(
+    original: GraphModule, inputs: Sequence[Any], options: Options, folder: Path
+) -> str:
+    """Returns the command that runs it."""
+    torch.save(list(inputs), folder / "inputs.pt")
+    chosen = {
+        "target": str(options.target),
+        "disable": options.disable,
+        "approximate": options.approximate,
+    }
+    script = folder / "reproduce.py"
+    script.write_text(_SCRIPT.format(code=original.code.strip() + "\n", options=chosen), "utf-8")
+    return shlex.join(["python", str(script)])

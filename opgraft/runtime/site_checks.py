@@ -1,0 +1,125 @@
+"""The option `verify`: a grafted call checks itself on the first operands that it is given.
+
+It becomes `torch.ops.opgraft.checked`, which also takes what the nodes that it replaced would read.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from opgraft.equivalence.compare import Tolerance, site_tolerance
+from opgraft.equivalence.errors import WrongSite
+from opgraft.equivalence.experts import site_fault
+from opgraft.hosts.fx.excerpts import excerpts
+from opgraft.hosts.fx.host import FxHost
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.host import Location
+from opgraft.options import Options
+from opgraft.runtime import launch
+from opgraft.runtime.float64 import array_of, call_in_float64, same_bits
+from opgraft.runtime.launch import Tensors
+from opgraft.runtime.reproducer import write_reproducer
+
+
+@dataclass(frozen=True)
+class _Site:
+    names: list[str]
+    """The patterns that the call computes, each with its place."""
+    original: GraphModule
+    grafted: GraphModule
+    results: list[tuple[int, str]]
+    """For each tensor that those two return, the index of the call's result, and its site."""
+    options: Options
+
+
+_unchecked: dict[int, _Site] = {}
+_numbers = itertools.count()
+
+
+def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
+    """`before` is a snapshot of the host's graph as it was imported."""
+    parts = list(excerpts(before, host.graph, host.grafts))
+    for graft, part in zip(host.grafts, parts, strict=True):
+        remarks = graft.op.site_remarks()
+        names = [f"{r.pattern} at {host.locate(r.at) if r.at else Location()}" for r in remarks]
+        # Sites of the op's own pattern come in the order of its results.
+        own = [n for n, r in zip(names, remarks, strict=True) if r.pattern == graft.op.pattern()]
+        results = [(index, own[min(index, len(own) - 1)]) for index in part.indices]
+        number = next(_numbers)
+        _unchecked[number] = _Site(names, part.original, part.grafted, results, options)
+        graft.call.target = torch.ops.opgraft.checked.default
+        graft.call.args = (*graft.call.args, graft.op.pattern(), part.tensors, part.sizes, number)
+
+
+def run(
+    operands: Tensors, spec: str, pattern: str, tensors: Tensors, sizes: Sequence[int], number: int
+) -> Tensors:
+    if not (site := _unchecked.get(number)):
+        return launch.run(pattern, operands, spec)
+    inputs = [*tensors, *sizes]
+    with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
+        # These go first, in case the kernel writes where it should not.
+        original = _Eager(site.original).arrays(inputs)
+        exact, meaning = (_Float64(part).arrays(inputs) for part in (site.original, site.grafted))
+        copies = [operand.clone() for operand in operands]
+        results = launch.run(pattern, operands, spec)
+        untouched = all(map(same_bits, operands, copies))
+
+    tolerance = _tolerance(pattern, spec, operands)
+    for (index, name), theirs, truth, meant in zip(
+        site.results, original, exact, meaning, strict=True
+    ):
+        ours = array_of(results[index])
+        ours = ours.reshape(theirs.shape) if ours.size == theirs.size else ours
+        fault = site_fault(pattern, ours, theirs, truth, meant, tolerance)
+        if fault := fault if untouched else "it wrote to one of its operands":
+            for operand, copy in zip(operands, copies, strict=True):
+                if not same_bits(operand, copy):
+                    operand.data.copy_(copy)
+            kept = [*map(_compact, tensors), *sizes]
+            write = partial(write_reproducer, site.original, kept, site.options)
+            raise WrongSite(name, [other for other in site.names if other != name], fault, write)
+    _unchecked.pop(number, None)
+    return results
+
+
+def _tolerance(pattern: str, spec: str, operands: Tensors) -> Tolerance:
+    kind = FUSED_OPS[pattern]
+    attrs, decoded = launch.decode(kind, spec)
+    op = launch.checked_op(kind, attrs, launch.layouts_of(operands))
+    variant = decoded.schedule.variant_for(math.prod(map(int, op.token_dims)))
+    return site_tolerance(int(op.terms), on_matrix_units=variant.kernel == "split_terms")
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, and without the rest of its storage."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
+    return memory.as_strided(tensor.shape, tensor.stride())
+
+
+class _Eager(Interpreter):
+    def arrays(self, inputs: Sequence[Any]) -> list[Any]:
+        return [array_of(result) for result in self.run(*inputs)]
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target is torch.ops.aten.view_as_complex.default:
+            # Inductor may have given its input other strides than were traced.
+            args = (args[0].clone(memory_format=torch.contiguous_format),)
+        return self.call(target, *args, **kwargs)
+
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+
+class _Float64(_Eager):
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_in_float64(target, *args, **kwargs)

@@ -1,0 +1,97 @@
+"""Checks that a grafted model computes what the original does. See docs/equivalence.md."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opgraft.equivalence.errors import NotEquivalent, WrongSite
+from opgraft.equivalence.verdict import Verdict
+from opgraft.options import Options
+from opgraft.report import Report
+from opgraft.testing.expectations import Expectation
+
+if TYPE_CHECKING:
+    from opgraft.runtime.onnx.verify.feeds import Given
+
+__all__ = ["NotEquivalent", "Verdict", "assert_equivalent", "verify"]
+
+_File = str | os.PathLike[str]
+
+
+def assert_equivalent(
+    model: Callable[..., Any] | _File,
+    /,
+    *inputs: Any,
+    kwargs: dict[str, Any] | None = None,
+    expect: Mapping[str, int] | None = None,
+    reproducer: _File | None = None,
+    target: str | Path = "host",
+    policy: str = "always",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    mode: str | None = None,
+    dynamic: bool = False,
+    standard_ops: bool = False,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+) -> Report:
+    """Grafts `model`, runs it, and checks each grafted site and the outputs against the original.
+
+    `model` is a module, a function, or the path of an ONNX file that is not rewritten yet. A file's
+    inputs go in order or by name, and any that are missing are made up from `dims` and `seed`.
+
+    Raises `NotEquivalent`, an `AssertionError`, at the first wrong site or output, if nothing was
+    grafted, or if a pattern in `expect` was grafted another number of times. For a wrong site it
+    writes a small case that needs no model into the folder `reproducer`.
+    """
+    __tracebackhide__ = True
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    options = Options.parse({**given, "mode": mode, "verify": True, "strict": True})
+    expected = Expectation(expect or {})
+    try:
+        if isinstance(model, str | os.PathLike):
+            from opgraft.testing import onnx_files
+
+            _refuse("modules and functions", mode=mode, dynamic=dynamic)
+            feeds = onnx_files.given_inputs(inputs, kwargs or {})
+            return onnx_files.check(
+                Path(model), feeds, dims or {}, seed, options, standard_ops, expected
+            )
+        if not callable(model):
+            kind = type(model).__name__
+            raise TypeError(f"give a module, a function or an ONNX file's path, not {kind}")
+        from opgraft.testing import torch_models
+
+        _refuse("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
+        return torch_models.check(model, inputs, kwargs or {}, options, dynamic, expected)
+    except WrongSite as wrong:
+        advice = "Pass reproducer=FOLDER for a case that needs no model"
+        if reproducer is not None:
+            Path(reproducer).mkdir(parents=True, exist_ok=True)
+            advice = f"To reproduce it, run: {wrong.write_reproducer(Path(reproducer))}"
+        raise NotEquivalent(f"{wrong}\n  {advice}") from None
+
+
+def verify(
+    original: _File,
+    other: _File,
+    *,
+    inputs: Given = None,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+) -> Verdict:
+    """Whether two ONNX files agree up to rounding, as `opgraft verify` says it.
+
+    `inputs` maps names to arrays, or is the path of an .npz file.
+    """
+    from opgraft.runtime.onnx.verify.files import compare_files
+
+    return compare_files(Path(original), Path(other), inputs, dims or {}, seed)
+
+
+def _refuse(kind: str, **arguments: object) -> None:
+    for name in filter(arguments.get, arguments):
+        raise ValueError(f"{name} is for {kind}")

@@ -1,0 +1,102 @@
+"""`assert_equivalent` for a module or a function."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+
+from opgraft.equivalence.compare import OUTPUTS, Comparison, blind_spots, compare
+from opgraft.equivalence.errors import NotEquivalent
+from opgraft.equivalence.experts import Choices
+from opgraft.options import Options
+from opgraft.report import Report, merged
+from opgraft.runtime import backend
+from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
+from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.graphs import inductor_settings
+from opgraft.testing.expectations import Expectation, warn_of
+from opgraft.testing.torch_runs import Observed, Recorder, Subject
+
+
+def check(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    dynamic: bool,
+    expected: Expectation,
+) -> Report:
+    # Raised from inside Dynamo, an error would lose its type.
+    inductor_settings(options)
+    target = resolve_target(options.target, []).name
+    refuse_meta(model, inputs)
+    subject, choices, reports = Subject(uncompiled(model), inputs, kwargs), Choices(), []
+
+    def compiled_by(compiler: Callable[..., Any]) -> Observed:
+        with config.patch(fallback_random=True):
+            return subject.observe(partial(call_once, model, backend=compiler, dynamic=dynamic))
+
+    def recording(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        compiled = backend.backend(graph, examples, options=dataclasses.asdict(options))
+        reports.append(backend.reports()[-1])
+
+        def run(*arguments: Any) -> Any:
+            with Recorder(choices):
+                return compiled(*arguments)
+
+        return run
+
+    original = subject.eagerly()
+    ours = compiled_by(recording)
+    target = next((report.target for report in reports if report.fused), target)
+    notes = dict.fromkeys(note for report in reports for note in report.notes)
+    expected.check(report := merged(reports, target, options.policy, notes))
+
+    if choices.calls:
+        original = subject.eagerly(choices=choices)
+    try:
+        exact = subject.eagerly(in_float64=True, choices=choices)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ValueError(
+            f"every site is right, but the outputs have no yardstick: in float64 the model raises "
+            f'"{error}". To check the sites alone, compile it with options={{"verify": True}}'
+        ) from error
+    comparisons = choices.wrong_scores(original.scores, exact.scores)
+    comparisons += _compared(ours, original, exact, subject)
+    faults = [f"{c.name} is wrong: {c.fault}" for c in comparisons if c.fault]
+    # Inductor has its own ideas of some layouts.
+    if ours.orders != original.orders and not faults:
+        plain = compiled_by(lambda graph, examples: compile_fx(graph, examples))
+        faults = [
+            f"{name} has its axes in memory as {order}, and the original as {original.orders[name]}"
+            for name, order in ours.orders.items()
+            if order not in (original.orders.get(name, order), plain.orders.get(name))
+        ]
+    if faults:
+        hint = "Each grafted site was right on its own inputs, so the cause lies between them."
+        raise NotEquivalent("\n".join([*faults, hint]))
+    warn_of(blind_spots(comparisons))
+    return report
+
+
+def _compared(
+    ours: Observed, original: Observed, exact: Observed, subject: Subject
+) -> list[Comparison]:
+    if odd := sorted(ours.outputs.keys() ^ original.outputs.keys()):
+        raise NotEquivalent(f"only one of the two returns {odd[0]}")
+    comparisons = [
+        compare(name, ours.outputs[name], theirs, exact.outputs.get(name, theirs), OUTPUTS)
+        for name, theirs in original.outputs.items()
+    ]
+    for name, theirs in original.state.items():
+        if name not in subject.before or theirs.tobytes() != subject.before[name].tobytes():
+            comparisons.append(compare(name, ours.state[name], theirs, exact.state[name], OUTPUTS))
+        elif theirs.tobytes() != ours.state[name].tobytes():
+            comparisons.append(Comparison(name, "", "it was written to, which the original is not"))
+    return comparisons
