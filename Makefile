@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 
-.PHONY: demo test
+.PHONY: demo test sanitize-cpu sanitize-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,20 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+
+# The C++ kernels, in torch and in onnxruntime. Python's own leaks are not ours to report.
+sanitize-cpu: .venv/installed
+	CXX="$(CURDIR)/tests/support/sanitizing_cxx" OPGRAFT_CACHE_DIR="$(CURDIR)/build/sanitized" \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
+		$(KERNEL_TESTS) tests/runtime/onnx/test_library.py -m "" -k "not h100"
+
+# Without torch's own allocator, each tensor has bounds that the tool can see.
+sanitize-gpu: TOOL ?= memcheck
+sanitize-gpu: .venv/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+		--target-processes all --kernel-name-exclude kns=native \
+		$(BIN)/pytest -q --numprocesses auto $(KERNEL_TESTS) -k "not x86 and not cpu and not replay"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -111,9 +111,9 @@ def verify(
       opgraft verify model.onnx fast.onnx --dim tokens=40
     """
     with working("verify") as progress:
-        from opgraft.runtime.onnx.verify.files import compare_files
+        from opgraft.runtime.onnx.verify.files import Pair
 
-        verdict = compare_files(original, other, inputs, _sizes("verify", dim), seed, progress)
+        verdict = Pair(original, other, inputs, _sizes("verify", dim), seed, progress).verdict()
     typer.echo(verdict.to_json() if json else verdict)
     raise typer.Exit(0 if verdict.equivalent else 1)
 

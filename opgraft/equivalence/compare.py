@@ -107,7 +107,9 @@ def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
 
 
 def distance(ours: Array, theirs: Array) -> float:
-    """Relative to `theirs`. It is infinite if they are not finite in the same places."""
+    """Relative to `theirs`. It is infinite unless they agree in shape and in what is finite."""
+    if ours.shape != theirs.shape:
+        return math.inf
     with np.errstate(all="ignore"):
         ours, theirs = _real(ours), _real(theirs)
         finite = np.isfinite(theirs)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 Reads = Mapping[str, Sequence[str]]
 """For each value that a graph computes, in order, the values that it is computed from."""
 
+_NEARBY = 6
+
 
 class Region(NamedTuple):
     inputs: list[str]
@@ -33,13 +35,44 @@ def region_of(
     and `is_size` whether it is an integer, for which the latest values at hand will do.
     """
     order = {name: index for index, name in enumerate(original)}
-    graphs, inputs = (original, rewritten), dict[str, None]()
+    passed: set[str] = set()
+    while True:
+        region, lone = _back_from(results, (original, rewritten), order, at_hand, is_size, passed)
+        # One side has reached an input's source by another way, as when two equal casts were
+        # merged. Only if both start from that source do they round alike.
+        early = {name for name in region.inputs if lone & _sources(name, original)}
+        if not (early := {name for name in early - passed if not is_size(name)}):
+            return region
+        passed |= early
+
+
+def _sources(name: str, graph: Reads) -> set[str]:
+    found, level = set[str](), {name}
+    for _ in range(_NEARBY):
+        level = {read for value in level for read in graph.get(value, ())}
+        found |= level
+    return found
+
+
+def _back_from(
+    results: Sequence[str],
+    graphs: tuple[Reads, Reads],
+    order: Mapping[str, int],
+    at_hand: Callable[[str], bool],
+    is_size: Callable[[str], bool],
+    passed: Collection[str],
+) -> tuple[Region, set[str]]:
+    """It does not stop at `passed`. Also gives the values at hand that one side alone reads."""
+    inputs, lone = dict[str, None](), set[str]()
     computed: tuple[set[str], set[str]] = (set(), set())
     wanted: tuple[set[str], set[str]] = (set(), set())
 
     def compute(side: int, name: str) -> None:
         computed[side].add(name)
         wanted[side].update(read for read in graphs[side][name] if read not in computed[side])
+
+    def lateness(name: str) -> tuple[int, str]:
+        return order.get(name, len(order) if name in graphs[1] else -1), name
 
     for side in (0, 1):
         for name in results:
@@ -48,13 +81,16 @@ def region_of(
     sizes: list[tuple[int, str]] = []
     while pending := wanted[0] | wanted[1]:
         # New values first, and then the latest: by its turn, all that want a value have said so.
-        name = max(pending, key=lambda n: (order.get(n, len(order) if n in rewritten else -1), n))
+        name = max(pending, key=lateness)
         sides = [side for side in (0, 1) if name in wanted[side]]
+        is_shared = len(sides) == 2 and at_hand(name) and name not in passed
+        if len(sides) == 1 and at_hand(name) and not is_size(name) and name not in inputs:
+            lone.add(name)
         for side in sides:
             wanted[side].remove(name)
             if is_size(name) or name in inputs:
                 sizes.append((side, name))
-            elif name in graphs[side] and not (len(sides) == 2 and at_hand(name)):
+            elif name in graphs[side] and not is_shared:
                 compute(side, name)
             elif at_hand(name):
                 inputs[name] = None
@@ -68,7 +104,7 @@ def region_of(
         elif name in graphs[side]:
             computed[side].add(name)
             sizes += ((side, read) for read in graphs[side][name])
-    return Region(list(inputs), *computed)
+    return Region(list(inputs), *computed), lone
 
 
 def reaches(values: Iterable[str], graph: Reads, ends: Collection[str]) -> set[str]:

@@ -34,7 +34,8 @@ class Verdict(msgspec.Struct, frozen=True):
     def summary(self) -> str:
         if not self.equivalent:
             return "the models differ."
-        sites = f", in each of {self.sites} grafted nodes and" if self.sites else ""
+        nodes = f"{self.sites} grafted node{'s' * (self.sites > 1)}"
+        sites = f", in {nodes} and" if self.sites else ""
         return f"the models agree up to rounding{sites} in every output."
 
     def to_json(self) -> str:

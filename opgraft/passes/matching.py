@@ -73,6 +73,6 @@ def _replace(anchor: Op[Any], match: Match, draft: Draft) -> None:
         fused = draft.add(match)
     except VerifyException as error:
         raise NearMiss(str(error).removeprefix(f"{match.kind.name}: ")) from None
-    at = first_host_id([anchor.result, *match.replaces])
+    at = first_host_id([anchor.result, *match.replaces]) or _place_of(anchor)
     fused.remarks = tuple(replace(remark, at=at) for remark in fused.site_remarks())
     draft.commit(fused.results, match.replaces)

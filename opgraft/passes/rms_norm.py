@@ -30,6 +30,8 @@ from opgraft.passes.values import (
     users,
 )
 
+_NEAR_THE_MEAN = (core.Add, core.Sub, core.Mul, core.Div, core.Scatter, core.Opaque)
+
 
 @dataclass(frozen=True)
 class MatchRmsNorm(MatchPass):
@@ -37,6 +39,8 @@ class MatchRmsNorm(MatchPass):
     pattern = "rms_norm"
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
+        if isinstance(anchor, core.Pow) and _holds_mean_square(anchor.lhs, 2):
+            raise NearMiss("the power of its mean square is not the inverse square root")
         if not isinstance(anchor, core.Rsqrt | core.Sqrt):
             return None
         mean, epsilon = _under_root(anchor.input)
@@ -77,16 +81,19 @@ def _under_root(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None
             return reduction, epsilon
     for term, _ in spellings:
         step = producer(unshaped(term), (core.Opaque, core.Computation))
-        if step and any(_is_mean_square(operand) for operand in step.operands):
+        if step and any(_holds_mean_square(operand, 2) for operand in step.operands):
             what = step.attrs.op if isinstance(step, core.Opaque) else step.name
             what = "clamping" if isinstance(step, core.Max | core.Min) else what
             raise NearMiss(f"the mean passes through {what} on its way to the root")
     return None, None
 
 
-def _is_mean_square(value: SSAValue) -> bool:
-    mean = producer(unshaped(value), core.Mean)
-    return bool(mean and producer(mean.input, core.Square))
+def _holds_mean_square(value: SSAValue, steps: int) -> bool:
+    """Whether a few steps lead to it from a mean or a sum of squares."""
+    if mean := producer(unshaped(value), core.Reduction):
+        return bool(producer(unwidened(mean.input), core.Square))
+    step = producer(unshaped(value), _NEAR_THE_MEAN)
+    return bool(step and steps and any(_holds_mean_square(v, steps - 1) for v in step.operands))
 
 
 def _normalised_tensor(mean: core.Reduction) -> SSAValue:

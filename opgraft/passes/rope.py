@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated, members
 from opgraft.ir.op import Op
 from opgraft.ir.types import Shape, broadcasts_to, type_of
@@ -27,9 +28,19 @@ from opgraft.passes.channels import (
 )
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
-from opgraft.passes.values import kernel_dtype, only_user, rounded_result, unwidened
+from opgraft.passes.values import (
+    kernel_dtype,
+    only_user,
+    producer,
+    rounded_result,
+    unshaped,
+    unwidened,
+    users,
+)
 
 Integers = NDArray[np.int64]
+
+_NEARBY = 8
 
 
 class _Terms(NamedTuple):
@@ -51,6 +62,11 @@ class MatchRope(MatchPass):
         if not isinstance(anchor, core.Add | core.Sub | core.Concat | core.Scatter):
             return None
         if not may_hold_sums(anchor.result):
+            if isinstance(anchor, core.Concat) and _is_unexplained_partner(anchor):
+                raise NearMiss(
+                    "it is not `x * cos + partner * sin`, with a fixed number of channels that "
+                    "are paired as two halves or as neighbours"
+                )
             return None
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
         miss = None
@@ -63,7 +79,33 @@ class MatchRope(MatchPass):
                     miss = error
         if miss:
             raise miss
+        joins_sums = isinstance(anchor, core.Concat) and all(map(may_hold_sums, anchor.operands))
+        if joins_sums and not can_trace(anchor.result, 2 if anchor.type.shape[-1] == 2 else 1):
+            raise NearMiss("the width of its heads is dynamic, or too large")
         return None
+
+
+def _is_unexplained_partner(concat: Op[Any]) -> bool:
+    """Whether it is like `rotate_half`, and feeds a product that no match or remark has taken."""
+    parts = [unshaped(part) for part in concat.operands]
+    negated = {isinstance(part.owner, core.Neg) for part in parts}
+    if len(negated) < 2 or len(set(map(_whole_of, parts))) > 1:
+        return False
+    level, readers = {concat}, set[Op[Any]]()
+    for _ in range(_NEARBY):
+        level = {reader for op in level for value in op.results for reader in users(value, Op)}
+        readers |= (level := {op for op in level if not isinstance(op, FusedOp)})
+    is_told = any(r.pattern == "rope" for op in readers for r in op.remarks or ())
+    return not is_told and any(isinstance(op, core.Mul) for op in readers)
+
+
+def _whole_of(part: SSAValue) -> SSAValue:
+    """A slice along a dynamic axis may be opaque."""
+    while op := producer(part, (*core.VIEWS, core.Neg, core.Cast)):
+        part = op.operands[0]
+    opaque = producer(part, core.Opaque)
+    is_slice = opaque and opaque.operands and opaque.attrs.op.lower().startswith("slice")
+    return _whole_of(opaque.operands[0]) if opaque and is_slice else part
 
 
 def _rotation(value: SSAValue, axes: int, build: CoreBuilder) -> Match | None:

@@ -53,7 +53,7 @@ def array_of(tensor: torch.Tensor) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     if hasattr(ml_dtypes, name):
         bits: Array = tensor.view(_BITS[tensor.element_size()]).numpy()
-        return bits.view(getattr(ml_dtypes, name))
+        return bits.view(np.dtype(name))
     return np.asarray(tensor.numpy())
 
 

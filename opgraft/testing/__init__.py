@@ -87,9 +87,9 @@ def verify(
 
     `inputs` maps names to arrays, or is the path of an .npz file.
     """
-    from opgraft.runtime.onnx.verify.files import compare_files
+    from opgraft.runtime.onnx.verify.files import Pair
 
-    return compare_files(Path(original), Path(other), inputs, dims or {}, seed)
+    return Pair(Path(original), Path(other), inputs, dims or {}, seed).verdict()
 
 
 def _refuse(kind: str, **arguments: object) -> None:

@@ -50,8 +50,8 @@ def check(
             standard_ops=standard_ops,
         )
         expected.check(report)
-        pair = Pair(source, rewritten, inputs, dims, seed)
-        verdict = pair.verdict(is_rewrite=True)
+        pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True)
+        verdict = pair.verdict()
     if pair.wrong_site:
         raise pair.wrong_site
     if not verdict.equivalent:

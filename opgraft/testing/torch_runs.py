@@ -47,9 +47,9 @@ class Subject:
 
         def invoke(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             mode.own.update(map(_memory_of, _tensors_of([inputs, kwargs]).values()))
-            attention = _WideAttention() if in_float64 else contextlib.nullcontext()
+            functions = _WideningOnError() if in_float64 else contextlib.nullcontext()
             try:
-                with torch.compiler.set_stance("force_eager"), attention, mode:
+                with torch.compiler.set_stance("force_eager"), functions, mode:
                     return self.model(*inputs, **kwargs)
             finally:
                 self._written = mode.journal if self._written is None else self._written
@@ -138,15 +138,17 @@ class _Eager(TorchDispatchMode):
         return call
 
 
-class _WideAttention(TorchFunctionMode):
-    """It compares types before any op is dispatched, and a cache that is written keeps its own."""
+class _WideningOnError(TorchFunctionMode):
+    """Attention and convolutions compare their operands' types before any op is dispatched."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
+        try:
+            return func(*args, **kwargs or {})
+        except RuntimeError:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, (args, kwargs)
             )
-        return func(*args, **kwargs or {})
+            return func(*args, **kwargs or {})
 
 
 def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:

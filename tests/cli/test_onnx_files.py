@@ -2,23 +2,12 @@ import json
 
 import onnx
 import pytest
+from commands import assert_refused, invoke
 from onnx_graphs import layer, model_of, saved, weight
-from typer.testing import CliRunner
 
 import opgraft
-from opgraft.cli import app
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\r\noid sha256:4d7a\r\nsize 12345\r\n"
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)])
-
-
-def assert_refused(result, cause):
-    assert (result.exit_code, result.stdout) == (2, "")
-    (line,) = result.stderr.splitlines()
-    assert cause in line
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ def session_for(folder, model, target, fused):
     path, report = rewritten(saved(model, folder / "model.onnx"), fused)
     opgraft.write_library(path, folder / "lib.so", target=target)
     options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = False  # So that AddressSanitizer sees each tensor's bounds.
     options.register_custom_ops_library(str(folder / "lib.so"))
     bare = onnx.load(path)
     del bare.functions[:]

@@ -1,10 +1,13 @@
 import ctypes
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from grafting import run_compiled
 
+from opgraft.runtime import cpu_launch
 from opgraft.runtime.cpp_build import BuildError, build_library
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
@@ -26,6 +29,36 @@ def test_a_library_is_built_once_for_each_source(cache):
     assert ctypes.CDLL(str(build_library(SOURCE.replace("42", "43"), ()))).answer() == 43
 
 
+def test_several_processes_fill_the_cache_at_once(cache):
+    code = """if True:
+        import ctypes, sys
+        from opgraft.runtime.cpp_build import build_library
+        sources = [sys.argv[1].replace("42", str(answer)) for answer in range(3)]
+        print(*(ctypes.CDLL(str(build_library(source, ()))).answer() for source in sources))"""
+    command = [sys.executable, "-c", code, SOURCE]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
+    assert [process.communicate()[0] for process in processes] == ["0 1 2\n"] * 4
+    assert len(list(cache.rglob("*.so"))) == 3 and not list(cache.rglob("*.tmp"))
+
+
+DAMAGES = {
+    "empty": lambda library: library.write_bytes(b""),
+    "truncated": lambda library: library.write_bytes(library.read_bytes()[:5000]),
+    "another answer": lambda file: file.write_bytes(file.read_bytes().replace(b"*", b"+")),
+    "no checksum": lambda library: library.with_suffix(".sha256").unlink(),
+    "a damaged checksum": lambda library: library.with_suffix(".sha256").write_bytes(b"\xff"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    library = build_library(SOURCE, ())
+    DAMAGES[damage](library)
+    damaged = library.stat().st_ino
+    assert build_library(SOURCE, ()).stat().st_ino != damaged
+    assert ctypes.CDLL(str(library)).answer() == 42
+
+
 def test_a_failed_build_shows_the_compilers_words_and_leaves_no_library(cache):
     with pytest.raises(BuildError, match="no such thing"):
         build_library("#error no such thing", ())
@@ -35,6 +68,7 @@ def test_a_failed_build_shows_the_compilers_words_and_leaves_no_library(cache):
 def test_without_a_compiler_the_backend_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    cpu_launch._load.cache_clear()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"apt install g\+\+"):
         run_compiled(torch.nn.Linear(8, 8), torch.ones(1, 8))
 

@@ -9,7 +9,7 @@ import opgraft
 def compiled_layer(device, dynamic=None, policy="profitable"):
     layer = torch.nn.Linear(2048, 2048, device=device, dtype=torch.bfloat16)
     target = "h100" if device == "cuda" else "x86-avx2"
-    options = {"target": target, "policy": policy, "mode": "reduce-overhead"}
+    options = {"target": target, "policy": policy, "mode": "reduce-overhead", "strict": True}
     compiled = torch.compile(layer, backend="opgraft", options=options, dynamic=dynamic)
 
     def call(tokens, mark=lambda x: None):

@@ -82,5 +82,5 @@ def run_kernel(kind, attrs, tensors, target, planned_for=None):
     return results
 
 
-def run_expansion(kind, attrs, tensors):
-    return expansion.run_expansion(_op_on(kind, attrs, tensors)[1], tensors)
+def run_expansion(kind, attrs, tensors, *call):
+    return expansion.run_expansion(_op_on(kind, attrs, tensors)[1], tensors, *call)

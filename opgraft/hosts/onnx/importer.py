@@ -26,6 +26,7 @@ _SITES = {
     **dict.fromkeys(
         ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"), "linear"
     ),
+    **dict.fromkeys(("Conv", "com.microsoft.FusedConv", "ConvTranspose"), "pointwise_conv"),
     **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), "rms_norm"),
     "com.microsoft.SkipSimplifiedLayerNormalization": "rms_norm",
     **dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), "rope"),
@@ -66,15 +67,23 @@ class Importer:
     def _missed(self, node: ir.Node) -> Remark | None:
         """For a node that is plainly a site, and could not be read."""
         pattern, x = _SITES.get(kind_of(node)), input_of(node, 0)
-        if not pattern or x is None or kind_of(node) not in self.readers:
+        if not pattern or x is None or kind_of(node) not in (*self.readers, "ConvTranspose"):
+            return None
+        if pattern == "pointwise_conv" and not self._has_one_pixel(input_of(node, 1)):
             return None
         if pattern == "linear" and not _is_view_of_stored(input_of(node, 1)):
             return None
         if self.shapes.sizes_of(x) is None:
             reason = "the graph does not show how many axes its input has"
+        elif kind_of(node) == "ConvTranspose":
+            reason = "it is a transposed convolution"
         else:
             reason = f"opgraft cannot read a {node.op_type} with these operands and attributes"
         return Remark(pattern, reason, str(node.outputs[0].name))
+
+    def _has_one_pixel(self, weight: ir.Value | None) -> bool:
+        sizes = self.shapes.sizes_of(weight) if weight is not None else None
+        return sizes is not None and set(sizes[2:]) == {1}
 
     def _core(self, node: ir.Node) -> Sequence[SSAValue | None] | None:
         if not (reader := self.readers.get(kind_of(node))):

@@ -12,9 +12,11 @@ from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Linear
+from opgraft.ir.fused.router import Router
 from opgraft.ir.op import Op
 from opgraft.ir.remarks import Remark
 from opgraft.ir.types import type_of
@@ -55,19 +57,23 @@ class _Projection(NamedTuple):
 
 
 def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
-    if not isinstance(product, core.Mul):
+    if not isinstance(product, core.Mul | core.Div):
         return
     at = first_host_id(product.results)
     try:
         if found := _gate_and_up(product):
             _merge(product, *found, veto)
+        elif _joins_two_layers(product):
+            if isinstance(product, core.Div):
+                raise NearMiss("the gate and the up projection are divided, not multiplied")
+            raise NearMiss("it is not an activation of one layer, times the other as it is")
     except NearMiss as miss:
         # In `up * gate * sigmoid(gate)`, the last product has the say.
         if not _continues(product):
             add_remark(product, Remark("gated_mlp", str(miss), at))
 
 
-def _gate_and_up(product: core.Mul) -> tuple[_Projection, _Projection, Step] | None:
+def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] | None:
     """The two projections and the gate's activation."""
     projections = _projections_behind(product.result)
     if len(projections) != 2 or any(
@@ -83,6 +89,8 @@ def _gate_and_up(product: core.Mul) -> tuple[_Projection, _Projection, Step] | N
         [unwidened(f) for f in own] == [p.value]
         for own, p in zip(factors, projections, strict=True)
     ]
+    if not any(plain) and any(map(Chain.identify, chains, factors)):
+        raise NearMiss("the up projection is changed before it multiplies")
     if all(plain) or not any(plain):
         return None
     gate_index = plain.index(False)
@@ -99,6 +107,30 @@ def _gate_and_up(product: core.Mul) -> tuple[_Projection, _Projection, Step] | N
         raise NearMiss("something else reads the gate or the up projection")
     activated = unwidened(factors[gate_index][0]) if len(factors[gate_index]) == 1 else None
     return gate, up, Step(name, kernel_dtype(activated) if activated else "fp32")
+
+
+def _joins_two_layers(product: core.Binary) -> bool:
+    """Whether its operands come from two layers on one input, or parts of one, through any ops."""
+    first = _only_layer_behind(product.lhs)
+    second = _only_layer_behind(product.rhs) if first else None
+    if not first or not second or first == second:
+        return False
+    return first[0].operands[0] is second[0].operands[0]
+
+
+def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | None:
+    """With the slices on the way to it."""
+    layers, slices, level = set[Operation](), set[Operation](), {value}
+    for _ in range(_LONGEST_WALK):
+        ops = {step.owner for step in level if isinstance(step.owner, Operation)}
+        layers |= {op for op in ops if isinstance(op, Linear | Router)}
+        ops -= layers
+        if len(layers) > 1 or any(isinstance(op, FusedOp | core.Matmul | core.Conv) for op in ops):
+            return None
+        slices |= {op for op in ops if isinstance(op, core.Slice)}
+        if not (level := {operand for op in ops for operand in op.operands}):
+            return (layers.pop(), slices) if layers else None
+    return None
 
 
 def _projections_behind(value: SSAValue) -> list[_Projection]:
@@ -154,11 +186,13 @@ def _factors(
     return factors
 
 
-def _continues(product: core.Mul) -> bool:
+def _continues(product: core.Binary) -> bool:
     return any(_projections_behind(op.result) for op in users(product.result, core.Mul))
 
 
-def _merge(product: core.Mul, gate: _Projection, up: _Projection, step: Step, veto: Veto) -> None:
+def _merge(
+    product: core.Binary, gate: _Projection, up: _Projection, step: Step, veto: Veto
+) -> None:
     result, at = rounded_result(product.result), first_host_id(product.results)
     layers = (replace(gate.linear.attrs.layers[0], epilogue=(step,)), up.linear.attrs.layers[0])
     with Draft() as draft:

@@ -16,7 +16,7 @@ from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.detect_cpu import target_or_this_cpu
 from opgraft.runtime.onnx.verify.feeds import Given
-from opgraft.runtime.onnx.verify.files import compare_files
+from opgraft.runtime.onnx.verify.files import Pair
 
 
 def rewrite(
@@ -46,7 +46,7 @@ def rewrite(
         raise ValueError("inputs, dims and a seed are for verifying, which is not turned on")
 
     def check(staged: Path) -> None:
-        verdict = compare_files(Path(source), staged, inputs, dims or {}, seed, progress, True)
+        verdict = Pair(Path(source), staged, inputs, dims or {}, seed, progress, True).verdict()
         if not verdict.equivalent:
             raise NotEquivalent(f"{destination} was not written.\n{verdict}")
         report.notes.extend([f"Verified: {verdict.summary}", *verdict.notes])

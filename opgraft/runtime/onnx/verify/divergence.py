@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.equivalence.compare import OUTPUTS, Array, compare, distance, is_float
+from opgraft.equivalence.compare import Array, Tolerance, compare, distance, is_float
 from opgraft.equivalence.regions import reaches
 from opgraft.hosts.onnx.locations import locate
 from opgraft.hosts.onnx.nodes import kind_of
@@ -24,7 +24,9 @@ _RELATED = 0.9
 """Unrelated values of one scale are further apart than 1."""
 
 
-def first_divergence(original: Interpreter, other: Interpreter, wrong: Mapping[str, str]) -> str:
+def first_divergence(
+    original: Interpreter, other: Interpreter, wrong: Mapping[str, str], tolerance: Tolerance
+) -> str | None:
     """`wrong` maps the wrong outputs of `other` to the original's."""
     runs = other, original, original.but(in_float64=True)
     ours, theirs, exact = map(_Samples, runs)
@@ -33,7 +35,7 @@ def first_divergence(original: Interpreter, other: Interpreter, wrong: Mapping[s
         own = theirs.samples[twin]
         with np.errstate(all="ignore"):
             sample = ours.samples[name].astype(own.dtype)
-        return not compare("", sample, own, exact.samples.get(twin, own), OUTPUTS).fault
+        return not compare("", sample, own, exact.samples.get(twin, own), tolerance).fault
 
     twins = {name: theirs.twin_of(name, ours) for name in ours.samples if name not in wrong}
     right = {name: twin for name, twin in twins.items() if twin and agree(name, twin)}
@@ -46,15 +48,12 @@ def first_divergence(original: Interpreter, other: Interpreter, wrong: Mapping[s
         arrays = [_whole(run, n) for run, n in zip(runs, (name, twin, twin), strict=True)]
         if arrays[0].size == arrays[1].size and name not in wrong:
             arrays[0] = arrays[0].reshape(arrays[1].shape)
-        if fault := compare("", arrays[0], arrays[1], arrays[2], OUTPUTS).fault:
+        if fault := compare("", arrays[0], arrays[1], arrays[2], tolerance).fault:
             return (
                 f"The first value that differs is {ours.describe(name)}. "
-                f"The original has it as {theirs.describe(twin)}: {fault}"
+                f"Beside the original's {theirs.describe(twin)}, {fault}"
             )
-    return (
-        "No inner value differs when the nodes run one at a time, so the cause may lie in "
-        "onnxruntime's own optimisation of the second model."
-    )
+    return None
 
 
 class _Samples:

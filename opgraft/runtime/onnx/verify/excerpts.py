@@ -53,9 +53,10 @@ class Excerpt:
         given = [values.get(name) or ir.Value(name=name) for name in inputs]
         return cls(interpreter, nodes, given, [values[name] for name in results])
 
-    def run(self, inputs: Sequence[Any], in_float64: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], **settings: bool) -> list[Any]:
+        """`settings` are the interpreter's."""
         values = {value: Held(a, True) for value, a in zip(self.inputs, inputs, strict=True)}
-        interpreter = self.interpreter.but(in_float64=in_float64, wide_constants=True)
+        interpreter = self.interpreter.but(wide_constants=True, **settings)
         return [held.array for held in interpreter.compute(self.nodes, values, self.results)]
 
     def as_model(self, feeds: Mapping[str, Any]) -> onnx.ModelProto:

@@ -36,19 +36,6 @@ from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
 from opgraft.runtime.onnx.verify.sites import SiteChecks
 
 
-def compare_files(
-    original: Path,
-    other: Path,
-    inputs: Given,
-    dims: Mapping[str, int],
-    seed: int,
-    progress: Progress = lambda step: None,
-    is_rewrite: bool = False,
-) -> Verdict:
-    """A bad file or input raises `ValueError` or `OSError`."""
-    return Pair(original, other, inputs, dims, seed, progress).verdict(is_rewrite)
-
-
 class Pair:
     def __init__(
         self,
@@ -58,9 +45,14 @@ class Pair:
         dims: Mapping[str, int],
         seed: int,
         progress: Progress = lambda step: None,
+        is_rewrite: bool = False,
     ) -> None:
+        """`is_rewrite`: whether it is known that opgraft made the other file from the original.
+
+        A bad file or input raises `ValueError` or `OSError`.
+        """
         progress("reading the models")
-        self.paths, self.progress = (original, other), progress
+        self.paths, self.progress, self.is_rewrite = (original, other), progress, is_rewrite
         first, second = (loading.load(path, any_opset=True).model for path in self.paths)
         _inline_like(first, second)
         self.notes: list[str] = []
@@ -78,8 +70,7 @@ class Pair:
         self._sizes: set[str] = set()
         self._has_16_bits = False
 
-    def verdict(self, is_rewrite: bool) -> Verdict:
-        """`is_rewrite`: whether it is known that opgraft made the other file from the original."""
+    def verdict(self) -> Verdict:
         self.progress("running the original")
         try:
             theirs = self.original.but(on_value=self._note).outputs()
@@ -92,17 +83,17 @@ class Pair:
         try:
             outputs = self._compared_outputs(theirs, exact)
         except RunFailed as error:
-            fault = f"{self.paths[1]} does not run on these inputs: {error}"
+            fault = f"{self.paths[1]} does not run: {error}"
             outputs = [Comparison(name, "", fault) for name in self.outputs]
             return Verdict(self.inputs, outputs, notes=self.notes)
         faulty = {output.name for output in outputs if output.fault}
         wrong = {twin: name for name, twin in self.outputs.items() if name in faulty}
 
         self.progress("checking each grafted node")
-        sites = SiteChecks(self.original, self.other)
-        with contextlib.suppress(*() if is_rewrite else (RunFailed,)):
+        sites = SiteChecks(self.original, self.other, self.is_rewrite)
+        with contextlib.suppress(*() if self.is_rewrite else (RunFailed,)):
             sites.run(self._sizes)
-        if sites.wrong and not (is_rewrite or sites.is_subtle or wrong):
+        if sites.wrong and not (self.is_rewrite or sites.is_subtle or wrong):
             sites.checked = 0
             self.notes.append("The inner names of the two do not line up, so no site is checked.")
         else:
@@ -111,16 +102,34 @@ class Pair:
         divergence = None
         if wrong and not self.wrong_site:
             self.progress("finding the first value that differs")
-            with contextlib.suppress(RunFailed):
-                divergence = first_divergence(self.original, self.other, wrong)
+            divergence = self._divergence(wrong)
         site = str(self.wrong_site) if self.wrong_site else None
         notes = self.notes + blind_spots(outputs)
         return Verdict(self.inputs, outputs, sites.checked, site, divergence, notes)
 
+    def _divergence(self, wrong: Mapping[str, str]) -> str | None:
+        try:
+            found = first_divergence(self.original, self.other, wrong, OUTPUTS)
+            if not found and self._meaning_counts():
+                first, second = (m.but(in_float64=True) for m in (self.original, self.other))
+                found = first_divergence(
+                    first, second, wrong, OUTPUTS._replace(floor=OUTPUTS.formula)
+                )
+        except RunFailed as error:
+            return f"The inner values cannot be followed: {error}"
+        return found or (
+            "No inner value differs when the nodes run one at a time, so the cause may lie in "
+            "onnxruntime's own optimisation of the second model."
+        )
+
+    def _meaning_counts(self) -> bool:
+        """In 16 bits, rounding hides another formula from all but a float64 run of both."""
+        models = self.original.model, self.other.model
+        return self._has_16_bits and not may_hold_folded_roundings(*models)
+
     def _compared_outputs(self, theirs: list[Any], exact: list[Any]) -> list[Comparison]:
         meaning, other = None, self.other.model
-        # In 16 bits, rounding hides another formula from all but a float64 run of both.
-        if self._has_16_bits and not may_hold_folded_roundings(self.original.model, other):
+        if self._meaning_counts():
             with contextlib.suppress(RunFailed):
                 meaning = self.other.but(in_float64=True).outputs()
         runs = [self._compared(ours, theirs, exact, meaning) for ours in self._runs_of_other()]
@@ -139,8 +148,11 @@ class Pair:
             try:
                 session = sessions.open_session(self.paths[1], library)
             except sessions.ERRORS as error:
-                if not (isinstance(error, sessions.NO_KERNEL) and _holds_bf16(self.other.model)):
-                    raise ValueError(f"{self.paths[1]}: onnxruntime refuses it: {error}") from None
+                lacks_bf16 = _holds_bf16(self.other.model) and not (
+                    self.is_rewrite and _loads(self.paths[0])
+                )
+                if not lacks_bf16:
+                    raise RunFailed(f"onnxruntime refuses it: {error}") from None
                 self.notes.append("onnxruntime lacks bf16 kernels, so each node ran on its own.")
                 yield self.other.outputs()
                 return
@@ -216,6 +228,12 @@ def _inline_like(original: ir.Model, other: ir.Model) -> None:
 
 def _fed(model: ir.Model, feeds: Mapping[str, Array]) -> list[str]:
     return [str(v.name) for v in model.graph.inputs if v.name in feeds or not v.is_initializer()]
+
+
+def _loads(path: Path) -> bool:
+    with contextlib.suppress(*sessions.ERRORS):
+        return bool(sessions.open_session(path, None))
+    return False
 
 
 def _holds_bf16(model: ir.Model) -> bool:

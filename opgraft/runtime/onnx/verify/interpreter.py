@@ -13,11 +13,12 @@ import onnx_ir as ir
 
 from opgraft.equivalence.compare import Array
 from opgraft.hosts.onnx.importer import VIEWS
-from opgraft.hosts.onnx.nodes import kind_of, reads, subgraphs
+from opgraft.hosts.onnx.nodes import dtype_name, kind_of, reads, subgraphs
 from opgraft.hosts.onnx.signature import DOMAIN
+from opgraft.passes.activations import MEANT
 from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.control_flow import CONTROL_FLOW
-from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
+from opgraft.runtime.onnx.verify.single_nodes import FLOATS, SingleNodes
 
 Values = MutableMapping[ir.Value, "Held"]
 
@@ -42,6 +43,8 @@ class Interpreter:
     """Only data is widened: a size that is computed in floats must round as it always does."""
     wide_constants: bool = False
     """Whether arithmetic on constants is widened too."""
+    meant_constants: bool = False
+    """Whether an activation's constants, which a 16-bit export has rounded, are made exact."""
     on_value: Callable[[ir.Value, Held], object] = lambda value, held: None
     on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
     """Called as a graph ends, when its values that are among `kept` are still there."""
@@ -114,6 +117,8 @@ class Interpreter:
 
         is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")
         is_data |= self.wide_constants and bool(inputs) and kind not in (*VIEWS, "CastLike")
+        if is_data and self.meant_constants:
+            arrays = [held.array if held.is_data else _meant(held.array) for held in inputs]
         results = self._plain(node, attributes, arrays, is_data and self.in_float64)
         if kind == "TopK" and self.top_k:
             indices = self.top_k(arrays[0], results[1])
@@ -138,6 +143,13 @@ class Interpreter:
 
 
 _ABSENT = Held(None, False)
+
+
+def _meant(array: Any) -> Any:
+    if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype not in FLOATS:
+        return array
+    exact = MEANT.get(dtype_name(ir.DataType.from_numpy(array.dtype)), {}).get(array.item())
+    return array if exact is None else np.full(array.shape, exact)
 
 
 def _read(value: ir.Value | None, values: Values) -> Held:

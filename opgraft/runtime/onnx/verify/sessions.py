@@ -14,7 +14,6 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
-NO_KERNEL = state.NotImplemented
 ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(k for k in vars(state).values() if isinstance(k, type) and issubclass(k, Exception)),

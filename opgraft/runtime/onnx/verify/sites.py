@@ -20,13 +20,10 @@ from opgraft.equivalence.regions import region_of
 from opgraft.hosts.onnx.locations import locate
 from opgraft.hosts.onnx.nodes import (
     attribute,
-    constant_tensor,
-    dtype_name,
     kind_of,
     subgraphs,
 )
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
-from opgraft.passes.activations import MEANT
 from opgraft.runtime.onnx.verify.excerpts import Excerpt, reads_of, values_in
 from opgraft.runtime.onnx.verify.feeds import write_npz
 from opgraft.runtime.onnx.verify.interpreter import Interpreter, RunFailed, Values
@@ -45,8 +42,9 @@ class _Site:
 class SiteChecks:
     """A rewrite keeps the names of values, which is how the two files are lined up."""
 
-    def __init__(self, original: Interpreter, rewritten: Interpreter) -> None:
-        self._models = original, rewritten
+    def __init__(self, original: Interpreter, rewritten: Interpreter, is_rewrite: bool) -> None:
+        """Standard ops are sites only if it is known that a rewrite put them there."""
+        self._models, self._is_rewrite = (original, rewritten), is_rewrite
         self._pending: dict[ir.Graph, list[_Site]] = {}
         self.checked = 0
         self.wrong: WrongSite | None = None
@@ -74,29 +72,39 @@ class SiteChecks:
         def fail(result: ir.Value, fault: str) -> None:
             place = locate(result.producer(), str(result.name))
             modules = (locate(node, "").module for node in site.original.nodes if _is_costly(node))
-            others = [module for module in dict.fromkeys(modules) if module != place.module]
+            others = [
+                module for module in dict.fromkeys(modules) if module not in ("", place.module)
+            ]
             write = partial(_write_reproducer, site, inputs)
             self.wrong = WrongSite(f"{pattern} at {place}", others, fault, write)
 
         copies = [np.copy(array) for array in inputs]
         try:
-            original, exact = (site.original.run(inputs, wide) for wide in (False, True))
-            meaning, ours = (site.rewritten.run(copies, wide) for wide in (True, False))
+            original = site.original.run(inputs)
+            meaning = site.rewritten.run(inputs, in_float64=True)
+            # A kernel takes an activation's rounded constants for those that they stand for.
+            readings = [
+                site.original.run(inputs, in_float64=True, meant_constants=meant)
+                for meant in (False, True)[: 1 + any(a.dtype.itemsize == 2 for a in inputs)]
+            ]
+            ours = site.rewritten.run(copies)
         except RunFailed as error:
             return fail(results[0], str(error))
         if any(a.tobytes() != b.tobytes() for a, b in zip(inputs, copies, strict=True)):
             self.is_subtle = True
             return fail(results[0], "it wrote to one of its operands")
-        # A kernel takes an activation's rounded constants for those that they stand for.
-        literal = not any(map(_has_rounded_constant, site.original.nodes))
-        for result, mine, theirs, truth, meant in zip(
-            results, ours, original, exact, meaning, strict=True
+        for result, mine, theirs, meant, *exact in zip(
+            results, ours, original, meaning, *readings, strict=True
         ):
-            fault = site_fault(pattern, mine, theirs, truth, meant if literal else None, tolerance)
+            truth = min(exact, key=partial(distance, meant))
+            fault = site_fault(pattern, mine, theirs, truth, meant, tolerance)
             if fault:
-                self.is_subtle = mine.shape == theirs.shape and distance(mine, theirs) < _SUBTLE
+                self.is_subtle = distance(mine, theirs) < _SUBTLE
                 return fail(result, fault)
         return None
+
+    def _is_site(self, node: ir.Node) -> bool:
+        return _is_grafted(node) if self._is_rewrite else node.domain == DOMAIN
 
     def _sites(
         self, originals: list[ir.Graph], rewrittens: list[ir.Graph], sizes: set[str]
@@ -115,7 +123,7 @@ class SiteChecks:
             if twin is not None and kind_of(twin) == kind_of(node):
                 for inner, other in zip(subgraphs(twin), subgraphs(node), strict=False):
                     yield from self._sites([*originals, inner], [*rewrittens, other], sizes)
-            elif _is_grafted(node) and (results := _results(node, old_reads)):
+            elif self._is_site(node) and (results := _results(node, old_reads)):
                 region = region_of(results, old_reads, new_reads, at_hand, sizes.__contains__)
                 sides = zip(self._models, (old, new), region[1:], strict=True)
                 parts = (Excerpt.of(*side, region.inputs, results) for side in sides)
@@ -156,15 +164,6 @@ def _pattern_and_tolerance(site: _Site, inputs: list[Any]) -> tuple[str, Toleran
     if not isinstance(terms, int):
         terms = max(max(array.shape, default=1) for array in inputs if is_float(array))
     return signature.pattern, site_tolerance(terms, on_matrix_units=False)
-
-
-def _has_rounded_constant(node: ir.Node) -> bool:
-    scalars = [t for t in map(constant_tensor, node.inputs) if t is not None and t.size == 1]
-    rounded = {number for numbers in MEANT.values() for number in numbers}
-    return any(
-        dtype_name(t.dtype) in ("fp32", *MEANT) and float(t.numpy().item()) in rounded
-        for t in scalars
-    )
 
 
 def _write_reproducer(site: _Site, inputs: list[Any], folder: Path) -> str:

@@ -1,0 +1,68 @@
+"""The tolerances on plain arrays: they must pass honest rounding, at any size, and little else."""
+
+import numpy as np
+import pytest
+from onnx_graphs import BF16, NUMPY
+
+from opgraft.equivalence.compare import OUTPUTS, compare, site_tolerance
+
+SITE = site_tolerance(64, on_matrix_units=False)
+
+
+def rounded(values, times, dtype, random):
+    """As by `times` steps, each of which rounds its own value."""
+    for _ in range(times - 1):
+        scale = random.uniform(1, 2, values.shape)
+        values = (values * scale).astype(dtype).astype(np.float64) / scale
+    return values.astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", NUMPY)
+@pytest.mark.parametrize("shape", [(), (3,), (40,), (9, 64)], ids=str)
+def test_other_roundings_of_the_same_number_raise_no_alarm(dtype, shape):
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        exact = np.asarray(random.standard_t(2, shape))  # With outliers, as activations have.
+        ours, original = (rounded(exact, 3, NUMPY[dtype], random) for _ in range(2))
+        assert not compare("y", ours, original, exact, SITE).fault
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_in_bf16_one_more_rounding_and_a_small_scale_show_beside_a_huge_value(seed):
+    random = np.random.default_rng(seed)
+    exact = random.standard_normal((32, 64))
+    exact[0, :2] = 3000, -1e38
+    original = rounded(exact, 2, BF16, random)
+    assert (
+        "its error is" in compare("y", rounded(exact, 4, BF16, random), original, exact, SITE).fault
+    )
+    scaled = rounded(exact * 1.002, 2, BF16, random)
+    assert compare("y", scaled, original, exact, SITE).fault
+    assert "% too large throughout" in compare("y", scaled, original, exact, OUTPUTS).fault
+
+
+def test_a_value_may_overflow_as_the_original_or_the_exact_one_does():
+    exact, original = np.array([1.0, 2, 1e6]), np.array([np.inf, np.nan, 65504], np.float16)
+
+    def fault(*ours):
+        return compare("y", np.array(ours, np.float16), original, exact, SITE).fault
+
+    assert not fault(1, 2, np.inf) and not fault(np.inf, np.nan, 65504)
+    assert "at [1], is inf" in fault(1, np.inf, np.inf)
+    assert "at [0], is -inf" in fault(-np.inf, 2, np.inf)
+
+
+def test_integers_must_be_equal_unless_rounding_moves_the_originals_too():
+    original = np.arange(9)
+    ours, exact = np.where(original == 4, 0, original), np.where(original == 6, 0, original)
+    assert (
+        "at [4], is 0, and the original is 4" in compare("y", ours, original, original, SITE).fault
+    )
+    assert not compare("y", ours, original, exact, SITE).fault
+    assert compare("y", -original, original, exact, SITE).fault
+
+
+def test_zeros_must_stay_zero_and_nothing_equals_nothing():
+    zeros = np.zeros((2, 3), np.float32)
+    assert compare("y", zeros + 1e-3, zeros, zeros, SITE).fault
+    assert not compare("y", zeros[:0], zeros[:0], zeros[:0], SITE).fault

@@ -1,0 +1,158 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from both_hosts import without_codegen
+from devices import DEVICES, DTYPES
+from transformers import DynamicCache, StaticCache
+from zoo import ZOO
+
+from opgraft.runtime import backend
+from opgraft.testing import NotEquivalent, assert_equivalent
+
+
+@pytest.fixture
+def quick():
+    with without_codegen():
+        yield
+
+
+def layer_and_input():
+    return torch.nn.Linear(40, 24), torch.randn(3, 40)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_through_inductor(device):
+    entry = ZOO["llama"]
+    model = entry.build(torch.bfloat16).to(device)
+    inputs = [tensor.to(device) for tensor in entry.inputs(3, torch.bfloat16)]
+    report = assert_equivalent(model, *inputs, expect={"rope": 4, "pointwise_conv": 0})
+    assert report.fused == {name: count for name, count in entry.sites.items() if count}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ZOO)
+@pytest.mark.parametrize(("dtype", "tokens"), [("fp32", 3), ("bf16", 1), ("bf16", 40), ("fp16", 5)])
+def test_no_family_raises_a_false_alarm(dtype, tokens, family, device):
+    model = ZOO[family].build(DTYPES[dtype]).to(device)
+    inputs = [tensor.to(device) for tensor in ZOO[family].inputs(tokens, DTYPES[dtype])]
+    assert_equivalent(model, *inputs, expect={"linear": ZOO[family].sites["linear"]})
+
+
+def test_a_lost_fusion_fails_with_the_reason(quick):
+    with pytest.raises(NotEquivalent, match=r"(?s)nothing was grafted.*turned off"):
+        assert_equivalent(*layer_and_input(), disable=["linear"])
+    with pytest.raises(NotEquivalent, match="expected 2 linear, and 1 grafted; expected 4 rope"):
+        assert_equivalent(*layer_and_input(), expect={"linear": 2, "rope": 4})
+    with pytest.raises(NotEquivalent, match="nothing was grafted"):
+        assert_equivalent(lambda: 1)
+    assert not assert_equivalent(torch.sin, torch.ones(3), expect={"linear": 0}).fused
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"expect": {"ropes": 4}}, "unknown pattern 'ropes'"),
+        ({"expect": ["rope"]}, "give counts by pattern"),
+        ({"target": "h300"}, "unknown target"),
+        ({"mode": "fast"}, "unknown mode"),
+        ({"dims": {"N": 3}}, "dims is for ONNX files"),
+    ],
+)
+def test_a_wrong_argument_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        assert_equivalent(*layer_and_input(), **options)
+
+
+def compiled_code_that(meddle):
+    """A fault outside every site. `meddle` gets a graph's inputs and results."""
+    right = backend.backend
+
+    def wrong(*traced, **options):
+        compiled = right(*traced, **options)
+        return lambda *inputs: [meddle(inputs, result) for result in compiled(*inputs)]
+
+    return mock.patch.object(backend, "backend", wrong)
+
+
+@pytest.mark.parametrize(
+    ("meddle", "message"),
+    [
+        (lambda inputs, out: out * 1.0001, "output is wrong: its error is"),
+        (lambda inputs, out: out.double(), r"it is fp64\[3, 24\], and the original is fp32"),
+        (lambda inputs, out: out.T.contiguous().T, r"axes in memory as \[1, 0\]"),
+        (lambda inputs, out: out + 0 * inputs[-1].add_(1).sum(), r"inputs\[0\].* was written to"),
+    ],
+    ids=["values", "dtype", "strides", "a write"],
+)
+def test_the_outputs_and_inputs_are_checked_too(quick, meddle, message):
+    layer, x = layer_and_input()
+    kept = x.clone()
+    with compiled_code_that(meddle), pytest.raises(NotEquivalent, match=message):
+        assert_equivalent(layer, x)
+    assert torch.equal(x, kept)
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = torch.nn.Linear(40, 24), 0
+        self.total, self.last = (torch.nn.Buffer(torch.ones(24)) for _ in range(2))
+
+    def forward(self, x, *, scale):
+        x.mul_(scale)
+        self.calls += 1
+        self.total += self.layer(x).sum(0)
+        self.last = self.last + self.total
+        return {"total": self.total * self.calls, "more": [self.last, None]}
+
+
+def test_each_run_starts_from_the_same_state_and_the_model_keeps_it(quick):
+    model, x, outside = Stateful(), torch.randn(3, 40), torch.zeros(24)
+    before = copy.deepcopy((model.state_dict(), x))
+    assert assert_equivalent(model, x, kwargs={"scale": 2}).fused == {"linear": 1}
+    assert_equivalent(lambda x: outside.add_(model.layer(x)[0]) * 2, x)
+    torch.testing.assert_close((model.state_dict(), x), before, rtol=0, atol=0)
+    assert model.calls == 0 and not outside.any()
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_decode_step_with_its_cache(quick, static):
+    model = ZOO["llama"].build(torch.bfloat16).model
+    cache = StaticCache(model.config, 16) if static else DynamicCache()
+    model(torch.randint(50, (1, 5)), past_key_values=cache)
+    step = {"past_key_values": cache, "use_cache": True}
+    assert_equivalent(model, torch.randint(50, (1, 1)), kwargs=step, expect={"rope": 4})
+    assert cache.get_seq_length() == 5
+
+
+def test_a_near_tie_between_experts_is_no_fault_but_wrong_scores_are():
+    def mixture(x, weight, experts):
+        # Eager rounds the sum, and so ties all experts. Inductor does not.
+        scores = (F.linear(x, weight) / 64 + 32).float()
+        return experts[scores.topk(2).indices].sum(-2)
+
+    inputs = [torch.randn(shape).bfloat16() for shape in ((9, 40), (8, 40), (8, 16))]
+    assert_equivalent(mixture, *inputs, expect={"linear": 1})
+    compiled = torch.compile(mixture, backend="opgraft", options={"policy": "always"})
+    assert (compiled(*inputs) - mixture(*inputs)).abs().max() > 1
+
+
+def test_graph_breaks_branches_and_dynamic_sizes():
+    layer, x = layer_and_input()
+
+    def broken(x):
+        hidden = layer(x)
+        torch._dynamo.graph_break()
+        return torch.cond(x.sum() > 0, lambda x: layer(x).sin(), lambda x: -layer(x), (x,)) + hidden
+
+    assert_equivalent(broken, x, dynamic=True, expect={"linear": 3})
+
+
+def test_a_check_that_says_little_warns(quick):
+    layer, x = layer_and_input()
+    with pytest.warns(UserWarning, match="no finite element"):
+        assert_equivalent(layer, x * torch.nan)
