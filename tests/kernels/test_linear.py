@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import DTYPES, device_of, needs_gpu
+from devices import DTYPES, device_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import dtypes, laid_out, layouts, one_layer, run_expansion, run_kernel
@@ -111,11 +111,3 @@ def test_results_round_as_torch_does(target, dtype):
     (result,) = run_kernel(Linear, one_layer(dtype, "out_in"), [x, weight], target)
     expected = (-weight.T).to(DTYPES[dtype])
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-
-
-@needs_gpu
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_offsets_past_two_to_the_31(tokens):
-    weight = torch.empty(33, 2**26, dtype=torch.bfloat16, device="cuda")[:, :256].normal_()
-    tensors, attrs = [weight[:: 32 // tokens][-tokens:], weight], one_layer("bf16", "out_in")
-    assert_rounded_once(*run_kernel(Linear, attrs, tensors, "h100"), attrs, tensors)

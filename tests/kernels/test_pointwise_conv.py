@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import device_of, needs_gpu
+from devices import device_of
 from epilogues import assert_like_expansion, draw_epilogue, draw_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,10 +37,3 @@ def test_a_nan_stays_in_its_pixel_and_survives_relu(target):
     attrs = PointwiseConvAttrs("bf16", epilogue=(Step("relu", "bf16"),))
     (result,) = run_kernel(PointwiseConv, attrs, [x, x.new_ones(7, 19, 1, 1)], target)
     assert torch.equal(result.isnan(), x.isnan().any(1, keepdim=True).expand_as(result))
-
-
-@needs_gpu
-def test_offsets_past_two_to_the_31():
-    x = torch.empty(33, 2**26, dtype=torch.bfloat16, device="cuda")[:, :256].random_(-4, 4)
-    tensors = [x.view(33, 16, 4, 4), x[:, :16, None, None]]
-    assert_like_expansion(PointwiseConv, PointwiseConvAttrs("bf16"), tensors, "h100")

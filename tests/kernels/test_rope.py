@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import DTYPES, device_of, needs_gpu
+from devices import DTYPES, device_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import dtypes, laid_out, layouts, run_expansion, run_kernel
@@ -55,9 +55,3 @@ def test_a_query_and_a_key_with_fewer_heads(target, key_heads):
     shapes = [(2, 9, 4, 32), (2, 9, key_heads, 32), (2, 9, 1, 8), (2, 9, 1, 8)]
     tensors = [torch.randn(shape, device=device_of(target)).transpose(1, 2) for shape in shapes]
     assert_like_expansion(RopeAttrs((Rotated("fp32"),) * 2, 8), tensors, target)
-
-
-@needs_gpu
-def test_offsets_past_two_to_the_31():
-    x = torch.empty(33, 2**26, dtype=torch.bfloat16, device="cuda")[:, :64].normal_()
-    assert_like_expansion(RopeAttrs((Rotated("bf16"),), 16), [x, x[:, :16], x[:, 16:32]], "h100")

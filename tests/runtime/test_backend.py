@@ -147,7 +147,7 @@ def test_a_cache_hit_is_reported_and_other_options_miss(tmp_path, monkeypatch):
 @needs_gpu
 def test_kernels_launch_on_the_current_stream_and_never_wait_for_the_device():
     layer, x = layer_and_input("cuda")
-    compiled = torch.compile(layer, backend="opgraft", options={"policy": "always"})
+    compiled = torch.compile(layer, backend="opgraft", options={"policy": "always", "strict": True})
     compiled(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -45,7 +45,9 @@ def test_dynamic_cache_with_a_left_padded_batch(device, monkeypatch):
         monkeypatch.setattr(torch._inductor.config, "assert_indirect_indexing", False)
     model = ZOO["llama"].build(torch.float32).model.to(device)
     expected = generate(model)
-    model.forward = torch.compile(model.forward, backend="opgraft", options={"policy": "always"})
+    model.forward = torch.compile(
+        model.forward, backend="opgraft", options={"policy": "always", "strict": True}
+    )
     assert_grafted_throughout(lambda: generate(model), expected)
 
 

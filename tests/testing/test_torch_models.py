@@ -137,7 +137,9 @@ def test_a_near_tie_between_experts_is_no_fault_but_wrong_scores_are():
 
     inputs = [torch.randn(shape).bfloat16() for shape in ((9, 40), (8, 40), (8, 16))]
     assert_equivalent(mixture, *inputs, expect={"linear": 1})
-    compiled = torch.compile(mixture, backend="opgraft", options={"policy": "always"})
+    compiled = torch.compile(
+        mixture, backend="opgraft", options={"policy": "always", "strict": True}
+    )
     assert (compiled(*inputs) - mixture(*inputs)).abs().max() > 1
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 import opgraft
 from opgraft import pipeline
-from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.fused import FUSED_OPS, scheduled_ops
 from opgraft.ir.literals import LiteralAttr
 from opgraft.runtime import launch
 from opgraft.testing import NotEquivalent
@@ -127,6 +127,9 @@ def in_the_kernel(host, pattern, change):
     kernels = importlib.import_module(
         f"opgraft.kernels.{'triton' if 'h100' in host else 'cpu'}.{pattern}"
     )
+    # One that imported this during the patch would keep the fault.
+    for other in FUSED_OPS:
+        importlib.import_module(f"{kernels.__package__}.{other}")
     right = kernels.instantiate
     return mock.patch.object(kernels, "instantiate", lambda a, *rest: right(change(a), *rest))
 

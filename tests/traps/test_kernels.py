@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from devices import device_of, needs_gpu
+from filelock import FileLock
 from launching import planned, run_expansion, run_kernel
 from onnx_graphs import model_of, run, saved
 
@@ -43,6 +44,14 @@ OPS = {
 on_each_op = pytest.mark.parametrize("op", OPS)
 on_each_target = pytest.mark.parametrize("target", ["x86-avx512", "h100"])
 LARGE = [pytest.param("h100", marks=needs_gpu), "x86-avx512"]
+
+
+@pytest.fixture
+def gigabytes(tmp_path_factory):
+    """One such test at a time among all workers, each of which gives its memory back."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gigabytes.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 def matrix(target, rows, width=48):
@@ -112,18 +121,18 @@ def test_more_tiles_than_a_grid_has_along_its_second_axis(op, target):
 
 @on_each_op
 @pytest.mark.parametrize("target", LARGE)
-@pytest.mark.parametrize("rows", [1, 2, 33])
-def test_operands_with_offsets_past_two_to_the_31(op, target, rows):
+def test_operands_with_offsets_past_two_to_the_31(op, target, gigabytes):
     """Only the pages that are written take memory on a CPU."""
     wide = torch.empty(33, 2**26, dtype=torch.bfloat16, device=device_of(target))
     w = wide[:, :48].normal_()
-    checked(op, target, w[:: 32 // max(rows - 1, 1)][-rows:], w)
-    checked(op, target, wide[:, :rows].T, wide[:, :48].T)
+    for x in (w[-1:], w[::32], w):
+        checked(op, target, x, w)
+        checked(op, target, w[:, : len(x)].T, w.T)
 
 
 @on_each_op
 @pytest.mark.parametrize("target", [LARGE[0], pytest.param(LARGE[1], marks=pytest.mark.exhaustive)])
-def test_results_with_offsets_past_two_to_the_31(op, target):
+def test_results_with_offsets_past_two_to_the_31(op, target, gigabytes):
     kind, attrs, operands = OPS[op]
     width = 2048 if op in ("rms_norm", "rope") else 16
     row, w = matrix(target, 1, width), matrix(target, 2048, width)
@@ -136,7 +145,7 @@ def test_results_with_offsets_past_two_to_the_31(op, target):
 
 
 @pytest.mark.exhaustive
-def test_an_onnx_result_past_two_to_the_31(tmp_path):
+def test_an_onnx_result_past_two_to_the_31(tmp_path, gigabytes):
     text = "g (float16[N, 16] x) => (float16[N, 2048] y) { y = MatMul(x, w) }"
     source = saved(model_of(text, w=np.ones((16, 2048), np.float16)), tmp_path / "model.onnx")
     assert opgraft.rewrite(source, tmp_path / "out.onnx", policy="always").fused == {"linear": 1}

@@ -148,12 +148,13 @@ class Pair:
             try:
                 session = sessions.open_session(self.paths[1], library)
             except sessions.ERRORS as error:
-                lacks_bf16 = _holds_bf16(self.other.model) and not (
-                    self.is_rewrite and _loads(self.paths[0])
-                )
-                if not lacks_bf16:
+                # Somebody else may well have written bf16 for another provider.
+                is_excused = _holds_bf16(self.other.model) and not self.is_rewrite
+                if not is_excused and _loads(self.paths[0]):
                     raise RunFailed(f"onnxruntime refuses it: {error}") from None
-                self.notes.append("onnxruntime lacks bf16 kernels, so each node ran on its own.")
+                self.notes.append(
+                    "onnxruntime cannot load it whole on a CPU, so each node ran on its own."
+                )
                 yield self.other.outputs()
                 return
             try:
