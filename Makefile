@@ -26,7 +26,8 @@ sanitize-gpu: TOOL ?= memcheck
 sanitize-gpu: .venv/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		--target-processes all --kernel-name-exclude kns=native \
-		$(BIN)/pytest -q --numprocesses auto $(KERNEL_TESTS) -k "not x86 and not cpu and not replay"
+		$(BIN)/pytest -q --numprocesses auto --dist worksteal $(KERNEL_TESTS) \
+		-k "not x86 and not cpu and not replay"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

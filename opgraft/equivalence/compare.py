@@ -17,11 +17,13 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 FP32_UNIT = 2.0**-24
+_FP64_FLOOR = 2.0**-40
 _WORST_MULTIPLE = 4
 _WORST_FLOORS = 8
 _DRIFT_MULTIPLE = 2
 _SIGMAS = 5
-_UNSTEADY = 0.25
+UNSTEADY = 0.05
+"""An error that is past what rounding alone gives a bf16 model."""
 _OUTLIER = 64
 _MASK = 1e9
 """From this size on, a value is taken to stand for infinity, as in an attention mask."""
@@ -63,6 +65,7 @@ class Comparison(msgspec.Struct, frozen=True):
     largest_difference: float = 0.0
     """From the original's result."""
     nothing_finite: bool = False
+    is_empty: bool = False
 
 
 def is_float(array: Array) -> bool:
@@ -83,9 +86,11 @@ def compare(
     meaning: Array | None = None,
 ) -> Comparison:
     """`meaning` is our computation run in float64, where rounding cannot hide another formula."""
-    blank = Comparison(name, type_text(original))
+    blank = Comparison(name, type_text(original), is_empty=not original.size)
     if (ours.dtype, ours.shape) != (original.dtype, original.shape):
         return _with(blank, f"it is {type_text(ours)}, and the original is {blank.type}")
+    if blank.is_empty:
+        return blank
     if exact.shape != original.shape:
         exact, meaning = original, None  # Its size depends on rounding.
     if not is_float(original):
@@ -96,14 +101,18 @@ def compare(
 
 def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
     """Where passing says little."""
-    return [
-        f"The check of {c.name} says little: the original itself is {c.own_error:.2g} from its "
-        "float64 run. It may be random, as with dropout, or overflow."
-        if c.own_error > _UNSTEADY
-        else f"The check of {c.name} says little: it has no finite element."
-        for c in comparisons
-        if c.own_error > _UNSTEADY or c.nothing_finite
-    ]
+
+    def cause(comparison: Comparison) -> str | None:
+        if comparison.own_error > UNSTEADY:
+            return (
+                f"the original itself is {comparison.own_error:.2g} from its float64 run. "
+                "It may be random or quantised, or overflow"
+            )
+        if comparison.nothing_finite:
+            return "it has no finite element"
+        return "it is empty" if comparison.is_empty else None
+
+    return [f"The check of {c.name} says little: {cause(c)}." for c in comparisons if cause(c)]
 
 
 def distance(ours: Array, theirs: Array) -> float:
@@ -151,6 +160,8 @@ class _Floats:
         self.errors = self._errors(self.ours)
         # Where only the original overflows, it is taken to be right to its last place.
         self.own = np.nan_to_num(self._errors(self.original), False, *[self.epsilon] * 3)
+        if info.bits == 64 and self._rms(self.own) < _FP64_FLOOR:
+            self.floor = _FP64_FLOOR * self.slack  # The original has no fp32 step to excuse.
 
     def judge(self, blank: Comparison, meaning: Array | None) -> Comparison:
         fault = self._not_finite() or self._worst() or self._overall() or self._drift()
@@ -159,7 +170,7 @@ class _Floats:
         differences = np.abs(self.ours - self.original)
         largest = differences.max(initial=0, where=np.isfinite(differences))
         errors = self._rms(self.errors), self._rms(self.own)
-        nothing_finite = bool(self.judged.size and not self.judged.any())
+        nothing_finite = not self.judged.any()
         return Comparison(blank.name, blank.type, fault, *errors, float(largest), nothing_finite)
 
     def _errors(self, values: Array) -> Array:

@@ -63,9 +63,13 @@ class Choices:
     def __init__(self) -> None:
         self.calls: list[tuple[Array, Array]] = []
         """The scores and the chosen indices of each."""
+        self.has_swapped = False
+        """Whether any run has taken other indices than its own."""
 
-    def followed(self, scores: Array, own: Array, seen: dict[int, Array]) -> Array:
-        """The indices that the call with about these scores chose, or else one's `own`.
+    def followed(
+        self, seen: dict[int, Array], scores: Array, own: Array, axis: int, is_sorted: bool
+    ) -> Array:
+        """One's `own` indices, or in a near tie those of the call that had about these scores.
 
         A compiler may reorder calls. `seen` collects the scores of one run, by call.
         """
@@ -75,13 +79,22 @@ class Choices:
             if (theirs.shape, indices.shape) == (scores.shape, own.shape) and call not in seen
         }
         call = min(distances, key=distances.__getitem__, default=None)
-        if call is None or distances[call] > _SAME_SCORES:
+        if call is None or distances[call] > _SAME_SCORES or not own.size:
             return own
         seen[call] = scores
-        return self.calls[call][1]
+        theirs, indices = self.calls[call]
+        with np.errstate(all="ignore"):
+            scores, theirs = (array.astype(np.float64) for array in (scores, theirs))
+            # No k-th largest value moves further than the scores do.
+            reach = 2 * np.nan_to_num(np.abs(scores - theirs), nan=0).max(axis, keepdims=True)
+            picks = (np.take_along_axis(scores, chosen, axis) for chosen in (own, indices))
+            best, taken = (values if is_sorted else np.sort(values, axis) for values in picks)
+            is_tie = ((best == taken) | (np.abs(best - taken) <= reach)).all(axis, keepdims=True)
+        self.has_swapped |= bool((is_tie & (indices != own)).any())
+        return np.where(is_tie, indices, own)
 
     def wrong_scores(self, original: dict[int, Array], exact: dict[int, Array]) -> list[Comparison]:
-        """Following hides a wrong choice from the outputs, but not from the scores behind it."""
+        """Wrong scores would make any choice look like a tie."""
         comparisons = (
             compare(f"the input of top-k {call}", scores, original[call], exact[call], OUTPUTS)
             for call, (scores, _) in enumerate(self.calls)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -46,12 +48,20 @@ class Verdict(msgspec.Struct, frozen=True):
         faults = [f"{output.name}: {output.fault}" for output in self.outputs if output.fault]
         findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes]
         parts = (
-            _table([("input", ""), *self.inputs.items()]) if self.inputs else "",
+            _table([("input", ""), *_folded(self.inputs)]) if self.inputs else "",
             _table([_HEADINGS, *map(_row, self.outputs)]),
             "\n".join(filter(None, findings)),
             self.summary.capitalize(),
         )
         return "\n\n".join(filter(None, parts))
+
+
+def _folded(inputs: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """A cache has two alike inputs for each layer."""
+    for text, group in itertools.groupby(inputs, inputs.__getitem__):
+        names = list(group)
+        many = [f"{names[0]} and {len(names) - 1} more"]
+        yield from ((name, text) for name in (many if len(names) > 3 else names))
 
 
 def _row(output: Comparison) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from opgraft.equivalence.compare import Array
 from opgraft.equivalence.experts import Choices
 from opgraft.hosts.fx.strides import memory_order
 from opgraft.runtime.float64 import array_of, call_in_float64, written_by
+from opgraft.testing.model_state import ModelState, leaves
 
 aten = torch.ops.aten
 Invoke = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -37,8 +38,7 @@ class Subject:
     ) -> None:
         self.model, self.arguments = model, dict[str, Any](inputs=inputs, kwargs=kwargs)
         self.before = _arrays(_tensors_of(self.arguments))
-        owner = getattr(model, "__self__", model)
-        self._root = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        self._state = ModelState(model)
         self._written: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
     def eagerly(self, in_float64: bool = False, choices: Choices | None = None) -> Observed:
@@ -52,7 +52,8 @@ class Subject:
                 with torch.compiler.set_stance("force_eager"), functions, mode:
                     return self.model(*inputs, **kwargs)
             finally:
-                self._written = mode.journal if self._written is None else self._written
+                if self._written is None:
+                    self._written = mode.journal
 
         return self.observe(invoke)._replace(scores=mode.scores)
 
@@ -61,33 +62,28 @@ class Subject:
         tensors = _tensors_of(self.arguments).values()
         detached = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
         arguments = copy.deepcopy(self.arguments, detached | self._modules_among_inputs())
-        given = _tensors_of(arguments)
         devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         with torch.no_grad(), torch.random.fork_rng(devices), self._restoring():
-            results = dict(_leaves(invoke(arguments["inputs"], arguments["kwargs"]), "output"))
-            names = {id(tensor): name for name, tensor in self._root.named_buffers()}
+            results = dict(leaves(invoke(arguments["inputs"], arguments["kwargs"]), "output"))
+            given = _tensors_of(arguments) | self._state.new_tensors()
             for index, (tensor, _) in enumerate(self._written or ()):
-                given[names.get(id(tensor), f"tensor {index} that the model writes")] = tensor
+                given[self._state.names.get(id(tensor), f"written tensor {index}")] = tensor
             dense = {name: t for name, t in results.items() if _is_dense(t)}
             orders = {name: memory_order(tensor) for name, tensor in dense.items()}
             return Observed(_arrays(results), orders, _arrays(given), {})
 
     def _modules_among_inputs(self) -> dict[int, Any]:
-        leaves = tree_leaves(self.arguments)
-        return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.nn.Module)}
+        parts = tree_leaves(self.arguments)
+        return {id(leaf): leaf for leaf in parts if isinstance(leaf, torch.nn.Module)}
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
-        tables = [table for m in self._root.modules() for table in (vars(m), m._buffers)]
-        copies = [dict(table) for table in tables]
         try:
             yield
         finally:
             for tensor, earlier in reversed(self._written or ()):
                 tensor.data.copy_(earlier)
-            for table, earlier_table in zip(tables, copies, strict=True):
-                table.clear()
-                table.update(earlier_table)
+            self._state.restore()
 
 
 class Recorder(TorchFunctionMode):
@@ -119,11 +115,16 @@ class _Eager(TorchDispatchMode):
         if isinstance(func, torch._ops.HigherOrderOperator):
             return func(*tree_map_only(Callable, self._inside, args), **kwargs)  # type: ignore[call-overload]
         written = written_by(func, args, kwargs)
-        self.journal += [(t, t.clone()) for t in written if _memory_of(t) not in self.own]
+        # In training, batch norm writes its statistics, and its schema does not say so.
+        unsaid = filter(torch.is_tensor, args[1:]) if _trains_batch_norm(func, args) else ()
+        self.journal += [
+            (t, t.clone()) for t in (*written, *unsaid) if _memory_of(t) not in self.own
+        ]
         result = (call_in_float64 if self.in_float64 else _call)(func, *args, **kwargs)
         if func is aten.topk.default and self.choices:
             own, axis = result[1], args[2] if len(args) > 2 else -1
-            chosen = self.choices.followed(array_of(args[0]), array_of(own), self.scores)
+            scores, is_sorted = array_of(args[0]), args[4] if len(args) > 4 else True
+            chosen = self.choices.followed(self.scores, scores, array_of(own), axis, is_sorted)
             indices = torch.from_numpy(chosen).to(own.device, copy=True)
             result = args[0].gather(axis, indices).to(result[0].dtype), indices
         if not (written or func.is_view) or func is aten.lift_fresh.default:
@@ -151,6 +152,10 @@ class _WideningOnError(TorchFunctionMode):
             return func(*args, **kwargs or {})
 
 
+def _trains_batch_norm(func: Any, args: Sequence[Any]) -> bool:
+    return "batch_norm" in func.name() and any(argument is True for argument in args)
+
+
 def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
@@ -173,20 +178,5 @@ def _arrays(values: Mapping[str, Any]) -> dict[str, Array]:
 
 def _tensors_of(value: Any) -> dict[str, torch.Tensor]:
     parts = value.items() if isinstance(value, dict) else [("", value)]
-    leaves = (leaf for name, part in parts for leaf in _leaves(part, name))
-    return {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
-
-
-def _leaves(value: Any, path: str, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Tensors and numbers, also those inside objects such as a cache of keys and values."""
-    if isinstance(value, torch.Tensor | np.ndarray | int | float):
-        yield path, value
-    elif id(value) not in outer and not (callable(value) or isinstance(value, type(copy))):
-        if isinstance(value, Mapping):
-            parts = {f"[{key!r}]": part for key, part in value.items()}
-        elif isinstance(value, list | tuple):
-            parts = {f"[{index}]": part for index, part in enumerate(value)}
-        else:
-            parts = {f".{name}": part for name, part in getattr(value, "__dict__", {}).items()}
-        for step, part in parts.items():
-            yield from _leaves(part, path + step, (*outer, id(value)))
+    found = (leaf for name, part in parts for leaf in leaves(part, name))
+    return {name: leaf for name, leaf in found if isinstance(leaf, torch.Tensor)}

@@ -1,6 +1,7 @@
 import json
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir
@@ -123,6 +124,65 @@ def test_other_outputs_types_and_failures_are_differences():
     assert "lacks it" in fault("a.onnx", both)
 
 
+TOP = "k = Constant<value = int64[1] {{2}}>() v, y = TopK<largest = {}>(x, k)"
+LOOK_UP = """zero = Constant<value = int64 {{0}}>() low = Less(x, zero) up = Add(x, zero)
+    at = Where(low, up, x) y = Gather({}, at)"""
+SPLIT = "n = Constant<value = int64[2] {{{}}}>() y = SplitToSequence<axis = 1>(x, n)"
+UNSEEN = {
+    "the worst experts": ("float", "int64[N, 2]", TOP.format(1), TOP.format(0)),
+    "ids behind a Where": ("int64", "float[N, 4, 8]", LOOK_UP.format("a"), LOOK_UP.format("b")),
+    "integer features": ("int64", "int64[N, 4]", "y = Mul(x, x)", "y = Identity(x)"),
+    "a sequence": ("float", "seq(float[N, M])", SPLIT.format("1, 3"), SPLIT.format("2, 2")),
+    "float64": (
+        "double",
+        "double[N, 4]",
+        "y = Identity(x)",
+        "f = Cast<to = 1>(x) y = Cast<to = 11>(f)",
+    ),
+    "an fp16 epsilon": (
+        "float16",
+        "float16[N, 4]",
+        "e = Constant<value = float16 {17}>() y = Add(x, e)",
+        "e = Constant<value = float16 {3000}>() y = Add(x, e)",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNSEEN)
+def test_a_difference_that_is_easy_to_miss(case):
+    given, result, *bodies = UNSEEN[case]
+    table = normal(100, 8)
+    tables = {"a": table, "b": table * (np.arange(100) < 2)[:, None]}
+    for name, body in zip(("a.onnx", "b.onnx"), bodies, strict=True):
+        written(name, f"g ({given}[N, 4] x) => ({result} y) {{ {body} }}", **tables)
+    assert verdict("a.onnx", "a.onnx", status=0)["equivalent"]
+    assert not verdict("a.onnx", "b.onnx", status=1)["equivalent"]
+
+
+def test_types_narrower_than_16_bits():
+    text = """g (float[N, 4] x) => (float[N, 4] y) { f = Cast<to = 17>(x) r = Cast<to = 1>(f)
+        s = Constant<value = float {0.5}>() d = DequantizeLinear(w, s) y = Add(r, d) }"""
+    written("a.onnx", text, opset=21, w=np.arange(4).astype(ml_dtypes.int4))
+    assert verdict("a.onnx", "a.onnx", status=0)["outputs"][0]["largest_difference"] == 0
+
+
+def test_what_a_pass_does_not_prove_is_said():
+    def unary(name, body, rows="N"):
+        return written(name, f"g (float[{rows}, 4] x) => (float[{rows}, 4] y) {{ {body} }}")
+
+    first, frozen = unary("a.onnx", "y = Neg(x)"), unary("b.onnx", "y = Neg(x)", 2)
+    assert "only 2 along axis 0" in verdict(first, frozen, status=0)["notes"][0]
+    assert "it is empty" in verdict(first, first, "--dim", "N=0", status=0)["notes"][0]
+    only_nan = unary("c.onnx", "z = Sub(x, x) y = Div(z, z)")
+    assert_refused(invoke("verify", only_nan, only_nan), "no finite element")
+
+
+def test_an_image_gets_the_channels_of_its_first_convolution():
+    text = "g (float[N, C, H, W] x) => (float[N, 6, H, W] y) { n = Mul(x, x) y = Conv(n, w) }"
+    feeds, _ = feeds_for(onnx_ir.from_proto(model_of(text, w=normal(6, 5, 1, 1))), None, {}, 0)
+    assert feeds["x"].shape == (2, 5, 64, 64)
+
+
 DECODER = """g (int64[b, t] tokens, int64[b, total] seen, int64[b, t] places,
     float[b, 2, p, 4] keys, float[b, 2, "p + t"] extra, bool flag)
     => (float[b, t, 8] e, float[b, t] c) {
@@ -133,9 +193,10 @@ def test_inputs_are_made_up_by_what_reads_them():
     model = onnx_ir.from_proto(model_of(DECODER, table=normal(5, 8)))
     feeds, _ = feeds_for(model, None, {"T": 20, "p": 6}, seed=0)
     assert set(feeds["tokens"].flat) == set(range(5))
-    assert feeds["places"].tolist() == [[*range(6, 26)]] * 2
+    assert feeds["places"].tolist() == [[*range(6, 26)], [*range(6, 16), *range(18, 28)]]
     assert feeds["seen"].tolist() == [[1] * 26, [1] * 25 + [0]]
     assert (feeds["keys"].shape, feeds["extra"].shape) == ((2, 2, 6, 4), (2, 2, 26))
+    assert feeds_for(model, None, {"t": 1}, seed=0)[0]["seen"].tolist() == [[1] * 4, [0, 1, 1, 1]]
     again, other = (feeds_for(model, None, {"t": 20, "p": 6}, seed)[0] for seed in (0, 1))
     assert np.array_equal(feeds["keys"], again["keys"]) and (feeds["keys"] != other["keys"]).all()
 
@@ -162,6 +223,7 @@ def test_inputs_from_a_file(stored):
         (["--inputs", "a.onnx"], None, "not an .npz file"),
         (["--inputs", "x.npz"], {"z": np.ones(3)}, "no input 'z': it takes x"),
         (["--inputs", "x.npz"], {"x": np.ones((2, 47))}, "takes ['batch', 48]"),
+        (["--inputs", "x.npz"], {"x": np.ones((2, 48), complex)}, "takes float32"),
         (["--inputs", "x.npz"], {"x": np.array(["a"])}, "takes float32"),
         (["--inputs", "x.npz"], {"x": np.array([{}])}, "plain arrays"),
     ],

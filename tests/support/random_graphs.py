@@ -82,9 +82,9 @@ class Graph:
             views = [f"{value}[..., :1] *= 1.5", f"{value}[0] += 0.25", f"{value} *= 0.5"]
             self.add(self.pick(*views, *[f"{value}.transpose(0, 1).mul_(2)"] * (not self.for_onnx)))
 
-    def product(self, x, outputs, dtype=None, upcast=""):
+    def product(self, x, outputs, dtype=None, upcast="", out_in=None):
         scale, depth = self.width**-0.5, self.width
-        out_in = self.pick(True, False)
+        out_in = self.pick(True, False) if out_in is None else out_in
         shape = (outputs, depth) if out_in else (depth, outputs)
         w = self.weight(*shape, dtype=dtype, scale=scale) + upcast
         bias = self.weight(outputs, dtype=dtype) + upcast
@@ -243,7 +243,8 @@ class Graph:
     def gated_mlp(self):
         inner = self.pick(12, 32)
         if self.pick(True, False):
-            self.add(f"g, u = {self.product('x', inner)}, {self.product('x', inner)}")
+            out_in = self.pick(True, False)
+            self.add(f"g, u = {', '.join(self.product('x', inner, out_in=out_in) for _ in 'gu')}")
         else:
             self.add(f"y = {self.product('x', 2 * inner)}")
             parts = self.pick("y.chunk(2, -1)", "y[..., ::2], y[..., 1::2]")
@@ -292,6 +293,8 @@ def check(host, seed):
         report = judged(host, model, x, expect=None, dynamic=dynamic, exporter=exporter)
         sites = Counter(site.pattern for site in report.sites if site.reason)
         assert not graph.planted - sites, f"no word on {graph.planted - sites}\n{report}"
+        # A dynamic head width is left, and torch takes one for dynamic if it equals another size.
+        assert dynamic or not graph.plain - report.fused, f"a plain site was left\n{report}"
     except Exception as error:
         error.add_note(f"seed {seed}, {graph.dtype}{list(x.shape)}, {dynamic=}, {exporter}")
         error.add_note(graph.source)
@@ -300,7 +303,6 @@ def check(host, seed):
         graphs=1,
         grafted=report.fused.total(),
         left=sum(not site.fused for site in report.sites),
-        untwisted_but_left=(graph.plain - report.fused).total(),
     )
 
 

@@ -80,17 +80,20 @@ def test_a_near_tie_in_a_top_k_is_no_difference(tmp_path):
         text = f"""g (float16[N, 48] x) => (float16[N, 2, 16] y) {{ p = MatMul(x, w) {scores}
             k = Constant<value = int64[1] {{2}}>() best, chosen = TopK(s, k)
             y = Gather(e, chosen) }}"""
-        tables = {"w": weight(48, 8) / 500, "e": weight(8, 16), "c": np.array(1)}
+        tables = {"w": weight(48, 8) / 100, "e": weight(8, 16), "c": np.array(1)}
         return saved(
             model_of(text, **{k: a.astype(np.float16) for k, a in tables.items()}), tmp_path / name
         )
 
-    wide = "u = Cast<to = 1>(p) v = Cast<to = 1>(c) s = Add(u, v)"
     first = mixture("a.onnx", "r = Add(p, c) s = Cast<to = 1>(r)")
-    assert verify(first, mixture("b.onnx", wide), dims={"N": 1}, seed=1).equivalent
-    assert not verify(
-        first, mixture("c.onnx", "r = Neg(p) s = Cast<to = 1>(r)"), dims={"N": 1}
-    ).equivalent
+    # The same scores, rounded on another grid.
+    scaled = """f = Constant<value = float {1.25}>() h = Cast<to = 10>(f) q = Mul(p, h)
+        r = Add(q, h) u = Cast<to = 1>(r) s = Div(u, f)"""
+    other = mixture("b.onnx", scaled)
+    verdicts = [verify(first, other, dims={"N": 1}, seed=seed) for seed in range(40)]
+    assert all(verdicts) and any("near tie" in str(verdict) for verdict in verdicts)
+    wrong = mixture("c.onnx", "r = Sub(c, p) u = Add(r, c) s = Cast<to = 1>(u)")
+    assert not all(verify(first, wrong, dims={"N": 1}, seed=seed) for seed in range(5))
 
 
 @pytest.mark.exhaustive

@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import itertools
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from transformers import DynamicCache, StaticCache
 from zoo import ZOO
 
 from opgraft.runtime import backend
+from opgraft.runtime.graft_pass import GraftPass
 from opgraft.testing import NotEquivalent, assert_equivalent
 
 
@@ -119,6 +122,52 @@ def test_each_run_starts_from_the_same_state_and_the_model_keeps_it(quick):
     assert model.calls == 0 and not outside.any()
 
 
+class Growing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = torch.nn.Linear(40, 24), torch.nn.BatchNorm1d(24)
+        self.keys, self.history = torch.zeros(1, 24), {"all": []}
+
+    def forward(self, x):
+        self.keys = torch.cat([self.keys, self.layer(x)])
+        self.history["all"].append(self.norm(self.keys))
+        return torch.cat(self.history["all"])
+
+
+@pytest.mark.filterwarnings("ignore:.*says little")
+def test_state_is_put_back_behind_a_function_too(quick):
+    model, x = Growing(), torch.randn(3, 40)
+    before, keys = copy.deepcopy(model.state_dict()), model.keys
+    assert_equivalent(lambda x: model(x), x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.keys is keys and model.history == {"all": []}
+
+
+def test_state_that_cannot_be_put_back_is_named(quick):
+    (layer, x), counter = layer_and_input(), itertools.count(1)
+    with pytest.raises(ValueError, match="other results each time"):
+        assert_equivalent(lambda x: layer(x) * torch.compiler.disable(lambda: next(counter))(), x)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    logits: torch.Tensor
+
+
+class Storing(torch.nn.Linear):
+    def forward(self, x):
+        self.last = super().forward(x)
+
+
+def test_a_result_is_compared_wherever_it_is_put(quick):
+    layer, x = layer_and_input()
+    cases = {r"output\.logits": lambda x: Slotted(layer(x)), r"model.*last": Storing(40, 24)}
+    for name, model in cases.items():
+        wrong = pytest.raises(NotEquivalent, match=f"{name}.* is wrong")
+        with compiled_code_that(lambda inputs, out: out * 1.01), wrong:
+            assert_equivalent(model, x)
+
+
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 def test_a_decode_step_with_its_cache(quick, static):
     model = ZOO["llama"].build(torch.bfloat16).model
@@ -129,7 +178,7 @@ def test_a_decode_step_with_its_cache(quick, static):
     assert cache.get_seq_length() == 5
 
 
-def test_a_near_tie_between_experts_is_no_fault_but_wrong_scores_are():
+def test_a_near_tie_between_experts_is_no_fault():
     def mixture(x, weight, experts):
         # Eager rounds the sum, and so ties all experts. Inductor does not.
         scores = (F.linear(x, weight) / 64 + 32).float()
@@ -141,6 +190,42 @@ def test_a_near_tie_between_experts_is_no_fault_but_wrong_scores_are():
         mixture, backend="opgraft", options={"policy": "always", "strict": True}
     )
     assert (compiled(*inputs) - mixture(*inputs)).abs().max() > 1
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "message"),
+    [
+        (torch.ops.aten.add.Tensor, {"alpha": 1.01}, "the input of top-k 0 is wrong"),
+        (torch.ops.aten.topk.default, {"largest": False}, "output is wrong"),
+    ],
+    ids=["wrong scores", "the worst experts"],
+)
+def test_following_a_choice_hides_no_fault(quick, target, change, message):
+    layer, x = layer_and_input()
+    right = GraftPass.__call__
+
+    def wrong(self, graph):
+        right(self, graph)
+        graph.find_nodes(op="call_function", target=target)[0].kwargs = change
+
+    with (
+        mock.patch.object(GraftPass, "__call__", wrong),
+        pytest.raises(NotEquivalent, match=message),
+    ):
+        assert_equivalent(lambda x: (layer(x) + 10).topk(2).indices, x)
+
+
+@pytest.mark.parametrize("alpha", [1.001, 2])
+def test_what_inductor_does_without_us_too_is_a_warning_if_it_is_small(alpha):
+    def theirs(graph):
+        (add,) = graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+        add.kwargs = {"alpha": alpha}
+
+    layer, x = layer_and_input()
+    outcome = pytest.raises if alpha == 2 else pytest.warns
+    patch = torch._inductor.config.patch(post_grad_custom_pre_pass=theirs)
+    with patch, outcome(NotEquivalent if alpha == 2 else UserWarning, match="Inductor alone"):
+        assert_equivalent(lambda x: layer(x).sin() + 1, x)
 
 
 def test_graph_breaks_branches_and_dynamic_sizes():

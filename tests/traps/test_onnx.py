@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
-from both_hosts import without_library
+import torch
+import torch.nn.functional as F
+from both_hosts import Model, without_library
+from exports import export
 from onnx_graphs import model_of, normal, saved, weight
 
 from opgraft.testing import assert_equivalent
@@ -68,3 +71,18 @@ def test_an_omitted_epsilon_is_the_ops_own_default(tmp_path, body):
 def test_no_node_is_written_in_a_type_that_the_library_lacks(tmp_path, dtype, stored):
     w = (weight(48, 40) * 50).astype(stored)
     assert not report_of(tmp_path, "y = MatMul(x, w)", expect={"linear": 0}, dtype=dtype, w=w).fused
+
+
+def test_every_kernel_of_the_library_at_odd_sizes_and_with_a_bad_row(tmp_path):
+    def layers(x, w, v, b):
+        normed = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        turned = x * b + torch.cat([-x[..., 9:], x[..., :9]], -1) * -b
+        return normed, turned, F.silu(x @ w) * (x @ v), F.conv1d(x.transpose(1, 2), w.T[..., None])
+
+    model = Model(layers, w=torch.randn(18, 33), v=torch.randn(18, 33), b=torch.randn(18))
+    path = export(model, [torch.randn(2, 3, 18)], tmp_path / "a.onnx", dynamo=False, dynamic=True)
+    expect = {"rms_norm": 1, "rope": 1, "gated_mlp": 1, "pointwise_conv": 1}
+    for shape in [(0, 3), (1, 1), (1, 9), (1, 24), (1, 25), (3, 45)]:
+        x = normal(*shape, 18)
+        x[:, 1:2, 4], x[:, 2:3, 5] = np.nan, np.inf
+        assert assert_equivalent(path, x, expect=expect).launches == 4

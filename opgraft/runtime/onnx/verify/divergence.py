@@ -43,6 +43,8 @@ def first_divergence(
     unexplained = reaches(wrong.values(), theirs.reads, set(right.values()))
     for name in filter(suspects.__contains__, ours.reads):
         twin = wrong.get(name) or theirs.twin_of(name, ours, unexplained)
+        if name in wrong and name not in ours.samples:
+            return f"The first value that differs is the output {ours.describe(name)}."
         if not twin or (name not in wrong and agree(name, twin)):
             continue
         arrays = [_whole(run, n) for run, n in zip(runs, (name, twin, twin), strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ import onnx_ir as ir
 
 from opgraft.equivalence.compare import Array, is_float, type_text
 from opgraft.runtime.onnx.verify.input_shapes import InputShapes
-from opgraft.runtime.onnx.verify.roles import Role, role_of
+from opgraft.runtime.onnx.verify.roles import Role, roles_of
 from opgraft.runtime.onnx.verify.sessions import BF16
 
 Given = Mapping[Any, Any] | str | os.PathLike[str] | None
 """Arrays by name or by position, or an .npz file of them."""
 
+GIVEN = "given"
 _MOST_ELEMENTS = 1 << 28
 
 
@@ -34,9 +36,9 @@ def feeds_for(
         if name not in inputs:
             raise ValueError(f"the model has no input {key!r}: it takes {', '.join(needed)}")
         feeds[name] = _as_input(array, inputs[name])
-    origins = dict.fromkeys(feeds, "given")
+    origins = dict.fromkeys(feeds, GIVEN)
 
-    roles = {name: role_of(inputs[name], model) for name in needed}
+    roles = roles_of([inputs[name] for name in needed], model)
     shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims)
     for index, name in enumerate(needed):
         if name not in feeds:
@@ -63,7 +65,7 @@ def _read_npz(path: str | os.PathLike[str] | None) -> dict[str | int, Array]:
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays: dict[Any, Array] = dict(archive)
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise ValueError(f"{path}: not an .npz file of plain arrays: {error}") from None
     # `numpy.savez` gives these names to arrays that come without one.
     is_ordered = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
@@ -71,8 +73,10 @@ def _read_npz(path: str | os.PathLike[str] | None) -> dict[str | int, Array]:
 
 
 def _dtype_of(value: ir.Value) -> np.dtype[Any]:
-    if not isinstance(value.type, ir.TensorType):
-        raise ValueError(f"the input {value.name!r} is no tensor, and only tensors can be fed")
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
+        raise ValueError(
+            f"the input {value.name!r} has no tensor type, and only tensors can be fed"
+        )
     return value.type.dtype.numpy()
 
 
@@ -88,7 +92,8 @@ def _as_input(given: Any, value: ir.Value) -> Array:
         return array.astype(dtype)
     if is_float(np.zeros(0, dtype)):
         # Integers for bf16 may be its bits.
-        if is_float(array) or (is_integer and (array.dtype.itemsize, dtype) != (2, BF16)):
+        is_real = is_float(array) and (array.dtype.kind != "c" or dtype.kind == "c")
+        if is_real or (is_integer and (array.dtype.itemsize, dtype) != (2, BF16)):
             return array.astype(dtype, order="C")
     elif is_integer and (array.astype(dtype) == array).all():
         return array.astype(dtype, order="C")
@@ -104,13 +109,18 @@ def _made_up(
         case "ids":
             return np.asarray(random.integers(0, role.limit, shape)), f"below {role.limit}"
         case "positions":
-            steps = past + np.arange(shape[-1]) if shape else np.array(past)
-            return np.broadcast_to(steps % role.limit, shape).copy(), f"positions from {past}"
+            steps = np.broadcast_to(past + np.arange(shape[-1]) if shape else past, shape).copy()
+            # Attention sees only distances, so only a gap shows positions that were dropped.
+            if len(shape) > 1 and steps.size:
+                steps[-1, ..., shape[-1] // 2 :] += 2
+            return np.asarray(steps % role.limit), f"positions from {past}, with a gap"
+        case "counts":
+            return np.asarray(random.integers(1, 8, shape)), "from 1 to 7"
         case "text":
             return np.asarray(random.choice(["one", "two", "three"], shape)), "words"
-    # Padding shows a mask that was dropped. On the right, it leaves every token something to see.
+    # Padding shows a mask that was dropped. It must leave every token something to see.
     mask = np.ones(shape)
-    if len(shape) < 2 or shape[-1] - past < 2:
+    if len(shape) < 2 or shape[-1] < 2 or not mask.size:
         return mask, "ones"
-    mask[-1, ..., -1] = 0
-    return mask, "a mask that pads the last token"
+    mask[-1, ..., -1 if shape[-1] - past > 1 else 0] = 0
+    return mask, "a mask with one padded token"

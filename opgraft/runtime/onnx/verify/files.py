@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,7 @@ from opgraft.equivalence.compare import (
     Array,
     Comparison,
     blind_spots,
-    compare,
     is_float,
-    type_text,
 )
 from opgraft.equivalence.errors import WrongSite
 from opgraft.equivalence.experts import Choices
@@ -29,9 +28,10 @@ from opgraft.hosts.onnx.saving import Progress
 from opgraft.runtime.onnx.library import library_for
 from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.divergence import first_divergence
-from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
+from opgraft.runtime.onnx.verify.feeds import GIVEN, Given, feeds_for
 from opgraft.runtime.onnx.verify.folding import may_hold_folded_roundings
 from opgraft.runtime.onnx.verify.interpreter import Held, Interpreter, RunFailed
+from opgraft.runtime.onnx.verify.outputs import Outputs, compare_outputs
 from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
 from opgraft.runtime.onnx.verify.sites import SiteChecks
 
@@ -61,6 +61,9 @@ class Pair:
         names = self._paired("inputs", _fed(second, feeds), _fed(first, feeds))
         if unknown := [name for name in _fed(second, {}) if name not in names]:
             raise ValueError(f"{other} has an input {unknown[0]!r}, which {original} has not")
+        if not first.graph.outputs:
+            raise ValueError(f"{original} has no output to compare")
+        self.notes += _frozen_axes(first, second, names)
         outputs = ([str(value.name) for value in model.graph.outputs] for model in (first, second))
         self.outputs = self._paired("outputs", *outputs)
         # Any grafted nodes of the original run as their bodies.
@@ -73,11 +76,11 @@ class Pair:
     def verdict(self) -> Verdict:
         self.progress("running the original")
         try:
-            theirs = self.original.but(on_value=self._note).outputs()
+            theirs = self._of_original(on_value=self._note)
             self.progress("running the original in float64")
-            exact = self.original.but(in_float64=True).outputs()
+            exact = self._of_original(in_float64=True)
         except RunFailed as error:
-            raise ValueError(self._refusal(error)) from None
+            raise ValueError(self._refusal(f"does not run: {error}")) from None
 
         self.progress("running the other model")
         try:
@@ -86,6 +89,9 @@ class Pair:
             fault = f"{self.paths[1]} does not run: {error}"
             outputs = [Comparison(name, "", fault) for name in self.outputs]
             return Verdict(self.inputs, outputs, notes=self.notes)
+        is_made_up = any(not text.endswith(GIVEN) for text in self.inputs.values())
+        if is_made_up and all(o.nothing_finite and not o.fault for o in outputs):
+            raise ValueError(self._refusal("gives no finite element to compare"))
         faulty = {output.name for output in outputs if output.fault}
         wrong = {twin: name for name, twin in self.outputs.items() if name in faulty}
 
@@ -110,7 +116,7 @@ class Pair:
     def _divergence(self, wrong: Mapping[str, str]) -> str | None:
         try:
             found = first_divergence(self.original, self.other, wrong, OUTPUTS)
-            if not found and self._meaning_counts():
+            if not found and self._meaning_counts:
                 first, second = (m.but(in_float64=True) for m in (self.original, self.other))
                 found = first_divergence(
                     first, second, wrong, OUTPUTS._replace(floor=OUTPUTS.formula)
@@ -122,24 +128,43 @@ class Pair:
             "onnxruntime's own optimisation of the second model."
         )
 
+    @functools.cached_property
     def _meaning_counts(self) -> bool:
         """In 16 bits, rounding hides another formula from all but a float64 run of both."""
-        models = self.original.model, self.other.model
-        return self._has_16_bits and not may_hold_folded_roundings(*models)
+        if not self._has_16_bits or self.is_rewrite:
+            return False
+        if may_hold_folded_roundings(self.original.model, self.other.model):
+            self.notes.append(
+                "The second model has new 16-bit constants, so a change of formula that is smaller "
+                "than rounding, such as another epsilon, does not show in its outputs."
+            )
+            return False
+        return True
 
-    def _compared_outputs(self, theirs: list[Any], exact: list[Any]) -> list[Comparison]:
-        meaning, other = None, self.other.model
-        if self._meaning_counts():
+    def _of_original(self, **settings: Any) -> Outputs:
+        names = (str(value.name) for value in self.original.model.graph.outputs)
+        return dict(zip(names, self.original.but(**settings).outputs(), strict=True))
+
+    def _named(self, others: list[Any]) -> Outputs:
+        """Of the other model's outputs, those that the original has."""
+        names = (value.name for value in self.other.model.graph.outputs)
+        named = dict(zip(names, others, strict=True))
+        return {name: named[twin] for name, twin in self.outputs.items()}
+
+    def _meaning(self, **settings: Any) -> Outputs:
+        if self._meaning_counts:
             with contextlib.suppress(RunFailed):
-                meaning = self.other.but(in_float64=True).outputs()
-        runs = [self._compared(ours, theirs, exact, meaning) for ours in self._runs_of_other()]
-        outputs = [_worst(group) for group in zip(*runs, strict=True)]
-        has_choices = any(kind_of(n) == "TopK" for g in all_graphs(other) for n in g)
-        if has_choices and any(output.fault for output in outputs):
-            pinned = self._with_the_same_choices()
-            if not any(output.fault for output in pinned):
-                self.notes.append("Rounding decided a near tie in a TopK, so both took one side.")
-                return pinned
+                return self._named(self.other.but(in_float64=True, **settings).outputs())
+        return {}
+
+    def _compared_outputs(self, theirs: Outputs, exact: Outputs) -> list[Comparison]:
+        meaning = self._meaning()
+        runs = (self._named(run) for run in self._runs_of_other())
+        groups = zip(*(compare_outputs(ours, theirs, exact, meaning) for ours in runs), strict=True)
+        outputs = [max(group, key=lambda c: (bool(c.fault), c.error)) for group in groups]
+        has_choices = any(kind_of(n) == "TopK" for g in all_graphs(self.other.model) for n in g)
+        if has_choices and (blind_spots(outputs) or any(output.fault for output in outputs)):
+            return self._with_the_same_choices() or outputs
         return outputs
 
     def _runs_of_other(self) -> Iterator[list[Any]]:
@@ -163,35 +188,22 @@ class Pair:
                 raise RunFailed(str(error)) from None
             del session
 
-    def _with_the_same_choices(self) -> list[Comparison]:
-        choices, seen = Choices(), (dict[int, Array](), dict[int, Array]())
+    def _with_the_same_choices(self) -> list[Comparison] | None:
+        """None unless some run has decided a near tie otherwise."""
+        choices, seen = Choices(), [dict[int, Array]() for _ in range(3)]
 
-        def record(scores: Array, indices: Array) -> Array:
+        def record(scores: Array, indices: Array, *_: object) -> Array:
             choices.calls.append((scores, indices))
             return indices
 
-        ours = self.other.but(top_k=record).outputs()
-        theirs, exact = (
-            self.original.but(in_float64=wide, top_k=partial(choices.followed, seen=s)).outputs()
-            for wide, s in zip((False, True), seen, strict=True)
-        )
-        return self._compared(ours, theirs, exact, None) + choices.wrong_scores(*seen)
-
-    def _compared(
-        self, ours: list[Any], theirs: list[Any], exact: list[Any], meaning: list[Any] | None
-    ) -> list[Comparison]:
-        first, second = self.original.model.graph, self.other.model.graph
-        places = {value.name: index for index, value in enumerate(second.outputs)}
-        comparisons = []
-        for value, own, truth in zip(first.outputs, theirs, exact, strict=True):
-            name, own, truth = str(value.name), _as_array(own), _as_array(truth)
-            if name not in self.outputs:
-                comparisons.append(Comparison(name, type_text(own), "the other model lacks it"))
-                continue
-            place = places[self.outputs[name]]
-            meant = _as_array(meaning[place]) if meaning else None
-            comparisons.append(compare(name, _as_array(ours[place]), own, truth, OUTPUTS, meant))
-        return comparisons
+        ours = self._named(self.other.but(top_k=record).outputs())
+        own, wide, meant = (partial(choices.followed, scores) for scores in seen)
+        theirs, exact = self._of_original(top_k=own), self._of_original(top_k=wide, in_float64=True)
+        if not choices.has_swapped:
+            return None
+        self.notes.append("Rounding decided a near tie in a TopK, so both took one side.")
+        outputs = compare_outputs(ours, theirs, exact, self._meaning(top_k=meant))
+        return outputs + choices.wrong_scores(*seen[:2])
 
     def _paired(self, what: str, wanted: Sequence[str], offered: Sequence[str]) -> dict[str, str]:
         """By name, or by position if only the names differ."""
@@ -207,10 +219,10 @@ class Pair:
             if not is_float(array):
                 self._sizes.add(str(value.name))
 
-    def _refusal(self, error: RunFailed) -> str:
+    def _refusal(self, what: str) -> str:
         inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
         return (
-            f"{self.paths[0]} does not run: {error}. Its inputs were: {inputs}. "
+            f"{self.paths[0]} {what}. Its inputs were: {inputs}. "
             "Give other sizes or inputs (--dim, --inputs)"
         )
 
@@ -246,14 +258,11 @@ def _holds_bf16(model: ir.Model) -> bool:
     )
 
 
-def _worst(comparisons: Sequence[Comparison]) -> Comparison:
-    return max(comparisons, key=lambda c: (c.fault is not None, c.error))
-
-
-def _as_array(output: Any) -> Array:
-    """A sequence's elements in a row. Of a map, its values."""
-    if isinstance(output, dict):
-        return np.array(list(output.values()), np.float32)
-    if isinstance(output, list):
-        return np.concatenate([_as_array(part).ravel() for part in output] or [np.zeros(0)])
-    return np.asarray(output)
+def _frozen_axes(original: ir.Model, other: ir.Model, twins: Mapping[str, str]) -> list[str]:
+    first, second = ({v.name: v.shape or () for v in m.graph.inputs} for m in (original, other))
+    return [
+        f"The second model takes only {size} along axis {axis} of {name!r}, which was dynamic."
+        for name, twin in twins.items()
+        for axis, (dim, size) in enumerate(zip(first[twin], second[name], strict=False))
+        if isinstance(size, int) and not isinstance(dim, int)
+    ]

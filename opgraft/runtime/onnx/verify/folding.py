@@ -5,11 +5,13 @@ Such a model rightly differs from the original even when both run in float64.
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 import onnx_ir as ir
 
 from opgraft.hosts.onnx import tensors
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_graphs, kind_of
 from opgraft.hosts.onnx.signature import DOMAIN
 
 _FLOATS = [ONNX_DTYPES[name] for name in ("bf16", "fp16", "fp32")]
@@ -19,8 +21,15 @@ def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:
     """Whether it has a new constant that fits 16 bits. Our own nodes are checked one by one."""
     if DOMAIN in other.opset_imports:
         return True
+    if _ops(original) == _ops(other):
+        return False  # Folding removes nodes.
     known = {0, *map(_fingerprint, _constants(original))}
     return any(_fingerprint(t) not in known and _fits_16_bits(t) for t in _constants(other))
+
+
+def _ops(model: ir.Model) -> Counter[str]:
+    kinds = (kind_of(node) for graph in all_graphs(model) for node in graph)
+    return Counter(kind for kind in kinds if kind != "Constant")
 
 
 def _constants(model: ir.Model) -> list[ir.TensorProtocol]:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from opgraft.equivalence.compare import Array, type_text
-from opgraft.hosts.onnx.nodes import attribute, constant_tensor, kind_of
 from opgraft.runtime.onnx.verify.roles import Role
 
 _BATCH, _TOKENS, _PAST, _PIXELS = 2, 8, 3, 64
@@ -47,13 +46,18 @@ class InputShapes:
         totals = [name for name in masks if cached and name not in tokens]
         for name, value, axis in axes:
             if name not in totals and not _is_formula(name, names):
-                self.sizes.setdefault(name, _PAST if name in cached else _usual(value, axis))
+                self.sizes.setdefault(
+                    name, _PAST if name in cached else _usual(value, axis, roles[str(value.name)])
+                )
         self.past = self.sizes.get(cached[0], 0) if cached else 0
         """How many tokens a cache holds."""
         for name, value, axis in axes:
             new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS
             total = self.past + new if name in totals and isinstance(new, int) else None
-            self.sizes.setdefault(name, _solved(name, self.sizes) or total or _usual(value, axis))
+            self.sizes.setdefault(
+                name,
+                _solved(name, self.sizes) or total or _usual(value, axis, roles[str(value.name)]),
+            )
 
     def of(self, value: ir.Value) -> list[int]:
         if value.shape is None:
@@ -94,15 +98,13 @@ def _size(name: str, size: int) -> int:
     return size
 
 
-def _usual(value: ir.Value, axis: int) -> int:
+def _usual(value: ir.Value, axis: int, role: Role) -> int:
     rank = len(_dims(value))
     if axis == 0 and rank > 1:
         return _BATCH
-    convolutions = [node for node in value.consumers() if kind_of(node) == "Conv"]
-    weight = constant_tensor(convolutions[0].inputs[1]) if convolutions else None
-    if axis == 1 and weight is not None:
-        return int(weight.shape.numpy()[1] * attribute(convolutions[0], "group", 1))
-    return _PIXELS if convolutions or (rank == 4 and axis > 1) else _TOKENS
+    if axis == 1 and role.channels:
+        return role.channels
+    return _PIXELS if role.channels or (rank == 4 and axis > 1) else _TOKENS
 
 
 def _is_formula(name: str, names: list[str]) -> bool:

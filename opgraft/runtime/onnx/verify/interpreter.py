@@ -49,8 +49,8 @@ class Interpreter:
     on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
     """Called as a graph ends, when its values that are among `kept` are still there."""
     kept: Collection[ir.Value] = ()
-    top_k: Callable[[Array, Array], Array] | None = None
-    """Gives the indices to go on with, for the scores and the indices of a TopK."""
+    top_k: Callable[[Array, Array, int, bool], Array] | None = None
+    """Gives the indices to go on with, for a TopK's scores, indices, `axis` and `sorted`."""
     function: ir.Function | None = None
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
     """The attributes that `function` was called with."""
@@ -104,15 +104,15 @@ class Interpreter:
             return inside._graph(function.graph, dict(zip(function.inputs, inputs, strict=True)))
 
         kind, arrays = kind_of(node), [held.array for held in inputs]
-        if kind == "Constant" and "value" in attributes:
-            return [Held(attributes["value"].value.numpy(), False)]
+        plain = {name: attr.value for name, attr in attributes.items()}
+        if kind == "Constant" and "value" in plain:
+            return [Held(plain["value"].numpy(), False)]
         if kind in CONTROL_FLOW:
 
             def run(body: ir.Graph, given: Sequence[Any]) -> list[Any]:
                 held = {v: Held(a, True) for v, a in zip(body.inputs, given, strict=True)}
                 return [result.array for result in self._graph(body, ChainMap(held, values))]
 
-            plain = {name: attr.value for name, attr in attributes.items()}
             return [Held(result, True) for result in CONTROL_FLOW[kind](plain, arrays, run)]
 
         is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")
@@ -121,8 +121,8 @@ class Interpreter:
             arrays = [held.array if held.is_data else _meant(held.array) for held in inputs]
         results = self._plain(node, attributes, arrays, is_data and self.in_float64)
         if kind == "TopK" and self.top_k:
-            indices = self.top_k(arrays[0], results[1])
-            axis = attributes["axis"].value if "axis" in attributes else -1
+            axis = plain.get("axis", -1)
+            indices = self.top_k(arrays[0], results[1], axis, bool(plain.get("sorted", 1)))
             results = [np.take_along_axis(arrays[0], indices, axis), indices]
         return [Held(result, is_data) for result in results]
 

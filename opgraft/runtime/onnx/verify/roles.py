@@ -2,45 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from opgraft.hosts.onnx.nodes import attribute, constant_tensor, kind_of
 
-_MOVES = (
+_ONE_SOURCE = (
     *("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-    *("Tile", "Slice", "Concat", "Split", "Gather"),
+    *("Tile", "Slice", "Split", "Gather", "Pad"),
 )
+"""These move the elements of their first input. Their others are sizes and indices."""
+_MOVES = (*_ONE_SOURCE, "Concat")
 _ON_THE_WAY_TO_AN_ANGLE = (*_MOVES, "Mul", "MatMul", "Div", "Einsum", "Add")
+_ON_THE_WAY_TO_A_ROW = (*_MOVES, "Where", "Add", "Sub", "Clip", "Max", "Min", "Mod")
+_ON_THE_WAY_TO_A_CONVOLUTION = ("Cast", "Identity", "Pad", "Add", "Sub", "Mul", "Div")
 _NO_LIMIT = 1 << 15
 
 
 class Role(NamedTuple):
-    kind: Literal["numbers", "ids", "positions", "mask", "text"]
+    kind: Literal["numbers", "counts", "ids", "positions", "mask", "text"]
     limit: int = _NO_LIMIT
     """The rows of the smallest table that it indexes."""
+    channels: int | None = None
+    """Those that a convolution expects of it."""
 
 
-def role_of(value: ir.Value, model: ir.Model) -> Role:
+def roles_of(inputs: Sequence[ir.Value], model: ir.Model) -> dict[str, Role]:
+    """Beside token ids, other integers are taken for masks and flags, for which 0 and 1 will do."""
+    roles = {str(value.name): _role_of(value, model) for value in inputs}
+    if any(role.kind == "ids" for role in roles.values()):
+        return {name: Role("mask") if r.kind == "counts" else r for name, r in roles.items()}
+    return roles
+
+
+def _role_of(value: ir.Value, model: ir.Model) -> Role:
     dtype, name = value.dtype or ir.DataType.FLOAT, str(value.name).lower()
     if dtype == ir.DataType.STRING:
         return Role("text")
-    if dtype == ir.DataType.BOOL or ("mask" in name and not dtype.is_integer()):
+    if dtype == ir.DataType.BOOL or "mask" in name:
         return Role("mask")
     if not dtype.is_integer():
-        return Role("numbers")
-    rows = [n for node, index in _readers(value, model, _MOVES) if (n := _rows(node, index))]
+        return Role("numbers", channels=_channels(value, model))
+
+    def rows(through: tuple[str, ...]) -> list[int]:
+        return [n for reader in _readers(value, model, through) if (n := _rows(*reader))]
+
+    # An offset may be added on the way, so such ids stay in the table's first half.
+    limits = rows(_MOVES) or [(n + 1) // 2 for n in rows(_ON_THE_WAY_TO_A_ROW)]
     angles = _readers(value, model, _ON_THE_WAY_TO_AN_ANGLE)
-    turns = not rows and any(kind_of(node) in ("Cos", "Sin") for node, _ in angles)
+    turns = not limits and any(kind_of(node) in ("Cos", "Sin") for node, _ in angles)
     rotates = any("Rotary" in node.op_type for node, _ in _readers(value, model, _MOVES))
     if turns or rotates or "position" in name:
-        return Role("positions", min(rows, default=_NO_LIMIT))
-    if rows:
-        return Role("ids", min(rows))
-    is_bytes = dtype.bitwidth == 8 and "mask" not in name
-    return Role("ids", int(dtype.max) + 1) if is_bytes else Role("mask")
+        return Role("positions", min(limits, default=_NO_LIMIT))
+    if limits or dtype.bitwidth == 8:
+        return Role("ids", min([*limits, int(dtype.max) + 1]), _channels(value, model))
+    return Role("counts")
+
+
+def _channels(value: ir.Value, model: ir.Model) -> int | None:
+    for node, index in _readers(value, model, _ON_THE_WAY_TO_A_CONVOLUTION):
+        if (
+            kind_of(node) == "Conv"
+            and not index
+            and (weight := constant_tensor(node.inputs[1])) is not None
+        ):
+            return int(weight.shape.numpy()[1] * attribute(node, "group", 1))
+    return None
 
 
 def _readers(
@@ -53,8 +82,8 @@ def _readers(
             following: list[ir.Value] = []
             if (function := model.functions.get(node.op_identifier())) is not None:
                 following = list(function.inputs[index : index + 1])
-            elif kind_of(node) in through and (not index or kind_of(node) not in _MOVES[:-3]):
-                following = [] if _rows(node, index) else list(node.outputs)
+            elif kind_of(node) in through and (not index or kind_of(node) not in _ONE_SOURCE):
+                following = list(node.outputs)
             pending += [v for v in following if v not in seen]
             seen.update(following)
 
@@ -78,5 +107,6 @@ def _rows(node: ir.Node, index: int) -> int | None:
         table = maker.inputs[0]
     tensor = constant_tensor(table)
     shape = tensor.shape if tensor is not None else table.shape if table is not None else None
-    rows = shape[attribute(node, "axis", 0)] if shape else None
+    axis = attribute(node, "axis", 0)
+    rows = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
     return rows if isinstance(rows, int) else 2

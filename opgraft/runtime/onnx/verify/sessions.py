@@ -1,4 +1,4 @@
-"""onnxruntime sessions that take and give bf16 arrays, which its own `run` refuses."""
+"""onnxruntime sessions that take and give bf16 and fp8 arrays, which its own `run` does not."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
@@ -40,21 +40,23 @@ def run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:
     """Passes over the feeds that the session does not take."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
     feeds = {value.name: feeds[value.name] for value in inputs if value.name in feeds}
-    if not any("bfloat16" in value.type for value in (*inputs, *session.get_outputs())):
+    types = " ".join(value.type for value in (*inputs, *session.get_outputs()))
+    if "bfloat16" not in types and "float8" not in types:
         return list(session.run(None, feeds))
     values = {name: _given(np.asarray(array, order="C")) for name, array in feeds.items()}
     return [_taken(value) for value in session.run_with_ort_values(None, values)]
 
 
 def _given(array: Any) -> Any:
-    if array.dtype != BF16:
+    if not hasattr(ml_dtypes, array.dtype.name):
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
-    return wrap(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
+    return wrap(array.view(f"u{array.itemsize}"), int(ir.DataType.from_numpy(array.dtype)))
 
 
 def _taken(value: Any) -> Any:
-    if value.element_type() != onnx.TensorProto.BFLOAT16:
+    dtype = ir.DataType(value.element_type()).numpy()
+    if not hasattr(ml_dtypes, dtype.name):
         return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, BF16).reshape(value.shape())
+    return np.frombuffer(data, dtype).reshape(value.shape())

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -74,10 +75,11 @@ class SingleNodes:
         types: Types,
     ) -> list[Any]:
         model, feeds = _model_of(node, attributes, opsets, inputs, types)
-        if (key := model.SerializeToString()) not in self._sessions:
-            library = self.library if node.domain == DOMAIN else None
-            self._sessions[key] = sessions.open_session(key, library, one_node=True)
-        results = iter(sessions.run(self._sessions[key], feeds))
+        key, library = model.SerializeToString(), self.library if node.domain == DOMAIN else None
+        session = self._sessions.get(key) or sessions.open_session(key, library, one_node=True)
+        if not model.graph.initializer:
+            self._sessions[key] = session
+        results = iter(sessions.run(session, feeds))
         return [next(results) if value.name else None for value in node.outputs]
 
 
@@ -95,14 +97,24 @@ def _model_of(
     proto = helper.make_node(node.op_type, names, outputs, domain=node.domain)
     for name, attr in attributes.items():
         proto.attribute.append(ir.serde.serialize_attribute(_retyped(name, attr, types)))
+    # onnxruntime takes 4-bit tensors only as constants.
+    packed = [
+        ir.tensor(feeds.pop(name), name=name) for name in names if _is_packed(feeds.get(name))
+    ]
     graph = helper.make_graph(
         [proto],
         "node",
         [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()],
         [onnx.ValueInfoProto(name=name) for name in outputs if name],
+        [*map(ir.serde.serialize_tensor, packed)],
     )
     imports = [helper.make_opsetid(d, v) for d, v in opsets.items() if d in ("", node.domain)]
     return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION), feeds
+
+
+def _is_packed(value: Any) -> bool:
+    is_special = isinstance(value, np.ndarray) and hasattr(ml_dtypes, value.dtype.name)
+    return is_special and ir.DataType.from_numpy(value.dtype).bitwidth < 8
 
 
 def _retyped(name: str, attr: ir.Attr, types: Types) -> ir.Attr:
