@@ -26,7 +26,7 @@ def compare(
     contenders = {
         "Inductor": torch.compile(function, dynamic=False),
         "opgraft": torch.compile(
-            function, backend="opgraft", options={"policy": "always"}, dynamic=False
+            function, backend="opgraft", options={"policy": "always", "strict": True}, dynamic=False
         ),
     }
     results = {name: tree_leaves(run(*calls[0])) for name, run in contenders.items()}

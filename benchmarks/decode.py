@@ -85,7 +85,7 @@ def main() -> None:
     compiled = partial(torch.compile, model, fullgraph=True)
     forwards = {"eager": model, "Inductor": compiled(mode=mode)}
     for policy in arguments.policy:
-        options = {"mode": mode, "policy": policy}
+        options = {"mode": mode, "policy": policy, "strict": True}
         forwards[f"opgraft, {policy}"] = compiled(backend="opgraft", options=options)
     decoders = {name: decoder(model, forward=forward) for name, forward in forwards.items()}
     errors, first_call = {}, {}

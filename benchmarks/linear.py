@@ -47,7 +47,8 @@ def compare(tokens: int, shape: str, arguments: argparse.Namespace) -> float:
     xs = [x if arguments.merge else x.clone() for _ in weights]
 
     torch.compiler.reset()
-    grafted = torch.compile(layers, backend="opgraft", options={"policy": "always"}, dynamic=False)
+    options = {"policy": "always", "strict": True}
+    grafted = torch.compile(layers, backend="opgraft", options=options, dynamic=False)
     contenders: dict[str, Layers] = {"torch": layers, "opgraft": grafted}
     exact = x.double() @ weights[0].double().T
     errors = {name: relative_error(run(xs, weights)[0], exact) for name, run in contenders.items()}

@@ -28,8 +28,11 @@ def main() -> None:
     like = {"dtype": torch.float16, "memory_format": torch.channels_last}
     model, images = model.to(**like), images.to(**like)
 
-    compiled = partial(torch.compile, model, mode="reduce-overhead")
-    forwards = {"Inductor": compiled(), "opgraft": compiled(backend="opgraft")}
+    mode = "reduce-overhead"
+    forwards = {
+        "Inductor": torch.compile(model, mode=mode),
+        "opgraft": torch.compile(model, backend="opgraft", options={"mode": mode, "strict": True}),
+    }
     errors = {name: relative_error(f(images).pooler_output, exact) for name, f in forwards.items()}
     timers = {
         name: partial(seconds, lambda f=f: [len(f(images)) for _ in range(STEPS)], "cuda")

@@ -30,7 +30,7 @@ def compare(shape: str, device: str) -> None:
     weight = torch.randn(width, **like)
 
     torch.compiler.reset()
-    always = {"backend": "opgraft", "options": {"policy": "always"}}
+    always = {"backend": "opgraft", "options": {"policy": "always", "strict": True}}
     contenders = {
         "Inductor": torch.compile(one_norm, dynamic=False),
         "opgraft": torch.compile(one_norm, dynamic=False, **always),
