@@ -4,9 +4,12 @@ import pytest
 from both_hosts import FULL
 from random_graphs import check
 
+# Rare near misses: RoPE and a gated MLP behind splits, and a mean that is reshaped on its way.
+RARE = [602, 867, 1020, 1026, 1046, 1117]
+
 
 @pytest.mark.parametrize("host", ["fx h100", "onnx bodies"])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), *RARE])
 def test_each_site_is_grafted_and_right_or_left_with_a_remark(host, seed):
     sites = check(host, seed)
     assert sites["grafted"] + sites["left"]

@@ -30,7 +30,7 @@ from opgraft.passes.values import (
     users,
 )
 
-_NEAR_THE_MEAN = (core.Add, core.Sub, core.Mul, core.Div, core.Scatter, core.Opaque)
+_NEAR_THE_MEAN = (core.Add, core.Sub, core.Mul, core.Div, core.Scatter, core.Opaque, *core.VIEWS)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _under_root(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None
             return reduction, epsilon
     for term, _ in spellings:
         step = producer(unshaped(term), (core.Opaque, core.Computation))
-        if step and any(_holds_mean_square(operand, 2) for operand in step.operands):
+        if step and any(_holds_mean_square(operand, 3) for operand in step.operands):
             what = step.attrs.op if isinstance(step, core.Opaque) else step.name
             what = "clamping" if isinstance(step, core.Max | core.Min) else what
             raise NearMiss(f"the mean passes through {what} on its way to the root")

@@ -41,6 +41,11 @@ from opgraft.passes.values import (
 Integers = NDArray[np.int64]
 
 _NEARBY = 8
+_CUTS = ("slice", "split", "getitem")
+_NO_ROTATION = (
+    "it is not `x * cos + partner * sin`, with a fixed number of channels that are paired as two "
+    "halves or as neighbours"
+)
 
 
 class _Terms(NamedTuple):
@@ -63,10 +68,7 @@ class MatchRope(MatchPass):
             return None
         if not may_hold_sums(anchor.result):
             if isinstance(anchor, core.Concat) and _is_unexplained_partner(anchor):
-                raise NearMiss(
-                    "it is not `x * cos + partner * sin`, with a fixed number of channels that "
-                    "are paired as two halves or as neighbours"
-                )
+                raise NearMiss(_NO_ROTATION)
             return None
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
         miss = None
@@ -79,10 +81,19 @@ class MatchRope(MatchPass):
                     miss = error
         if miss:
             raise miss
-        joins_sums = isinstance(anchor, core.Concat) and all(map(may_hold_sums, anchor.operands))
-        if joins_sums and not can_trace(anchor.result, 2 if anchor.type.shape[-1] == 2 else 1):
-            raise NearMiss("the width of its heads is dynamic, or too large")
+        if isinstance(anchor, core.Concat) and _joins_two_mixtures(anchor):
+            raise NearMiss(_NO_ROTATION)
         return None
+
+
+def _joins_two_mixtures(concat: Op[Any]) -> bool:
+    """Whether it has two parts, which are sums of products of the same four factors."""
+    factors = []
+    for part in concat.operands:
+        total = producer(unshaped(part), (core.Add, core.Sub))
+        products = [producer(term, core.Mul) for term in (total.operands if total else ())]
+        factors.append({factor for p in products if p for factor in p.operands})
+    return len(factors) == 2 and len(factors[0]) == 4 and factors[0] == factors[1]
 
 
 def _is_unexplained_partner(concat: Op[Any]) -> bool:
@@ -104,7 +115,7 @@ def _whole_of(part: SSAValue) -> SSAValue:
     while op := producer(part, (*core.VIEWS, core.Neg, core.Cast)):
         part = op.operands[0]
     opaque = producer(part, core.Opaque)
-    is_slice = opaque and opaque.operands and opaque.attrs.op.lower().startswith("slice")
+    is_slice = opaque and opaque.operands and opaque.attrs.op.lower().startswith(_CUTS)
     return _whole_of(opaque.operands[0]) if opaque and is_slice else part
 
 

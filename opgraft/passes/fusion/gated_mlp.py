@@ -121,7 +121,7 @@ def _joins_two_layers(product: core.Binary) -> bool:
 def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | None:
     """With the slices on the way to it."""
     layers, slices, level = set[Operation](), set[Operation](), {value}
-    for _ in range(_LONGEST_WALK):
+    for _ in range(2 * _LONGEST_WALK):
         ops = {step.owner for step in level if isinstance(step.owner, Operation)}
         layers |= {op for op in ops if isinstance(op, Linear | Router)}
         ops -= layers
