@@ -180,6 +180,7 @@ def test_proportional_rope_turns_two_separate_ranges_of_channels():
         (lambda x, c, s: halves(x, c.flip(-1), s), "a table has neither"),
         (lambda x, c, s: halves(x[..., :1, :], c, s), "tables have rows"),
         (lambda x, c, s: halves(x.double(), c, s), "fp64"),
+        (lambda x, c, s: x * c + swapped(x.tanh()) * s, "it is not `x * cos"),
     ],
 )
 def test_a_near_miss_is_left_with_its_reason(function, reason):
@@ -188,8 +189,3 @@ def test_a_near_miss_is_left_with_its_reason(function, reason):
     assert not report.found
     assert reason in report.sites[0].reason
     assert torch.equal(result, function(*inputs))
-
-
-def test_a_blend_of_two_tensors_is_no_rotation():
-    _, report = run_grafted(lambda x, c, s: x * c + swapped(x.tanh()) * s, *operands())
-    assert report.sites == []
