@@ -67,7 +67,8 @@ def _build(source: str, features: Collection[str], arguments: list[str], suffix:
     compiler = find_compiler()
     flags = [*_FLAGS, *(_FEATURE_FLAGS[feature] for feature in used_features(features))]
     key = hashlib.sha256(repr((_toolchain(compiler), flags, arguments, source)).encode())
-    built = cache_folder() / "cpu" / f"{key.hexdigest()[:32]}{suffix}"
+    written = cache_folder() / "cpu" / f"{key.hexdigest()[:32]}.cpp"
+    built = written.with_suffix(suffix)
     if _is_whole(built):
         return built
 
@@ -76,13 +77,22 @@ def _build(source: str, features: Collection[str], arguments: list[str], suffix:
         if not _is_whole(built):
             # The compiler of a process that was killed may still be writing its own.
             unfinished = built.with_suffix(f".{os.getpid()}.tmp")
-            built.with_suffix(".cpp").write_text(source)
+            written.write_text(source)
             # Hidden symbols keep one library's instances of a template from serving another's.
             flags += ["-fvisibility=hidden", f"-I{HEADERS}"]
-            _run([compiler, *flags, str(built.with_suffix(".cpp")), *arguments, f"-o{unfinished}"])
+            if "avx2" in features and not suffix.endswith(".gch"):
+                flags += _precompiled_intrinsics(features)
+            _run([compiler, *flags, *arguments, str(written), f"-o{unfinished}"])
             built.with_suffix(".sha256").write_bytes(_checksum(unfinished))
             unfinished.replace(built)
     return built
+
+
+def _precompiled_intrinsics(features: Collection[str]) -> list[str]:
+    """Parsing them is half of a kernel's build."""
+    built = _build("#include <immintrin.h>", features, ["-c", "-xc++-header"], ".cpp.gch")
+    # Only GCC finds it by a bare name. Clang would, by a path, and fail once a file's date changes.
+    return [f"-I{built.parent}", "-include", built.stem]
 
 
 def _is_whole(built: Path) -> bool:

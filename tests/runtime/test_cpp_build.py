@@ -9,6 +9,7 @@ from grafting import run_compiled
 
 from opgraft.runtime import cpu_launch
 from opgraft.runtime.cpp_build import BuildError, build_library
+from opgraft.runtime.detect_cpu import cpu_features
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
 
@@ -57,6 +58,16 @@ def test_a_damaged_entry_is_rebuilt(cache, damage):
     damaged = library.stat().st_ino
     assert build_library(SOURCE, ()).stat().st_ino != damaged
     assert ctypes.CDLL(str(library)).answer() == 42
+
+
+@pytest.mark.skipif("avx2" not in cpu_features(), reason="needs AVX2")
+def test_a_damaged_precompiled_header_is_rebuilt(cache):
+    build_library(SOURCE, ["avx2"])
+    (header,) = cache.rglob("*.gch")
+    header.write_bytes(header.read_bytes()[:5000])
+    source = "#include <immintrin.h>\n" + SOURCE.replace("42", "_mm256_set1_epi64x(43)[0]")
+    assert ctypes.CDLL(str(build_library(source, ["avx2"]))).answer() == 43
+    assert header.stat().st_size > 5000
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_no_library(cache):
