@@ -22,12 +22,13 @@ sanitize-cpu: .venv/installed
 		$(KERNEL_TESTS) tests/runtime/onnx/test_library.py -m "" -k "not h100"
 
 # Without torch's own allocator, each tensor has bounds that the tool can see.
+# The sm90 tests launch nothing, and take minutes under it.
 sanitize-gpu: TOOL ?= memcheck
 sanitize-gpu: .venv/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		--target-processes all --kernel-name-exclude kns=native \
 		$(BIN)/pytest -q --numprocesses auto --dist worksteal $(KERNEL_TESTS) \
-		-k "not x86 and not cpu and not replay"
+		-k "not x86 and not cpu and not replay and not sm90"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
