@@ -4,8 +4,8 @@ import pytest
 from both_hosts import FULL
 from random_graphs import check
 
-# Rare near misses: RoPE and a gated MLP behind splits, and a mean that is reshaped on its way.
-RARE = [602, 867, 1020, 1026, 1046, 1117]
+# Rare near misses: behind splits or reshapes, or just before another one.
+RARE = [602, 867, 1020, 1026, 1046, 1117, 2062, 2357, 2489]
 
 
 @pytest.mark.parametrize("host", ["fx h100", "onnx bodies"])

@@ -102,12 +102,21 @@ def _is_unexplained_partner(concat: Op[Any]) -> bool:
     negated = {isinstance(part.owner, core.Neg) for part in parts}
     if len(negated) < 2 or len(set(map(_whole_of, parts))) > 1:
         return False
-    level, readers = {concat}, set[Op[Any]]()
+    terms = _readers({concat}, up_to=(core.Add, core.Sub))
+    # A remark past the next product is about another rotation.
+    joins = _readers({op for op in terms if isinstance(op, core.Add | core.Sub)}, up_to=(core.Mul,))
+    is_told = any(r.pattern == "rope" for op in terms | joins for r in op.remarks or ())
+    return not is_told and any(isinstance(op, core.Mul) for op in terms)
+
+
+def _readers(level: set[Op[Any]], up_to: tuple[type, ...]) -> set[Op[Any]]:
+    """The unfused ops shortly after them."""
+    found = set[Op[Any]]()
     for _ in range(_NEARBY):
         level = {reader for op in level for value in op.results for reader in users(value, Op)}
-        readers |= (level := {op for op in level if not isinstance(op, FusedOp)})
-    is_told = any(r.pattern == "rope" for op in readers for r in op.remarks or ())
-    return not is_told and any(isinstance(op, core.Mul) for op in readers)
+        found |= (level := {op for op in level if not isinstance(op, FusedOp)})
+        level = {op for op in level if not isinstance(op, up_to)}
+    return found
 
 
 def _whole_of(part: SSAValue) -> SSAValue:

@@ -29,6 +29,7 @@ from opgraft.passes.values import (
     kernel_dtype,
     producer,
     rounded_result,
+    unshaped,
     unwidened,
     users,
 )
@@ -115,7 +116,7 @@ def _joins_two_layers(product: core.Binary) -> bool:
     second = _only_layer_behind(product.rhs) if first else None
     if not first or not second or first == second:
         return False
-    return first[0].operands[0] is second[0].operands[0]
+    return unshaped(first[0].operands[0]) is unshaped(second[0].operands[0])
 
 
 def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | None:
