@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 FP32_UNIT = 2.0**-24
-_FP64_FLOOR = 2.0**-40
 _WORST_MULTIPLE = 4
 _WORST_FLOORS = 8
 _DRIFT_MULTIPLE = 2
@@ -25,6 +24,7 @@ _SIGMAS = 5
 UNSTEADY = 0.05
 """An error that is past what rounding alone gives a bf16 model."""
 _OUTLIER = 64
+_QUIET = 4
 _MASK = 1e9
 """From this size on, a value is taken to stand for infinity, as in an attention mask."""
 _FEW = 64
@@ -42,6 +42,8 @@ class Tolerance(NamedTuple):
     """The share of the original's own error by which all elements may lean one way."""
     formula: float
     """How far apart the two may be when both run in float64."""
+    fp64_floor: float = 2.0**-40
+    """The floor where the original has no fp32 step to excuse."""
 
 
 OUTPUTS = Tolerance(3, 4, 32 * FP32_UNIT, 0.5, 2.0**-16)
@@ -156,15 +158,17 @@ class _Floats:
         self.count = max(int(self.judged.sum()), 1)
         self.slack = 1 + _FEW / self.count
         self.floor = tolerance.floor * self.slack
-        self.units = np.maximum(_units(self.exact, self.judged), float(info.smallest_normal))
+        self.smallest = float(info.smallest_normal)
+        self.units = np.maximum(_units(self.exact, self.judged), self.smallest)
         self.errors = self._errors(self.ours)
         # Where only the original overflows, it is taken to be right to its last place.
         self.own = np.nan_to_num(self._errors(self.original), False, *[self.epsilon] * 3)
-        if info.bits == 64 and self._rms(self.own) < _FP64_FLOOR:
-            self.floor = _FP64_FLOOR * self.slack  # The original has no fp32 step to excuse.
+        if info.bits == 64 and self._rms(self.own) < tolerance.fp64_floor:
+            self.floor = tolerance.fp64_floor * self.slack
 
     def judge(self, blank: Comparison, meaning: Array | None) -> Comparison:
         fault = self._not_finite() or self._worst() or self._overall() or self._drift()
+        fault = fault or next(filter(None, map(self._quiet_slice, range(self.exact.ndim))), None)
         if not fault and meaning is not None and meaning.size == self.size:
             fault = self._other_formula(_real(meaning).reshape(self.exact.shape))
         differences = np.abs(self.ours - self.original)
@@ -211,6 +215,27 @@ class _Floats:
             return None
         size = f"{100 * abs(slope):.2g}% too {'large' if slope > 0 else 'small'}"
         return f"it is {size} throughout. {self._at(self.errors)}"
+
+    def _quiet_slice(self, axis: int) -> str | None:
+        """A small channel, such as scores beside pixels, is also held to its own size."""
+        rest = tuple(other for other in range(self.exact.ndim) if other != axis)
+        exact = np.where(self.judged, self.exact, 0)
+        sizes = np.sqrt(np.square(exact).mean(rest, keepdims=True))
+        is_quiet = _QUIET * sizes < self.units.mean(rest, keepdims=True, where=self.judged)
+        if not is_quiet.any():
+            return None
+        # A slice that hardly varies has the same rounding in every element.
+        is_quiet &= _OUTLIER * exact.var(rest, keepdims=True) > np.square(sizes)
+        sizes = np.maximum(np.abs(exact), np.maximum(sizes, self.smallest))
+        scale = np.where(is_quiet & self.judged, self.units / sizes, 0)
+        allowed = np.square(_WORST_MULTIPLE * self.own) + (_WORST_FLOORS * self.floor) ** 2
+        excess = (np.square(self.errors) - allowed) * np.square(scale) - (scale > 0) * UNSTEADY**2
+        margins = excess.sum(rest) - _SIGMAS * np.sqrt(np.square(excess).sum(rest))
+        if not (wrong := margins > 0).any():
+            return None
+        errors = self.errors * scale * np.expand_dims(wrong, rest)
+        where = f"index {wrong.argmax()} of axis {axis}"
+        return f"it is wrong at {where}, whose values are smaller than the rest. {self._at(errors)}"
 
     def _other_formula(self, meaning: Array) -> str | None:
         gaps = np.nan_to_num(self._errors(meaning), False, 0, 0, 0)

@@ -116,5 +116,6 @@ def _toolchain(compiler: str) -> tuple[str, ...]:
 def _run(command: list[str]) -> str:
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
     if finished.returncode:
-        raise BuildError(f"`{shlex.join(command)}` failed:\n{finished.stderr}")
+        cause = finished.stderr or f"exit status {finished.returncode}. CXX chooses the compiler."
+        raise BuildError(f"`{shlex.join(command)}` failed:\n{cause}")
     return finished.stdout

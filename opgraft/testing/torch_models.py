@@ -124,6 +124,11 @@ def _blame(
     ]
     if lines:
         hint = "Each grafted site was right on its own inputs, so the cause lies between them."
+        if original.pick:
+            hint += (
+                f" Rounding may have decided a near tie in `{original.pick}`. Ties are followed "
+                'only in `topk`, and options={"verify": True} checks the sites alone.'
+            )
         raise NotEquivalent("\n".join([*lines, hint]))
     warn_of(f"Inductor alone moves {c.name} from eager's as far: {c.fault}" for c in theirs)
 

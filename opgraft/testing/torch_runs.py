@@ -20,6 +20,7 @@ from opgraft.runtime.float64 import array_of, call_in_float64, written_by
 from opgraft.testing.model_state import ModelState, leaves
 
 aten = torch.ops.aten
+_PICKS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.sort.default)
 Invoke = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
@@ -30,6 +31,8 @@ class Observed(NamedTuple):
     state: dict[str, Array]
     """The inputs after the call, and any other tensor that the original writes."""
     scores: dict[int, Array]
+    pick: str | None = None
+    """An op that it chooses with, whose ties cannot be followed inside Inductor's kernels."""
 
 
 class Subject:
@@ -55,7 +58,7 @@ class Subject:
                 if self._written is None:
                     self._written = mode.journal
 
-        return self.observe(invoke)._replace(scores=mode.scores)
+        return self.observe(invoke)._replace(scores=mode.scores, pick=mode.pick)
 
     def observe(self, invoke: Invoke) -> Observed:
         """Gives `invoke` its own copy of the inputs, and undoes what it does to the model."""
@@ -105,6 +108,7 @@ class _Eager(TorchDispatchMode):
     def __init__(self, in_float64: bool, choices: Choices | None) -> None:
         TorchDispatchMode.__init__(self)
         self.in_float64, self.choices, self.scores = in_float64, choices, dict[int, Array]()
+        self.pick: str | None = None
         self.own: set[int] = set()
         """The memory that is this call's alone."""
         self.journal: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -121,6 +125,8 @@ class _Eager(TorchDispatchMode):
             (t, t.clone()) for t in (*written, *unsaid) if _memory_of(t) not in self.own
         ]
         result = (call_in_float64 if self.in_float64 else _call)(func, *args, **kwargs)
+        if func in _PICKS:
+            self.pick = func.overloadpacket.__name__
         if func is aten.topk.default and self.choices:
             own, axis = result[1], args[2] if len(args) > 2 else -1
             scores, is_sorted = array_of(args[0]), args[4] if len(args) > 4 else True

@@ -159,6 +159,41 @@ def test_a_difference_that_is_easy_to_miss(case):
     assert not verdict("a.onnx", "b.onnx", status=1)["equivalent"]
 
 
+def test_a_dropped_cast_shows_though_onnxruntime_widens_fp16():
+    def norm(name, to):
+        body = f"u = Cast<to = {to}>(x) p = Mul(u, u) r = Sqrt(p) y = Cast<to = 10>(r)"
+        return written(name, f"g (float16[N, 64] x) => (float16[N, 64] y) {{ {body} }}")
+
+    np.savez("x.npz", x=normal(4, 64) * 300)
+    result = verdict(norm("a.onnx", 1), norm("b.onnx", 10), "--inputs", "x.npz", status=1)
+    assert "infinity is misplaced" in result["outputs"][0]["fault"]
+
+
+def test_a_right_op_with_no_float64_kernel_is_not_blamed():
+    def model(name, gelu, epsilon):
+        text = f"""g (float16[N, 64] x) => (float16[N, 64] y) {{ a = {gelu}(x) h = MatMul(a, w)
+            y = LayerNormalization<epsilon = {epsilon:f}>(h, s) }}"""
+        proto = model_of(text, opset=20, w=weight(64, 64).astype("f2"), s=np.ones(64, "f2"))
+        proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+        onnx.save(proto, name)
+        return name
+
+    first = model("a.onnx", 'Gelu<approximate = "tanh">', 1e-6)
+    result = verdict(first, model("b.onnx", "com.microsoft.FastGelu", 1e-4), status=1)
+    assert "differs is 'y', from LayerNormalization" in result["divergence"]
+
+
+def test_an_input_of_a_narrower_type_gets_the_same_values():
+    def look_up(name, dtype):
+        text = f"g ({dtype}[N, 4] x) => (float[N, 4, 8] y) {{ y = Gather(a, x) }}"
+        return written(name, text, a=normal(100, 8))
+
+    first, second = look_up("a.onnx", "int64"), look_up("b.onnx", "int32")
+    assert "'x' as INT32" in verdict(first, second, status=0)["notes"][0]
+    refused = invoke("verify", mlp("a.onnx"), mlp("b.onnx", dtype="float16"))
+    assert_refused(refused, "takes 'x' as fp16[2, 48], which cannot hold")
+
+
 def test_types_narrower_than_16_bits():
     text = """g (float[N, 4] x) => (float[N, 4] y) { f = Cast<to = 17>(x) r = Cast<to = 1>(f)
         s = Constant<value = float {0.5}>() d = DequantizeLinear(w, s) y = Add(r, d) }"""
@@ -170,8 +205,8 @@ def test_what_a_pass_does_not_prove_is_said():
     def unary(name, body, rows="N"):
         return written(name, f"g (float[{rows}, 4] x) => (float[{rows}, 4] y) {{ {body} }}")
 
-    first, frozen = unary("a.onnx", "y = Neg(x)"), unary("b.onnx", "y = Neg(x)", 2)
-    assert "only 2 along axis 0" in verdict(first, frozen, status=0)["notes"][0]
+    first, frozen = unary("a.onnx", "y = Neg(x)"), unary("b.onnx", "y = Neg(x)", 3)
+    assert "only 3 along axis 0" in verdict(first, frozen, status=0)["notes"][0]
     assert "it is empty" in verdict(first, first, "--dim", "N=0", status=0)["notes"][0]
     only_nan = unary("c.onnx", "z = Sub(x, x) y = Div(z, z)")
     assert_refused(invoke("verify", only_nan, only_nan), "no finite element")
@@ -219,6 +254,7 @@ def test_inputs_from_a_file(stored):
         (["--dim", "batch=-1"], None, "write a name and a size"),
         (["--dim", "batch=1", "--dim", "batch=2"], None, "two sizes"),
         (["--dim", f"batch={10**12}"], None, "past 2^28"),
+        (["--dim", "batch=3", "--inputs", "x.npz"], {"x": np.ones((2, 48))}, "also set to 3"),
         (["--inputs", "none.npz"], None, "No such file"),
         (["--inputs", "a.onnx"], None, "not an .npz file"),
         (["--inputs", "x.npz"], {"z": np.ones(3)}, "no input 'z': it takes x"),

@@ -41,6 +41,35 @@ def test_in_bf16_one_more_rounding_and_a_small_scale_show_beside_a_huge_value(se
     assert "% too large throughout" in compare("y", scaled, original, exact, OUTPUTS).fault
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_scores_beside_pixels_are_held_to_their_own_size(dtype, axis):
+    random = np.random.default_rng(0)
+    exact = random.uniform(0, 1, (2, 5, 100)) * np.array([4000] * 4 + [1])[:, None]
+    inverted = np.concatenate([exact[:, :4], 1 - exact[:, 4:]], 1)
+
+    def fault(ours):
+        arrays = [*(rounded(values, 3, dtype, random) for values in (ours, exact)), exact]
+        return compare("y", *(np.moveaxis(a, 1, axis) for a in arrays), OUTPUTS).fault
+
+    assert not fault(exact)
+    assert f"index 4 of axis {axis}" in fault(inverted)
+
+
+@pytest.mark.parametrize("rows", [2, 40, 400])
+def test_a_channel_that_is_small_because_it_cancels_raises_no_alarm(rows):
+    random = np.random.default_rng(0)
+    for spread in (0, 1e-3, 1):
+        terms = 1 + spread * random.standard_normal((rows, 512))
+        rests = terms * (1 - np.where(np.arange(512) % 2, 1, 1e-3) * random.normal(size=512))
+        ours, original = (
+            (terms * scale).astype(BF16) / scale - rests for scale in random.uniform(1, 2, (2, 512))
+        )
+        assert not compare(
+            "y", ours.astype(BF16), original.astype(BF16), terms - rests, OUTPUTS
+        ).fault
+
+
 def test_a_value_may_overflow_as_the_original_or_the_exact_one_does():
     exact, original = np.array([1.0, 2, 1e6]), np.array([np.inf, np.nan, 65504], np.float16)
 

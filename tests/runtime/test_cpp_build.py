@@ -84,7 +84,10 @@ def test_without_a_compiler_the_backend_says_what_to_install(tmp_path, monkeypat
         run_compiled(torch.nn.Linear(8, 8), torch.ones(1, 8))
 
 
-def test_a_wrong_cxx_is_named(monkeypatch):
-    monkeypatch.setenv("CXX", "g++-99")
-    with pytest.raises(BuildError, match=r"CXX is 'g\+\+-99'"):
+@pytest.mark.parametrize(
+    ("cxx", "cause"), [("g++-99", r"CXX is 'g\+\+-99'"), ("false", "exit status 1. CXX")]
+)
+def test_a_wrong_cxx_is_named(monkeypatch, cxx, cause):
+    monkeypatch.setenv("CXX", cxx)
+    with pytest.raises(BuildError, match=cause):
         build_library(SOURCE, ())

@@ -99,6 +99,15 @@ def test_the_outputs_and_inputs_are_checked_too(quick, meddle, message):
     assert torch.equal(x, kept)
 
 
+def test_a_failure_names_a_choice_whose_ties_are_not_followed(quick):
+    layer, x = layer_and_input()
+    with (
+        compiled_code_that(lambda inputs, out: out + 1),
+        pytest.raises(NotEquivalent, match="near tie in `max`"),
+    ):
+        assert_equivalent(lambda x: layer(x).max(-1).indices, x)
+
+
 class Stateful(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -48,6 +48,8 @@ def first_divergence(
         if not twin or (name not in wrong and agree(name, twin)):
             continue
         arrays = [_whole(run, n) for run, n in zip(runs, (name, twin, twin), strict=True)]
+        if original.in_float64:  # An op with no kernel for it has given fp32.
+            arrays = [a.astype(np.float64) if a.dtype == np.float32 else a for a in arrays]
         if arrays[0].size == arrays[1].size and name not in wrong:
             arrays[0] = arrays[0].reshape(arrays[1].shape)
         if fault := compare("", arrays[0], arrays[1], arrays[2], tolerance).fault:

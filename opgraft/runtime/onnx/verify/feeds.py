@@ -25,9 +25,9 @@ _MOST_ELEMENTS = 1 << 28
 
 
 def feeds_for(
-    model: ir.Model, given: Given, dims: Mapping[str, int], seed: int
+    model: ir.Model, given: Given, dims: Mapping[str, int], seed: int, like: ir.Model | None = None
 ) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays, and a description of each."""
+    """The arrays, and a description of each. They get the sizes that `like` has fixed."""
     inputs = {str(value.name): value for value in model.graph.inputs}
     needed = [name for name, value in inputs.items() if not value.is_initializer()]
     feeds = {}
@@ -39,7 +39,8 @@ def feeds_for(
     origins = dict.fromkeys(feeds, GIVEN)
 
     roles = roles_of([inputs[name] for name in needed], model)
-    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims)
+    twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
+    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims, twins)
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])

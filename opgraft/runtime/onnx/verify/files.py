@@ -31,6 +31,7 @@ from opgraft.runtime.onnx.verify.divergence import first_divergence
 from opgraft.runtime.onnx.verify.feeds import GIVEN, Given, feeds_for
 from opgraft.runtime.onnx.verify.folding import may_hold_folded_roundings
 from opgraft.runtime.onnx.verify.interpreter import Held, Interpreter, RunFailed
+from opgraft.runtime.onnx.verify.other_inputs import changed_inputs, feeds_for_other
 from opgraft.runtime.onnx.verify.outputs import Outputs, compare_outputs
 from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
 from opgraft.runtime.onnx.verify.sites import SiteChecks
@@ -57,18 +58,18 @@ class Pair:
         _inline_like(first, second)
         self.notes: list[str] = []
         self.wrong_site: WrongSite | None = None
-        feeds, self.inputs = feeds_for(first, inputs, dims, seed)
+        feeds, self.inputs = feeds_for(first, inputs, dims, seed, like=second)
         names = self._paired("inputs", _fed(second, feeds), _fed(first, feeds))
         if unknown := [name for name in _fed(second, {}) if name not in names]:
             raise ValueError(f"{other} has an input {unknown[0]!r}, which {original} has not")
         if not first.graph.outputs:
             raise ValueError(f"{original} has no output to compare")
-        self.notes += _frozen_axes(first, second, names)
+        self.notes += changed_inputs(first, second, names)
         outputs = ([str(value.name) for value in model.graph.outputs] for model in (first, second))
         self.outputs = self._paired("outputs", *outputs)
         # Any grafted nodes of the original run as their bodies.
         self.original = Interpreter(first, feeds, SingleNodes(None))
-        feeds = {name: feeds[twin].copy() for name, twin in names.items()}
+        feeds = feeds_for_other(second, {name: feeds[twin] for name, twin in names.items()})
         self.other = Interpreter(second, feeds, SingleNodes(library_for(other, progress)))
         self._sizes: set[str] = set()
         self._has_16_bits = False
@@ -118,9 +119,8 @@ class Pair:
             found = first_divergence(self.original, self.other, wrong, OUTPUTS)
             if not found and self._meaning_counts:
                 first, second = (m.but(in_float64=True) for m in (self.original, self.other))
-                found = first_divergence(
-                    first, second, wrong, OUTPUTS._replace(floor=OUTPUTS.formula)
-                )
+                loose = OUTPUTS._replace(floor=OUTPUTS.formula, fp64_floor=OUTPUTS.formula)
+                found = first_divergence(first, second, wrong, loose)
         except RunFailed as error:
             return f"The inner values cannot be followed: {error}"
         return found or (
@@ -152,10 +152,19 @@ class Pair:
         return {name: named[twin] for name, twin in self.outputs.items()}
 
     def _meaning(self, **settings: Any) -> Outputs:
-        if self._meaning_counts:
-            with contextlib.suppress(RunFailed):
-                return self._named(self.other.but(in_float64=True, **settings).outputs())
-        return {}
+        if not self._meaning_counts:
+            return {}
+        outputs = self._by_nodes("in float64", in_float64=True, **settings)
+        return self._named(outputs) if outputs else {}
+
+    def _by_nodes(self, how: str, **settings: Any) -> list[Any] | None:
+        """A further run of the other model, which it need not allow."""
+        try:
+            return self.other.but(**settings).outputs()
+        except RunFailed as error:
+            if (note := f"The second model is not checked {how}: {error}") not in self.notes:
+                self.notes.append(note)
+            return None
 
     def _compared_outputs(self, theirs: Outputs, exact: Outputs) -> list[Comparison]:
         meaning = self._meaning()
@@ -187,6 +196,9 @@ class Pair:
             except sessions.ERRORS as error:
                 raise RunFailed(str(error)) from None
             del session
+        # On a CPU onnxruntime computes fp16 in fp32, which hides a cast that a GPU would miss.
+        if self._has_16_bits and not self.is_rewrite:
+            yield from filter(None, [self._by_nodes("with each result rounded")])
 
     def _with_the_same_choices(self) -> list[Comparison] | None:
         """None unless some run has decided a near tie otherwise."""
@@ -223,7 +235,7 @@ class Pair:
         inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
         return (
             f"{self.paths[0]} {what}. Its inputs were: {inputs}. "
-            "Give other sizes or inputs (--dim, --inputs)"
+            "If those are the cause, give others (--dim, --inputs)"
         )
 
 
@@ -256,13 +268,3 @@ def _holds_bf16(model: ir.Model) -> bool:
     return any(v.dtype == bf16 for v in values) or any(
         node.attributes["to"].value == bf16 for node in casts
     )
-
-
-def _frozen_axes(original: ir.Model, other: ir.Model, twins: Mapping[str, str]) -> list[str]:
-    first, second = ({v.name: v.shape or () for v in m.graph.inputs} for m in (original, other))
-    return [
-        f"The second model takes only {size} along axis {axis} of {name!r}, which was dynamic."
-        for name, twin in twins.items()
-        for axis, (dim, size) in enumerate(zip(first[twin], second[name], strict=False))
-        if isinstance(size, int) and not isinstance(dim, int)
-    ]

@@ -22,7 +22,9 @@ class InputShapes:
         roles: Mapping[str, Role],
         feeds: Mapping[str, Array],
         dims: Mapping[str, int],
+        twins: Mapping[str, ir.Value],
     ) -> None:
+        """`twins` are the inputs of another model, which may have fixed some axes."""
         axes = [
             (name, value, axis)
             for value in inputs
@@ -31,9 +33,14 @@ class InputShapes:
         ]
         names = list(dict.fromkeys(name for name, *_ in axes))
         self.sizes = {_spelled(name, names): _size(name, size) for name, size in dims.items()}
+        self._asked = dict(self.sizes)
         for value in inputs:
             if (array := feeds.get(str(value.name))) is not None:
                 self._learn(value, array)
+        for name, value, axis in axes:
+            fixed = _dims(twins.get(str(value.name), value))[axis : axis + 1]
+            if fixed and isinstance(fixed[0], int):
+                self.sizes.setdefault(name, fixed[0])
 
         def having(*kinds: str) -> list[int | str]:
             found = (_dims(v) for v in inputs if roles[str(v.name)].kind in kinds)
@@ -70,6 +77,8 @@ class InputShapes:
             raise ValueError(f"{given}, and the model takes {dims}")
         for dim, size in zip(dims, array.shape, strict=False):
             if isinstance(dim, str):
+                if self._asked.get(dim, size) != size:
+                    raise ValueError(f"{given}, and {dim!r} is also set to {self._asked[dim]}")
                 self.sizes.setdefault(dim, size)
             elif dim != size:
                 raise ValueError(f"{given}, and the model takes {dims}")
