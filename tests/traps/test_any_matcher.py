@@ -160,6 +160,8 @@ def test_float64_is_left_by_every_pattern(host):
 
 @on_each_host
 def test_integers_are_left(host):
+    if host.endswith("h100"):
+        pytest.skip("torch has no integer matmul on CUDA, so the original cannot run")
     integers = model(lambda x, w, v, b: (x @ w + b, rotated(x, b, -b)), torch.int64)
     assert not judged(host, integers, (rows() * 9).long(), expect={}).found
 
