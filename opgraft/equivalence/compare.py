@@ -221,7 +221,9 @@ class _Floats:
         rest = tuple(other for other in range(self.exact.ndim) if other != axis)
         exact = np.where(self.judged, self.exact, 0)
         sizes = np.sqrt(np.square(exact).mean(rest, keepdims=True))
-        is_quiet = _QUIET * sizes < self.units.mean(rest, keepdims=True, where=self.judged)
+        # Not `mean`, which warns of a slice with nothing finite.
+        units = self.units.sum(rest, keepdims=True, where=self.judged)
+        is_quiet = _QUIET * sizes * self.judged.sum(rest, keepdims=True) < units
         if not is_quiet.any():
             return None
         # A slice that hardly varies has the same rounding in every element.

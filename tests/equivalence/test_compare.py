@@ -70,6 +70,15 @@ def test_a_channel_that_is_small_because_it_cancels_raises_no_alarm(rows):
         ).fault
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_row_of_nan_is_silent_and_hides_no_small_channel():
+    exact = np.random.default_rng(0).standard_normal((200, 8)) * [1, *[1e4] * 7]
+    exact[3] = np.nan
+    original, ours = exact.astype(BF16), (exact * [2, *[1] * 7]).astype(BF16)
+    assert not compare("y", original, original, exact, OUTPUTS).fault
+    assert "index 0 of axis 1" in compare("y", ours, original, exact, OUTPUTS).fault
+
+
 def test_a_value_may_overflow_as_the_original_or_the_exact_one_does():
     exact, original = np.array([1.0, 2, 1e6]), np.array([np.inf, np.nan, 65504], np.float16)
 
