@@ -7,26 +7,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opgraft import functional, testing
+    from opgraft.planning import Plan
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
     from opgraft.runtime.explain import explain
     from opgraft.runtime.onnx.library import inference_session, write_library
     from opgraft.runtime.onnx.rewrite import rewrite
+    from opgraft.runtime.plan import plan
+    from opgraft.runtime.tune import tune
+    from opgraft.runtime.tuner.summary import TuningReport
 
 __all__ = [
+    "Plan",
     "Report",
     "Site",
+    "TuningReport",
     "explain",
     "functional",
     "inference_session",
+    "plan",
     "reports",
     "rewrite",
     "testing",
+    "tune",
     "write_library",
 ]
 
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _HOMES = {
+    "Plan": "opgraft.planning",
+    "TuningReport": "opgraft.runtime.tuner.summary",
+    "plan": "opgraft.runtime.plan",
+    "tune": "opgraft.runtime.tune",
     "Report": "opgraft.report",
     "Site": "opgraft.report",
     "explain": "opgraft.runtime.explain",

@@ -16,10 +16,12 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size, type_of
-from opgraft.lowering import PLANNERS
 from opgraft.lowering.catalog import load_target
-from opgraft.lowering.descriptor import GpuTarget, Target
-from opgraft.lowering.problem import CannotRun, Operand, Problem
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+from opgraft.lowering.planners import plan_by_rule
+from opgraft.lowering.problem import CannotRun, Operand, Plan, Problem
+from opgraft.lowering.tuning.entries import TUNED, tuned
+from opgraft.lowering.tuning.table import Tuning
 from opgraft.options import Options
 from opgraft.passes.fusion import fuse
 from opgraft.passes.fusion.merge import Veto
@@ -83,9 +85,9 @@ class Lower(_WithoutHost):
         lower(op, *self.setting())
 
 
-def schedule_for(op: FusedOp[Any], target: Target, facts: Facts) -> Schedule:
-    """For an op that is grafted already. Raises `CannotRun`."""
-    return PLANNERS[op.pattern()](_problem(op, target, Options(), facts), target).schedule
+def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tuning) -> Plan:
+    """A tuned entry for the exact problem, or else the descriptor's rule. Raises `CannotRun`."""
+    return tuned(op.pattern(), problem, target, plan_by_rule(op.pattern(), problem, target), tuning)
 
 
 def _decide(
@@ -97,37 +99,48 @@ def _decide(
         return None, obstacle
     if facts.own_ops:
         return Schedule("host", ()), "the host has a standard op for it"
-    problem = _problem(op, target, options, facts)
     try:
-        plan = PLANNERS[op.pattern()](problem, target)
+        plan = plan_for(op, problem_of(op, target, options, facts), target, options.tuning)
     except CannotRun as refusal:
         return None, str(refusal)
+    selected, reason = select(op, plan, options, facts)
+    return plan.schedule if selected else None, reason
 
+
+def select(op: FusedOp[Any], plan: Plan, options: Options, facts: Facts) -> tuple[bool, str]:
+    """Whether a plan that can run should, and why."""
     if options.policy == "always":
-        return plan.schedule, "the policy is `always`"
-    bound, tokens = plan.max_tokens, problem.tokens
+        is_tuned = ", and it is tuned" * (plan.rule == TUNED)
+        return True, f"the policy is `always`{is_tuned}{plan.caveat}"
+    bound, tokens = plan.max_tokens, facts.typical_size(op.token_dims)
     # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
     within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
     if bound is not None and tokens is not None and tokens > bound:
-        return None, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
-    if plan.pays and not within:
-        return None, f"the token count is dynamic, and cannot be held to {bound} by a guard"
-    return plan.schedule if plan.pays else None, plan.reason
+        reason = f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
+    elif plan.pays and not within:
+        reason = f"the token count is dynamic, and cannot be held to {bound} by a guard"
+    else:
+        return plan.pays, plan.reason + plan.caveat
+    return False, reason + plan.caveat
 
 
-def _problem(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
-    replayed = facts.replayed and isinstance(target, GpuTarget)
+def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
+    pays_for_calls = isinstance(target, CpuTarget) or not facts.replayed
+    overhead_us = (
+        target.preferences.call_overhead_us if isinstance(target, CpuTarget | GpuTarget) else 0
+    )
     return Problem(
         attrs=op.attrs,
         operands={name: _operand(value, facts) for name, value in op.named_operands.items()},
         tokens=facts.typical_size(op.token_dims),
         static_tokens=static_size(op.token_dims) is not None,
-        call_overhead_us=0 if replayed else target.preferences.call_overhead_us,
+        call_overhead_us=overhead_us if pays_for_calls else 0,
         stands_alone=all(map(_ends_a_kernel, op.operands))
         and _starts_kernels(op.result)
         and not facts.reorders_result(op),
         may_approximate=options.approximate,
         node_by_node=facts.node_by_node,
+        max_compute_units=options.max_compute_units,
     )
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from opgraft.ir.fused import FUSED_OPS
+from opgraft.lowering.tuning.table import Tuning, load_tuning
 
 POLICIES = ("profitable", "always")
 
@@ -27,19 +29,35 @@ class Options:
     """Whether each grafted call of a compiled graph is checked the first time that it runs."""
     strict: bool = False
     """Whether a failure of ours raises. Otherwise the graph is left to Inductor, with a warning."""
+    tuning: Tuning = field(default_factory=Tuning)
+    """Given as the path of a file that the tuner wrote."""
+    max_compute_units: int | None = None
+    """The most that a persistent grid may hold, which leaves the rest to other streams."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        require_known("option", given, [field.name for field in fields(cls)])
+        require_known("option", given, [option.name for option in fields(cls)])
         disable = given.get("disable") or ()
         listed = isinstance(disable, Iterable) and not isinstance(disable, str)
-        options = cls(**{**given, "disable": tuple(disable) if listed else (disable,)})
+        patterns, tuning = tuple(disable) if listed else (disable,), _tuning(given.get("tuning"))
+        options = cls(**{**given, "disable": patterns, "tuning": tuning})
         require_known("policy", [options.policy], POLICIES)
         require_known("pattern", options.disable, FUSED_OPS)
         for name in ("approximate", "verify", "strict"):
             if not isinstance(value := getattr(options, name), bool):
                 raise ValueError(f"{name} is {value!r}: use True or False")
+        cap = options.max_compute_units
+        if cap is not None and (type(cap) is not int or cap < 1):
+            raise ValueError(f"max_compute_units is {cap!r}: use an integer from 1 on, or None")
         return options
+
+
+def _tuning(given: object) -> Tuning:
+    if isinstance(given, str | os.PathLike):
+        return load_tuning(given)
+    if given is not None and not isinstance(given, Tuning):
+        raise ValueError(f"tuning is a {type(given).__name__}: use the path of a tuning file")
+    return given or Tuning()
 
 
 def require_known(what: str, given: Iterable[object], valid: Iterable[str]) -> None:

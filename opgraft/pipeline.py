@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -19,7 +20,15 @@ from opgraft.report import Report, sites_of
 _log = logging.getLogger(__name__)
 
 
-def run(host: Host, target: Target, options: Options) -> Report:
+def run(host: Host, target: Target, options: Options, every_legal_op: bool = False) -> Report:
+    module = lowered(host, target, options, every_legal_op)
+    host.graft(module)
+    sites, notes = sites_of(module, host, options.disable), options.tuning.notes(target.name)
+    return Report(target.name, options.policy, sites, notes, len(scheduled_ops(module)))
+
+
+def lowered(host: Host, target: Target, options: Options, every_legal_op: bool) -> ModuleOp:
+    """With `every_legal_op` the policy decides only what is merged. The tuner times the rest."""
     module = host.import_graph()
     _checkpoint("import", module)
     for graph_pass in PASSES:
@@ -27,11 +36,9 @@ def run(host: Host, target: Target, options: Options) -> Report:
         _checkpoint(graph_pass.name, module)
     fuse(module, veto(target, options, host))
     _checkpoint("fuse", module)
-    lower(module, target, options, host)
+    lower(module, target, replace(options, policy="always") if every_legal_op else options, host)
     _checkpoint("lower", module)
-    host.graft(module)
-    sites = sites_of(module, host, options.disable)
-    return Report(target.name, options.policy, sites, launches=len(scheduled_ops(module)))
+    return module
 
 
 def _checkpoint(step: str, module: ModuleOp) -> None:

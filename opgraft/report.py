@@ -70,7 +70,8 @@ class Report(msgspec.Struct, frozen=True):
 def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:
     parts = list(reports)
     sites = [site for part in parts for site in part.sites]
-    return Report(target, policy, sites, list(notes), sum(part.launches for part in parts))
+    unique = dict.fromkeys([*notes, *(note for part in parts for note in part.notes)])
+    return Report(target, policy, sites, list(unique), sum(part.launches for part in parts))
 
 
 def sites_of(module: ModuleOp, host: Host, disabled: Collection[str]) -> list[Site]:

@@ -6,9 +6,12 @@ import typer
 
 from opgraft.cli.onnx_files import explain, library, rewrite, verify
 from opgraft.cli.opt import opt
+from opgraft.cli.plan import plan
+from opgraft.cli.targets import targets
+from opgraft.cli.tune import tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (explain, rewrite, verify, library, opt):
+for command in (explain, rewrite, verify, library, plan, targets, tune, opt):
     app.command()(command)
 
 

@@ -16,21 +16,15 @@ def fail(command: str, message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def working(command: str) -> Iterator[Callable[[str], object]]:
-    """Gives a function that shows the current step, and turns errors into exit statuses."""
-    from rich.console import Console
-    from rich.text import Text
-
+def exit_statuses(command: str) -> Iterator[None]:
+    """Turns errors into one line and a status."""
     from opgraft.equivalence.errors import NotEquivalent
     from opgraft.runtime.cpp_build import BuildError
 
     # Its warnings about a broken file would come before our own line.
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
-    console = Console(stderr=True)
-    console.quiet = not console.is_terminal
     try:
-        with console.status("working") as status:
-            yield lambda step: status.update(Text(step))
+        yield
     except NotEquivalent as error:
         typer.echo(f"opgraft {command}: {error}", err=True)
         raise typer.Exit(1) from None
@@ -38,3 +32,15 @@ def working(command: str) -> Iterator[Callable[[str], object]]:
         fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, BuildError) as error:
         fail(command, str(error))
+
+
+@contextlib.contextmanager
+def working(command: str) -> Iterator[Callable[[str], object]]:
+    """The same, and gives a function that shows the current step."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    console.quiet = not console.is_terminal
+    with exit_statuses(command), console.status("working") as status:
+        yield lambda step: status.update(Text(step))

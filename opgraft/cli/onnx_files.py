@@ -7,30 +7,20 @@ from typing import Annotated
 
 import typer
 
-from opgraft.cli.console import fail, working
-
-Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
-Target = Annotated[str, typer.Option(help="host, a built-in name, or the path of a TOML file.")]
-Policy = Annotated[str, typer.Option(help="profitable, or always: graft whatever is legal.")]
-Disable = Annotated[
-    list[str] | None, typer.Option(help="A pattern to leave as it is. May be given again.")
-]
-StandardOps = Annotated[
-    bool,
-    typer.Option(
-        "--standard-ops",
-        help="Use opset 23's RMSNormalization and RotaryEmbedding, and nothing of ours.",
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Inputs = Annotated[
-    Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
-]
-Dims = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),
-]
-Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
+from opgraft.cli.arguments import (
+    Dims,
+    Disable,
+    Inputs,
+    Json,
+    Model,
+    Policy,
+    Seed,
+    StandardOps,
+    Target,
+    Tuning,
+    parse_dims,
+)
+from opgraft.cli.console import working
 
 
 def explain(
@@ -38,6 +28,7 @@ def explain(
     target: Target = "host",
     policy: Policy = "profitable",
     disable: Disable = None,
+    tuning: Tuning = None,
     standard_ops: StandardOps = False,
     json: Json = False,
 ) -> None:
@@ -51,7 +42,9 @@ def explain(
         from opgraft.options import Options
         from opgraft.runtime.onnx import rewrite as api
 
-        options = Options.parse({"target": target, "policy": policy, "disable": disable})
+        options = Options.parse(
+            {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
+        )
         report = api.explain(model, options, standard_ops)
     typer.echo(report.to_json() if json else report)
 
@@ -62,6 +55,7 @@ def rewrite(
     target: Target = "host",
     policy: Policy = "profitable",
     disable: Disable = None,
+    tuning: Tuning = None,
     standard_ops: StandardOps = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Run `verify` first, and write only if it passes.")
@@ -86,10 +80,11 @@ def rewrite(
             target=target,
             policy=policy,
             disable=disable or (),
+            tuning=tuning,
             standard_ops=standard_ops,
             verify=verify,
             inputs=inputs,
-            dims=_sizes("rewrite", dim),
+            dims=parse_dims("rewrite", dim),
             seed=seed,
             progress=progress,
         )
@@ -113,26 +108,16 @@ def verify(
     with working("verify") as progress:
         from opgraft.runtime.onnx.verify.files import Pair
 
-        verdict = Pair(original, other, inputs, _sizes("verify", dim), seed, progress).verdict()
+        verdict = Pair(original, other, inputs, parse_dims("verify", dim), seed, progress).verdict()
     typer.echo(verdict.to_json() if json else verdict)
     raise typer.Exit(0 if verdict.equivalent else 1)
-
-
-def _sizes(command: str, dims: list[str] | None) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for text in dims or ():
-        name, _, size = (part.strip() for part in text.rpartition("="))
-        if not name or not size.isdecimal():
-            fail(command, f"--dim {text!r}: write a name and a size, as in --dim tokens=8")
-        if sizes.setdefault(name, int(size)) != int(size):
-            fail(command, f"--dim gives {name!r} two sizes")
-    return sizes
 
 
 def library(
     models: Annotated[list[Path], typer.Argument(help="Files that `rewrite` wrote.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The library to write.")],
     target: Target = "host",
+    tuning: Tuning = None,
 ) -> None:
     """Write the onnxruntime custom-op library of rewritten models, for C++, C# or Java.
 
@@ -143,5 +128,5 @@ def library(
     with working("library") as progress:
         from opgraft.runtime.onnx.library import write_library
 
-        ops = write_library(models, output, target=target, progress=progress)
+        ops = write_library(models, output, target=target, tuning=tuning, progress=progress)
     typer.echo(f"wrote {output}, with {len(ops)} op{'s' * (len(ops) > 1)}")

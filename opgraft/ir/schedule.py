@@ -15,7 +15,7 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     kernel: str
     tile: tuple[int, int]
-    """The tokens and output channels that one workgroup, or one CPU task, computes."""
+    """The tokens and output channels that one workgroup, CPU task or WGSL thread computes."""
     params: dict[str, int]
     max_tokens: int | None = None
     approximation: str = ""
@@ -57,7 +57,7 @@ class Storage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 class Schedule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Variants by rising token count. The real count picks one at run time."""
 
-    kernels: Literal["cpu", "triton", "host"]
+    kernels: Literal["cpu", "triton", "wgsl", "mlir", "host"]
     """`host`: the op becomes a fused op of the host's own, and has no variant."""
     variants: tuple[Variant, ...]
     storage: tuple[Storage, ...] = ()

@@ -10,3 +10,8 @@ from __future__ import annotations
 def group_width(budget: int, subtiles: int) -> int:
     """How many channel tiles fit beside each other."""
     return max(1, budget // subtiles)
+
+
+def group_sizes(tiles: int, width: int) -> list[int]:
+    """Consecutive groups of `width` channel tiles. The last may be shorter."""
+    return [width] * (tiles // width) + ([tiles % width] if tiles % width else [])

@@ -50,6 +50,8 @@ class Problem(Generic[AttrsT]):
     may_approximate: bool = True
     node_by_node: bool = False
     """Whether the host merges little, and cannot fall back on its own kernel at some sizes."""
+    max_compute_units: int | None = None
+    """The caller's cap on a persistent grid."""
 
 
 class Plan(NamedTuple):
@@ -60,6 +62,12 @@ class Plan(NamedTuple):
     reason: str
     max_tokens: int | None = None
     """It pays only in calls with at most this many tokens."""
+    rule: str = ""
+    """Its name, if it is not the general one of the kernel."""
+    can_be_timed: bool = True
+    """Whether timing the op alone shows if it pays, or its neighbours in the host decide that."""
+    caveat: str = ""
+    """To be added to any reason that is given for it."""
 
 
 class CannotRun(Exception):
@@ -72,6 +80,11 @@ def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: floa
     cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
     saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
     return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+
+
+def left_to_merge(schedule: Schedule) -> Plan:
+    reason = "the host can merge it with its neighbours into one kernel"
+    return Plan(schedule, False, reason, can_be_timed=False)
 
 
 def against_nodes(schedule: Schedule, pays: bool, gain: str) -> Plan:

@@ -6,13 +6,14 @@ import math
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget, Target
+from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
     Plan,
     Problem,
     against_nodes,
+    left_to_merge,
     power_of_two_at_least,
     power_of_two_at_most,
     warps_within,
@@ -20,7 +21,7 @@ from opgraft.lowering.problem import (
 )
 
 
-def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
+def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     x = problem.operands["x"]
     width = x.shape[-1]
     if not width:
@@ -36,7 +37,7 @@ def plan(problem: Problem[RmsNormAttrs], target: Target) -> Plan:
         schedule = Schedule("triton", (_on_gpu(width, x.element_bytes, target),))
 
     if not problem.stands_alone:
-        return Plan(schedule, False, "the host can merge it with its neighbours into one kernel")
+        return left_to_merge(schedule)
     if x.contiguous_axis != len(x.shape) - 1:
         return Plan(schedule, False, "its rows are not contiguous in memory")
     if problem.tokens is None:
@@ -69,6 +70,9 @@ def _on_gpu(width: int, element_bytes: int, target: GpuTarget) -> Variant:
     # One full load for each thread: more warps for a wide row, more rows for a narrow one.
     per_warp = limits.lanes * VECTOR_BYTES // element_bytes
     warps = warps_within(max(chunk / per_warp, preferences.warps), limits)
+    if (blocks := preferences.rms_norm.blocks) and width <= blocks.max_width:
+        warps = warps_within(min(chunk / per_warp, blocks.max_threads / limits.lanes), limits)
+        chunk = warps * per_warp
     rows = power_of_two_at_most(warps * per_warp / chunk)
     params = {"chunk": chunk, "warps": warps, "dependent_launch": int(limits.dependent_launch)}
     return Variant("norm_rows", (rows, width), params)

@@ -6,13 +6,14 @@ import math
 
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import CpuTarget, Target
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
     Plan,
     Problem,
     against_nodes,
+    left_to_merge,
     power_of_two_at_least,
     power_of_two_at_most,
     warps_within,
@@ -22,7 +23,7 @@ from opgraft.lowering.problem import (
 _WIDEST_ROW = 8192
 
 
-def plan(problem: Problem[RopeAttrs], target: Target) -> Plan:
+def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
     tensors = [problem.operands[name] for name, _ in tensor_names(problem.attrs)]
     width, element_bytes = max(x.shape[-1] or 0 for x in tensors), tensors[0].element_bytes
     if width > _WIDEST_ROW:
@@ -53,4 +54,4 @@ def plan(problem: Problem[RopeAttrs], target: Target) -> Plan:
     if problem.operands["cos"].is_complex:
         saved_us = gains.complex_saved_us + megabytes * gains.complex_saved_us_per_mb
         return weigh(schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us)
-    return Plan(schedule, False, "the host can merge it with its neighbours into one kernel")
+    return left_to_merge(schedule)._replace(can_be_timed=problem.stands_alone)

@@ -16,10 +16,12 @@ from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import direct_calls
+from opgraft.runtime.file_guards import guard_files
 from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_outcomes
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
+    kernels_in_the_way,
     setting_in_the_way,
     target_for,
 )
@@ -44,9 +46,11 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
+    guard_files(options or {})
     chosen = Options.parse({"mode": mode, **(options or {})})
     settings, target = inductor_settings(chosen), target_for(chosen, inputs)
-    if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
+    note = gradients_in_the_way(graph) or setting_in_the_way(settings) or kernels_in_the_way(target)
+    if note:
         warn_once(note)
         _reports.append(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)

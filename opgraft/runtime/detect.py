@@ -25,6 +25,10 @@ def resolve_target(name: str | Path, devices: Collection[torch.device]) -> Targe
     return describe_cpu(cpu_features(), torch.get_num_threads())
 
 
+def present_devices() -> list[torch.device]:
+    return [torch.device(name) for name in ("cuda", "cpu")[not torch.cuda.is_available() :]]
+
+
 def describe_gpu(properties: Any) -> GpuTarget:
     """From what `torch.cuda.get_device_properties` returns."""
     target = closest(GpuTarget, re.findall(r"\w+", properties.name))
@@ -37,6 +41,9 @@ def describe_gpu(properties: Any) -> GpuTarget:
         matrix_units=properties.major >= 8,
         dependent_launch=has_dependent_launch(properties),
     )
+    if limits.compute_units != target.limits.compute_units:
+        # Another card of the same name, such as the PCIe one.
+        limits = replace(limits, bandwidth_gb_s=None, matrix_tflops=None, fp32_tflops=None)
     return replace(target, limits=limits, name=target.name if target.detect else properties.name)
 
 

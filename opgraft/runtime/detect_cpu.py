@@ -30,12 +30,11 @@ def cpu_features() -> frozenset[str]:
     return frozenset(archspec.cpu.detect.detected_info().features)
 
 
+def cpu_name() -> str:
+    return str(archspec.cpu.detect.brand_string() or archspec.cpu.detect.host().name)
+
+
 def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
     target = closest(CpuTarget, features)
-    registers = 32 if "asimd" in features else target.limits.vector_registers
-    reported = {
-        "cores": cores,
-        "vector_registers": registers,
-        "bf16_dot": "avx512_bf16" in features,
-    }
-    return replace(target, limits=replace(target.limits, **reported))
+    limits = replace(target.limits, cores=cores, bf16_dot="avx512_bf16" in features)
+    return replace(target, limits=limits)

@@ -20,6 +20,8 @@ def explain(
     policy: str = "profitable",
     disable: Iterable[str] = (),
     approximate: bool = True,
+    tuning: str | os.PathLike[str] | None = None,
+    max_compute_units: int | None = None,
     mode: str | None = "reduce-overhead",
     dynamic: bool = False,
     standard_ops: bool = False,
@@ -31,7 +33,9 @@ def explain(
 
     For the path of an ONNX file it is what `rewrite` would graft. That needs no inputs.
     """
+    given: dict[str, Any]
     given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    given |= {"tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "mode": mode})
     if isinstance(model, str | os.PathLike):
         from opgraft.runtime.onnx import rewrite

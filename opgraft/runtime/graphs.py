@@ -39,6 +39,12 @@ def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
+def kernels_in_the_way(target: Target) -> str | None:
+    if target.kernels in ("cpu", "triton"):
+        return None
+    return f"The target {target.name} has no kernels to run: only `plan` and `explain` take it."
+
+
 def gradients_in_the_way(graph: GraphModule) -> str | None:
     # An input that the graph writes to is one of its results.
     written = graph.graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else []

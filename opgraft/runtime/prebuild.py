@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
 
 from opgraft.hosts.fx.grafter import Graft
+from opgraft.hosts.fx.sizes import hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
 from opgraft.runtime.launch import bind
 
@@ -29,7 +30,7 @@ def traced_calls(grafts: Sequence[Graft]) -> list[TracedCall]:
     for graft in grafts:
         tensors = [node.meta["val"] for node in cast(list[Node], graft.call.args[0])]
         layouts = ((t.shape, t.stride(), dtype_name(t.dtype)) for t in tensors)
-        operands = tuple((_hints(shape), _hints(strides), t) for shape, strides, t in layouts)
+        operands = tuple((hints(shape), hints(strides), t) for shape, strides, t in layouts)
         if all(None not in (*shape, *strides) for shape, strides, _ in operands):
             spec, device = str(graft.call.args[1]), str(tensors[0].device)
             calls[TracedCall(graft.op.pattern(), spec, device, operands)] = None
@@ -52,7 +53,3 @@ def _build(call: TracedCall) -> None:
         for shape, strides, dtype in call.operands
     ]
     bind(call.pattern, call.spec, layouts)
-
-
-def _hints(sizes: Sequence[int | torch.SymInt]) -> tuple[Any, ...]:
-    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)

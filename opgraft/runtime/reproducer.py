@@ -41,6 +41,11 @@ def write_reproducer(
         "disable": options.disable,
         "approximate": options.approximate,
     }
+    if options.tuning.entries:
+        (folder / "tuning.json").write_text(options.tuning.to_json(), "utf-8")
+        chosen["tuning"] = str(folder.absolute() / "tuning.json")
+    if options.max_compute_units:
+        chosen["max_compute_units"] = options.max_compute_units
     script = folder / "reproduce.py"
     script.write_text(_SCRIPT.format(code=original.code.strip() + "\n", options=chosen), "utf-8")
     return shlex.join(["python", str(script)])

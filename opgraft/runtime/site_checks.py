@@ -10,10 +10,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from opgraft.equivalence.compare import Tolerance, site_tolerance
 from opgraft.equivalence.errors import WrongSite
@@ -24,7 +23,8 @@ from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.host import Location
 from opgraft.options import Options
 from opgraft.runtime import launch
-from opgraft.runtime.float64 import array_of, call_in_float64, same_bits
+from opgraft.runtime.float64 import array_of, same_bits
+from opgraft.runtime.fx_runs import EagerRun, Float64Run, compact_copy
 from opgraft.runtime.launch import Tensors
 from opgraft.runtime.reproducer import write_reproducer
 
@@ -67,8 +67,8 @@ def run(
     inputs = [*tensors, *sizes]
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
         # These go first, in case the kernel writes where it should not.
-        original = _Eager(site.original).arrays(inputs)
-        exact, meaning = (_Float64(part).arrays(inputs) for part in (site.original, site.grafted))
+        original = EagerRun(site.original).arrays(inputs)
+        exact, meaning = (Float64Run(part).arrays(inputs) for part in (site.original, site.grafted))
         copies = [operand.clone() for operand in operands]
         results = launch.run(pattern, operands, spec)
         untouched = all(map(same_bits, operands, copies))
@@ -84,7 +84,7 @@ def run(
             for operand, copy in zip(operands, copies, strict=True):
                 if not same_bits(operand, copy):
                     operand.data.copy_(copy)
-            kept = [*map(_compact, tensors), *sizes]
+            kept = [*map(compact_copy, tensors), *sizes]
             write = partial(write_reproducer, site.original, kept, site.options)
             raise WrongSite(name, [other for other in site.names if other != name], fault, write)
     _unchecked.pop(number, None)
@@ -97,29 +97,3 @@ def _tolerance(pattern: str, spec: str, operands: Tensors) -> Tolerance:
     op = launch.checked_op(kind, attrs, launch.layouts_of(operands))
     variant = decoded.schedule.variant_for(math.prod(map(int, op.token_dims)))
     return site_tolerance(int(op.terms), on_matrix_units=variant.kernel == "split_terms")
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, and without the rest of its storage."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
-    return memory.as_strided(tensor.shape, tensor.stride())
-
-
-class _Eager(Interpreter):
-    def arrays(self, inputs: Sequence[Any]) -> list[Any]:
-        return [array_of(result) for result in self.run(*inputs)]
-
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if target is torch.ops.aten.view_as_complex.default:
-            # Inductor may have given its input other strides than were traced.
-            args = (args[0].clone(memory_format=torch.contiguous_format),)
-        return self.call(target, *args, **kwargs)
-
-    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-
-class _Float64(_Eager):
-    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return call_in_float64(target, *args, **kwargs)

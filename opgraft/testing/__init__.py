@@ -32,6 +32,8 @@ def assert_equivalent(
     policy: str = "always",
     disable: Iterable[str] = (),
     approximate: bool = True,
+    tuning: _File | None = None,
+    max_compute_units: int | None = None,
     mode: str | None = None,
     dynamic: bool = False,
     standard_ops: bool = False,
@@ -48,15 +50,18 @@ def assert_equivalent(
     writes a small case that needs no model into the folder `reproducer`.
     """
     __tracebackhide__ = True
+    given: dict[str, Any]
     given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    given |= {"tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "mode": mode, "verify": True, "strict": True})
     expected = Expectation(expect or {})
     try:
         if isinstance(model, str | os.PathLike):
+            from opgraft.runtime.onnx.verify.feeds import given_inputs
             from opgraft.testing import onnx_files
 
             _refuse("modules and functions", mode=mode, dynamic=dynamic)
-            feeds = onnx_files.given_inputs(inputs, kwargs or {})
+            feeds = given_inputs(inputs, kwargs or {})
             return onnx_files.check(
                 Path(model), feeds, dims or {}, seed, options, standard_ops, expected
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -50,7 +49,7 @@ def check(
             return subject.observe(partial(call_once, model, backend=compiler, dynamic=dynamic))
 
     def recording(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        compiled = backend.backend(graph, examples, options=dataclasses.asdict(options))
+        compiled = backend.backend(graph, examples, options=vars(options))
         reports.append(backend.reports()[-1])
 
         def run(*arguments: Any) -> Any:
@@ -62,8 +61,7 @@ def check(
     original = subject.eagerly()
     ours = compiled_by(recording)
     target = next((report.target for report in reports if report.fused), target)
-    notes = dict.fromkeys(note for report in reports for note in report.notes)
-    expected.check(report := merged(reports, target, options.policy, notes))
+    expected.check(report := merged(reports, target, options.policy, []))
 
     if choices.calls:
         original = subject.eagerly(choices=choices)

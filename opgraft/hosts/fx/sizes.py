@@ -40,6 +40,11 @@ class Sizes:
         return math.prod(dim if isinstance(dim, int) else self.by_name[dim] for dim in dims)
 
 
+def hints(sizes: Sequence[int | torch.SymInt]) -> tuple[Any, ...]:
+    """As they were traced. One that depends on data is None."""
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+
+
 def describe_marks(inputs: Sequence[Any]) -> str:
     """The dims that the user has marked, on which it depends which guards we may add."""
     sizes = (value for value in inputs if isinstance(value, torch.SymInt))

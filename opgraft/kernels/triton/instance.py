@@ -39,7 +39,8 @@ class Instance:
             "num_warps": params["warps"],
             "num_stages": params.get("stages", 1),
             "enable_fp_fusion": True,
-            "launch_pdl": bool(params["dependent_launch"]),
+            # Only Triton's CUDA backend knows this one.
+            **({"launch_pdl": True} if params["dependent_launch"] else {}),
         }
 
 

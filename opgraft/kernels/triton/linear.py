@@ -98,6 +98,50 @@ def linear(
     norm: tl.constexpr,
     layers: tl.constexpr,
     across: tl.constexpr,
+    workgroups: tl.constexpr,
+    use_matrix_units: tl.constexpr,
+    tile_tokens: tl.constexpr,
+    tile_channels: tl.constexpr,
+    depth: tl.constexpr,
+    fold: tl.constexpr,
+    chunk: tl.constexpr,
+    dependent_launch: tl.constexpr,
+) -> None:
+    """A workgroup computes one tile. Of so many persistent `workgroups`, each takes every n-th."""
+    if workgroups is None:
+        _tile(
+            tl.program_id(0), x, scale, epsilon, weights, operands, outs, tokens, x_strides,
+            scale_stride, operand_strides, in_features, norm, layers, across, use_matrix_units,
+            tile_tokens, tile_channels, depth, fold, chunk, dependent_launch,
+        )  # fmt: skip
+    else:
+        number = tl.program_id(0)
+        while number < tl.cdiv(tokens, tile_tokens) * across:
+            _tile(
+                number, x, scale, epsilon, weights, operands, outs, tokens, x_strides,
+                scale_stride, operand_strides, in_features, norm, layers, across, use_matrix_units,
+                tile_tokens, tile_channels, depth, fold, chunk, dependent_launch,
+            )  # fmt: skip
+            number += workgroups
+
+
+@triton.jit
+def _tile(
+    number: tl.tensor,
+    x: tl.tensor,
+    scale: tl.tensor,
+    epsilon: tl.tensor,
+    weights: tl.tuple,
+    operands: tl.tuple,
+    outs: tl.tuple,
+    tokens: tl.tensor,
+    x_strides: tl.tuple,
+    scale_stride: tl.tensor,
+    operand_strides: tl.tuple,
+    in_features: tl.constexpr,
+    norm: tl.constexpr,
+    layers: tl.constexpr,
+    across: tl.constexpr,
     use_matrix_units: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
@@ -108,12 +152,12 @@ def linear(
 ) -> None:
     """With two weights and one result, it is the product of the two layers."""
     gated: tl.constexpr = len(weights) > len(outs)
-    token = span(tl.program_id(0) // across, tile_tokens)
+    token = span(number // across, tile_tokens)
     x_rows = Rows(x + token * x_strides[0], token < tokens, x_strides[1])
     for index in tl.static_range(len(outs)):
         _layer(
             x_rows, token, scale, epsilon, weights, operands, outs[index], scale_stride,
-            operand_strides, index, gated, in_features, norm, layers, tl.program_id(0) % across,
+            operand_strides, index, gated, in_features, norm, layers, number % across,
             use_matrix_units, tile_channels, depth, fold, chunk, dependent_launch,
         )  # fmt: skip
 
@@ -224,5 +268,5 @@ def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Mat
         "across": placed[-1].end_tile,
         "use_matrix_units": variant.kernel == "matrix_units",
     }
-    grid = variant.grid(x.rows, 1) * placed[-1].end_tile
+    grid = variant.params.get("workgroups") or variant.grid(x.rows, 1) * placed[-1].end_tile
     return Instance(linear, variant, grid, pointers, arguments)

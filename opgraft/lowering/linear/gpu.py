@@ -24,7 +24,7 @@ def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     few_tokens = tokens <= target.preferences.vector_tokens and weight.inputs_touch
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
         return multiply_sum(weight, target, tokens)
-    return _matrix_units(weight, target, max(tokens, MATRIX_TILE))
+    return matrix_units(weight, target, tokens)
 
 
 def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
@@ -98,8 +98,8 @@ def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]
     return depth, max(min(preferences.stages, limits.shared_bytes // (depth * step_bytes)), 1)
 
 
-def _matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
-    limits, preferences = target.limits, target.preferences
+def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+    limits, preferences, tokens = target.limits, target.preferences, max(tokens, MATRIX_TILE)
     stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
 
     def tiled(channels: int, stages: int, warps: int) -> Variant:

@@ -12,6 +12,7 @@ from opgraft.ir.schedule import Panels, Schedule, Storage, Variant
 from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.footprint.cpu import STRIP_VECTORS
 from opgraft.lowering.linear import cpu
 from opgraft.lowering.linear.weight import Weight, weight_of
 from opgraft.lowering.problem import (
@@ -25,7 +26,6 @@ from opgraft.lowering.problem import (
 from opgraft.lowering.rms_norm import cpu_accumulators
 
 _PANEL = Panels(0).width
-_STRIP_VECTORS = 2
 _MOST_ROWS = 12
 _BLOCKED_TOKENS = 128
 """Enough that widening a weight costs little beside its products."""
@@ -35,6 +35,34 @@ _UNPACKED_TOKENS = (1, 8)
 
 
 def plan(problem: Problem[Any], target: CpuTarget) -> Plan:
+    schedule = table(problem, target)
+    if problem.static_tokens and problem.tokens is not None:
+        variant = replace(schedule.variant_for(problem.tokens), max_tokens=None)
+        schedule = replace(schedule, variants=(variant,))
+
+    weights = [problem.operands[names.weight] for names in problem.attrs.names]
+    constants = [weight.constant for weight in weights if weight.constant]
+    if len(constants) < len(weights):
+        return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
+    pays = all(target.preferences.onnx.linear[constant.dtype] for constant in constants)
+    if not pays and (wide := [constant for constant in constants if constant.dtype == "fp32"]):
+        reason = f"the host is as fast on an fp32 weight, and {wide[0].why_wide}"
+        return Plan(schedule, False, reason)
+    weight, widest, _ = _stored(problem)
+    megabytes = weight.out_features * weight.row_bytes / 1e6
+    return against_nodes(schedule, pays, f"it reads {megabytes:.3g} MB of weights as {widest}")
+
+
+def table(problem: Problem[Any], target: CpuTarget) -> Schedule:
+    """For any token count."""
+    weight, _, storage = _stored(problem)
+    packed = any(stored.panels for stored in storage)
+    few = [_add_panels(weight, target)] if packed else _unpacked(weight, target)
+    return Schedule("cpu", (*few, _block_panels(weight, target, packed)), storage)
+
+
+def _stored(problem: Problem[Any]) -> tuple[Weight, str, tuple[Storage, ...]]:
+    """The weights as the file will keep them, and the widest type among them."""
     layers = {
         n.weight: layer for n, layer in zip(problem.attrs.names, problem.attrs.layers, strict=True)
     }
@@ -52,24 +80,7 @@ def plan(problem: Problem[Any], target: CpuTarget) -> Plan:
         for (name, layer), dtype in zip(layers.items(), dtypes, strict=True)
     }
     weight = weight_of(dataclasses.replace(problem, operands={**problem.operands, **stored}))
-
-    few = [_add_panels(weight, target)] if packed else _unpacked(weight, target)
-    table = Schedule("cpu", (*few, _block_panels(weight, target, packed)), storage)
-    static = problem.static_tokens and problem.tokens is not None
-    schedule = (
-        replace(table, variants=(replace(table.variant_for(problem.tokens or 0), max_tokens=None),))
-        if static
-        else table
-    )
-
-    if len(constants) < len(layers):
-        return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
-    pays = all(target.preferences.onnx.linear[dtype] for dtype in dtypes)
-    if "fp32" in dtypes and not pays:
-        why = next(c.why_wide for c in constants.values() if c.dtype == "fp32")
-        return Plan(schedule, False, f"the host is as fast on an fp32 weight, and {why}")
-    megabytes = weight.out_features * weight.row_bytes / 1e6
-    return against_nodes(schedule, pays, f"it reads {megabytes:.3g} MB of weights as {widest}")
+    return weight, widest, storage
 
 
 def _as_stored(weight: Operand, layer: Layer, dtype: str, packed: bool) -> Operand:
@@ -101,7 +112,7 @@ def _block_panels(weight: Weight, target: CpuTarget, packed: bool) -> Variant:
     params = {
         **_common(weight, target, packed),
         # Half of the first-level cache holds the widened strip.
-        "depth": power_of_two_at_most(limits.l1_bytes / (2 * 4 * _STRIP_VECTORS * limits.lanes)),
+        "depth": power_of_two_at_most(limits.l1_bytes / (2 * 4 * STRIP_VECTORS * limits.lanes)),
         "tiles_per_task": 1,
     }
     channels, most = weight.out_features // weight.rows_per_channel, min(panels, _MOST_PANELS)
@@ -111,8 +122,8 @@ def _block_panels(weight: Weight, target: CpuTarget, packed: bool) -> Variant:
 
 def _register_rows(target: CpuTarget) -> int:
     # Beside the sums, the registers hold one strip of weights and one activation.
-    spare = target.limits.vector_registers - _STRIP_VECTORS - 1
-    return min(group_width(spare, _STRIP_VECTORS), _MOST_ROWS)
+    spare = target.limits.vector_registers - STRIP_VECTORS - 1
+    return min(group_width(spare, STRIP_VECTORS), _MOST_ROWS)
 
 
 def _common(weight: Weight, target: CpuTarget, packed: bool) -> dict[str, int]:

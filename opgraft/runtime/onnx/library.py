@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from opgraft.hosts.onnx import loading, saving
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.problem import CannotRun
+from opgraft.lowering.tuning.table import Tuning
+from opgraft.options import Options
 from opgraft.runtime.cpp_build import build_library, build_object, used_features
 from opgraft.runtime.detect_cpu import cpu_features, features_of, target_or_this_cpu
 from opgraft.runtime.onnx.op_table import Entry, entry_for
@@ -27,24 +29,32 @@ def inference_session(
     sess_options: onnxruntime.SessionOptions | None = None,
     providers: Sequence[Any] | None = ("CPUExecutionProvider",),
     provider_options: Sequence[dict[Any, Any]] | None = None,
+    *,
+    target: str | Path = "host",
+    tuning: File | None = None,
     **others: Any,
 ) -> onnxruntime.InferenceSession:
     """An `onnxruntime.InferenceSession`, with the same arguments, that runs our kernels.
 
-    They are compiled for this CPU on first use, and cached.
+    They are planned for `target` with `tuning`, compiled for this CPU on first use, and cached.
     """
     options = sess_options or onnxruntime.SessionOptions()
     given = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
     is_ort_format = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix == ".ort"
-    if not is_ort_format and (library := library_for(given)):
+    planning = Options.parse({"target": target, "tuning": tuning})
+    if not is_ort_format and (library := library_for(given, planning)):
         options.register_custom_ops_library(str(library))
     return onnxruntime.InferenceSession(given, options, providers, provider_options, **others)
 
 
-def library_for(model: Path | bytes, progress: saving.Progress = lambda step: None) -> Path | None:
+def library_for(
+    model: Path | bytes, options: Options, progress: saving.Progress = lambda step: None
+) -> Path | None:
     """The cached library for this CPU. None if the model has no grafted node."""
-    entries = _entries([model], _cpu_target("host"))
-    return _built(entries, cpu_features(), progress) if entries else None
+    if not (nodes := loading.grafted_nodes(model)):
+        return None
+    entries = _entries({model: nodes}, cpu_target(options.target), options.tuning)
+    return linked(entries, cpu_features(), progress)
 
 
 def write_library(
@@ -52,44 +62,52 @@ def write_library(
     destination: File,
     *,
     target: str | Path = "host",
+    tuning: File | None = None,
     progress: Callable[[str], object] = lambda step: None,
 ) -> list[str]:
     """Writes one custom-op library for all of `models`, and returns the names of its ops."""
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [*map(Path, models)]
-    descriptor = _cpu_target(target)
+    descriptor, tuned = cpu_target(target), Options.parse({"tuning": tuning}).tuning
     if any(path.resolve() == Path(destination).resolve() for path in paths):
         raise ValueError(f"cannot write {destination}: it is one of the models")
     files = (loading.load(path, needs_bodies=False) for path in paths)
     if any(Path(destination).resolve() in file.data_files for file in files):
         raise ValueError(f"cannot write {destination}: it holds the weights of a model")
     with saving.staging_folder(Path(destination)) as staging:
-        if not (entries := _entries(paths, descriptor)):
+        nodes = {path: loading.grafted_nodes(path) for path in paths}
+        if not (entries := _entries(nodes, descriptor, tuned)):
             names = ", ".join(map(str, paths))
             raise ValueError(f"{names}: there is no grafted node. Run `opgraft rewrite` first")
-        shutil.copy(_built(entries, features_of(target), progress), staging / "library")
+        shutil.copy(linked(entries, features_of(target), progress), staging / "library")
         (staging / "library").replace(destination)
     return list(entries)
 
 
-def _cpu_target(name: str | Path) -> CpuTarget:
+def cpu_target(name: str | Path) -> CpuTarget:
     if not isinstance(target := target_or_this_cpu(name), CpuTarget):
         raise ValueError(f"{target.name} is no CPU, and our onnxruntime kernels run on CPUs only")
     return target
 
 
-def _entries(models: Iterable[Path | bytes], target: CpuTarget) -> dict[str, Entry]:
+def _entries(
+    models: Mapping[Any, set[tuple[str, str]]], target: CpuTarget, tuning: Tuning
+) -> dict[str, Entry]:
     entries = {}
-    for model in models:
-        for op_type, text in loading.grafted_nodes(model):
+    for model, nodes in models.items():
+        for op_type, text in nodes:
             try:
-                entries[op_type] = entry_for(op_type, text, target)
+                entries[op_type] = entry_for(op_type, text, target, tuning)
             except (ValueError, CannotRun) as error:
                 place = f"{model}: " if isinstance(model, Path) else ""
                 raise ValueError(f"{place}the `{ATTRIBUTE}` of {op_type!r}: {error}") from None
     return dict(sorted(entries.items()))
 
 
-def _built(entries: dict[str, Entry], features: Collection[str], progress: saving.Progress) -> Path:
+def linked(
+    entries: dict[str, Entry],
+    features: Collection[str],
+    progress: saving.Progress = lambda step: None,
+) -> Path:
     """Each kernel is an object of its own, so that models share them in the cache."""
     kernels = {symbol: source for e in entries.values() for symbol, source in e.kernels.items()}
     objects: list[Path] = []

@@ -16,11 +16,15 @@ from opgraft.hosts.onnx.signature import Signature, op_type_for
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
+from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
-from opgraft.lower import schedule_for
+from opgraft.lower import plan_for, problem_of
 from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.tuning.table import Tuning
+from opgraft.options import Options
 
 
 class Entry(NamedTuple):
@@ -70,13 +74,23 @@ class _Sizes:
         return _listed(dim if isinstance(dim, int) else ~self.names.index(dim) for dim in shape)
 
 
-def entry_for(op_type: str, text: str, target: CpuTarget) -> Entry:
+def stored_problem(signature: Signature, op: FusedOp[Any], target: CpuTarget) -> Problem[Any]:
+    return problem_of(op, target, Options(), _Stored(op, signature))
+
+
+def entry_for(op_type: str, text: str, target: CpuTarget, tuning: Tuning) -> Entry:
     """Raises `ValueError` or `CannotRun` if `text` is no signature of an op that kernels run."""
     signature = Signature.parse(text)
     if op_type_for(signature.pattern, text) != op_type:
         raise ValueError("it is not the one that the op's name stands for")
-    op, sizes = signature.op(), _Sizes(signature)
-    schedule = schedule_for(op, target, _Stored(op, signature))
+    op = signature.op()
+    plan = plan_for(op, stored_problem(signature, op, target), target, tuning)
+    return entry_with(text, plan.schedule)
+
+
+def entry_with(text: str, schedule: Schedule) -> Entry:
+    signature = Signature.parse(text)
+    op, sizes, op_type = signature.op(), _Sizes(signature), op_type_for(signature.pattern, text)
     planned = {stored.operand: stored.panels for stored in schedule.storage}
     named = dict(zip(op.named_operands, signature.operands, strict=True))
     if any(operand.panels != planned.get(name) for name, operand in named.items()):

@@ -26,6 +26,7 @@ def rewrite(
     target: str | Path = "host",
     policy: str = "profitable",
     disable: Iterable[str] = (),
+    tuning: str | os.PathLike[str] | None = None,
     standard_ops: bool = False,
     verify: bool = False,
     inputs: Given = None,
@@ -40,35 +41,59 @@ def rewrite(
     before it is put in place, and a difference raises `opgraft.testing.NotEquivalent`.
     A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
     """
-    options = Options.parse({"target": target, "policy": policy, "disable": disable})
-    descriptor = target_or_this_cpu(target)
+    options = Options.parse(
+        {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
+    )
     if not verify and (inputs is not None or dims or seed):
         raise ValueError("inputs, dims and a seed are for verifying, which is not turned on")
 
     def check(staged: Path) -> None:
-        verdict = Pair(Path(source), staged, inputs, dims or {}, seed, progress, True).verdict()
+        pair = Pair(Path(source), staged, inputs, dims or {}, seed, progress, True, options)
+        verdict = pair.verdict()
         if not verdict.equivalent:
             raise NotEquivalent(f"{destination} was not written.\n{verdict}")
-        report.notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
+        notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
 
-    with saving.staging_folder(Path(destination)) as staging:
-        file, report = _grafted(Path(source), descriptor, options, standard_ops, progress)
+    notes: list[str] = []
+    checked = check if verify else lambda _: None
+    report = save_grafted(Path(source), Path(destination), options, standard_ops, progress, checked)
+    report.notes.extend(notes)
+    return report
+
+
+def save_grafted(
+    source: Path,
+    destination: Path,
+    options: Options,
+    standard_ops: bool = False,
+    progress: saving.Progress = lambda step: None,
+    check: Callable[[Path], object] = lambda staged: None,
+    every_legal_op: bool = False,
+) -> Report:
+    target = target_or_this_cpu(options.target)
+    with saving.staging_folder(destination) as staging:
+        file, report = _grafted(source, target, options, standard_ops, progress, every_legal_op)
         progress("writing the model")
-        saving.save(file, Path(destination), staging, progress, check if verify else lambda _: None)
+        saving.save(file, destination, staging, progress, check)
     return report
 
 
 def explain(source: Path, options: Options, standard_ops: bool) -> Report:
     target = target_or_this_cpu(options.target)
-    return _grafted(source, target, options, standard_ops, lambda step: None)[1]
+    return _grafted(source, target, options, standard_ops)[1]
 
 
 def _grafted(
-    source: Path, target: Target, options: Options, standard_ops: bool, progress: saving.Progress
+    source: Path,
+    target: Target,
+    options: Options,
+    standard_ops: bool,
+    progress: saving.Progress = lambda step: None,
+    every_legal_op: bool = False,
 ) -> tuple[loading.ModelFile, Report]:
     def through_pipeline(file: loading.ModelFile) -> tuple[ModelRewrite, list[Report]]:
         edit = ModelRewrite(file.model, target.kernels, standard_ops)
-        return edit, [pipeline.run(host, target, options) for host in edit.hosts()]
+        return edit, [pipeline.run(host, target, options, every_legal_op) for host in edit.hosts()]
 
     progress("reading the model")
     file = loading.load(source)
@@ -96,5 +121,9 @@ def _grafted(
     # The trial also saw the sites that were left, unless it grafted more than this run could.
     if left and sum(r.launches for r in left) == sum(r.launches for r in reports):
         reports = left
+    if options.tuning.entries and not standard_ops:
+        notes.append(
+            "A file holds no tiles: `inference_session` and `library` need the tuning too."
+        )
     notes += edit.finish(grafted=any(report.launches for report in reports))
     return file, merged(reports, target.name, options.policy, notes)

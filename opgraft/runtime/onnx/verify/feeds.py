@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,25 @@ GIVEN = "given"
 _MOST_ELEMENTS = 1 << 28
 
 
+def given_inputs(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
+    """Arrays in order, one mapping or one .npz file, and any more by name."""
+    first = inputs[0] if len(inputs) == 1 else None
+    if isinstance(first, str | os.PathLike):
+        if Path(first).suffix.lower() == ".onnx":
+            raise ValueError("to compare two ONNX files, call opgraft.testing.verify")
+        if kwargs:
+            raise ValueError("give the inputs in a file or in kwargs, not in both")
+        return first
+    return {**(first if isinstance(first, Mapping) else dict(enumerate(inputs))), **kwargs}
+
+
 def feeds_for(
-    model: ir.Model, given: Given, dims: Mapping[str, int], seed: int, like: ir.Model | None = None
+    model: ir.Model,
+    given: Given,
+    dims: Mapping[str, int],
+    seed: int,
+    like: ir.Model | None = None,
+    smallest: bool = False,
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, and a description of each. They get the sizes that `like` has fixed."""
     inputs = {str(value.name): value for value in model.graph.inputs}
@@ -40,7 +57,7 @@ def feeds_for(
 
     roles = roles_of([inputs[name] for name in needed], model)
     twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
-    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims, twins)
+    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims, twins, smallest)
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])

@@ -25,6 +25,7 @@ from opgraft.equivalence.verdict import Verdict
 from opgraft.hosts.onnx import functions, loading
 from opgraft.hosts.onnx.nodes import all_graphs, kind_of
 from opgraft.hosts.onnx.saving import Progress
+from opgraft.options import Options
 from opgraft.runtime.onnx.library import library_for
 from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.divergence import first_divergence
@@ -34,6 +35,7 @@ from opgraft.runtime.onnx.verify.interpreter import Held, Interpreter, RunFailed
 from opgraft.runtime.onnx.verify.other_inputs import changed_inputs, feeds_for_other
 from opgraft.runtime.onnx.verify.outputs import Outputs, compare_outputs
 from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
+from opgraft.runtime.onnx.verify.site_pairs import SitePairs, Visit
 from opgraft.runtime.onnx.verify.sites import SiteChecks
 
 
@@ -47,9 +49,12 @@ class Pair:
         seed: int,
         progress: Progress = lambda step: None,
         is_rewrite: bool = False,
+        options: Options | None = None,
+        smallest: bool = False,
     ) -> None:
         """`is_rewrite`: whether it is known that opgraft made the other file from the original.
 
+        Our kernels are planned by `options`. `smallest` is for the inputs that are made up.
         A bad file or input raises `ValueError` or `OSError`.
         """
         progress("reading the models")
@@ -58,7 +63,7 @@ class Pair:
         _inline_like(first, second)
         self.notes: list[str] = []
         self.wrong_site: WrongSite | None = None
-        feeds, self.inputs = feeds_for(first, inputs, dims, seed, like=second)
+        feeds, self.inputs = feeds_for(first, inputs, dims, seed, second, smallest)
         names = self._paired("inputs", _fed(second, feeds), _fed(first, feeds))
         if unknown := [name for name in _fed(second, {}) if name not in names]:
             raise ValueError(f"{other} has an input {unknown[0]!r}, which {original} has not")
@@ -70,7 +75,9 @@ class Pair:
         # Any grafted nodes of the original run as their bodies.
         self.original = Interpreter(first, feeds, SingleNodes(None))
         feeds = feeds_for_other(second, {name: feeds[twin] for name, twin in names.items()})
-        self.other = Interpreter(second, feeds, SingleNodes(library_for(other, progress)))
+        self.other = Interpreter(
+            second, feeds, SingleNodes(library_for(other, options or Options(), progress))
+        )
         self._sizes: set[str] = set()
         self._has_16_bits = False
 
@@ -97,9 +104,9 @@ class Pair:
         wrong = {twin: name for name, twin in self.outputs.items() if name in faulty}
 
         self.progress("checking each grafted node")
-        sites = SiteChecks(self.original, self.other, self.is_rewrite)
+        sites = SiteChecks()
         with contextlib.suppress(*() if self.is_rewrite else (RunFailed,)):
-            sites.run(self._sizes)
+            SitePairs(self.original, self.other, self.is_rewrite).visit(self._sizes, sites.visit)
         if sites.wrong and not (self.is_rewrite or sites.is_subtle or wrong):
             sites.checked = 0
             self.notes.append("The inner names of the two do not line up, so no site is checked.")
@@ -113,6 +120,13 @@ class Pair:
         site = str(self.wrong_site) if self.wrong_site else None
         notes = self.notes + blind_spots(outputs)
         return Verdict(self.inputs, outputs, sites.checked, site, divergence, notes)
+
+    def visit_sites(self, visit: Visit) -> None:
+        try:
+            self._of_original(on_value=self._note)
+        except RunFailed as error:
+            raise ValueError(self._refusal(f"does not run: {error}")) from None
+        SitePairs(self.original, self.other, self.is_rewrite).visit(self._sizes, visit)
 
     def _divergence(self, wrong: Mapping[str, str]) -> str | None:
         try:

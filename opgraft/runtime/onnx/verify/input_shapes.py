@@ -23,8 +23,16 @@ class InputShapes:
         feeds: Mapping[str, Array],
         dims: Mapping[str, int],
         twins: Mapping[str, ir.Value],
+        smallest: bool = False,
     ) -> None:
-        """`twins` are the inputs of another model, which may have fixed some axes."""
+        """`twins` are the inputs of another model, which may have fixed some axes.
+
+        With `smallest`, a free axis is that of one token in a batch of one.
+        """
+
+        def usual(value: ir.Value, axis: int) -> int:
+            return _usual(value, axis, roles[str(value.name)], smallest)
+
         axes = [
             (name, value, axis)
             for value in inputs
@@ -53,9 +61,7 @@ class InputShapes:
         totals = [name for name in masks if cached and name not in tokens]
         for name, value, axis in axes:
             if name not in totals and not _is_formula(name, names):
-                self.sizes.setdefault(
-                    name, _PAST if name in cached else _usual(value, axis, roles[str(value.name)])
-                )
+                self.sizes.setdefault(name, _PAST if name in cached else usual(value, axis))
         self.past = self.sizes.get(cached[0], 0) if cached else 0
         """How many tokens a cache holds."""
         for name, value, axis in axes:
@@ -63,7 +69,7 @@ class InputShapes:
             total = self.past + new if name in totals and isinstance(new, int) else None
             self.sizes.setdefault(
                 name,
-                _solved(name, self.sizes) or total or _usual(value, axis, roles[str(value.name)]),
+                _solved(name, self.sizes) or total or usual(value, axis),
             )
 
     def of(self, value: ir.Value) -> list[int]:
@@ -107,13 +113,15 @@ def _size(name: str, size: int) -> int:
     return size
 
 
-def _usual(value: ir.Value, axis: int, role: Role) -> int:
+def _usual(value: ir.Value, axis: int, role: Role, smallest: bool) -> int:
     rank = len(_dims(value))
     if axis == 0 and rank > 1:
-        return _BATCH
+        return 1 if smallest else _BATCH
     if axis == 1 and role.channels:
         return role.channels
-    return _PIXELS if role.channels or (rank == 4 and axis > 1) else _TOKENS
+    if role.channels or (rank == 4 and axis > 1):
+        return _PIXELS
+    return 1 if smallest else _TOKENS
 
 
 def _is_formula(name: str, names: list[str]) -> bool:

@@ -22,13 +22,20 @@ ERRORS: tuple[type[Exception], ...] = (
 _ONLY_FATAL = 4
 
 
-def open_session(model: Path | bytes, library: Path | None, one_node: bool = False) -> Any:
-    """As users open it. One of many sessions of `one_node` each holds no threads and no memory."""
+def open_session(
+    model: Path | bytes, library: Path | None, one_node: bool = False, takes_turns: bool = False
+) -> Any:
+    """As users open it. One of many sessions of `one_node` each holds no threads and no memory.
+
+    The threads of one that `takes_turns` with others stop spinning as soon as a run ends.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
     if one_node:
         options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if takes_turns:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if library:
         options.register_custom_ops_library(str(library))
     return onnxruntime.InferenceSession(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Storage, Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.linear.gpu import pipeline
 from opgraft.lowering.problem import (
     MATRIX_TILE,
@@ -24,7 +24,7 @@ _TALLEST = 128
 _UNKNOWN_PIXELS = 4096
 
 
-def plan(problem: Problem[PointwiseConvAttrs], target: Target) -> Plan:
+def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) -> Plan:
     x, weight = problem.operands["x"], problem.operands["weight"]
     outputs, inputs = weight.shape[:2]
     if outputs is None or inputs is None:
@@ -41,9 +41,10 @@ def plan(problem: Problem[PointwiseConvAttrs], target: Target) -> Plan:
     if problem.node_by_node and isinstance(target, CpuTarget):
         storage = (Storage("weight", weight.constant.dtype),) if weight.constant else ()
         schedule = Schedule("cpu", (variant,), storage)
-        if not target.preferences.onnx.pointwise_conv:
-            return Plan(schedule, False, "the host is faster: it keeps convolutions in one layout")
-        return Plan(schedule, True, "the target's descriptor says that it pays")
+        pays = target.preferences.onnx.pointwise_conv
+        against = "the host is faster: it keeps convolutions in one layout"
+        reason = "the target's descriptor says that it pays" if pays else against
+        return Plan(schedule, pays, reason, can_be_timed=False)
     gains = target.preferences.pointwise_conv
     if problem.tokens is None:
         return Plan(schedule, False, "the pixel count is not known in advance")

@@ -1,0 +1,45 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgraft.cli.console import fail
+
+Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
+Target = Annotated[str, typer.Option(help="host, a built-in name, or the path of a TOML file.")]
+Policy = Annotated[str, typer.Option(help="profitable, or always: graft whatever is legal.")]
+Disable = Annotated[
+    list[str] | None, typer.Option(help="A pattern to leave as it is. May be given again.")
+]
+StandardOps = Annotated[
+    bool,
+    typer.Option(
+        "--standard-ops",
+        help="Use opset 23's RMSNormalization and RotaryEmbedding, and nothing of ours.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Inputs = Annotated[
+    Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),
+]
+Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
+Tuning = Annotated[Path | None, typer.Option(help="A file that `tune` wrote.")]
+
+
+def parse_dims(command: str, dims: list[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in dims or ():
+        name, _, size = (part.strip() for part in text.rpartition("="))
+        if not name or not size.isdecimal():
+            fail(command, f"--dim {text!r}: write a name and a size, as in --dim tokens=8")
+        if sizes.setdefault(name, int(size)) != int(size):
+            fail(command, f"--dim gives {name!r} two sizes")
+    return sizes

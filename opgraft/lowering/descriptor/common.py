@@ -1,0 +1,62 @@
+"""What the descriptors of all families share."""
+
+from __future__ import annotations
+
+from typing import Annotated, Generic, Literal, TypeVar, cast
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
+Units = Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Axes = tuple[Count, Count, Count]
+T = TypeVar("T")
+
+
+class Section(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
+    def _require(self, holds: bool, field: str, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"`{field}` is {getattr(self, field)}, and must be {wanted}")
+
+    def _require_powers_of_two(self, *fields: str, least: int = 1) -> None:
+        for field in fields:
+            value = getattr(self, field)
+            wanted = f"a power of two from {least} on"
+            self._require(value >= least and value.bit_count() == 1, field, wanted)
+
+
+class ByDType(Section, Generic[T], frozen=True):
+    bf16: T
+    fp16: T
+    fp32: T
+
+    def __getitem__(self, dtype: str) -> T:
+        return cast(T, getattr(self, dtype))
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    """Peak rates, for the roofline. A multiply-add counts as two operations."""
+
+    bandwidth_gb_s: Rate | None = None
+    matrix_tflops: Rate | None = None
+    """For dense 16-bit operands."""
+    fp32_tflops: Rate | None = None
+
+
+class Tested(Section, frozen=True):
+    """How far opgraft's own kernels have been tried with a built-in descriptor."""
+
+    how: Literal["hardware", "compiled", "emulated", "planned"]
+    note: str
+
+
+class Descriptor(Section, frozen=True, kw_only=True, tag_field="kernels"):
+    format: Literal[1]
+    name: str
+    description: str = ""
+    detect: tuple[str, ...] = ()
+    """A device gets a built-in one if it reports all of these: CPU flags, or words of its name."""
+    tested: Tested | None = None

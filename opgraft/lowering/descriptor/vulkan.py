@@ -1,0 +1,55 @@
+"""A Vulkan or WebGPU device."""
+
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+from opgraft.ir.types import KernelDType
+from opgraft.lowering.descriptor.common import Axes, Count, Descriptor, Limits, Section, Units
+
+GUARANTEED_COUNTS = (65535, 65535, 65535)
+"""The workgroup counts that both standards promise of every device."""
+
+
+class VulkanLimits(Limits, frozen=True):
+    threads_per_workgroup: Units
+    workgroup_size: Axes
+    shared_bytes: Count
+    workgroup_counts: Axes | None = None
+
+    @property
+    def safe_counts(self) -> Axes:
+        return self.workgroup_counts or GUARANTEED_COUNTS
+
+
+class RowAligned(Section, frozen=True):
+    """A workgroup that has all channel tiles of a piece of one image row."""
+
+    threads: Units
+    dtypes: tuple[KernelDType, ...]
+    channel_tiles: tuple[Count, ...]
+    """The numbers of them for which it pays."""
+    least_pixel_tiles: Count
+
+
+class ConvWorkgroups(Section, frozen=True):
+    wide_tile_from: dict[KernelDType, Annotated[int, msgspec.Meta(ge=0)]]
+    """How many wide tiles a result must have to get them. A type with no entry never does."""
+    threads: Units
+    least_x: Units
+    """The fewest threads along the pixels."""
+    narrow_column: Units | None = None
+    """For narrow tiles: a workgroup of this many threads along the pixels, not a square one."""
+    row_aligned: RowAligned | None = None
+
+
+class VulkanPreferences(Section, frozen=True):
+    pointwise_conv: ConvWorkgroups
+
+
+class VulkanTarget(Descriptor, frozen=True, tag="wgsl"):
+    kernels: ClassVar[Literal["wgsl"]] = "wgsl"
+    limits: VulkanLimits
+    preferences: VulkanPreferences

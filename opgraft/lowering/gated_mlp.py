@@ -1,0 +1,53 @@
+"""Plans `fused.gated_mlp` for an engine that sums in banks. Others plan it as linear layers.
+
+The gate and then the up projection of a token tile are summed a group of channel tiles at a time.
+Each group is drained into the buffer before the next takes its banks.
+"""
+
+from __future__ import annotations
+
+from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.schedule import Schedule, Variant
+from opgraft.lowering.accumulators import group_width
+from opgraft.lowering.descriptor import BankedTarget
+from opgraft.lowering.footprint.banked import buffer_bytes
+from opgraft.lowering.linear.weight import weight_of
+from opgraft.lowering.problem import CannotRun, Plan, Problem, ceil_div
+from opgraft.lowering.tokens import at_each_count
+
+
+def plan(problem: Problem[GatedMlpAttrs], target: BankedTarget) -> Plan:
+    limits, preferences, weight = target.limits, target.preferences, weight_of(problem)
+    tiles = ceil_div(weight.out_features // 2, limits.bank_values)
+    in_banks = limits.banks if preferences.group_banks else limits.banks // tiles
+    if not in_banks:
+        raise CannotRun(f"ungrouped, its {tiles} channel tiles need more than {limits.banks} banks")
+    allowed = max(min(in_banks, preferences.max_tile_tokens // limits.partitions), 1)
+    measured = {t.tokens: t.tile for t in preferences.token_tiles if t.hidden == weight.in_features}
+
+    def tiled(subtiles: int) -> Variant:
+        width = min(group_width(limits.banks, subtiles), tiles)
+        params = {"subtiles": subtiles, "group_width": width}
+        tile = (subtiles * limits.partitions, width * limits.bank_values)
+        return Variant("bank_groups", tile, params)
+
+    def wanted(tokens: int) -> int:
+        return min(allowed, ceil_div(measured.get(tokens, tokens), limits.partitions))
+
+    def variant(tokens: int) -> Variant:
+        """A tile of one subtile that still does not fit is refused with the other limits."""
+        for subtiles in range(wanted(tokens), 1, -1):
+            if buffer_bytes(tiled(subtiles), problem, target) <= limits.buffer_bytes_per_partition:
+                return tiled(subtiles)
+        return tiled(1)
+
+    steps = range(limits.partitions, (allowed + 1) * limits.partitions, limits.partitions)
+    bounds = [*steps, *(count + offset for count in measured for offset in (-1, 0, 1))]
+    schedule = Schedule("mlir", at_each_count(problem, variant, bounds))
+    tokens = problem.tokens or steps[-1]
+    chosen = schedule.variant_for(tokens)
+    reason = f"each weight is read once for {chosen.tile[0]} tokens"
+    if chosen.params["subtiles"] < wanted(tokens):
+        reason += ", which is as many as the buffer holds"
+    rule = "accumulator banks, " + ("in groups" if preferences.group_banks else "ungrouped")
+    return Plan(schedule, True, reason, rule=rule)

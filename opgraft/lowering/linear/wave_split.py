@@ -1,0 +1,68 @@
+"""Wave-split-K: the lanes of a wave share out its weight rows, and workgroups are persistent.
+
+Workgroup g computes the channel tiles g, g + workgroups, and so on. A tile has `rows_per_wave` rows
+for each wave.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opgraft.ir.schedule import Variant
+from opgraft.lowering.descriptor import GpuTarget
+from opgraft.lowering.descriptor.gpu import WaveSplit, WaveTile
+from opgraft.lowering.linear.weight import Weight
+from opgraft.lowering.problem import VECTOR_BYTES, Problem, warps_within
+
+_BF16_BYTES = 2
+_LOAD = VECTOR_BYTES // _BF16_BYTES
+"""The input channels that a lane reads at once."""
+
+
+def cannot(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget) -> str | None:
+    """Why the kernel is not able to run the problem, unless it is too many tokens."""
+    attrs, operands = problem.attrs, problem.operands
+    (layer, *siblings), x, addend = attrs.layers, operands["x"], operands.get("addend")
+    if not target.limits.bf16_dot:
+        return "needs a bf16 dot instruction, which the target lacks"
+    if {layer.dtype, *(operand.dtype for operand in operands.values())} != {"bf16"}:
+        return "takes bf16 only"
+    if siblings or attrs.norm or layer.epilogue:
+        return "takes one layer, with no norm before it and no step after"
+    if addend and addend.shape[:-1] != x.shape[:-1]:
+        return "takes no bias"
+    rows = (x, addend) if addend else (x,)
+    if not weight.inputs_touch or any(o.contiguous_axis != len(o.shape) - 1 for o in rows):
+        return "needs rows that are contiguous in memory, and a weight stored (out, in)"
+    if problem.tokens == 0:
+        return "needs at least one token"
+    if weight.out_features < rule.least_out_features:
+        return f"needs at least {rule.least_out_features} output channels"
+    if weight.in_features % _LOAD:
+        return f"needs a multiple of {_LOAD} input channels"
+    return None
+
+
+def should_not(weight: Weight, rule: WaveSplit) -> str | None:
+    """Why it is not the default for a problem that it can run."""
+    if weight.in_features > rule.max_in_features:
+        return f"can run it, but the host is faster past {rule.max_in_features} input channels"
+    return None
+
+
+def variant(problem: Problem[Any], tile: WaveTile, rule: WaveSplit, target: GpuTarget) -> Variant:
+    limits = target.limits
+    waves = warps_within(rule.waves, limits)
+    caps = (problem.max_compute_units, *(limits.workgroup_counts or ())[:1])
+    params = {
+        "rows_per_wave": tile.rows_per_wave,
+        "unroll": tile.unroll,
+        "depth": limits.lanes * _LOAD * tile.unroll,
+        "fold": _LOAD,
+        "warps": waves,
+        # One number is both the grid and the stride.
+        "workgroups": min([limits.compute_units, *filter(None, caps)]),
+        "stage_elements": min(rule.stage_bytes, limits.shared_bytes) // _BF16_BYTES,
+        "dependent_launch": int(limits.dependent_launch),
+    }
+    return Variant("wave_split_k", (tile.max_tokens, waves * tile.rows_per_wave), params)

@@ -1,0 +1,107 @@
+"""Puts a tuning file's entries over what the rules plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from opgraft.ir.schedule import Schedule, Variant
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.lowering.footprint import excess
+from opgraft.lowering.problem import CannotRun, Plan, Problem
+from opgraft.lowering.tokens import table
+from opgraft.lowering.tuning.spaces import spaces
+from opgraft.lowering.tuning.table import Entry, Tuning, key_of
+
+TUNED = "tuned entry"
+
+
+def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuning: Tuning) -> Plan:
+    """An entry counts for exactly its token count. With a dynamic count, each gets its own row."""
+    if not tuning.entries:
+        return ruled
+    entries = tuning.of(key_of(pattern, problem, ruled.schedule, target.name))
+    if problem.static_tokens:
+        entries = {tokens: e for tokens, e in entries.items() if tokens == problem.tokens}
+    variants, faults = {}, {}
+    for tokens, entry in entries.items():
+        try:
+            variants[tokens] = _variant(entry, problem, ruled.schedule, target)
+        except CannotRun as refusal:
+            faults[tokens] = str(refusal)
+    plan = ruled._replace(schedule=_with_rows(ruled.schedule, variants, problem.static_tokens))
+
+    # A traced graph is judged at its own count. A file with no count serves all that were timed.
+    if problem.tokens is not None or not problem.node_by_node:
+        entries = {tokens: e for tokens, e in entries.items() if tokens == problem.tokens}
+    if stale := [faults[tokens] for tokens in entries if tokens in faults]:
+        plan = plan._replace(caveat=f". Its tuned schedule is no longer legal: {stale[0]}")
+    elif entries:
+        plan = plan._replace(rule=TUNED)
+    valid = [e for tokens, e in entries.items() if tokens in variants or e.faster == "original"]
+    if not valid or not ruled.can_be_timed:
+        return plan
+    pays, reason = _verdict(valid, problem, target)
+    bound = _bound(ruled, valid[0].tokens) if pays and not problem.node_by_node else None
+    return plan._replace(pays=pays, reason=reason, max_tokens=bound)
+
+
+def _bound(ruled: Plan, timed: int) -> int | None:
+    """A dynamic graph is held to the counts that the rule or the entry speaks for."""
+    if not ruled.pays:
+        return timed
+    return None if ruled.max_tokens is None else max(ruled.max_tokens, timed)
+
+
+def _variant(entry: Entry, problem: Problem[Any], ruled: Schedule, target: Target) -> Variant:
+    kernel, knobs = entry.choice.kernel, entry.choice.knobs
+    space = next(
+        (s for s in spaces(problem, ruled, entry.tokens, target) if s.kernel == kernel), None
+    )
+    if not space:
+        raise CannotRun(f"the kernel {kernel!r} is ruled out here")
+    for name, value in knobs.items():
+        if name not in space.knobs or value not in space.knobs[name].valid:
+            raise CannotRun(f"{kernel} takes no {name!r} of {value}")
+    variant = space.build(space.start | knobs)
+    if fault := excess(variant, problem, target, entry.tokens):
+        raise CannotRun(fault)
+    return variant
+
+
+def _with_rows(ruled: Schedule, variants: Mapping[int, Variant], static: bool) -> Schedule:
+    if not variants or static:
+        return replace(ruled, variants=tuple(variants.values()) or ruled.variants)
+    edges = {count + offset for count in variants for offset in (-1, 0)}
+    bounds = sorted((edges | {v.max_tokens or 0 for v in ruled.variants}) - {0})
+    bounds.append(bounds[-1] + 1)
+    rows = [variants.get(n) or replace(ruled.variant_for(n), max_tokens=None) for n in bounds]
+    return replace(ruled, variants=table(bounds, rows))
+
+
+def _verdict(entries: list[Entry], problem: Problem[Any], target: Target) -> tuple[bool, str]:
+    first = entries[0]
+    if first.original_us is None:
+        return (
+            first.faster == "opgraft",
+            f"tuned: {first.tuned_us:.3g} us, and the original does not run",
+        )
+    if len({entry.faster for entry in entries}) > 1:
+        ratios = [(entry.original_us or entry.tuned_us) / entry.tuned_us for entry in entries]
+        mean = math.prod(ratios) ** (1 / len(ratios))
+        return (
+            mean > 1,
+            f"tuned: {mean:.2f} times the original's speed over {len(ratios)} token counts",
+        )
+    times = f"{first.tuned_us:.3g} us against the original's {first.original_us:.3g}"
+    times += f", at a token count of {first.tokens}" * (problem.tokens is None)
+    if first.faster == "original":
+        return False, f"tuned: the original is faster, with ours at {times}"
+    # A GPU's times are of the device alone.
+    cost = problem.call_overhead_us if isinstance(target, GpuTarget) else 0
+    if cost and first.original_us - first.tuned_us <= cost:
+        return False, f"tuned: {times}, which does not repay the {cost:g} us that a call costs"
+    return True, f"tuned: {times}"

@@ -1,0 +1,95 @@
+"""Finds the sites of a torch model for the tuner."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch.fx import GraphModule
+
+from opgraft import pipeline
+from opgraft.hosts.fx.excerpts import excerpts, snapshot
+from opgraft.hosts.fx.host import FxHost
+from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.host import Location
+from opgraft.lower import problem_of
+from opgraft.lowering.descriptor import Target
+from opgraft.lowering.planners import plan_by_rule
+from opgraft.options import Options
+from opgraft.runtime.call_once import call_once, refuse_meta
+from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.graphs import (
+    inductor_settings,
+    kernels_in_the_way,
+    setting_in_the_way,
+    target_for,
+)
+from opgraft.runtime.torch_bench import bench_for
+from opgraft.runtime.tuner.run import run
+from opgraft.runtime.tuner.sites import Site
+from opgraft.runtime.tuner.summary import TuningReport
+from opgraft.runtime.whole_matmuls import trace_for
+
+_REAL_DEVICES = {"cpu": "cpu", "triton": "cuda"}
+
+
+def tune(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    output: str | os.PathLike[str],
+    budget: float,
+) -> TuningReport:
+    settings, named = inductor_settings(options), resolve_target(options.target, [])
+    refuse_meta(model, inputs)
+    if refusal := setting_in_the_way(settings) or kernels_in_the_way(named):
+        raise ValueError(refusal)
+
+    @functools.cache
+    def graphs() -> list[tuple[GraphModule, Target]]:
+        traced, devices = list[tuple[GraphModule, Target]](), set[str]()
+
+        def keep(graph: GraphModule, examples: Sequence[Any], **_: Any) -> Any:
+            parts = (child for child in graph.modules() if isinstance(child, GraphModule))
+            traced.extend((part, target_for(options, examples)) for part in parts)
+            devices.update(t.device.type for t in examples if isinstance(t, torch.Tensor))
+            return make_boxed_func(graph)
+
+        call_once(model, inputs, kwargs, functools.partial(trace_for, keep), dynamic=False)
+        needed = {_REAL_DEVICES[target.kernels] for _, target in traced}
+        if devices and needed.isdisjoint(devices):
+            where = f"runs on {needed.pop()}, and the model on {' and '.join(sorted(devices))}"
+            raise ValueError(f"tuning needs the real device: the target {named.name} {where}")
+        return traced
+
+    def find_sites(chosen: Options) -> list[Site]:
+        return [site for graph in graphs() for site in _sites_of(*graph, chosen, settings)]
+
+    with torch.no_grad():
+        return run(find_sites, options, output, budget)
+
+
+def _sites_of(
+    traced: GraphModule, target: Target, options: Options, settings: dict[str, Any]
+) -> Iterator[Site]:
+    graph = copy.deepcopy(traced.graph)
+    before, replayed = snapshot(graph), settings.get("triton.cudagraphs", False)
+    host = FxHost(graph, device_type=_REAL_DEVICES[target.kernels], replayed=replayed)
+    module = pipeline.lowered(host, target, options, every_legal_op=True)
+    problems = {op: problem_of(op, target, options, host) for op in scheduled_ops(module)}
+    host.graft(module)
+    for graft, excerpt in zip(host.grafts, excerpts(before, graph, host.grafts), strict=True):
+        op, problem = graft.op, problems[graft.op]
+        sizes = (size for operand in problem.operands.values() for size in operand.shape)
+        if problem.tokens and all(sizes):
+            ruled = plan_by_rule(op.pattern(), problem, target).schedule
+            at = next((r.at for r in op.site_remarks() if r.pattern == op.pattern()), None)
+            location = str(host.locate(at) if at else Location())
+            bench = functools.partial(bench_for, traced, graft, excerpt, settings)
+            yield Site(op, problem, ruled, problem.tokens, target, location, bench)

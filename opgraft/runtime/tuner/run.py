@@ -1,0 +1,112 @@
+"""Shares a time budget out among a model's sites."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from opgraft.lowering.tuning.table import Tuning
+from opgraft.options import Options
+from opgraft.runtime.tuner.search import CannotTune, search
+from opgraft.runtime.tuner.sites import Site
+from opgraft.runtime.tuner.store import add_entries, check_writable
+from opgraft.runtime.tuner.summary import TunedSite, TuningReport
+
+FindSites = Callable[[Options], Sequence[Site]]
+"""The ops that a kernel can run, merged as they are under these options."""
+
+_SPARE_SHARE = 0.25
+"""Of one site's time, kept for the parts of merged ops that lose."""
+
+
+def run(
+    find_sites: FindSites, options: Options, output: str | os.PathLike[str], budget: float
+) -> TuningReport:
+    """The budget runs from when the sites are found. Each entry is saved as soon as it is made."""
+    if not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
+        raise ValueError(f"the budget is {budget!r}: give a number of seconds above 0")
+    check_writable(path := Path(output).expanduser())
+    console = Console(stderr=True)
+    text = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("finding the sites", total=None)
+        if not (sites := find_sites(options)):
+            raise ValueError("the model has no site that a kernel can run: `explain` says why")
+        tuner = _Tuner(
+            path,
+            budget,
+            lambda step, spent: bar.update(task, description=step, completed=spent, total=budget),
+        )
+        # When a merged op loses, its parts take its place, and are tuned in turn.
+        while tuner.tune_all(sites) and time.monotonic() < tuner.deadline:
+            tuning = Tuning().with_entries(site.entry for site in tuner.tuned)
+            sites = find_sites(dataclasses.replace(options, tuning=tuning))
+    add_entries(path, [])
+    return TuningReport(
+        str(path), round(time.monotonic() - tuner.started, 1), tuner.tuned, tuner.notes
+    )
+
+
+class _Tuner:
+    def __init__(self, path: Path, budget: float, show: Callable[[str, float], object]) -> None:
+        self._path, self._show, self.started = path, show, time.monotonic()
+        self.deadline, self._seen = self.started + budget, set[tuple[bytes, int]]()
+        self.tuned, self.notes = list[TunedSite](), list[str]()
+
+    def tune_all(self, sites: Sequence[Site]) -> bool:
+        """Those that read the most go first. Says whether an original won."""
+        alike: dict[tuple[bytes, int], list[Site]] = {}
+        for site in sites:
+            alike.setdefault((site.key.text, site.tokens), []).append(site)
+        groups = [group for key, group in alike.items() if key not in self._seen]
+        groups.sort(key=lambda group: -len(group) * group[0].operand_bytes)
+        self._seen |= alike.keys()
+        model_bytes, before = sum(site.operand_bytes for site in sites), len(self.tuned)
+        for index, group in enumerate(groups):
+            now, left = time.monotonic(), len(groups) - index
+            if now >= self.deadline and self.tuned:
+                self.notes.append(f"The budget ran out with {left} of the problems not timed.")
+                break
+            deadline = now + (self.deadline - now) / (left + _SPARE_SHARE)
+            self._tune(group, model_bytes, deadline, f"{index + 1} of {len(groups)}")
+        return any(site.entry.faster == "original" for site in self.tuned[before:])
+
+    def _tune(self, group: Sequence[Site], model_bytes: int, deadline: float, place: str) -> None:
+        site = group[0]
+        name = f"{site.op.pattern()} at {site.location}"
+
+        def show(timed: int) -> None:
+            step = f"problem {place}, {site.op.pattern()}: {timed} timed"
+            self._show(step, time.monotonic() - self.started)
+
+        show(0)
+        try:
+            with site.bench(site.copies(model_bytes)) as bench:
+                found = search(site, bench, deadline, show)
+        except CannotTune as cause:
+            return self._warn(f"The {name} has no entry: {cause}")
+        add_entries(self._path, [found.entry])
+        at = "" if site.problem.static_tokens else f", at a token count of {site.tokens}"
+        subject = (site.location, site.op.describe() + at, len(group))
+        self.tuned.append(TunedSite(*subject, found.entry, found.timed, found.exhausted))
+        if found.wrong:
+            dropped = f"{len(found.wrong)} candidates of the {name} were wrong, and are dropped"
+            self._warn(f"{dropped}. The first is {found.wrong[0]}")
+        if found.unbuilt:
+            self.notes.append(f"{found.unbuilt} candidates of the {name} did not compile.")
+        return None
+
+    def _warn(self, note: str) -> None:
+        warnings.warn(f"opgraft: {note}", stacklevel=1)
+        self.notes.append(note)

@@ -1,0 +1,112 @@
+"""Finds the fastest right candidate of one site, and times it beside the original."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from opgraft.lowering.tuning.table import Entry
+from opgraft.runtime.tuner.candidates import Candidate, Candidates
+from opgraft.runtime.tuner.checks import fault_of
+from opgraft.runtime.tuner.sites import Bench, Site, Timer
+
+_ROUNDS, _FINAL_ROUNDS = 5, 21
+_FINALISTS = 3
+_MARGIN = 0.98
+"""A smaller gain over the rule's choice is taken for noise."""
+
+
+class CannotTune(Exception):
+    """The message says why, to the user."""
+
+
+class Found(NamedTuple):
+    entry: Entry
+    timed: int
+    exhausted: bool
+    """Whether every candidate was tried within the time."""
+    wrong: list[str]
+    unbuilt: int
+
+
+def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], object]) -> Found:
+    """The rule's choice and the original are timed even if `deadline` has passed."""
+    candidates, started = Candidates(site), time.monotonic()
+    ruled = candidates.ruled
+    bench.build(ruled.variant)
+    if fault := fault_of(ruled.variant, site, bench, whole=True):
+        raise CannotTune(f"the untuned kernel is wrong here: {fault}")
+    # The final round builds and checks about as much again.
+    deadline -= time.monotonic() - started
+    original, yardstick = bench.host_timer(None), bench.timer(ruled.variant)
+
+    times: list[tuple[float, Candidate]] = []
+    wrong, unbuilt, exhausted = [], 0, False
+    while time.monotonic() < deadline and not exhausted:
+        batch = candidates.take(bench.builders)
+        built = _built(batch, bench)
+        exhausted, unbuilt = not batch, unbuilt + len(batch) - len(built)
+        for candidate in built:
+            if time.monotonic() > deadline:
+                break
+            if fault := fault_of(candidate.variant, site, bench, whole=False):
+                wrong.append(f"{candidate.choice}: {fault}")
+                continue
+            before, own = _medians([yardstick, bench.timer(candidate.variant)], _ROUNDS)
+            candidates.record(candidate, own / before)
+            times.append((own / before, candidate))
+            on_timed(len(times) + 1)
+    del yardstick
+
+    # The least of many noisy times is too low, so the best few are timed afresh.
+    best = [c for ratio, c in sorted(times, key=lambda pair: pair[0]) if ratio < _MARGIN]
+    finalists = [ruled, *best[:_FINALISTS]]
+    timers = [bench.host_timer(candidate.variant) for candidate in finalists]
+    seconds = _medians(list(filter(None, [*timers, original])), _FINAL_ROUNDS)
+    winner = 0
+    for index in sorted(range(1, len(finalists)), key=seconds.__getitem__):
+        if seconds[index] >= _MARGIN * seconds[0]:
+            break
+        if not (fault := fault_of(finalists[index].variant, site, bench, whole=True)):
+            winner = index
+            break
+        wrong.append(f"{finalists[index].choice}: {fault}")
+    entry = Entry(
+        problem=site.key,
+        tokens=site.tokens,
+        faster="original" if original and seconds[-1] <= seconds[winner] else "opgraft",
+        choice=finalists[winner].choice,
+        tuned_us=_microseconds(seconds[winner]),
+        untuned_us=_microseconds(seconds[0]),
+        original_us=_microseconds(seconds[-1]) if original else None,
+        device=bench.device,
+    )
+    return Found(entry, len(times) + 1, exhausted, wrong, unbuilt)
+
+
+def _built(batch: Sequence[Candidate], bench: Bench) -> list[Candidate]:
+    """A compiler may refuse a candidate, as when it needs more shared memory than we reckoned."""
+
+    def builds(candidate: Candidate) -> bool:
+        try:
+            bench.build(candidate.variant)
+        except Exception:
+            return False
+        return True
+
+    with ThreadPoolExecutor(bench.builders) as pool:
+        verdicts = list((pool.map if len(batch) > 1 else map)(builds, batch))
+    return [candidate for candidate, builds in zip(batch, verdicts, strict=True) if builds]
+
+
+def _medians(timers: Sequence[Timer], rounds: int) -> list[float]:
+    """They take turns, so that a noisy moment hits all alike. The first round warms up."""
+    table = [[timer() for timer in timers] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*table, strict=True)]
+
+
+def _microseconds(seconds: float) -> float:
+    return float(f"{seconds * 1e6:.4g}")

@@ -1,0 +1,79 @@
+"""What the tuner needs from a host."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from opgraft.equivalence.compare import Array
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.schedule import Schedule, Variant
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.tuning.table import Key, key_of
+
+Timer = Callable[[], float]
+"""Each call measures the seconds that one run takes."""
+
+_STREAMED_BYTES = 256e6
+"""For a device whose cache size is not known."""
+_MOST_COPIES = 64
+
+
+class Reference(NamedTuple):
+    original: Array
+    exact: Array
+    """The original, in float64."""
+
+
+class Bench(Protocol):
+    """One site, cut out of its model, with operands."""
+
+    device: str
+    builders: int
+    """How many kernels can be built at once."""
+    references: Sequence[Reference]
+
+    def build(self, variant: Variant) -> object: ...
+
+    def results(self, variant: Variant) -> Sequence[Array]:
+        """An element that the kernel does not write must not keep an earlier result."""
+
+    def timer(self, variant: Variant) -> Timer:
+        """Of the kernel alone."""
+
+    def host_timer(self, variant: Variant | None) -> Timer | None:
+        """Of all that the host would run with this variant, or with none: the original."""
+
+
+@dataclass(frozen=True)
+class Site:
+    op: FusedOp[Any]
+    problem: Problem[Any]
+    ruled: Schedule
+    tokens: int
+    target: Target
+    location: str
+    bench: Callable[[int], contextlib.AbstractContextManager[Bench]]
+    """Takes the number of copies of the operands to cycle through."""
+
+    @property
+    def key(self) -> Key:
+        return key_of(self.op.pattern(), self.problem, self.ruled, self.target.name)
+
+    @property
+    def operand_bytes(self) -> int:
+        stored = {storage.operand: storage.dtype for storage in self.ruled.storage}
+        operands = (
+            o._replace(dtype=stored.get(n, o.dtype)) for n, o in self.problem.operands.items()
+        )
+        return sum(o.element_bytes * math.prod(filter(None, o.shape)) for o in operands)
+
+    def copies(self, model_bytes: int) -> int:
+        """A site finds its weights in the cache only if the whole model stays there."""
+        cache = self.target.limits.cache_bytes if isinstance(self.target, GpuTarget) else None
+        streamed = min(4 * cache if cache else _STREAMED_BYTES, model_bytes)
+        return min(math.ceil(streamed / self.operand_bytes), _MOST_COPIES)
