@@ -40,6 +40,10 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
         # One full load of each member for each thread.
         pairs = warps * limits.lanes * VECTOR_BYTES // element_bytes
         rows = power_of_two_at_most(2 * pairs / power_of_two_at_least(width))
+        if problem.static_tokens and problem.tokens:
+            # Few rows are spread over more compute units.
+            fewer = rows // min(power_of_two_at_most(problem.tokens / limits.compute_units), rows)
+            rows, warps = rows // fewer, max(warps // fewer, 1)
         params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
     schedule = Schedule(target.kernels, (Variant("rotate_rows", (rows, width), params),))
 

@@ -61,6 +61,11 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     useful = longest / (limits.lanes * min(per_thread, vector))
     warps = warps_within(min(max(warps, to_fill), useful), limits)
     depth = min(per_thread * warps * limits.lanes, longest)
+    # Several tokens' products take long enough that a row's next loads must hide behind them.
+    fills_device = weight.out_features >= 2 * channels * limits.compute_units
+    if tokens > 1 and fills_device and per_thread > vector and weight.in_features <= 2 * depth:
+        per_thread //= 2
+        depth = min(per_thread * warps * limits.lanes, longest)
     crowded = tokens * channels * per_thread > preferences.values_per_thread
     params = {
         "depth": depth,
@@ -80,14 +85,18 @@ def _norm_params(weight: Weight, target: GpuTarget, tokens: int, warps: int) -> 
 
 
 def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
-    """At least one for each token, so that the activation costs no more loads than the weight."""
+    """One for each token, so that the activation costs no more loads than the weight.
+
+    Fewer only where compute units would stand idle.
+    """
     limits, preferences = target.limits, target.preferences
     worth_a_launch = tokens * preferences.workgroup_bytes / weight.row_bytes
     workgroups = limits.compute_units * preferences.warps_per_unit / preferences.narrow_warps
     per_thread = min(ceil_div(weight.in_features, limits.lanes), preferences.weights_per_thread / 2)
     in_registers = preferences.values_per_thread / (tokens * per_thread)
     rows = min(worth_a_launch, weight.out_features / workgroups, in_registers)
-    return max(power_of_two_at_most(rows), tokens)
+    fills_device = power_of_two_at_most(weight.out_features / limits.compute_units)
+    return max(power_of_two_at_most(rows), min(tokens, fills_device))
 
 
 def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]:

@@ -22,6 +22,9 @@ from opgraft.lowering.problem import (
 _CHANNEL_VECTORS = 2
 _TALLEST = 128
 _UNKNOWN_PIXELS = 4096
+_SHORT_STEP = 64
+"""A product is short if all its steps of this depth fit a pipeline at once."""
+_MOST_PADDING = 0.25
 
 
 def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) -> Plan:
@@ -35,7 +38,9 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
     if isinstance(target, CpuTarget):
         variant = _on_cpu(inputs, outputs, target)
     else:
-        variant = _on_gpu(pixels, inputs, outputs, 2 if same_16_bits else 4, target)
+        variant = _on_gpu(
+            problem.static_tokens, pixels, inputs, outputs, 2 if same_16_bits else 4, target
+        )
     schedule = Schedule(target.kernels, (variant,))
 
     if problem.node_by_node and isinstance(target, CpuTarget):
@@ -77,24 +82,34 @@ def _on_cpu(inputs: int, outputs: int, target: CpuTarget) -> Variant:
 
 
 def _on_gpu(
-    pixels: int, inputs: int, outputs: int, element_bytes: int, target: GpuTarget
+    static: bool, pixels: int, inputs: int, outputs: int, element_bytes: int, target: GpuTarget
 ) -> Variant:
     limits, preferences = target.limits, target.preferences
     warps = warps_within(preferences.warps, limits)
-    # Half the usual sums, since the epilogue's operands need registers too.
-    budget = warps * limits.lanes * preferences.matrix_values_per_thread // 2
-    rows = max(min(power_of_two_at_least(pixels), _TALLEST), MATRIX_TILE)
-    widest = power_of_two_at_most(min(group_width(budget, rows), _TALLEST))
+    # The epilogue's operands need registers too. A short product is bound by loading them, which
+    # many small workgroups overlap.
+    is_short = inputs <= _SHORT_STEP * preferences.stages
+    budget = warps * limits.lanes * preferences.matrix_values_per_thread // (4 if is_short else 2)
+    widest = min(power_of_two_at_most(group_width(budget, _TALLEST // 2)), _TALLEST)
     channels = max(min(power_of_two_at_least(outputs), widest), MATRIX_TILE)
-    # Shorter tiles fill a device that is half idle, and overlap a short product with its epilogue.
-    tiles = ceil_div(pixels, rows) * ceil_div(outputs, channels)
-    if rows == _TALLEST and (tiles < limits.compute_units or _TALLEST // 2 <= inputs <= _TALLEST):
-        rows //= 2
-    depth, stages = pipeline((rows + channels) * element_bytes, inputs, target)
+    while channels > 2 * MATRIX_TILE and -outputs % channels > _MOST_PADDING * outputs:
+        channels //= 2
+    tallest = min(power_of_two_at_most(group_width(budget, channels)), _TALLEST)
+    rows = max(min(power_of_two_at_least(pixels), tallest), MATRIX_TILE)
+    # Smaller tiles fill an idle device. A dynamic size may grow, so it keeps larger ones.
+    least = max(2 * MATRIX_TILE**2, 0 if static else budget // 2)
+    while rows * channels > least:
+        if ceil_div(pixels, rows) * ceil_div(outputs, channels) >= limits.compute_units:
+            break
+        rows, channels = (rows, channels // 2) if channels > rows else (rows // 2, channels)
+
+    length = min(power_of_two_at_least(inputs), _SHORT_STEP) if is_short else inputs
+    depth, stages = pipeline((rows + channels) * element_bytes, length, target)
+    is_large = not is_short and rows * channels >= budget
     params = {
         "depth": depth,
-        "stages": stages,
-        "warps": warps,
+        "stages": min(stages, ceil_div(inputs, depth), 2) if is_short else stages,
+        "warps": warps_within(2 * warps if is_large else warps, limits),
         "dependent_launch": int(limits.dependent_launch),
     }
     return Variant("conv_pixels", (rows, channels), params)

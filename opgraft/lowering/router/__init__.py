@@ -29,6 +29,7 @@ LARGEST = 16384
 _WIDEST = 64
 _MOST_STAGES = 3
 """So that two workgroups share a unit: one splits weights while the other multiplies."""
+_ONE_EACH = 1.25
 _LEAST_STEPS = 2
 """In one slice of a split row. Fewer would not repay the slice's partial sums."""
 
@@ -75,7 +76,11 @@ def split_terms(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -
 
     tiles = ceil_div(tokens, rows) * ceil_div(weight.out_features, channels)
     steps = ceil_div(weight.in_features, depth)
-    slices = max(min(ceil_div(limits.compute_units, tiles), steps // _LEAST_STEPS), 1)
+    slices = ceil_div(limits.compute_units, tiles)
+    # Well past one workgroup for each unit, two for each take no longer.
+    if slices * tiles > _ONE_EACH * limits.compute_units:
+        slices = 2 * limits.compute_units // tiles
+    slices = max(min(slices, steps // _LEAST_STEPS), 1)
     params = {
         "depth": depth,
         "split_k": ceil_div(steps, ceil_div(steps, slices)),

@@ -40,12 +40,16 @@ class Candidates:
         if walk.best_time is None or relative_time < walk.best_time:
             walk.best, walk.best_time = candidate.choice.knobs, relative_time
 
+    @property
+    def fastest(self) -> float:
+        """Relative to the rule's choice."""
+        return min(walk.best_time for walk in self._walks.values() if walk.best_time)
+
     def take(self, count: int) -> list[Candidate]:
         return list(itertools.islice(self._nearest(), count))
 
     def _nearest(self) -> Iterator[Candidate]:
-        walks = list(self._walks.values())
-        fastest = min(walk.best_time for walk in walks if walk.best_time)
+        walks, fastest = list(self._walks.values()), self.fastest
         handicaps = (
             _STEPS_PER_DOUBLING * math.log2((w.best_time or fastest) / fastest) for w in walks
         )

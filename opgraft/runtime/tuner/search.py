@@ -55,9 +55,9 @@ def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], 
             if fault := fault_of(candidate.variant, site, bench, whole=False):
                 wrong.append(f"{candidate.choice}: {fault}")
                 continue
-            before, own = _medians([yardstick, bench.timer(candidate.variant)], _ROUNDS)
-            candidates.record(candidate, own / before)
-            times.append((own / before, candidate))
+            ratio = _relative(bench.timer(candidate.variant), yardstick, candidates.fastest)
+            candidates.record(candidate, ratio)
+            times.append((ratio, candidate))
             on_timed(len(times) + 1)
     del yardstick
 
@@ -100,6 +100,17 @@ def _built(batch: Sequence[Candidate], bench: Bench) -> list[Candidate]:
     with ThreadPoolExecutor(bench.builders) as pool:
         verdicts = list((pool.map if len(batch) > 1 else map)(builds, batch))
     return [candidate for candidate, builds in zip(batch, verdicts, strict=True) if builds]
+
+
+def _relative(timer: Timer, yardstick: Timer, to_beat: float) -> float:
+    """A new best must be one twice, or a moment's noise would lead the search astray."""
+
+    def ratio() -> float:
+        before, own = _medians([yardstick, timer], _ROUNDS)
+        return own / before
+
+    first = ratio()
+    return max(first, ratio()) if first < to_beat else first
 
 
 def _medians(timers: Sequence[Timer], rounds: int) -> list[float]:
