@@ -26,8 +26,8 @@ from opgraft.runtime.launch import Tensors
 from opgraft.runtime.tuner.sites import Bench, Reference, Timer
 from opgraft.runtime.tuner.timers import clock_timer
 
-_LEAST_LAUNCHES = 16
-"""In one CUDA graph."""
+_GRAPH_BYTES, _LEAST_LAUNCHES, _MOST_LAUNCHES = 200_000_000, 8, 128
+"""A CUDA graph reads about so much, within these counts, so that starting it does not show."""
 
 
 @contextlib.contextmanager
@@ -89,7 +89,9 @@ class _Bench:
 
     def _timer(self, call: Callable[[list[Any]], object], copies: Sequence[list[Any]]) -> Timer:
         if self._on_gpu:
-            copies = [*copies] * -(-_LEAST_LAUNCHES // len(copies))
+            launches = _GRAPH_BYTES // sum(operand.nbytes for operand in self._operands[0])
+            launches = min(max(launches, _LEAST_LAUNCHES), _MOST_LAUNCHES)
+            copies = [*copies] * max(launches // len(copies), 1)
 
         def work() -> None:
             for arguments in copies:

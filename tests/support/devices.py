@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from opgraft.lowering.catalog import load_target
+
 HAS_GPU = torch.cuda.is_available()
 TRITON_DEVICE = "cuda" if HAS_GPU else "cpu"
 DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
@@ -12,4 +14,4 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 
 
 def device_of(target):
-    return TRITON_DEVICE if target in ("h100", "h200", "generic-gpu") else "cpu"
+    return TRITON_DEVICE if target != "host" and load_target(target).kernels == "triton" else "cpu"

@@ -73,7 +73,10 @@ def _poisoned_allocations():
 
 
 def run_kernel(kind, attrs, tensors, target, planned_for=None):
-    op = planned(kind, attrs, planned_for or tensors, target)
+    return run_planned(planned(kind, attrs, planned_for or tensors, target), tensors)
+
+
+def run_planned(op, tensors):
     before = [tensor.clone() for tensor in tensors]
     with _poisoned_allocations():
         results = getattr(torch.ops.opgraft, op.pattern())(tensors, op.spec())

@@ -126,5 +126,18 @@ def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: str)
 
     operands = {name: describe(name, operand) for name, operand in problem.operands.items()}
     host: Literal["torch", "onnxruntime"] = "onnxruntime" if problem.node_by_node else "torch"
-    plain = msgspec.json.decode(msgspec.json.encode(attrs))
-    return Key(target.lower(), host, pattern, plain, operands)
+    return Key(target.lower(), host, pattern, _plain(attrs), operands)
+
+
+def _plain(value: Any) -> Any:
+    """One spelling for equal values. Without defaults, a key outlives the addition of a field."""
+    if isinstance(value, msgspec.Struct):
+        fields = ((f, getattr(value, f.name)) for f in msgspec.structs.fields(value))
+        return {field.name: _plain(own) for field, own in fields if own != field.default}
+    if isinstance(value, tuple):
+        return [_plain(part) for part in value]
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )

@@ -34,13 +34,11 @@ class Found(NamedTuple):
 
 def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], object]) -> Found:
     """The rule's choice and the original are timed even if `deadline` has passed."""
-    candidates, started = Candidates(site), time.monotonic()
+    candidates = Candidates(site)
     ruled = candidates.ruled
     bench.build(ruled.variant)
-    if fault := fault_of(ruled.variant, site, bench, whole=True):
+    if fault := fault_of(ruled.variant, site, bench, whole=False):
         raise CannotTune(f"the untuned kernel is wrong here: {fault}")
-    # The final round builds and checks about as much again.
-    deadline -= time.monotonic() - started
     original, yardstick = bench.host_timer(None), bench.timer(ruled.variant)
 
     times: list[tuple[float, Candidate]] = []

@@ -1,0 +1,149 @@
+"""The schedules of devices that are not here, and the tuner's candidates, on our own kernels."""
+
+import random
+
+import pytest
+import torch
+from devices import device_of
+from launching import one_layer, planned, run_expansion, run_kernel, run_planned
+from msgspec.structs import replace
+
+import opgraft
+from opgraft.hosts.fx.strides import RealStrides
+from opgraft.hosts.fx.types import TORCH_DTYPES
+from opgraft.ir.fused.linear import Linear
+from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.ir.types import type_of
+from opgraft.lone_ops import lone_op
+from opgraft.lower import problem_of
+from opgraft.lowering.catalog import built_in_names, load_target
+from opgraft.lowering.footprint import footprint
+from opgraft.options import Options
+from opgraft.runtime import launch
+from opgraft.runtime.tuner.candidates import Candidates
+from opgraft.runtime.tuner.sites import Site
+
+PROBLEMS = {
+    "linear": dict(tokens=3, in_features=136, out_features=37),
+    "gated_mlp": dict(tokens=2, hidden=72, intermediate=21),
+    "router": dict(tokens=19, in_features=384, out_features=20),
+    "pointwise_conv": dict(in_channels=19, out_channels=21, height=5, width=7),
+    "rms_norm": dict(tokens=3, hidden=700),
+    "rope": dict(tokens=5, heads=3, head_size=12),
+}
+TRITON = [name for name in built_in_names() if load_target(name).kernels == "triton"]
+
+
+def operands_for(op, target):
+    types = map(type_of, op.operands)
+    return [torch.randn(t.shape).to(device_of(target), TORCH_DTYPES[t.dtype]) for t in types]
+
+
+def assert_near_expansion(results, op, tensors):
+    for ours, theirs in zip(results, run_expansion(type(op), op.attrs, tensors), strict=True):
+        # Another order of sums may turn one rounding of a 16-bit value, or a gate's and an up's.
+        unit = 2**-16 if ours.dtype == torch.float32 else 3 * torch.finfo(ours.dtype).eps
+        assert ((ours - theirs).abs() <= unit * (theirs.abs() + theirs.abs().mean())).all()
+
+
+@pytest.mark.parametrize("pattern", PROBLEMS)
+@pytest.mark.parametrize("target", [name for name in TRITON if name != "h100"])
+def test_a_gpus_schedule_is_right_and_launches_what_its_plan_says(target, pattern):
+    lone = lone_op(pattern, PROBLEMS[pattern])
+    tensors = operands_for(lone, target)
+    op = planned(type(lone), lone.attrs, tensors, target)
+    results = run_planned(op, tensors)
+    assert_near_expansion(results, op, tensors)
+
+    instance = launch.instance_for(
+        op, op.schedule, launch.views_of(op, launch.layouts_of(tensors + results))
+    )
+    plan = opgraft.plan(pattern, target=target, policy="always", **PROBLEMS[pattern])
+    assert (instance.grid, 1, 1) == plan.grid
+
+
+def test_neons_schedule_is_right():
+    op = lone_op("linear", PROBLEMS["linear"])
+    tensors = operands_for(op, "arm-neon")
+    assert_near_expansion(run_kernel(Linear, op.attrs, tensors, "arm-neon"), op, tensors)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tokens", "inputs", "units"),
+    [
+        (9, 1, 8, 2),
+        (10, 2, 64, 1),
+        (11, 3, 64, 3),
+        (257, 3, 520, 3),
+        (257, 1, 1032, 4),
+        (40, 9, 16, 2),
+    ],
+)
+def test_a_persistent_grid_covers_sliced_rows_and_adds_the_addend(outputs, tokens, inputs, units):
+    """The last case has more tokens than were planned for."""
+    target = load_target("mi355x")
+    target = replace(target, limits=replace(target.limits, compute_units=units))
+    shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
+    wider = (
+        torch.randn(rows, cols + 8).to(device_of("mi355x"), torch.bfloat16) for rows, cols in shapes
+    )
+    x, weight, addend = tensors = [tensor[:, :-8] for tensor in wider]
+    attrs = one_layer("bf16", "out_in", addend=True, alpha=2.0, beta=0.5)
+    op = planned(Linear, attrs, [x[:4], weight, addend[:4]], target)
+    assert (op.schedule.variants[0].kernel, op.schedule.variants[0].params["workgroups"]) == (
+        "wave_split_k",
+        units,
+    )
+    assert_near_expansion(run_planned(op, tensors), op, tensors)
+
+
+def xe2_sweep():
+    for tokens in (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192):
+        for shape in [(n, k) for n in (128, 192, 256) for k in (3072, 4096, 6144)]:
+            is_quick = (tokens, *shape) == (4, 128, 3072)
+            slow = [
+                pytest.mark.exhaustive,
+                *[pytest.mark.skip("too slow")] * (tokens > 64 and device_of("arc-b60") == "cpu"),
+            ]
+            yield pytest.param(tokens, *shape, marks=() if is_quick else slow)
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), list(xe2_sweep()))
+def test_the_router_policies_meet_their_authors_tolerances(tokens, outputs, inputs):
+    x, weight = (torch.randn(n, inputs, device=device_of("arc-b60")) / 8 for n in (tokens, outputs))
+    attrs = RouterAttrs(one_layer("fp32", "out_in").layers)
+    (ours,) = run_kernel(Router, attrs, [x.bfloat16(), weight], "arc-b60")
+    theirs = x.bfloat16().float() @ weight.T
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    errors = (ours - theirs).abs()
+    assert errors.max() < 1e-4 and (errors / (theirs.abs() + 1e-6)).mean() < 1e-4
+
+
+@pytest.mark.parametrize("pattern", PROBLEMS)
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [
+        ("h100", 4),
+        ("x86-avx2", 1),
+        *(
+            pytest.param(name, 40, marks=pytest.mark.exhaustive)
+            for name in ("h100", "mi355x", "x86-avx2")
+        ),
+    ],
+)
+def test_the_tuners_candidates_are_legal_and_right(target, count, pattern):
+    lone, descriptor = lone_op(pattern, PROBLEMS[pattern]), load_target(target)
+    tensors = operands_for(lone, target)
+    op = planned(type(lone), lone.attrs, tensors, target)
+    facts = RealStrides(dict(zip(op.operands, tensors, strict=True)))
+    problem = problem_of(op, descriptor, Options(), facts)
+    candidates = Candidates(Site(op, problem, op.schedule, problem.tokens, descriptor, "", None))
+    assert candidates.ruled.variant == op.schedule.variants[0]
+
+    variants = [candidate.variant for candidate in candidates.take(10_000)]
+    assert len(set(map(repr, variants))) == len(variants) > 0 and not candidates.take(1)
+    uses = (use for v in variants for use in footprint(v, problem, descriptor).uses)
+    assert all(use.limit is None or use.used <= use.limit for use in uses)
+    for variant in random.Random(0).sample(variants, min(count, len(variants))):
+        op.schedule = replace(op.schedule, variants=(variant,))
+        assert_near_expansion(run_planned(op, tensors), op, tensors)

@@ -1,0 +1,90 @@
+"""Real runs of the tuner. Which candidate wins depends on the machine, so no test assumes it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from devices import DEVICES
+from entries import entry, written
+
+import opgraft
+from opgraft.lowering.tuning.table import load_tuning
+from opgraft.runtime import launch
+from opgraft.runtime.tuner.candidates import Candidates
+
+
+def only_two_candidates():
+    take, given = Candidates.take, {}
+
+    def take_once(self, count):
+        return [] if self in given else given.setdefault(self, take(self, 2))
+
+    return mock.patch.object(Candidates, "take", take_once)
+
+
+def two_layers(device="cpu"):
+    layers = (torch.nn.Linear(96, 96, dtype=torch.bfloat16, device=device) for _ in range(2))
+    return torch.nn.Sequential(*layers), torch.randn(1, 3, 96, dtype=torch.bfloat16, device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_its_entry_joins_the_others_and_decides_the_compiled_graph(tmp_path, device):
+    other = entry("linear", "mi355x", dict(tokens=1, in_features=8, out_features=9), "wave_split_k")
+    (model, x), file = two_layers(device), written(tmp_path / "my tuning.json", other)
+    with only_two_candidates():
+        report = opgraft.tune(model, x, output=file, budget=600)
+    (site,) = report.sites
+    assert (site.count, site.timed, site.exhausted, report.notes) == (2, 3, True, [])
+    assert site.entry.tokens == 3 and site.entry.tuned_us <= site.entry.untuned_us
+    assert site.entry.original_us > 0 and "all 3 candidates" in str(report)
+    stored = load_tuning(file).entries
+    assert len(stored) == 2 and other in stored and site.entry in stored
+    assert [path.name for path in tmp_path.iterdir()] == [file.name]
+
+    checked = opgraft.testing.assert_equivalent(model, x, tuning=file)
+    assert all(s.reason.endswith("and it is tuned") for s in checked.sites)
+    assert opgraft.explain(model, x, tuning=file).fused["linear"] == 2 * (
+        site.entry.faster == "opgraft"
+    )
+
+
+def test_a_candidate_that_writes_nothing_is_dropped(tmp_path):
+    launcher, variants = launch.cpu_launch.launcher, []
+
+    def idle_but_for_the_rule(instance, names):
+        variants.append(instance.variant)
+        return launcher(instance, names) if instance.variant == variants[0] else lambda _: None
+
+    launch._bound.cache_clear()
+    with (
+        only_two_candidates(),
+        mock.patch.object(launch.cpu_launch, "launcher", idle_but_for_the_rule),
+        pytest.warns(UserWarning, match="2 candidates of the linear at 0 were wrong"),
+    ):
+        (site,) = opgraft.tune(*two_layers(), output=tmp_path / "tuning.json", budget=600).sites
+    launch._bound.cache_clear()
+    assert site.timed == 1 and site.entry.tuned_us == site.entry.untuned_us
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"budget": 0}, "the budget is 0"),
+        ({"budget": float("nan")}, "the budget is nan"),
+        ({"target": "h100"}, "needs the real device"),
+        ({"target": "trainium2"}, "has no kernels"),
+        ({"disable": ["linear"]}, "no site"),
+        ({"dims": {"tokens": 1}}, "for ONNX files"),
+    ],
+)
+def test_a_bad_request_writes_nothing(tmp_path, given, cause):
+    with pytest.raises(ValueError, match=cause):
+        opgraft.tune(*two_layers(), output=tmp_path / "tuning.json", **given)
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_kind_of_file_is_not_written_over(tmp_path):
+    (file := tmp_path / "config.json").write_text('{"hidden_size": 8}')
+    with pytest.raises(ValueError, match=r"config\.json"):
+        opgraft.tune(*two_layers(), output=file)
+    assert file.read_text() == '{"hidden_size": 8}'
