@@ -26,6 +26,15 @@ def test_the_readmes_example(capsys):
     assert capsys.readouterr().out.count("grafted 1 of 1 linear") == 2
 
 
+@pytest.mark.parametrize(
+    ("page", "printed"), [("targets", "medium tile policy"), ("tuning", "tuned 1 problem")]
+)
+def test_the_manuals_examples(page, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code_in(f"docs/{page}.md", "python"), {})
+    assert printed in capsys.readouterr().out
+
+
 def test_the_manuals_ir_and_descriptor(tmp_path):
     (tmp_path / "card.toml").write_text(code_in("docs/targets.md", "toml"))
     passes = f'match-linear,lower{{target="{tmp_path}/card.toml" replayed=true}}'

@@ -24,6 +24,7 @@ def tune(
     approximate: bool = True,
     max_compute_units: int | None = None,
     mode: str | None = "reduce-overhead",
+    dynamic: bool = False,
     dims: Mapping[str, int] | None = None,
 ) -> TuningReport:
     """Times the kernels and the original of each site on this device, for about `budget` seconds.
@@ -49,4 +50,4 @@ def tune(
         raise ValueError("dims is for ONNX files")
     from opgraft.runtime import tune_torch
 
-    return tune_torch.tune(model, inputs, kwargs or {}, options, output, budget)
+    return tune_torch.tune(model, inputs, kwargs or {}, options, dynamic, output, budget)

@@ -43,6 +43,7 @@ def tune(
     inputs: Sequence[Any],
     kwargs: dict[str, Any],
     options: Options,
+    dynamic: bool,
     output: str | os.PathLike[str],
     budget: float,
 ) -> TuningReport:
@@ -61,7 +62,7 @@ def tune(
             devices.update(t.device.type for t in examples if isinstance(t, torch.Tensor))
             return make_boxed_func(graph)
 
-        call_once(model, inputs, kwargs, functools.partial(trace_for, keep), dynamic=False)
+        call_once(model, inputs, kwargs, functools.partial(trace_for, keep), dynamic)
         needed = {_REAL_DEVICES[target.kernels] for _, target in traced}
         if devices and needed.isdisjoint(devices):
             where = f"runs on {needed.pop()}, and the model on {' and '.join(sorted(devices))}"

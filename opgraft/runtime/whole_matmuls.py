@@ -16,6 +16,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import joint_graph
+from torch._inductor.fx_passes.post_grad import reorder_for_locality
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, map_arg
@@ -35,13 +36,21 @@ def without_matmul_rules() -> dict[Any, Callable[..., Any]]:
 
 def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence[Any]) -> Any:
     """A Dynamo backend in which `compiler` takes Inductor's place, and gets what our pass would."""
+
+    def after_first_passes(module: GraphModule, *arguments: Any, **named: Any) -> Any:
+        # The order of nodes is that of the layers in a merged op, and so part of a tuning key.
+        if config.reorder_for_locality:
+            reorder_for_locality(module.graph)
+            module.recompile()
+        return compiler(module, *arguments, **named)
+
     # A cache hit would skip `compiler`.
     with (
         torch._functorch.config.patch(enable_autograd_cache=False),
         config.patch(fx_graph_cache=False, shape_padding=False),
     ):
         rules = without_matmul_rules()
-        return compile_fx(graph, inputs, inner_compile=compiler, decompositions=rules)
+        return compile_fx(graph, inputs, inner_compile=after_first_passes, decompositions=rules)
 
 
 def apply_matmul_rules(graph: Graph) -> None:

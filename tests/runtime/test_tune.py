@@ -1,15 +1,18 @@
 """Real runs of the tuner. Which candidate wins depends on the machine, so no test assumes it."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
+from both_hosts import without_codegen
 from devices import DEVICES
 from entries import entry, written
+from zoo import ZOO
 
 import opgraft
 from opgraft.lowering.tuning.table import load_tuning
-from opgraft.runtime import launch
+from opgraft.runtime import launch, torch_bench
 from opgraft.runtime.tuner.candidates import Candidates
 
 
@@ -46,6 +49,27 @@ def test_its_entry_joins_the_others_and_decides_the_compiled_graph(tmp_path, dev
     assert opgraft.explain(model, x, tuning=file).fused["linear"] == 2 * (
         site.entry.faster == "opgraft"
     )
+
+
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in ZOO if f != "llama")],
+)
+def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dynamic):
+    model, inputs = ZOO[family].build(torch.bfloat16), ZOO[family].inputs(3, torch.bfloat16)
+    options = {"policy": "always", "tuning": tmp_path / "tuning.json", "strict": True}
+    with (
+        mock.patch.object(Candidates, "take", return_value=[]),
+        mock.patch.object(torch_bench._Bench, "host_timer", return_value=lambda: 1e-5),
+    ):
+        # T5's layers merge otherwise under dynamic shapes. For the rest, static entries serve.
+        given = {"policy": "always", "dynamic": dynamic and family == "t5"}
+        assert not opgraft.tune(model, *inputs, output=options["tuning"], **given).notes
+    with without_codegen() if family == "llama" and dynamic else contextlib.nullcontext():
+        torch.compile(model, backend="opgraft", options=options, dynamic=dynamic)(*inputs)
+    grafted = [site for site in opgraft.reports()[-1].sites if site.fused]
+    assert grafted and [site for site in grafted if "tuned" not in site.reason] == []
 
 
 def test_a_candidate_that_writes_nothing_is_dropped(tmp_path):

@@ -17,6 +17,8 @@ from opgraft.lowering.problem import Operand, Problem
 
 Time = Annotated[float, msgspec.Meta(gt=0)]
 _MOST_BYTES = 1 << 26
+_EPSILON = "epsilon"
+"""It is no part of a key. It costs no time, and with dynamic shapes it becomes an operand."""
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -124,7 +126,7 @@ def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: str)
         layout += ", packed" * bool(stored and stored.panels) + ", complex" * operand.is_complex
         return f"{(stored or operand).dtype}[{', '.join(sizes)}]{layout}"
 
-    operands = {name: describe(name, operand) for name, operand in problem.operands.items()}
+    operands = {n: describe(n, o) for n, o in problem.operands.items() if not n.endswith(_EPSILON)}
     host: Literal["torch", "onnxruntime"] = "onnxruntime" if problem.node_by_node else "torch"
     return Key(target.lower(), host, pattern, _plain(attrs), operands)
 
@@ -132,8 +134,9 @@ def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: str)
 def _plain(value: Any) -> Any:
     """One spelling for equal values. Without defaults, a key outlives the addition of a field."""
     if isinstance(value, msgspec.Struct):
-        fields = ((f, getattr(value, f.name)) for f in msgspec.structs.fields(value))
-        return {field.name: _plain(own) for field, own in fields if own != field.default}
+        fields = (f for f in msgspec.structs.fields(value) if f.name != _EPSILON)
+        pairs = ((field, getattr(value, field.name)) for field in fields)
+        return {field.name: _plain(own) for field, own in pairs if own != field.default}
     if isinstance(value, tuple):
         return [_plain(part) for part in value]
     return (
