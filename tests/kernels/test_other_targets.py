@@ -1,10 +1,11 @@
 """The schedules of devices that are not here, and the tuner's candidates, on our own kernels."""
 
+import itertools
 import random
 
 import pytest
 import torch
-from devices import device_of
+from devices import HAS_GPU, device_of, needs_gpu
 from launching import one_layer, planned, run_expansion, run_kernel, run_planned
 from msgspec.structs import replace
 
@@ -97,22 +98,24 @@ def test_a_persistent_grid_covers_sliced_rows_and_adds_the_addend(outputs, token
     assert_near_expansion(run_planned(op, tensors), op, tensors)
 
 
-def xe2_sweep():
-    for tokens in (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192):
-        for shape in [(n, k) for n in (128, 192, 256) for k in (3072, 4096, 6144)]:
-            is_quick = (tokens, *shape) == (4, 128, 3072)
-            slow = [
-                pytest.mark.exhaustive,
-                *[pytest.mark.skip("too slow")] * (tokens > 64 and device_of("arc-b60") == "cpu"),
-            ]
-            yield pytest.param(tokens, *shape, marks=() if is_quick else slow)
+XE2_SWEEP = itertools.product(
+    (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192), (128, 192, 256), (3072, 4096, 6144)
+)
 
 
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), list(xe2_sweep()))
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [
+        (32, 128, 1536),
+        *(pytest.param(*case, marks=[pytest.mark.exhaustive, needs_gpu]) for case in XE2_SWEEP),
+    ],
+)
 def test_the_router_policies_meet_their_authors_tolerances(tokens, outputs, inputs):
-    x, weight = (torch.randn(n, inputs, device=device_of("arc-b60")) / 8 for n in (tokens, outputs))
-    attrs = RouterAttrs(one_layer("fp32", "out_in").layers)
-    (ours,) = run_kernel(Router, attrs, [x.bfloat16(), weight], "arc-b60")
+    """Few tokens are pooled over calls, or one logit near zero would decide the mean."""
+    rows = (max(tokens, 256 if HAS_GPU else 0), outputs)
+    x, weight = (torch.randn(n, inputs, device=device_of("arc-b60")) / 8 for n in rows)
+    attrs, calls = RouterAttrs(one_layer("fp32", "out_in").layers), x.bfloat16().split(tokens)
+    ours = torch.cat([run_kernel(Router, attrs, [part, weight], "arc-b60")[0] for part in calls])
     theirs = x.bfloat16().float() @ weight.T
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     errors = (ours - theirs).abs()

@@ -108,7 +108,11 @@ def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]
 
 
 def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
-    limits, preferences, tokens = target.limits, target.preferences, max(tokens, MATRIX_TILE)
+    limits, preferences = target.limits, target.preferences
+    narrow = MATRIX_TILE * weight.rows_per_channel
+    threads = warps_within(preferences.warps, limits) * limits.lanes
+    budget = threads * preferences.matrix_values_per_thread // (MATRIX_TILE * narrow)
+    tokens = MATRIX_TILE * power_of_two_at_most(min(tokens // MATRIX_TILE, budget))
     stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
 
     def tiled(channels: int, stages: int, warps: int) -> Variant:
@@ -123,11 +127,8 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         params |= _norm_params(weight, target, tokens, params["warps"])
         return Variant("matrix_units", (tokens, channels // weight.rows_per_channel), params)
 
-    narrow = MATRIX_TILE * weight.rows_per_channel
     if tokens > MATRIX_TILE:
         # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
-        threads = warps_within(preferences.warps, limits) * limits.lanes
-        budget = threads * preferences.matrix_values_per_thread // (MATRIX_TILE * narrow)
         width = power_of_two_at_most(group_width(budget, tokens // MATRIX_TILE))
         widest = _WIDE_TILE * weight.rows_per_channel
         return tiled(min(width * narrow, widest), preferences.stages, preferences.warps)
