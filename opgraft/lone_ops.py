@@ -52,7 +52,9 @@ def _checked(name: str, value: Any) -> Any:
         require_known(name, [word], ACTIVATIONS if name == "activation" else ELEMENT_BYTES)
         return word
     if name == "bias":
-        return bool(value)
+        if not isinstance(value, bool):
+            raise ValueError(f"bias is {value!r}: use True or False")
+        return value
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     least = 0 if name == "tokens" else 1
     if not is_integer or not least <= int(value) <= _LARGEST:

@@ -112,16 +112,28 @@ def select(op: FusedOp[Any], plan: Plan, options: Options, facts: Facts) -> tupl
     if options.policy == "always":
         is_tuned = ", and it is tuned" * (plan.rule == TUNED)
         return True, f"the policy is `always`{is_tuned}{plan.caveat}"
-    bound, tokens = plan.max_tokens, facts.typical_size(op.token_dims)
+    # A count at which an entry contradicts the rule gets a graph of its own.
+    exceptions = [count for count, (pays, _) in plan.timed.items() if pays != plan.pays_at(count)]
+    tokens, caveat = facts.typical_size(op.token_dims), plan.caveat
+    if exceptions and not facts.set_apart(op.token_dims, exceptions):
+        caveat += ". No guard can set its tuned token counts apart, so the rule decides"
+    elif tokens in exceptions:
+        pays, reason = plan.timed[tokens]
+        return pays, reason + caveat
+    selected, reason = _by_rule(op, plan, tokens, facts)
+    pays, timed = plan.timed.get(tokens or 0, (selected, reason))
+    return selected, (timed if pays == selected else reason) + caveat
+
+
+def _by_rule(op: FusedOp[Any], plan: Plan, tokens: int | None, facts: Facts) -> tuple[bool, str]:
+    bound = plan.max_tokens
     # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
     within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
     if bound is not None and tokens is not None and tokens > bound:
-        reason = f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
-    elif plan.pays and not within:
-        reason = f"the token count is dynamic, and cannot be held to {bound} by a guard"
-    else:
-        return plan.pays, plan.reason + plan.caveat
-    return False, reason + plan.caveat
+        return False, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
+    if plan.pays and not within:
+        return False, f"the token count is dynamic, and cannot be held to {bound} by a guard"
+    return plan.pays, plan.reason
 
 
 def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:

@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 def run(host: Host, target: Target, options: Options, every_legal_op: bool = False) -> Report:
     module = lowered(host, target, options, every_legal_op)
     host.graft(module)
-    sites, notes = sites_of(module, host, options.disable), options.tuning.notes(target.name)
+    sites = sites_of(module, host, options.disable)
+    notes = options.tuning.notes(target, host.node_by_node)
     return Report(target.name, options.policy, sites, notes, len(scheduled_ops(module)))
 
 

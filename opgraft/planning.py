@@ -88,7 +88,7 @@ def plan_on(
     target: Target, pattern: str, sizes: dict[str, Any], options: Options, replayed: bool
 ) -> Plan:
     op, facts = lone_op(pattern, sizes), LoneFacts(replayed)
-    problem, notes = problem_of(op, target, options, facts), options.tuning.notes(target.name)
+    problem, notes = problem_of(op, target, options, facts), options.tuning.notes(target)
     subject = (op.pattern(), op.describe(), target.name)
     try:
         plan = plan_for(op, problem, target, options.tuning)

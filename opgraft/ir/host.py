@@ -58,6 +58,10 @@ class Facts:
         size = static_size(dims)
         return size is not None and size <= bound
 
+    def set_apart(self, dims: Sequence[Dim], counts: Sequence[int]) -> bool:
+        """Whether a call in which `dims` multiply to one of `counts` gets a graph of its own."""
+        return False
+
     def contiguous_axis(self, value: SSAValue) -> int | None:
         """The axis along which neighbouring elements are expected to touch in memory."""
         return type_of(value).rank - 1

@@ -109,6 +109,9 @@ def _converted(layers: Sequence[dict[str, Any]]) -> Target | str:
     fields: dict[str, Any] = {}
     for layer in reversed(layers):
         fields = _merged({k: v for k, v in fields.items() if k not in _NOT_INHERITED}, layer)
+    if "kernels" not in fields:
+        given = ", ".join(f"`{key}`" for key in layers[0] if key != "name")
+        return f"`extends` or `kernels` is missing: it has {given}"
     try:
         target: Target = msgspec.convert(fields, Target)
     except msgspec.ValidationError as error:
@@ -118,4 +121,7 @@ def _converted(layers: Sequence[dict[str, Any]]) -> Target | str:
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     tables = [key for key in changes if all(isinstance(d.get(key), dict) for d in (base, changes))]
-    return base | changes | {key: _merged(base[key], changes[key]) for key in tables}
+    merged = base | changes | {key: _merged(base[key], changes[key]) for key in tables}
+    # TOML has no null, so `false` takes an inherited table away.
+    dropped = [key for key in changes if changes[key] is False and isinstance(base.get(key), dict)]
+    return {key: value for key, value in merged.items() if key not in dropped}

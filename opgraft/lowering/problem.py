@@ -66,8 +66,13 @@ class Plan(NamedTuple):
     """Its name, if it is not the general one of the kernel."""
     can_be_timed: bool = True
     """Whether timing the op alone shows if it pays, or its neighbours in the host decide that."""
+    timed: Mapping[int, tuple[bool, str]] = {}
+    """For a dynamic count: at each count that has a tuned entry, whether it pays and why."""
     caveat: str = ""
     """To be added to any reason that is given for it."""
+
+    def pays_at(self, tokens: int) -> bool:
+        return self.pays and (self.max_tokens is None or tokens <= self.max_tokens)
 
 
 class CannotRun(Exception):

@@ -97,6 +97,8 @@ def _with_our_pass(
     build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
     _reports.append(report)
+    for note in report.notes if report.found else ():
+        warn_once(note)
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"

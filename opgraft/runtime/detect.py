@@ -29,9 +29,19 @@ def present_devices() -> list[torch.device]:
     return [torch.device(name) for name in ("cuda", "cpu")[not torch.cuda.is_available() :]]
 
 
+def is_here(target: Target) -> bool:
+    on_gpu = isinstance(target, GpuTarget)
+    reported = _words(torch.cuda.get_device_name()) if on_gpu else cpu_features()
+    return set(target.detect) <= set(reported)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"\w+", name)
+
+
 def describe_gpu(properties: Any) -> GpuTarget:
     """From what `torch.cuda.get_device_properties` returns."""
-    target = closest(GpuTarget, re.findall(r"\w+", properties.name))
+    target = closest(GpuTarget, _words(properties.name))
     shared = getattr(properties, "shared_memory_per_block_optin", 0)
     limits = replace(
         target.limits,
@@ -42,7 +52,7 @@ def describe_gpu(properties: Any) -> GpuTarget:
         dependent_launch=has_dependent_launch(properties),
     )
     if limits.compute_units != target.limits.compute_units:
-        # Another card of the same name, such as the PCIe one.
+        # Another card of the same name, such as the H100 PCIe.
         limits = replace(limits, bandwidth_gb_s=None, matrix_tflops=None, fp32_tflops=None)
     return replace(target, limits=limits, name=target.name if target.detect else properties.name)
 

@@ -25,11 +25,12 @@ class _Watched:
         """It runs in every call, so it reads the file only if its date or size has moved."""
         try:
             if (stamp := self._stamp_now()) != self._stamp:
-                if Path(self.path).read_bytes() != self._content:
+                # An empty one is being written over.
+                if Path(self.path).read_bytes() not in (self._content, b""):
                     return False
                 self._stamp = stamp
         except OSError:
-            pass  # A running model outlives its files.
+            pass  # A compiled graph outlives its files.
         return True
 
     def _stamp_now(self) -> tuple[int, int, int]:

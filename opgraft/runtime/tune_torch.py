@@ -22,7 +22,7 @@ from opgraft.lowering.descriptor import Target
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
 from opgraft.runtime.call_once import call_once, refuse_meta
-from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.detect import is_here, resolve_target
 from opgraft.runtime.graphs import (
     inductor_settings,
     kernels_in_the_way,
@@ -89,8 +89,8 @@ def _sites_of(
         op, problem = graft.op, problems[graft.op]
         sizes = (size for operand in problem.operands.values() for size in operand.shape)
         if problem.tokens and all(sizes):
-            ruled = plan_by_rule(op.pattern(), problem, target).schedule
+            ruled = plan_by_rule(op.pattern(), problem, target)
             at = next((r.at for r in op.site_remarks() if r.pattern == op.pattern()), None)
             location = str(host.locate(at) if at else Location())
             bench = functools.partial(bench_for, traced, graft, excerpt, settings)
-            yield Site(op, problem, ruled, problem.tokens, target, location, bench)
+            yield Site(op, problem, ruled, problem.tokens, target, is_here(target), location, bench)

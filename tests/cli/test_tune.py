@@ -1,13 +1,17 @@
 import json
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 from commands import assert_refused, invoke
 from onnx_graphs import layer, normal, saved, unoptimised
 
 import opgraft
 from opgraft.runtime.onnx import op_table
 from opgraft.runtime.tuner.candidates import Candidates
+
+VERSION_1 = Path(__file__).parents[1] / "lowering" / "version_1"
 
 
 def test_an_entry_decides_the_rewrite_and_tiles_the_library(tmp_path):
@@ -43,6 +47,12 @@ def test_an_entry_decides_the_rewrite_and_tiles_the_library(tmp_path):
         feeds = {"x": normal(tokens, 48)}
         ours, theirs = (s.run(None, feeds)[0] for s in (session, unoptimised(source)))
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=48 * 2**-24)
+
+
+def test_a_session_warns_of_tuning_that_it_cannot_use(tmp_path):
+    opgraft.rewrite(saved(layer(), tmp_path / "model.onnx"), fast := tmp_path / "fast.onnx")
+    with pytest.warns(UserWarning, match="not used: this is .* under onnxruntime"):
+        opgraft.inference_session(fast, tuning=VERSION_1 / "tuning.json")
 
 
 def test_bad_input_is_one_line_and_loses_nothing(tmp_path):

@@ -19,6 +19,7 @@ from opgraft.lone_ops import lone_op
 from opgraft.lower import problem_of
 from opgraft.lowering.catalog import built_in_names, load_target
 from opgraft.lowering.footprint import footprint
+from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
 from opgraft.runtime import launch
 from opgraft.runtime.tuner.candidates import Candidates
@@ -140,7 +141,8 @@ def test_the_tuners_candidates_are_legal_and_right(target, count, pattern):
     op = planned(type(lone), lone.attrs, tensors, target)
     facts = RealStrides(dict(zip(op.operands, tensors, strict=True)))
     problem = problem_of(op, descriptor, Options(), facts)
-    candidates = Candidates(Site(op, problem, op.schedule, problem.tokens, descriptor, "", None))
+    ruled = plan_by_rule(pattern, problem, descriptor)
+    candidates = Candidates(Site(op, problem, ruled, problem.tokens, descriptor, True, "", None))
     assert candidates.ruled.variant == op.schedule.variants[0]
 
     variants = [candidate.variant for candidate in candidates.take(10_000)]

@@ -73,7 +73,10 @@ def test_a_file_changes_only_the_fields_that_it_names(tmp_path, saved):
         ('format = 1\nextends = "x86-avx2"\nlimits.lanes = "8"', r"limits\.lanes"),
         ('format = 1\nextends = "h1000"', "`extends`: unknown target 'h1000'"),
         ('format = 1\nextends = ["h100"]', "`extends` is"),
-        ("format = 1", "`kernels`"),
+        (
+            'format = 1\nextend = "h100"',
+            "`extends` or `kernels` is missing: it has `format`, `extend`",
+        ),
         ('format = 1\nextends = "h100"\npreferences.lanes = 32', "unknown field `lanes`"),
         ('format = 1\nextends = "mi355x"\nlimits.threads_per_workgroup = 32', "threads_per_work"),
         ('format = 1\nextends = "h100"\nlimits.bandwidth_gb_s = 0', "bandwidth_gb_s"),

@@ -30,6 +30,7 @@ def test_an_exact_entry_outranks_the_range_rule(file):
     assert tuned.params["tile"] == (16, 32) and "10 us against the original's 20" in tuned.reason
     for other in ({"tokens": 3}, {"in_features": 2048}, {"out_features": 1032}):
         assert plan(file, "mi355x", **other).rule == "wave-split-K"
+    assert plan(file, "mi355x", tokens=3).reason.endswith("only for these token counts: 4")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,13 @@ def test_entries_for_another_target_are_not_used_and_the_report_says_so(file):
     written(file, entry("linear", "h100", SIZES, "matrix_units"))
     assert plan(file, "h200").rule != "tuned entry"
     report = opgraft.explain(torch.nn.Linear(8, 8), torch.ones(8), target="h200", tuning=file)
-    assert "its entries are for h100" in str(report)
+    assert "this is h200 (units: 132) under torch, and it is for h100" in str(report)
+
+
+def test_entries_for_another_number_of_units_are_not_used(file, tmp_path):
+    written(file, entry("linear", "h100", SIZES, "matrix_units"))
+    smaller = plan(file, extending(tmp_path, "h100", {"limits.compute_units": 114}, "h100.toml"))
+    assert smaller.rule != "tuned entry" and "(units: 114)" in smaller.notes[0]
 
 
 def test_a_dynamic_count_gets_a_row_for_each_entry(file):
@@ -112,15 +119,14 @@ def test_a_dynamic_count_gets_a_row_for_each_entry(file):
     ]
     layer = torch.nn.Linear(1024, 1024, bias=False).bfloat16()
 
-    def schedule(tuning):
-        x = torch.ones(1, 40, 1024).bfloat16()
-        torch._dynamo.mark_dynamic(x, 1)
-        policy = "profitable" if tuning else "always"
-        return (
-            opgraft.explain(layer, x, target="h100", tuning=tuning, policy=policy).sites[0].schedule
-        )
-
-    tuned, ruled = schedule(written(file, *rows)), schedule(None)
+    x, given = (
+        torch.ones(1, 40, 1024).bfloat16(),
+        dict(target="h100", policy="always", dynamic=True),
+    )
+    tuned, ruled = (
+        opgraft.explain(layer, x, tuning=tuning, **given).sites[0].schedule
+        for tuning in (written(file, *rows), None)
+    )
     for tokens in range(1, 200):
         expected = 8 if tokens in (5, 40) else ruled.variant_for(tokens).params["warps"]
         assert tuned.variant_for(tokens).params["warps"] == expected

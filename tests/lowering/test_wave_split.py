@@ -114,6 +114,11 @@ def test_the_rule_follows_the_fields(tmp_path):
     assert 2 * chosen.params["stage_elements"] == 64 * 1024
 
 
+def test_false_takes_the_rule_away(tmp_path):
+    general = plan(1, target=extending(tmp_path, "mi300x", {"preferences.wave_split": False}))
+    assert (general.selected, general.kernel) == (True, "multiply_sum")
+
+
 @pytest.mark.parametrize(
     ("width", "threads", "elements"),
     [

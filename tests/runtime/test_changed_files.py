@@ -53,6 +53,8 @@ def test_only_other_content_in_any_file_of_the_chain_compiles_again(tmp_path):
     text = base.read_text()
     base.unlink()
     assert compiled.launched() == first
+    base.touch()
+    assert compiled.launched() == first
     base.write_text(text)
     assert compiled.launched() == first and len(opgraft.reports()) == graphs
     base.write_text(f"{text}\nlimits.vector_registers = 8")

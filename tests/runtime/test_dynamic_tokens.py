@@ -1,9 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 from devices import DEVICES
+from entries import entry, written
 from grafting import assert_as_accurate_as_eager
 
 import opgraft
+from opgraft.runtime import direct_calls
 
 
 def compiled_layer(device, dynamic=None, policy="profitable"):
@@ -59,3 +63,41 @@ def test_a_marked_range_is_never_narrowed_even_by_a_cached_graph():
 def test_a_marked_size_is_grafted(bounds):
     (report,) = compiled_layer("cpu")(3, lambda x: torch._dynamo.mark_dynamic(x, 0, **bounds))
     assert report.fused == {"linear": 1}
+
+
+def grafted_by_count(tmp_path, counts, marked=False):
+    """The rule grafts up to 16 tokens. The entries for 8 and 40 contradict it."""
+    sizes, verdicts = dict(in_features=512, out_features=512), {4: 1, 8: 0, 40: 1, 256: 0}
+    entries = [
+        entry(
+            "linear", "x86-avx2", sizes | {"tokens": n}, "dot_rows", ("original", "opgraft")[wins]
+        )
+        for n, wins in verdicts.items()
+    ]
+    options = {
+        "target": "x86-avx2",
+        "tuning": written(tmp_path / "t.json", *entries),
+        "strict": True,
+    }
+    layer, before = torch.nn.Linear(512, 512, bias=False).bfloat16(), len(opgraft.reports())
+    compiled = torch.compile(layer, backend="opgraft", dynamic=True, options=options)
+    grafted = {}
+    for count in counts:
+        x = torch.randn(1, count, 512).bfloat16()
+        if marked:
+            torch._dynamo.mark_dynamic(x, 1)
+        with mock.patch.object(direct_calls, "run", wraps=direct_calls.run) as spy:
+            assert_as_accurate_as_eager(compiled(x), layer, x)
+        grafted[count] = spy.called
+    return grafted, len(opgraft.reports()) - before
+
+
+@pytest.mark.parametrize("counts", [(256, 4, 8, 40, 9, 41), (8, 40, 4, 256, 41, 9)])
+def test_each_count_follows_its_entry_or_the_rule_whichever_call_came_first(tmp_path, counts):
+    expected = {4: True, 8: False, 9: True, 40: True, 41: False, 256: False}
+    assert grafted_by_count(tmp_path, counts) == (expected, 4)
+
+
+def test_a_marked_size_is_never_pinned_by_an_entry(tmp_path):
+    assert grafted_by_count(tmp_path, (8, 40, 4), marked=True) == ({8: True, 40: False, 4: True}, 2)
+    assert "No guard can set" in opgraft.reports()[-1].sites[0].reason

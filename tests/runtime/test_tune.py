@@ -13,6 +13,7 @@ from zoo import ZOO
 import opgraft
 from opgraft.lowering.tuning.table import load_tuning
 from opgraft.runtime import launch, torch_bench
+from opgraft.runtime.detect_cpu import cpu_features
 from opgraft.runtime.tuner.candidates import Candidates
 
 
@@ -65,11 +66,17 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
     ):
         # T5's layers merge otherwise under dynamic shapes. For the rest, static entries serve.
         given = {"policy": "always", "dynamic": dynamic and family == "t5"}
-        assert not opgraft.tune(model, *inputs, output=options["tuning"], **given).notes
+        assert not opgraft.tune(model, *inputs, output=options["tuning"], budget=900, **given).notes
     with without_codegen() if family == "llama" and dynamic else contextlib.nullcontext():
         torch.compile(model, backend="opgraft", options=options, dynamic=dynamic)(*inputs)
     grafted = [site for site in opgraft.reports()[-1].sites if site.fused]
     assert grafted and [site for site in grafted if "tuned" not in site.reason] == []
+
+
+def test_timing_for_a_target_that_is_not_this_device_warns(tmp_path):
+    other = "x86-avx2" if "asimd" in cpu_features() else "arm-neon"
+    with pytest.warns(UserWarning, match=f"for {other}, and this is another device"):
+        opgraft.tune(*two_layers(), output=tmp_path / "tuning.json", target=other, budget=0.01)
 
 
 def test_a_candidate_that_writes_nothing_is_dropped(tmp_path):

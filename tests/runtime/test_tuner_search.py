@@ -57,8 +57,10 @@ def site_on(bench, outputs=4096):
         load_target("h100"),
     )
     problem = problem_of(op, target, Options(), LoneFacts(True))
-    ruled = plan_by_rule("linear", problem, target).schedule
-    return Site(op, problem, ruled, 2, target, "here", lambda copies: contextlib.nullcontext(bench))
+    ruled = plan_by_rule("linear", problem, target)
+    return Site(
+        op, problem, ruled, 2, target, True, "here", lambda copies: contextlib.nullcontext(bench)
+    )
 
 
 def bowl(variant):
@@ -104,6 +106,12 @@ def test_a_gain_within_the_noise_keeps_the_rules_choice(tmp_path, clock):
     assert tune(tmp_path, [site_on(bench)], 30).sites[0].entry.choice.kernel == "multiply_sum"
 
 
+@pytest.mark.parametrize(("original", "faster"), [(99, "opgraft"), (97, "original")])
+def test_a_tie_with_the_original_keeps_the_rules_verdict(tmp_path, clock, original, faster):
+    site = site_on(Bench(clock, lambda variant: 100, original))
+    assert tune(tmp_path, [site], 5).sites[0].entry.faster == faster
+
+
 def test_when_the_original_wins_the_sites_that_it_leaves_are_tuned_too(tmp_path, clock):
     merged, part = site_on(Bench(clock, bowl, original=5)), site_on(Bench(clock, bowl), 2048)
     file = tmp_path / "tuning.json"
@@ -115,7 +123,8 @@ def test_the_largest_problem_goes_first_and_the_rest_is_reported(tmp_path, clock
     sites = [site_on(Bench(clock, bowl), outputs) for outputs in (512, 4096, 1024)]
     report = tune(tmp_path, sites, budget=0.5)
     assert [site.entry.problem.operands["weight"] for site in report.sites] == ["bf16[4096, 4096]"]
-    assert report.notes == ["The budget ran out with 2 of the problems not timed."]
+    assert report.notes[0] == "The budget ran out with 2 of the problems not timed."
+    assert "a larger budget" in report.notes[1]
 
 
 def test_an_interruption_keeps_the_entries_that_were_made(tmp_path, clock):

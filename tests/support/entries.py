@@ -12,7 +12,7 @@ def entry(op, target, sizes, kernel, faster="opgraft", times=(10, 20), **knobs):
     """`times` are ours and the original's."""
     descriptor = named_or_detected(target) if isinstance(target, str) else target
     problem = problem_of(lone_op(op, sizes), descriptor, Options(), LoneFacts(True))
-    key = key_of(op, problem, plan_by_rule(op, problem, descriptor).schedule, descriptor.name)
+    key = key_of(op, problem, plan_by_rule(op, problem, descriptor).schedule, descriptor)
     return Entry(key, problem.tokens, faster, Choice(kernel, knobs), times[0], *times, "none")
 
 

@@ -35,6 +35,7 @@ class FxHost(Host):
     def graft(self, module: ModuleOp) -> None:
         if self.device_type and (scheduled := scheduled_ops(module)):
             self.grafts = grafter.graft(self.graph, scheduled, self.fallback)
+        self.sizes.guard_counts()
 
     def locate(self, host_id: str) -> Location:
         return locations.locate(self.nodes[host_id])
@@ -44,6 +45,9 @@ class FxHost(Host):
 
     def assume_at_most(self, dims: Sequence[Dim], bound: int) -> bool:
         return self.sizes.assume_at_most(dims, bound)
+
+    def set_apart(self, dims: Sequence[Dim], counts: Sequence[int]) -> bool:
+        return self.sizes.set_apart(dims, counts)
 
     def contiguous_axis(self, value: SSAValue) -> int | None:
         ids, op = host_ids(value), value.owner

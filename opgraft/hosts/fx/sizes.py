@@ -21,6 +21,7 @@ class Sizes:
         values = (node.meta.get("val") for node in graph.nodes)
         tensors = (v for v in values if isinstance(v, torch.Tensor) and not v.is_nested)
         self.by_name = {dim_of(size): size for tensor in tensors for size in tensor.shape}
+        self._apart: list[tuple[torch.SymInt, int]] = []
 
     def typical(self, dims: Sequence[Dim]) -> int | None:
         """None for a size that depends on data."""
@@ -35,6 +36,22 @@ class Sizes:
         if isinstance(product, int) or product.node.hint is None or _forbids(product, bound):
             return False
         return bool(product <= bound)
+
+    def set_apart(self, dims: Sequence[Dim], counts: Sequence[int]) -> bool:
+        """Not for a size that the user has marked, which no guard may pin to one value."""
+        product = self._product(dims)
+        if isinstance(product, int):
+            return True
+        symbols = product.node.expr.free_symbols
+        if product.node.hint is None or any(own & symbols for own, _ in _marked_sizes(product)):
+            return False
+        self._apart += [(product, count) for count in counts]
+        return True
+
+    def guard_counts(self) -> None:
+        """It comes last, since a size that is pinned loses the name that the IR knows it by."""
+        for product, count in self._apart:
+            bool(product == count)
 
     def _product(self, dims: Sequence[Dim]) -> Any:
         return math.prod(dim if isinstance(dim, int) else self.by_name[dim] for dim in dims)

@@ -147,6 +147,7 @@ class GpuPreferences(Section, frozen=True):
     pointwise_conv: ConvGains
     router: RouterPreferences
     wave_split: WaveSplit | None = None
+    """It takes the place of `linear`."""
 
 
 class GpuTarget(Descriptor, frozen=True, tag="triton"):

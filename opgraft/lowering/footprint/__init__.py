@@ -18,7 +18,7 @@ def footprint(
     variant: Variant, problem: Problem[Any], target: Target, tokens: int | None = None
 ) -> Footprint:
     """At `tokens`, or else at the count that was traced."""
-    tokens = tokens or problem.tokens or 1
+    tokens = tokens or (1 if problem.tokens is None else problem.tokens)
     if isinstance(target, CpuTarget):
         return cpu.footprint(variant, problem, target, tokens)
     if isinstance(target, GpuTarget):

@@ -17,43 +17,40 @@ from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import Entry, Tuning, key_of
 
 TUNED = "tuned entry"
+NO_LONGER_LEGAL = "Its tuned schedule is no longer legal"
 
 
 def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuning: Tuning) -> Plan:
     """An entry counts for exactly its token count. With a dynamic count, each gets its own row."""
     if not tuning.entries:
         return ruled
-    entries = tuning.of(key_of(pattern, problem, ruled.schedule, target.name))
+    stored = entries = tuning.of(key_of(pattern, problem, ruled.schedule, target))
     if problem.static_tokens:
-        entries = {tokens: e for tokens, e in entries.items() if tokens == problem.tokens}
+        entries = {tokens: entry for tokens, entry in stored.items() if tokens == problem.tokens}
     variants, faults = {}, {}
     for tokens, entry in entries.items():
         try:
             variants[tokens] = _variant(entry, problem, ruled.schedule, target)
         except CannotRun as refusal:
             faults[tokens] = str(refusal)
-    plan = ruled._replace(schedule=_with_rows(ruled.schedule, variants, problem.static_tokens))
 
-    # A traced graph is judged at its own count. A file with no count serves all that were timed.
-    if problem.tokens is not None or not problem.node_by_node:
-        entries = {tokens: e for tokens, e in entries.items() if tokens == problem.tokens}
-    if stale := [faults[tokens] for tokens in entries if tokens in faults]:
-        plan = plan._replace(caveat=f". Its tuned schedule is no longer legal: {stale[0]}")
-    elif entries:
+    plan = ruled._replace(schedule=_with_rows(ruled.schedule, variants, problem.static_tokens))
+    if faults:
+        cause = next(iter(faults.values()))
+        plan = plan._replace(caveat=f". {NO_LONGER_LEGAL}: {cause}")
+    elif stored and not entries:
+        counts = ", ".join(map(str, stored))
+        plan = plan._replace(caveat=f". It is tuned only for these token counts: {counts}")
+    if problem.tokens in variants or (variants and problem.tokens is None):
         plan = plan._replace(rule=TUNED)
+
     valid = [e for tokens, e in entries.items() if tokens in variants or e.faster == "original"]
     if not valid or not ruled.can_be_timed:
         return plan
-    pays, reason = _verdict(valid, problem, target)
-    bound = _bound(ruled, valid[0].tokens) if pays and not problem.node_by_node else None
-    return plan._replace(pays=pays, reason=reason, max_tokens=bound)
-
-
-def _bound(ruled: Plan, timed: int) -> int | None:
-    """A dynamic graph is held to the counts that the rule or the entry speaks for."""
-    if not ruled.pays:
-        return timed
-    return None if ruled.max_tokens is None else max(ruled.max_tokens, timed)
+    if problem.static_tokens or problem.node_by_node:
+        pays, reason = _verdict(valid, problem, target)
+        return plan._replace(pays=pays, reason=reason, max_tokens=None)
+    return plan._replace(timed={e.tokens: _verdict([e], problem, target) for e in valid})
 
 
 def _variant(entry: Entry, problem: Problem[Any], ruled: Schedule, target: Target) -> Variant:
@@ -83,6 +80,7 @@ def _with_rows(ruled: Schedule, variants: Mapping[int, Variant], static: bool) -
 
 
 def _verdict(entries: list[Entry], problem: Problem[Any], target: Target) -> tuple[bool, str]:
+    """One verdict for all of their token counts."""
     first = entries[0]
     if first.original_us is None:
         return (

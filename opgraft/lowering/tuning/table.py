@@ -13,8 +13,10 @@ import msgspec
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Schedule
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import Operand, Problem
 
+Host = Literal["torch", "onnxruntime"]
 Time = Annotated[float, msgspec.Meta(gt=0)]
 _MOST_BYTES = 1 << 26
 _EPSILON = "epsilon"
@@ -25,7 +27,9 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """All of a problem but its token count. It holds no name from the model."""
 
     target: str
-    host: Literal["torch", "onnxruntime"]
+    units: int
+    """Its cores or compute units. The best tiles for one count can leave those of another idle."""
+    host: Host
     pattern: str
     attrs: dict[str, Any]
     operands: dict[str, str]
@@ -71,12 +75,13 @@ class Tuning(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         unique = {(e.problem.text, e.tokens): e for e in (*self.entries, *entries)}
         return Tuning(entries=tuple(unique[key] for key in sorted(unique)))
 
-    def notes(self, target: str) -> list[str]:
-        """For a report on `target`."""
-        names = sorted({entry.problem.target for entry in self.entries})
-        if not names or target.lower() in names:
+    def notes(self, target: Target, node_by_node: bool = False) -> list[str]:
+        """Says so if all entries are from elsewhere."""
+        places = sorted({(e.problem.target, e.problem.units, e.problem.host) for e in self.entries})
+        if not places or (here := _place(target, node_by_node)) in places:
             return []
-        return [f"The tuning file is not used: its entries are for {', '.join(names)}."]
+        own, *others = ("{} (units: {}) under {}".format(*place) for place in (here, *places))
+        return [f"The tuning file is not used: this is {own}, and it is for {'; '.join(others)}."]
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self).decode()) + "\n"
@@ -108,7 +113,7 @@ def load_tuning(path: str | os.PathLike[str]) -> Tuning:
         raise ValueError(f"{file}: not a valid tuning file: {error}") from None
 
 
-def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: str) -> Key:
+def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: Target) -> Key:
     """`schedule` is the rule's, which says how constants are stored."""
     attrs, storage = problem.attrs, {stored.operand: stored for stored in schedule.storage}
     weights = [names.weight for names in attrs.names] if isinstance(attrs, LinearAttrs) else []
@@ -127,8 +132,13 @@ def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: str)
         return f"{(stored or operand).dtype}[{', '.join(sizes)}]{layout}"
 
     operands = {n: describe(n, o) for n, o in problem.operands.items() if not n.endswith(_EPSILON)}
-    host: Literal["torch", "onnxruntime"] = "onnxruntime" if problem.node_by_node else "torch"
-    return Key(target.lower(), host, pattern, _plain(attrs), operands)
+    return Key(*_place(target, problem.node_by_node), pattern, _plain(attrs), operands)
+
+
+def _place(target: Target, node_by_node: bool) -> tuple[str, int, Host]:
+    units = target.limits.compute_units if isinstance(target, GpuTarget) else 1
+    units = target.limits.cores if isinstance(target, CpuTarget) else units
+    return target.name.lower(), units, "onnxruntime" if node_by_node else "torch"
 
 
 def _plain(value: Any) -> Any:

@@ -20,6 +20,7 @@ from opgraft.options import Options
 from opgraft.runtime.cpp_build import build_library, build_object, used_features
 from opgraft.runtime.detect_cpu import cpu_features, features_of, target_or_this_cpu
 from opgraft.runtime.onnx.op_table import Entry, entry_for
+from opgraft.runtime.warn import warn_once
 
 File = str | os.PathLike[str]
 
@@ -93,6 +94,8 @@ def _entries(
     models: Mapping[Any, set[tuple[str, str]]], target: CpuTarget, tuning: Tuning
 ) -> dict[str, Entry]:
     entries = {}
+    for note in tuning.notes(target, node_by_node=True):
+        warn_once(note)
     for model, nodes in models.items():
         for op_type, text in nodes:
             try:

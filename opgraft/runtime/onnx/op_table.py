@@ -23,8 +23,10 @@ from opgraft.kernels.strided import Strided
 from opgraft.lower import plan_for, problem_of
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.problem import Problem
+from opgraft.lowering.tuning.entries import NO_LONGER_LEGAL
 from opgraft.lowering.tuning.table import Tuning
 from opgraft.options import Options
+from opgraft.runtime.warn import warn_once
 
 
 class Entry(NamedTuple):
@@ -85,6 +87,8 @@ def entry_for(op_type: str, text: str, target: CpuTarget, tuning: Tuning) -> Ent
         raise ValueError("it is not the one that the op's name stands for")
     op = signature.op()
     plan = plan_for(op, stored_problem(signature, op, target), target, tuning)
+    if NO_LONGER_LEGAL in plan.caveat:
+        warn_once(f"A {op.pattern()} follows the rule{plan.caveat}.")
     return entry_with(text, plan.schedule)
 
 

@@ -54,7 +54,8 @@ def rewrite(
             raise NotEquivalent(f"{destination} was not written.\n{verdict}")
         notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
 
-    notes: list[str] = []
+    reminder = "A file holds no tiles: `inference_session` and `library` need the tuning too."
+    notes = [reminder] if options.tuning.entries and not standard_ops else []
     checked = check if verify else lambda _: None
     report = save_grafted(Path(source), Path(destination), options, standard_ops, progress, checked)
     report.notes.extend(notes)
@@ -121,9 +122,5 @@ def _grafted(
     # The trial also saw the sites that were left, unless it grafted more than this run could.
     if left and sum(r.launches for r in left) == sum(r.launches for r in reports):
         reports = left
-    if options.tuning.entries and not standard_ops:
-        notes.append(
-            "A file holds no tiles: `inference_session` and `library` need the tuning too."
-        )
     notes += edit.finish(grafted=any(report.launches for report in reports))
     return file, merged(reports, target.name, options.policy, notes)

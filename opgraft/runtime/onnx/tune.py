@@ -15,6 +15,7 @@ from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
+from opgraft.runtime.detect_cpu import cpu_features
 from opgraft.runtime.onnx.bench import bench_for
 from opgraft.runtime.onnx.library import cpu_target
 from opgraft.runtime.onnx.op_table import stored_problem
@@ -57,6 +58,7 @@ def tune(
 
 def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
     sites, parsed = [], functools.cache(Signature.parse)
+    is_here = cpu_features().issuperset(target.detect)
 
     def add(site: SitePair, values: Values) -> None:
         if site.node.domain != DOMAIN or (x := site.node.inputs[0]) is None or x not in values:
@@ -65,12 +67,12 @@ def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
         op, shape = signature.op(), values[x].array.shape
         tokens = math.prod(shape) // max(shape[1 if op.pattern() == "pointwise_conv" else -1], 1)
         problem, result = stored_problem(signature, op, target), site.original.results[0]
-        ruled = plan_by_rule(op.pattern(), problem, target).schedule
+        ruled = plan_by_rule(op.pattern(), problem, target)
         location = str(locate(result.producer(), str(result.name)))
         inputs = [values[value].array for value in site.rewritten.inputs]
-        bench = functools.partial(bench_for, site, inputs, ruled)
+        bench = functools.partial(bench_for, site, inputs, ruled.schedule)
         if tokens:
-            sites.append(Site(op, problem, ruled, tokens, target, location, bench))
+            sites.append(Site(op, problem, ruled, tokens, target, is_here, location, bench))
 
     pair.visit_sites(add)
     return sites

@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
 class Candidates:
     def __init__(self, site: Site) -> None:
         self._site, self._seen = site, set[str]()
-        found = spaces(site.problem, site.ruled, site.tokens, site.target)
+        found = spaces(site.problem, site.ruled.schedule, site.tokens, site.target)
         self._walks = {space.kernel: _Walk(space) for space in found}
         start = found[0].start
         self.ruled = Candidate(Choice(found[0].kernel, start), found[0].build(start))

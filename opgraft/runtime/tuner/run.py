@@ -23,6 +23,7 @@ from opgraft.runtime.tuner.summary import TunedSite, TuningReport
 FindSites = Callable[[Options], Sequence[Site]]
 """The ops that a kernel can run, merged as they are under these options."""
 
+_FEW = 10
 _SPARE_SHARE = 0.25
 """Of one site's time, kept for the parts of merged ops that lose."""
 
@@ -41,21 +42,29 @@ def run(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("finding the sites", total=None)
-        if not (sites := find_sites(options)):
-            raise ValueError("the model has no site that a kernel can run: `explain` says why")
-        tuner = _Tuner(
-            path,
-            budget,
-            lambda step, spent: bar.update(task, description=step, completed=spent, total=budget),
-        )
+        if not (sites := _worth_timing(find_sites, options)):
+            raise ValueError("the model has no site that could be grafted: `explain` says why")
+
+        def show(step: str, spent: float) -> None:
+            bar.update(task, description=step, completed=spent, total=budget)
+
+        tuner = _Tuner(path, budget, show)
         # When a merged op loses, its parts take its place, and are tuned in turn.
         while tuner.tune_all(sites) and time.monotonic() < tuner.deadline:
             tuning = Tuning().with_entries(site.entry for site in tuner.tuned)
-            sites = find_sites(dataclasses.replace(options, tuning=tuning))
+            sites = _worth_timing(find_sites, dataclasses.replace(options, tuning=tuning))
     add_entries(path, [])
+    if hasty := sum(site.timed < _FEW and not site.exhausted for site in tuner.tuned):
+        tuner.notes.append(f"{hasty} got under {_FEW} candidates: a larger budget may find more.")
     return TuningReport(
         str(path), round(time.monotonic() - tuner.started, 1), tuner.tuned, tuner.notes
     )
+
+
+def _worth_timing(find_sites: FindSites, options: Options) -> list[Site]:
+    """Not those that stay the host's, whatever their time alone."""
+    sites = find_sites(options)
+    return [s for s in sites if s.ruled.can_be_timed or s.ruled.pays or options.policy == "always"]
 
 
 class _Tuner:
@@ -91,13 +100,15 @@ class _Tuner:
             self._show(step, time.monotonic() - self.started)
 
         show(0)
+        if not site.is_on_its_device and not self.tuned:
+            self._warn(f"The entries are for {site.target.name}, and this is another device.")
         try:
             with site.bench(site.copies(model_bytes)) as bench:
                 found = search(site, bench, deadline, show)
         except CannotTune as cause:
             return self._warn(f"The {name} has no entry: {cause}")
         add_entries(self._path, [found.entry])
-        at = "" if site.problem.static_tokens else f", at a token count of {site.tokens}"
+        at = "" if site.problem.static_tokens else f", with a row count of {site.tokens}"
         subject = (site.location, site.op.describe() + at, len(group))
         self.tuned.append(TunedSite(*subject, found.entry, found.timed, found.exhausted))
         if found.wrong:

@@ -16,7 +16,7 @@ from opgraft.runtime.tuner.sites import Bench, Site, Timer
 _ROUNDS, _FINAL_ROUNDS = 5, 21
 _FINALISTS = 3
 _MARGIN = 0.98
-"""A smaller gain over the rule's choice is taken for noise."""
+"""A smaller difference is taken for noise, and what the rule says stands."""
 
 
 class CannotTune(Exception):
@@ -72,10 +72,12 @@ def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], 
             winner = index
             break
         wrong.append(f"{finalists[index].choice}: {fault}")
+    ratio = seconds[winner] / seconds[-1] if original else 0
+    wins = site.ruled.pays_at(site.tokens) if _MARGIN < ratio < 1 / _MARGIN else ratio < 1
     entry = Entry(
         problem=site.key,
         tokens=site.tokens,
-        faster="original" if original and seconds[-1] <= seconds[winner] else "opgraft",
+        faster="opgraft" if wins else "original",
         choice=finalists[winner].choice,
         tuned_us=_microseconds(seconds[winner]),
         untuned_us=_microseconds(seconds[0]),

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 from opgraft.equivalence.compare import Array
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget, Target
-from opgraft.lowering.problem import Problem
+from opgraft.lowering.problem import Plan, Problem
 from opgraft.lowering.tuning.table import Key, key_of
 
 Timer = Callable[[], float]
@@ -53,20 +53,22 @@ class Bench(Protocol):
 class Site:
     op: FusedOp[Any]
     problem: Problem[Any]
-    ruled: Schedule
+    ruled: Plan
     tokens: int
     target: Target
+    is_on_its_device: bool
+    """Whether this machine reports all that the target's `detect` lists."""
     location: str
     bench: Callable[[int], contextlib.AbstractContextManager[Bench]]
     """Takes the number of copies of the operands to cycle through."""
 
     @property
     def key(self) -> Key:
-        return key_of(self.op.pattern(), self.problem, self.ruled, self.target.name)
+        return key_of(self.op.pattern(), self.problem, self.ruled.schedule, self.target)
 
     @property
     def operand_bytes(self) -> int:
-        stored = {storage.operand: storage.dtype for storage in self.ruled.storage}
+        stored = {storage.operand: storage.dtype for storage in self.ruled.schedule.storage}
         operands = (
             o._replace(dtype=stored.get(n, o.dtype)) for n, o in self.problem.operands.items()
         )
