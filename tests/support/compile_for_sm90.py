@@ -63,10 +63,10 @@ def rms_norm():
 
 
 def rope():
-    query, key = meta("bf16", 2, 7, 8, 128).transpose(1, 2), meta("bf16", 1, 1, 7, 64)
+    query, key = meta("bf16", 2, 700, 8, 128).transpose(1, 2), meta("bf16", 1, 1, 700, 64)
     for pairing, columns in (("halves", 64), ("interleaved", 32)):
         attrs = RopeAttrs((Rotated("bf16", 32), Rotated("fp32")), 32, pairing, pairing)
-        yield Rope, attrs, [query, key, *[meta("bf16", 7, columns)] * 2]
+        yield Rope, attrs, [query, key, *[meta("bf16", 700, columns)] * 2]
     yield Rope, RopeAttrs((Rotated("bf16"),), 1), [meta("bf16", 2), *[meta("fp32", 1)] * 2]
 
 

@@ -1,4 +1,5 @@
 // Offers a table of ops to onnxruntime. An op keeps no state, so any number of runs may share it.
+// It is compiled once, and linked into each library.
 #pragma once
 
 #include <list>
@@ -92,9 +93,8 @@ inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& n
   return domain;
 }
 
-// `lacking` names an instruction set that the kernels use and this CPU does not have.
-inline ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
-                          ort::SessionOptions* options, const ort::ApiBase* base) {
+ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
+                   ort::SessionOptions* options, const ort::ApiBase* base) {
   static const bool recent = base->get_api(ort::kApiVersion);
   [[maybe_unused]] static const auto* found = ort::api =
       base->get_api(recent ? ort::kApiVersion : 1);

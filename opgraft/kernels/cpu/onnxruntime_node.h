@@ -32,6 +32,10 @@ struct Op {
   int (*run)(const int64_t* sizes, void* const* data);
 };
 
+// `lacking` names an instruction set that the kernels use and this CPU does not have.
+ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
+                   ort::SessionOptions* options, const ort::ApiBase* base);
+
 template <int kSizes, int kScalars>
 struct Launch {
   int32_t (*parallel_for)(int64_t, int64_t, int64_t, Body, void*);

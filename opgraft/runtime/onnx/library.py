@@ -133,11 +133,12 @@ def linked(
         ),
         domain=DOMAIN,
     )
-    return build_library(source, (), objects)
+    offering = build_object('#include "onnxruntime_library.h"\n', ())
+    return build_library(source, (), [offering, *objects])
 
 
 _SOURCE = """\
-#include "onnxruntime_library.h"
+#include "onnxruntime_node.h"
 using namespace opgraft::nodes;
 
 {declarations}
