@@ -19,6 +19,7 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.runtime.detect_cpu import cpu_features
 from opgraft.runtime.float64 import array_of, call_in_float64
 
 LAYER, NORM = Layer("bf16", "out_in"), RmsNormAttrs("bf16", 1e-6, weight=True)
@@ -41,9 +42,11 @@ OPS = {
 }
 """Each with its operands, from rows `x` and a weight `w` of the same width."""
 
+# Vectors wider than the CPU's own take three times as long to compile.
+CPU = "x86-avx512" if "avx512f" in cpu_features() else "x86-avx2"
 on_each_op = pytest.mark.parametrize("op", OPS)
-on_each_target = pytest.mark.parametrize("target", ["x86-avx512", "h100"])
-LARGE = [pytest.param("h100", marks=needs_gpu), "x86-avx512"]
+on_each_target = pytest.mark.parametrize("target", [CPU, "h100"])
+LARGE = [pytest.param("h100", marks=needs_gpu), CPU]
 
 
 @pytest.fixture
@@ -178,7 +181,7 @@ def launches_and_results(op, target):
 
 @on_each_op
 def test_concurrent_calls_share_nothing(op):
-    launches, expected = launches_and_results(op, "x86-avx512")
+    launches, expected = launches_and_results(op, CPU)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda launch: launch(), launches * 30))
     assert all(map(torch.equal, results, expected * 30))
