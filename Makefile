@@ -19,16 +19,17 @@ sanitize-cpu: .venv/installed
 	CXX="$(CURDIR)/tests/support/sanitizing_cxx" OPGRAFT_CACHE_DIR="$(CURDIR)/build/sanitized" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
-		$(KERNEL_TESTS) tests/runtime/onnx/test_library.py -m "" -k "not h100"
+		$(KERNEL_TESTS) tests/runtime/onnx/test_library.py -m "" --hypothesis-profile=thorough \
+		-k "not h100 and not ahead and not vulkan and not mlir"
 
 # Without torch's own allocator, each tensor has bounds that the tool can see.
-# The sm90 tests launch nothing, and take minutes under it.
+# The tests that compile ahead launch nothing, and take minutes under it.
 sanitize-gpu: TOOL ?= memcheck
 sanitize-gpu: .venv/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		--target-processes all --kernel-name-exclude kns=native \
 		$(BIN)/pytest -q --numprocesses auto --dist worksteal $(KERNEL_TESTS) \
-		-k "not x86 and not cpu and not replay and not sm90"
+		-k "not x86 and not cpu and not replay and not ahead and not vulkan and not mlir"
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from opgraft.planning import Plan
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
+    from opgraft.runtime.emit.api import emit
+    from opgraft.runtime.emit.folder import Emitted
     from opgraft.runtime.explain import explain
     from opgraft.runtime.onnx.library import inference_session, write_library
     from opgraft.runtime.onnx.rewrite import rewrite
@@ -18,10 +20,12 @@ if TYPE_CHECKING:
     from opgraft.runtime.tuner.summary import TuningReport
 
 __all__ = [
+    "Emitted",
     "Plan",
     "Report",
     "Site",
     "TuningReport",
+    "emit",
     "explain",
     "functional",
     "inference_session",
@@ -35,6 +39,8 @@ __all__ = [
 
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _HOMES = {
+    "Emitted": "opgraft.runtime.emit.folder",
+    "emit": "opgraft.runtime.emit.api",
     "Plan": "opgraft.planning",
     "TuningReport": "opgraft.runtime.tuner.summary",
     "plan": "opgraft.runtime.plan",

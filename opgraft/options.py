@@ -29,6 +29,8 @@ class Options:
     """Whether each grafted call of a compiled graph is checked the first time that it runs."""
     strict: bool = False
     """Whether a failure of ours raises. Otherwise the graph is left to Inductor, with a warning."""
+    emulate: bool = False
+    """Whether a GPU target's kernels run on CPU tensors too, in Triton's slow interpreter."""
     tuning: Tuning = field(default_factory=Tuning)
     """Given as the path of a file that the tuner wrote."""
     max_compute_units: int | None = None
@@ -43,7 +45,7 @@ class Options:
         options = cls(**{**given, "disable": patterns, "tuning": tuning})
         require_known("policy", [options.policy], POLICIES)
         require_known("pattern", options.disable, FUSED_OPS)
-        for name in ("approximate", "verify", "strict"):
+        for name in ("approximate", "verify", "strict", "emulate"):
             if not isinstance(value := getattr(options, name), bool):
                 raise ValueError(f"{name} is {value!r}: use True or False")
         cap = options.max_compute_units

@@ -32,6 +32,8 @@ _RULES = {
     "conv_pixels": "a matrix product with a row for each pixel",
     "norm_rows": "whole rows",
     "rotate_rows": "whole rows",
+    "rotate_quads": "four channels for each thread",
+    "lane_split": "the input channels split across lanes",
 }
 
 
@@ -122,6 +124,8 @@ def _params(
     loads = ceil_div(params.get("depth", 1) * x.element_bytes, threads * VECTOR_BYTES)
     common: dict[str, Any] = {"tile": variant.tile}
     match pattern:
+        case "linear" if variant.kernel == "lane_split":
+            common |= {"rows_per_wave": channels // params["workgroup_y"], "unroll": 1}
         case "linear":
             common |= {"rows_per_wave": params.get("register_channels", channels), "unroll": loads}
         case "router":

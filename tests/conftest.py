@@ -1,11 +1,13 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from opgraft.runtime import cpp_build
+from opgraft.runtime import adapter, cpp_build
+from opgraft.runtime.extras import Unavailable, require
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -17,7 +19,37 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=500)
 settings.load_profile("seeded")
+
+_NEEDS = {"vulkan": adapter.device, "mlir": lambda: require("torch_mlir.ir")}
+_TO_INSTALL = "Not installed: "
+
+
+def pytest_runtest_setup(item):
+    for marker, load in _NEEDS.items():
+        try:
+            if item.get_closest_marker(marker):
+                load()
+        except Unavailable as error:
+            if item.config.getoption("--no-missing-extras"):
+                raise
+            pytest.skip(f"{_TO_INSTALL}{error}")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-missing-extras",
+        action="store_true",
+        help="fail, and do not skip, a test that lacks a Vulkan adapter or torch-mlir",
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        if _TO_INSTALL in reason:
+            terminalreporter.line(f"{count} tests were skipped. {reason.split(_TO_INSTALL)[1]}")
 
 
 _MATCHING = [Path(__file__).parent / name for name in ("hosts", "testing", "traps")]

@@ -10,7 +10,7 @@ import typer
 from opgraft.cli.console import fail
 
 Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
-Target = Annotated[str, typer.Option(help="host, a built-in name, or the path of a TOML file.")]
+Target = Annotated[str, typer.Option(help="host, vulkan, a built-in name, or a TOML file.")]
 Policy = Annotated[str, typer.Option(help="profitable, or always: graft whatever is legal.")]
 Disable = Annotated[
     list[str] | None, typer.Option(help="A pattern to leave as it is. May be given again.")

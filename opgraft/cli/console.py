@@ -20,6 +20,7 @@ def exit_statuses(command: str) -> Iterator[None]:
     """Turns errors into one line and a status."""
     from opgraft.equivalence.errors import NotEquivalent
     from opgraft.runtime.cpp_build import BuildError
+    from opgraft.runtime.extras import Unavailable
 
     # Its warnings about a broken file would come before our own line.
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
@@ -30,7 +31,7 @@ def exit_statuses(command: str) -> Iterator[None]:
         raise typer.Exit(1) from None
     except OSError as error:
         fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (ValueError, BuildError) as error:
+    except (ValueError, BuildError, Unavailable) as error:
         fail(command, str(error))
 
 

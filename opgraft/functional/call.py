@@ -21,7 +21,7 @@ from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_o
 from opgraft.lower import lower
 from opgraft.options import Options, require_known
 from opgraft.runtime import launch
-from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.detect import GPUS, resolve_target
 
 
 def dtype_of(name: str, tensor: object) -> KernelDType:
@@ -64,8 +64,8 @@ def _call(
             raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} needs a gradient: call this under torch.no_grad()")
-    if first.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{first_name} is on {first.device}, and the kernels take cpu and cuda")
+    if first.device.type not in ("cpu", *GPUS):
+        raise ValueError(f"{first_name} is on {first.device}: the kernels take cpu, cuda and xpu")
     operands = [tensor.resolve_neg() for tensor in given.values()]
     spec = _spec(kind, attrs, tuple(given), approximate, *launch.layouts_of(operands))
     return launch.run(kind.pattern(), operands, spec)

@@ -87,3 +87,8 @@ class Host(Facts, ABC):
 
     @abstractmethod
     def locate(self, host_id: str) -> Location: ...
+
+    def locate_op(self, op: FusedOp[Any]) -> Location:
+        """That of the first site of the op's own pattern."""
+        at = next((r.at for r in op.site_remarks() if r.pattern == op.pattern()), None)
+        return self.locate(at) if at else Location()

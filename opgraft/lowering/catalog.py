@@ -9,10 +9,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target, VulkanTarget
 
-TargetT = TypeVar("TargetT", CpuTarget, GpuTarget)
+TargetT = TypeVar("TargetT", CpuTarget, GpuTarget, VulkanTarget)
 _Files = dict[Path, dict[str, Any]]
+
+DETECTED = ("host", "vulkan")
+"""These names stand for a device of this machine."""
 
 _BUILT_IN = Path(__file__).parent / "targets"
 _NOT_INHERITED = ("name", "description", "tested")
@@ -30,7 +33,7 @@ def load_target(name_or_path: str | Path) -> Target:
 
 def own_files(name_or_path: str | Path) -> list[Path]:
     """The user's files that a target is read from."""
-    if str(name_or_path).lower() == "host":
+    if str(name_or_path).lower() in DETECTED:
         return []
     files = _lineage(_find(str(name_or_path), Path()))
     return [file for file in files if file.parent != _BUILT_IN]
@@ -43,10 +46,13 @@ def as_toml(target: Target) -> str:
     return msgspec.toml.encode({"format": target.format, **kept}).decode()
 
 
+def built_in_targets(kind: type[TargetT]) -> list[TargetT]:
+    return [target for target in map(load_target, built_in_names()) if isinstance(target, kind)]
+
+
 def closest(kind: type[TargetT], reported: Collection[str]) -> TargetT:
     """The built-in one for a device. A generic descriptor asks for nothing, so one always fits."""
-    targets = [target for target in map(load_target, built_in_names()) if isinstance(target, kind)]
-    fitting = [target for target in targets if set(target.detect) <= set(reported)]
+    fitting = [target for target in built_in_targets(kind) if set(target.detect) <= set(reported)]
     return max(fitting, key=lambda target: len(target.detect))
 
 
@@ -60,9 +66,11 @@ def _find(name: str, folder: Path) -> Path:
         return _BUILT_IN / f"{name.lower()}.toml"
     if name.lower() == "host":
         raise ValueError("`host` is detected from a graph's tensors, and there are none here")
+    if name.lower() == "vulkan":
+        raise ValueError("`vulkan` is detected from an adapter: name a built-in descriptor instead")
     file = folder / Path(name).expanduser()
     if not file.is_file():
-        valid = ", ".join(["host", *built_in_names()])
+        valid = ", ".join([*DETECTED, *built_in_names()])
         raise ValueError(f"unknown target {name!r}: use one of {valid}, or the path of a TOML file")
     return file.absolute()
 

@@ -18,6 +18,8 @@ from opgraft.lowering.tokens import at_each_count
 
 def plan(problem: Problem[GatedMlpAttrs], target: BankedTarget) -> Plan:
     limits, preferences, weight = target.limits, target.preferences, weight_of(problem)
+    if weight.normed:
+        raise CannotRun("the rule for banks has no place for a norm")
     tiles = ceil_div(weight.out_features // 2, limits.bank_values)
     in_banks = limits.banks if preferences.group_banks else limits.banks // tiles
     if not in_banks:

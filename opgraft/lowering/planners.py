@@ -8,6 +8,7 @@ from typing import Any
 from opgraft.lowering import gated_mlp, linear, pointwise_conv, rms_norm, rope, router
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.footprint import excess
+from opgraft.lowering.linear import lanes
 from opgraft.lowering.pointwise_conv import workgroups
 from opgraft.lowering.problem import CannotRun, Plan, Problem
 
@@ -21,10 +22,18 @@ _ALL_OPS: _Planners = {
     "pointwise_conv": pointwise_conv.plan,
     "gated_mlp": linear.plan,
 }
+_SHADERS: _Planners = {
+    "linear": lanes.plan,
+    "rms_norm": rms_norm.plan_shader,
+    "rope": rope.plan_shader,
+    "router": lanes.plan_router,
+    "pointwise_conv": workgroups.plan,
+    "gated_mlp": lanes.plan,
+}
 _PLANNERS: dict[str, _Planners] = {
     "cpu": _ALL_OPS,
     "triton": _ALL_OPS,
-    "wgsl": {"pointwise_conv": workgroups.plan},
+    "wgsl": _SHADERS,
     "mlir": {"gated_mlp": gated_mlp.plan},
 }
 

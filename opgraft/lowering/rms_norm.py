@@ -6,28 +6,26 @@ import math
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget
+from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
+from opgraft.lowering.footprint.vulkan import QUAD, QUAD_BYTES
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
     Plan,
     Problem,
     against_nodes,
+    ceil_div,
     left_to_merge,
     power_of_two_at_least,
     power_of_two_at_most,
     warps_within,
     weigh,
 )
+from opgraft.lowering.shaders import dispatch_limits, threads_within
 
 
 def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
-    x = problem.operands["x"]
-    width = x.shape[-1]
-    if not width:
-        raise CannotRun(
-            "its rows are empty" if width == 0 else "the row width is not known in advance"
-        )
+    x, width = problem.operands["x"], _width(problem)
     if isinstance(target, CpuTarget):
         schedule = Schedule("cpu", (_on_cpu(width, x.element_bytes, target),))
         if problem.node_by_node:
@@ -45,6 +43,22 @@ def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     megabytes = problem.tokens * width * x.element_bytes / 1e6
     saved_us = megabytes * target.preferences.rms_norm.saved_us_per_mb
     return weigh(schedule, saved_us, f"{megabytes:.3g} MB of activations", problem.call_overhead_us)
+
+
+def plan_shader(problem: Problem[RmsNormAttrs], target: VulkanTarget) -> Plan:
+    limits, width = target.limits, _width(problem)
+    wanted = power_of_two_at_least(ceil_div(width, QUAD)), target.preferences.rows.threads
+    threads = threads_within(min(*wanted, limits.shared_bytes // QUAD_BYTES), limits)
+    variant = Variant("norm_rows", (1, width), {"workgroup_x": threads, **dispatch_limits(limits)})
+    return Plan(Schedule("wgsl", (variant,)), True, f"a workgroup of {threads} for each row")
+
+
+def _width(problem: Problem[RmsNormAttrs]) -> int:
+    if not (width := problem.operands["x"].shape[-1]):
+        raise CannotRun(
+            "its rows are empty" if width == 0 else "the row width is not known in advance"
+        )
+    return width
 
 
 def cpu_accumulators(limits: CpuLimits) -> int:

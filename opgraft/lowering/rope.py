@@ -6,7 +6,8 @@ import math
 
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, VulkanTarget
+from opgraft.lowering.footprint.vulkan import QUAD
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
@@ -19,6 +20,7 @@ from opgraft.lowering.problem import (
     warps_within,
     weigh,
 )
+from opgraft.lowering.shaders import dispatch_limits, threads_within
 
 _WIDEST_ROW = 8192
 
@@ -59,3 +61,10 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
         saved_us = gains.complex_saved_us + megabytes * gains.complex_saved_us_per_mb
         return weigh(schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us)
     return left_to_merge(schedule)._replace(can_be_timed=problem.stands_alone)
+
+
+def plan_shader(problem: Problem[RopeAttrs], target: VulkanTarget) -> Plan:
+    threads = threads_within(target.preferences.rows.threads, target.limits)
+    params = {"workgroup_x": threads, **dispatch_limits(target.limits)}
+    schedule = Schedule("wgsl", (Variant("rotate_quads", (1, QUAD), params),))
+    return Plan(schedule, True, f"a thread for each {QUAD} channels")

@@ -21,8 +21,9 @@ from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, tak
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
-    kernels_in_the_way,
+    require_runner,
     setting_in_the_way,
+    stand_in_note,
     target_for,
 )
 from opgraft.runtime.launch import device_type_for
@@ -49,8 +50,8 @@ def backend(
     guard_files(options or {})
     chosen = Options.parse({"mode": mode, **(options or {})})
     settings, target = inductor_settings(chosen), target_for(chosen, inputs)
-    note = gradients_in_the_way(graph) or setting_in_the_way(settings) or kernels_in_the_way(target)
-    if note:
+    require_runner(target, chosen.emulate)
+    if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
         warn_once(note)
         _reports.append(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)
@@ -79,7 +80,8 @@ def _with_our_pass(
     target: Target,
     settings: dict[str, Any],
 ) -> Any:
-    device_type = device_type_for(target.kernels)
+    devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
+    device_type = device_type_for(target.kernels, devices, options.emulate)
     replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
     pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
     if pads:
@@ -99,7 +101,8 @@ def _with_our_pass(
     _reports.append(report)
     for note in report.notes if report.found else ():
         warn_once(note)
-    devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
+    if report.launches and (stand_in := stand_in_note(target, device_type)):
+        report.notes.append(stand_in)
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
         warn_once(f"The target {target.name} {where}, so it is left to Inductor.")

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from opgraft.lowering.catalog import closest, load_target
 from opgraft.lowering.descriptor import CpuTarget, Target
+from opgraft.runtime.adapter import named_or_adapter
 
 
 def target_or_this_cpu(name: str | Path) -> Target:
     if str(name).lower() != "host":
-        return load_target(name)
+        return named_or_adapter(name)
     return describe_cpu(cpu_features(), os.cpu_count() or 1)
 
 

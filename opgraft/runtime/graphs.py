@@ -11,7 +11,9 @@ from torch.fx import GraphModule
 
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options, require_known
+from opgraft.runtime import adapter
 from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.extras import require
 
 _NEEDED_SETTINGS = {
     "freezing": (False, "Inductor's freezing repacks weights for its own kernels"),
@@ -39,10 +41,26 @@ def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def kernels_in_the_way(target: Target) -> str | None:
-    if target.kernels in ("cpu", "triton"):
-        return None
-    return f"The target {target.name} has no kernels to run: only `plan` and `explain` take it."
+def require_runner(target: Target, emulate: bool) -> None:
+    """Raises `Unavailable` if this machine lacks what runs the target's kernels."""
+    if target.kernels == "wgsl":
+        adapter.device()
+    elif target.kernels == "mlir":
+        require("torch_mlir.ir")
+    elif target.kernels == "triton" and emulate:
+        require("triton")
+
+
+def stand_in_note(target: Target, device_type: str) -> str | None:
+    """Says so where grafted calls are expected to be slower than what they replace."""
+    if target.kernels == "wgsl":
+        copies = "copies its operands, weights too, to the adapter and its results back"
+        return f"The shaders run on {adapter.adapter_name()}. Each call {copies}."
+    if target.kernels == "mlir":
+        return "The kernels are emulated on the CPU, by MLIR's execution engine."
+    if target.kernels == "triton" and device_type == "cpu":
+        return "The kernels are emulated on the CPU, by Triton's interpreter."
+    return None
 
 
 def gradients_in_the_way(graph: GraphModule) -> str | None:

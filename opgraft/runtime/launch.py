@@ -7,9 +7,8 @@ and launch.
 from __future__ import annotations
 
 import functools
-import importlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -22,15 +21,16 @@ from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Schedule, Spec
 from opgraft.ir.types import TensorType, static_size
+from opgraft.kernels.instances import Views, instantiate
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
-from opgraft.runtime import cpu_launch, triton_launch
+from opgraft.runtime import cpu_launch, mlir_launch, triton_launch, triton_process, wgsl_launch
+from opgraft.runtime.detect import GPUS
 from opgraft.runtime.expansion import run_expansion
 from opgraft.runtime.warn import warn_of_failure
 
 Tensors = list[torch.Tensor]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
-Views = dict[str, Strided | Matrix]
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -56,9 +56,15 @@ def allocate(
     ]
 
 
-def device_type_for(kernels: str) -> str:
-    """Where the tensors of a family of kernels must be."""
-    return "cpu" if kernels == "cpu" or os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:
+    """Where the tensors of a family of kernels must be, in a graph with these types of device."""
+    if kernels != "triton" or _triton_interprets():
+        return "cpu"
+    return next((gpu for gpu in GPUS if gpu in present), "cpu" if emulate else GPUS[0])
+
+
+def _triton_interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]) -> FusedOp[Any]:
@@ -75,7 +81,7 @@ def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]
 
 
 def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
-    """The operands and then the results, as a kernel sees them."""
+    """`layouts` are those of the operands and then of the results."""
     shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
     names = (*op.operand_names(op.attrs), *op.result_shapes(op.attrs, shapes))
     return {
@@ -85,11 +91,8 @@ def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
 
 
 def instance_for(op: FusedOp[Any], schedule: Schedule, views: Views) -> Any:
-    # Imported by name, so that a CPU-only machine needs no Triton.
-    kernel = importlib.import_module(f"opgraft.kernels.{schedule.kernels}.{op.pattern()}")
-    return kernel.instantiate(
-        op.attrs, schedule.variant_for(static_size(op.token_dims) or 0), views
-    )
+    variant = schedule.variant_for(static_size(op.token_dims) or 0)
+    return instantiate(schedule.kernels, op.pattern(), op.attrs, variant, views)
 
 
 def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
@@ -118,26 +121,30 @@ def _bound(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors]
     return expanded
 
 
-def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[Tensors], Tensors]:
-    """Builds the kernel, unless it is cached."""
+def prepared(
+    pattern: str, spec_text: str, layouts: Sequence[Layout]
+) -> tuple[FusedOp[Any], Spec, Tensors]:
+    """The op on these operands, its spec, and its results on the meta device."""
     kind = FUSED_OPS[pattern]
     attrs, spec = decode(kind, spec_text)
-    op, device, family = checked_op(kind, attrs, layouts), layouts[0][3], spec.schedule.kernels
-    if device.type != device_type_for(family):
-        raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
+    op = checked_op(kind, attrs, layouts)
     results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
-    like = allocate(results, spec, torch.device("meta"))
+    return op, spec, allocate(results, spec, torch.device("meta"))
+
+
+def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[Tensors], Tensors]:
+    """Builds the kernel, unless it is cached."""
+    op, spec, like = prepared(pattern, spec_text, layouts)
+    device, family = layouts[0][3], spec.schedule.kernels
+    if device.type != device_type_for(family, [device.type], emulate=True):
+        raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
+    if family == "triton" and device.type == "cpu" and not _triton_interprets():
+        return functools.partial(_interpreted_elsewhere, pattern, spec_text)
     new_results = _allocator(like, device)
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
 
-    views = views_of(op, [*layouts, *layouts_of(like)])
-    instance = instance_for(op, spec.schedule, views)
-    launch: Callable[[Tensors], object]
-    if family == "cpu":
-        launch = cpu_launch.launcher(instance, list(views))
-    else:
-        launch = triton_launch.launcher(instance, {n: v.dtype for n, v in views.items()}, device)
+    launch = _launcher(op, spec.schedule, views_of(op, [*layouts, *layouts_of(like)]), device)
     to_copy = [_view(op, layout) is None for layout in layouts]
 
     def call(operands: Tensors) -> Tensors:
@@ -151,6 +158,24 @@ def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[T
         )
 
     return copy_and_call if any(to_copy) else call
+
+
+def _launcher(
+    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device
+) -> Callable[[Tensors], object]:
+    if schedule.kernels == "wgsl":
+        return wgsl_launch.launcher(instance_for(op, wgsl_launch.fitted(schedule), views), views)
+    instance = instance_for(op, schedule, views)
+    if schedule.kernels == "mlir":
+        return mlir_launch.launcher(instance)
+    if schedule.kernels == "cpu":
+        return cpu_launch.launcher(instance, list(views))
+    return triton_launch.launcher(instance, {n: v.dtype for n, v in views.items()}, device)
+
+
+def _interpreted_elsewhere(pattern: str, spec: str, operands: Tensors) -> Tensors:
+    tensors = [operand.detach() for operand in operands]
+    return list(triton_process.call(True, f"{__name__}:run", pattern, tensors, spec))
 
 
 def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:

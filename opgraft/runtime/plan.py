@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from opgraft.lowering.catalog import load_target
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.planning import Plan, plan_on
+from opgraft.runtime.adapter import named_or_adapter
 
 
 def plan(
@@ -43,7 +43,7 @@ def plan(
 
 
 def named_or_detected(name: str | Path) -> Target:
-    return detected_targets()[0] if str(name).lower() == "host" else load_target(name)
+    return detected_targets()[0] if str(name).lower() == "host" else named_or_adapter(name)
 
 
 def detected_targets() -> list[Target]:

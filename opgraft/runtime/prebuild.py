@@ -13,7 +13,7 @@ from torch.fx import Node
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.sizes import hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
-from opgraft.runtime.launch import bind
+from opgraft.runtime.launch import Layout, bind
 
 
 class TracedCall(NamedTuple):
@@ -22,6 +22,13 @@ class TracedCall(NamedTuple):
     device: str
     operands: tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
     """The shape, strides and type of each, in the call that was traced."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [
+            (torch.Size(shape), strides, TORCH_DTYPES[dtype], torch.device(self.device))
+            for shape, strides, dtype in self.operands
+        ]
 
 
 def traced_calls(grafts: Sequence[Graft]) -> list[TracedCall]:
@@ -47,9 +54,4 @@ def build_kernels(calls: Sequence[TracedCall]) -> None:
 
 
 def _build(call: TracedCall) -> None:
-    device = torch.device(call.device)
-    layouts = [
-        (torch.Size(shape), strides, TORCH_DTYPES[dtype], device)
-        for shape, strides, dtype in call.operands
-    ]
-    bind(call.pattern, call.spec, layouts)
+    bind(call.pattern, call.spec, call.layouts)

@@ -38,12 +38,12 @@ def launcher(instance: Instance, dtypes: Mapping[str, str], device: torch.device
 
 def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
-        instance = _without_dependent_launch(instance)
+        instance = without_dependent_launch(instance)
     names, grid = list(dtypes), (instance.grid, 1, 1)
 
     def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
         arguments = instance.bind(dict(zip(names, tensors, strict=True)))
-        with torch.cuda.device_of(tensors[0]):
+        with torch.accelerator.device_index(device.index):
             return instance.kernel[grid](*arguments, **instance.options)
 
     if device.type != "cuda":
@@ -79,7 +79,7 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
     return call
 
 
-def _without_dependent_launch(instance: Instance) -> Instance:
+def without_dependent_launch(instance: Instance) -> Instance:
     """Lets a schedule run where that feature is missing: in the interpreter or on an older GPU."""
     params = {**instance.variant.params, "dependent_launch": 0}
     variant = msgspec.structs.replace(instance.variant, params=params)

@@ -16,7 +16,6 @@ from opgraft import pipeline
 from opgraft.hosts.fx.excerpts import excerpts, snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.ir.fused import scheduled_ops
-from opgraft.ir.host import Location
 from opgraft.lower import problem_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.planners import plan_by_rule
@@ -25,7 +24,6 @@ from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import is_here, resolve_target
 from opgraft.runtime.graphs import (
     inductor_settings,
-    kernels_in_the_way,
     setting_in_the_way,
     target_for,
 )
@@ -49,8 +47,10 @@ def tune(
 ) -> TuningReport:
     settings, named = inductor_settings(options), resolve_target(options.target, [])
     refuse_meta(model, inputs)
-    if refusal := setting_in_the_way(settings) or kernels_in_the_way(named):
+    if refusal := setting_in_the_way(settings):
         raise ValueError(refusal)
+    if named.kernels not in _REAL_DEVICES:
+        raise ValueError(f"the tuner times CPU and Triton kernels, and {named.name} has neither")
 
     @functools.cache
     def graphs() -> list[tuple[GraphModule, Target]]:
@@ -90,7 +90,6 @@ def _sites_of(
         sizes = (size for operand in problem.operands.values() for size in operand.shape)
         if problem.tokens and all(sizes):
             ruled = plan_by_rule(op.pattern(), problem, target)
-            at = next((r.at for r in op.site_remarks() if r.pattern == op.pattern()), None)
-            location = str(host.locate(at) if at else Location())
+            location = str(host.locate_op(op))
             bench = functools.partial(bench_for, traced, graft, excerpt, settings)
             yield Site(op, problem, ruled, problem.tokens, target, is_here(target), location, bench)

@@ -53,7 +53,9 @@ def assert_equivalent(
     given: dict[str, Any]
     given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
     given |= {"tuning": tuning, "max_compute_units": max_compute_units}
-    options = Options.parse({**given, "mode": mode, "verify": True, "strict": True})
+    options = Options.parse(
+        {**given, "mode": mode, "verify": True, "strict": True, "emulate": True}
+    )
     expected = Expectation(expect or {})
     try:
         if isinstance(model, str | os.PathLike):

@@ -25,7 +25,7 @@ from opgraft.report import Report, merged
 from opgraft.runtime import backend
 from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import inductor_settings
+from opgraft.runtime.graphs import inductor_settings, require_runner
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_runs import Observed, Recorder, Subject
 
@@ -40,7 +40,7 @@ def check(
 ) -> Report:
     # Raised from inside Dynamo, an error would lose its type.
     inductor_settings(options)
-    target = resolve_target(options.target, []).name
+    require_runner(named := resolve_target(options.target, []), options.emulate)
     refuse_meta(model, inputs)
     subject, choices, reports = Subject(uncompiled(model), inputs, kwargs), Choices(), []
 
@@ -60,7 +60,7 @@ def check(
 
     original = subject.eagerly()
     ours = compiled_by(recording)
-    target = next((report.target for report in reports if report.fused), target)
+    target = next((report.target for report in reports if report.fused), named.name)
     expected.check(report := merged(reports, target, options.policy, []))
 
     if choices.calls:

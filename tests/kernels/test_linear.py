@@ -1,14 +1,14 @@
 import pytest
 import torch
-from devices import DTYPES, device_of
-from hypothesis import given, settings
+from devices import DTYPES, WEBGPU, device_of
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, laid_out, layouts, one_layer, run_expansion, run_kernel
+from launching import dtypes, examples, laid_out, layouts, one_layer, run_expansion, run_kernel
 
 from opgraft.ir.fused.linear import Linear
 from opgraft.runtime.detect import resolve_target
 
-TARGETS = ["generic-cpu", "x86-avx2", "x86-avx512", "h100"]
+TARGETS = ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU]
 
 
 def operands(target, dtype, tokens, in_features, out_features, axes="out_in"):
@@ -31,7 +31,7 @@ def assert_rounded_once(result, attrs, tensors):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=20)
+@examples(8)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(shape, dtype):
@@ -58,7 +58,7 @@ def test_any_shape_layout_and_type(target, data):
     assert_rounded_once(run_expansion(Linear, attrs, tensors)[0], attrs, tensors)
 
 
-@pytest.mark.parametrize("target", ["host", "x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["host", "x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("axes", ["out_in", "in_out"])
 def test_both_sides_of_every_variant_switch(target, axes):
     descriptor = resolve_target(target, [])
@@ -68,7 +68,7 @@ def test_both_sides_of_every_variant_switch(target, axes):
         assert_rounded_once(*run_kernel(Linear, attrs, tensors, descriptor), attrs, tensors)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("axes", ["out_in", "in_out"])
 @pytest.mark.parametrize("sizes", [(0, 64, 32), (5, 0, 32), (5, 64, 0), (5, 300, 70), (1, 3, 5)])
 def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, axes, sizes):
@@ -77,7 +77,7 @@ def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, axes, 
     assert_rounded_once(*run_kernel(Linear, attrs, tensors, target, planned_for), attrs, tensors)
 
 
-@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("target", ["host", "h100", WEBGPU])
 @pytest.mark.parametrize("tokens", [2, 5])
 def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
     x, weight = operands(target, "bf16", tokens, 45, 19)
@@ -90,7 +90,7 @@ def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
     assert torch.equal(result.isinf(), expected.isinf())
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_fp32_weights_are_not_rounded_to_tf32(target, tokens):
     x = torch.ones(tokens, 64, device=device_of(target))

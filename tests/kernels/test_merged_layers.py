@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DTYPES, device_of
+from devices import DTYPES, WEBGPU, device_of
 from epilogues import assert_like_expansion, draw_epilogue, draw_tensor
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, one_layer, run_kernel
+from launching import dtypes, examples, one_layer, run_kernel
 
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused.epilogue import Step
@@ -46,16 +46,16 @@ def op_of(layers, gated, norm=None):
     return Linear, LinearAttrs(layers, norm)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512", "h100", WEBGPU])
 @pytest.mark.parametrize("gated", [False, True], ids=["siblings", "gated"])
-@settings(max_examples=8)
+@examples(4)
 @given(data=st.data())
 def test_any_shape_layout_type_and_epilogue(target, gated, data):
     layers, tensors = draw_layers(data, target, gated)
     assert_like_expansion(*op_of(layers, gated), tensors, target)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("gated", [False, True], ids=["siblings", "gated"])
 @pytest.mark.parametrize(
     ("tokens", "axes", "norm"),
@@ -82,7 +82,7 @@ def test_a_merged_norm_gives_what_the_separate_one_does(target, gated, tokens, a
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100"])
+@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_torchs_over_the_whole_range(target, name):
     extremes = [0, 1e-30, 87, 89, 100, 1e4, 1e13, 1e30, torch.nan]

@@ -1,17 +1,17 @@
 import pytest
 import torch
-from devices import device_of
+from devices import ADRENO, MALI, device_of
 from epilogues import assert_like_expansion, draw_epilogue, draw_tensor
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, run_kernel
+from launching import dtypes, examples, run_kernel
 
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100"])
-@settings(max_examples=12)
+@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", ADRENO, MALI])
+@examples(4)
 @given(data=st.data())
 def test_any_shape_layout_type_and_epilogue(target, data):
     batch, *pixels = data.draw(
@@ -30,7 +30,7 @@ def test_any_shape_layout_type_and_epilogue(target, data):
     assert_like_expansion(PointwiseConv, attrs, tensors + operands, target)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", ADRENO, MALI])
 def test_a_nan_stays_in_its_pixel_and_survives_relu(target):
     x = torch.randn(2, 19, 3, 5, device=device_of(target)).bfloat16()
     x[1, 18, 2, 4] = torch.nan

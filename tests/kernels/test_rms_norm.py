@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 import torch
-from devices import DTYPES, device_of
-from hypothesis import given, settings
+from devices import DTYPES, WEBGPU, device_of
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, laid_out, layouts, run_expansion, run_kernel
+from launching import dtypes, examples, laid_out, layouts, run_expansion, run_kernel
 
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 
@@ -23,8 +23,8 @@ def assert_like_expansion(attrs, tensors, target, planned_for=None):
     torch.testing.assert_close(out.float(), expected.float(), rtol=unit + 1e-6, atol=2**-23)
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100"])
-@settings(max_examples=20)
+@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
+@examples(8)
 @given(data=st.data())
 def test_any_shape_layout_and_rounding(target, data):
     def tensor(shape):
@@ -59,7 +59,7 @@ def test_each_pair_of_input_and_weight_types(target, x_dtype, weight_dtype):
     assert_like_expansion(RmsNormAttrs(x_dtype, 1e-5, weight=True), [x, weight], target)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 def test_large_fp16_values_and_a_zero_row_stay_finite_and_nan_stays_in_its_row(target):
     x = torch.full((3, 70), 300.0, dtype=torch.float16, device=device_of(target))
     x[1], x[2, 69] = 0, torch.nan
@@ -69,7 +69,7 @@ def test_large_fp16_values_and_a_zero_row_stay_finite_and_nan_stays_in_its_row(t
     assert out[2].isnan().all()
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0), (9, 5), (2, 20000)])
 def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, shape):
     def operands(shape):

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from devices import DTYPES, device_of
-from hypothesis import given, settings
+from devices import DTYPES, WEBGPU, device_of
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, laid_out, layouts, run_expansion, run_kernel
+from launching import dtypes, examples, laid_out, layouts, run_expansion, run_kernel
 
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 
@@ -22,8 +22,8 @@ def assert_like_expansion(attrs, tensors, target):
             assert torch.equal(result[..., copied], truth[..., copied])
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100"])
-@settings(max_examples=15)
+@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
+@examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(*shape):
@@ -49,7 +49,7 @@ def test_any_shape_layout_and_type(target, data):
     assert_like_expansion(attrs, tensors, target)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("key_heads", [1, 0])
 def test_a_query_and_a_key_with_fewer_heads(target, key_heads):
     shapes = [(2, 9, 4, 32), (2, 9, key_heads, 32), (2, 9, 1, 8), (2, 9, 1, 8)]

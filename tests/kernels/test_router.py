@@ -1,9 +1,9 @@
 import pytest
 import torch
-from devices import DTYPES, HAS_GPU, TRITON_DEVICE, device_of, needs_gpu
-from hypothesis import given, settings
+from devices import DTYPES, HAS_GPU, TRITON_DEVICE, WEBGPU, device_of, needs_gpu
+from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, laid_out, layouts, planned, run_expansion, run_kernel
+from launching import dtypes, examples, laid_out, layouts, planned, run_expansion, run_kernel
 
 from opgraft.functional import split_weight
 from opgraft.ir.fused.linear import Layer
@@ -33,8 +33,8 @@ def assert_within_the_published_tolerances(result, x, weight):
     assert torch.equal(result.topk(8).indices[clear], order[clear, :8])
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
-@settings(max_examples=15)
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
+@examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(shape, dtype):
@@ -67,7 +67,7 @@ def test_any_shape_layout_and_type(target, data):
     assert ((result - expected).abs() <= 2**-17 * terms + 2**-22 * expected.abs()).all()
 
 
-@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("target", ["host", "h100", WEBGPU])
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_the_published_tolerances(target, tokens):
     tensors = operands(target, tokens, 128, 3072)

@@ -90,13 +90,16 @@ def phones(draw):
         threads_per_workgroup=threads,
         workgroup_size=triples(threads),
         workgroup_counts=triples(st.integers(20, 400) | st.just(65535)),
+        shared_bytes=st.integers(256, 65536),
     )
     conv = base.preferences.pointwise_conv
     aligned = conv.row_aligned and replace(conv.row_aligned, least_pixel_tiles=1)
     conv = replace(
         conv, threads=draw(threads), least_x=draw(st.integers(1, 40)), row_aligned=aligned
     )
-    preferences = replace(base.preferences, pointwise_conv=conv)
+    powers = st.sampled_from([1, 2, 16, 64, 1024])
+    rows = changed(base.preferences.rows, threads=powers, lanes=powers)
+    preferences = replace(base.preferences, pointwise_conv=conv, rows=draw(rows))
     return replace(base, name="any", limits=draw(limits), preferences=preferences)
 
 
@@ -226,6 +229,21 @@ def test_on_any_vulkan_device(target, problem):
     assert (written == 1).all()
     spare_channels = threads[1 - pixel_axis] * plan.params["tile"][1] - sizes["out_channels"]
     assert 0 <= spare_channels < plan.workgroup[1 - pixel_axis] * plan.params["tile"][1]
+
+
+@many
+@given(phones(), any_op.filter(lambda problem: problem[0] != "pointwise_conv"))
+def test_rows_on_any_vulkan_device(target, problem):
+    plan, limits = planned(target, problem, ["workgroups on", "bytes of a buffer"]), target.limits
+    (rows, channels), tile = result_of(problem[1]), plan.params["tile"]
+    assert math.prod(plan.workgroup) <= limits.threads_per_workgroup
+    assert all(np.less_equal(plan.workgroup, limits.workgroup_size))
+    assert all(np.less_equal(plan.grid, limits.workgroup_counts))
+
+    tiles = math.ceil(rows / tile[0]) * math.ceil(channels / tile[1])
+    if plan.kernel == "rotate_quads":
+        tiles = math.ceil(tiles / plan.workgroup[0])
+    assert 0 <= math.prod(plan.grid) - tiles < plan.grid[2]
 
 
 @many

@@ -69,8 +69,3 @@ def test_a_new_entry_changes_the_graph(tmp_path):
     written(file, entry("linear", "x86-avx2", SIZES, "dot_rows", "original"))
     assert not compiled.launched()
     assert "the original is faster" in opgraft.reports()[-1].sites[0].reason
-
-
-def test_a_target_with_no_kernels_leaves_the_graph_and_says_so():
-    with pytest.warns(UserWarning, match="mali-g715 has no kernels"):
-        assert not Compiled("cpu", target="Mali-G715").launched()

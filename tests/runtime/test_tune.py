@@ -103,7 +103,7 @@ def test_a_candidate_that_writes_nothing_is_dropped(tmp_path):
         ({"budget": 0}, "the budget is 0"),
         ({"budget": float("nan")}, "the budget is nan"),
         ({"target": "h100"}, "needs the real device"),
-        ({"target": "trainium2"}, "has no kernels"),
+        ({"target": "trainium2"}, "times CPU and Triton kernels"),
         ({"disable": ["linear"]}, "no site"),
         ({"dims": {"tokens": 1}}, "for ONNX files"),
     ],

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 from xdsl.dialects.builtin import ModuleOp
 
@@ -21,6 +22,11 @@ from opgraft.runtime import expansion
 LAYOUTS = ("contiguous", "sliced", "stepped", "transposed")
 layouts = st.sampled_from(LAYOUTS)
 dtypes = st.sampled_from(["bf16", "fp16", "fp32"])
+
+
+def examples(count):
+    """Each builds a kernel. `--hypothesis-profile=thorough` draws five times as many."""
+    return settings(max_examples=count * settings().max_examples // 100)
 
 
 def one_layer(*arguments, **named):

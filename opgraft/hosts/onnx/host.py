@@ -39,6 +39,7 @@ class OnnxHost(Host):
         self.nodes = list(scope.graph)
         self.positions = {node: position for position, node in enumerate(self.nodes)}
         self.removed: list[ir.Node] = []
+        self.grafts: dict[FusedOp[Any], ir.Node] = {}
         self._origins: dict[str, ir.Node | None] = {}
         self._understood: set[ir.Node] = set()
 
@@ -71,6 +72,8 @@ class OnnxHost(Host):
             if all(value.producer() in gone for value in results):
                 op.schedule = None
                 op.remarks = tuple(replace(r, reason=_INSIDE_A_NODE) for r in op.site_remarks())
+            elif (node := results[0].producer()) is not None:
+                self.grafts[op] = node
 
     def nodes_for(self, grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:
         return our_node(grafter, op)
@@ -142,3 +145,12 @@ class OnnxHost(Host):
         if node is None or node.graph is not self.scope.graph or kind_of(node) == "Constant":
             return -1
         return self.positions.get(node, len(self.nodes))
+
+
+class ExportHost(OnnxHost):
+    """For a graph that is bound for another runtime, so its weights stay as they are."""
+
+    node_by_node, replayed = False, True
+
+    def constant(self, value: SSAValue) -> None:
+        return None

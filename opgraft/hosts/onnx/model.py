@@ -16,6 +16,7 @@ from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.standard import opsets
 from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
 from opgraft.hosts.onnx.weights import Weights
+from opgraft.ir.types import TensorType
 
 _IR_WITH_DEFAULTS = 4
 """From here on, an initializer that is also an input can be fed."""
@@ -36,19 +37,24 @@ class ModelRewrite:
         self._standard_before = sum(kind_of(node) in STANDARD for node in model.graph.all_nodes())
         self._blind_spots = _blind_spots(model, self._shapes)
 
-    def hosts(self) -> Iterator[OnnxHost]:
+    def hosts(self, kind: type[OnnxHost] = OnnxHost) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
         for graph in list(innermost_first(self.model.graph)):
             scope = Scope(self.model, graph, self._shapes, self._weights, self._names)
-            self._hosts.append(
-                (StandardHost if self._standard_ops else OnnxHost)(scope, self._kernels)
-            )
+            self._hosts.append((StandardHost if self._standard_ops else kind)(scope, self._kernels))
             yield self._hosts[-1]
 
     @property
     def removed(self) -> list[ir.Node]:
         """The model's own nodes that grafts have replaced."""
         return [node for host in self._hosts for node in host.removed]
+
+    def state_types(self) -> None:
+        """Writes what is known of each value into the model, for a reader that infers nothing."""
+        for value in (value for node in self.model.graph.all_nodes() for value in node.outputs):
+            if isinstance(type_ := self._shapes.type_of(value), TensorType):
+                value.dtype = self._shapes.dtype_of(value) or ir.DataType.UNDEFINED
+                value.shape = ir.Shape([d if isinstance(d, int) else None for d in type_.shape])
 
     def finish(self, grafted: bool) -> list[str]:
         """Returns notes for the report."""

@@ -32,10 +32,14 @@ class GpuLimits(Limits, frozen=True):
     matrix_units: bool
     """Whether it has them for both bf16 and fp16."""
     dependent_launch: bool
+    architecture: Annotated[str, msgspec.Meta(pattern=r"^(sm_\d+|gfx[0-9a-f]+)\Z")] | None = None
+    """What Triton compiles for, such as `sm_90` or `gfx950`."""
     workgroup_counts: Axes | None = None
     registers_per_thread: Annotated[int, msgspec.Meta(ge=32)] | None = None
     bf16_dot: bool | None = None
     """Whether it has a dot instruction for bf16 pairs outside the matrix units."""
+    tf32: bool = True
+    """Whether its matrix units take tf32, which an fp16 activation with another weight needs."""
     cache_bytes: Count | None = None
     """Of the last level. The tuner cycles through more weights than it holds."""
 

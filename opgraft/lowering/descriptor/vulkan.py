@@ -11,6 +11,7 @@ from opgraft.lowering.descriptor.common import Axes, Count, Descriptor, Limits, 
 
 GUARANTEED_COUNTS = (65535, 65535, 65535)
 """The workgroup counts that both standards promise of every device."""
+GUARANTEED_BUFFER_BYTES = 1 << 27
 
 
 class VulkanLimits(Limits, frozen=True):
@@ -18,10 +19,16 @@ class VulkanLimits(Limits, frozen=True):
     workgroup_size: Axes
     shared_bytes: Count
     workgroup_counts: Axes | None = None
+    buffer_bytes: Count | None = None
+    """The most that one storage buffer may bind."""
 
     @property
     def safe_counts(self) -> Axes:
         return self.workgroup_counts or GUARANTEED_COUNTS
+
+    @property
+    def safe_buffer_bytes(self) -> int:
+        return self.buffer_bytes or GUARANTEED_BUFFER_BYTES
 
 
 class RowAligned(Section, frozen=True):
@@ -45,8 +52,24 @@ class ConvWorkgroups(Section, frozen=True):
     row_aligned: RowAligned | None = None
 
 
+class RowWorkgroups(Section, frozen=True):
+    """For every op but the convolution."""
+
+    threads: Units = 64
+    lanes: Units = 16
+    """How many share out one row of a weight."""
+    tile_tokens: Annotated[int, msgspec.Meta(le=8)] = 4
+    """The most that a workgroup stages, and so multiplies with each weight that it reads."""
+    max_tokens: Count = 16
+    """With more, the default policy leaves a linear layer or a gated MLP to the host."""
+
+    def __post_init__(self) -> None:
+        self._require_powers_of_two("threads", "lanes", "tile_tokens")
+
+
 class VulkanPreferences(Section, frozen=True):
     pointwise_conv: ConvWorkgroups
+    rows: RowWorkgroups = RowWorkgroups()
 
 
 class VulkanTarget(Descriptor, frozen=True, tag="wgsl"):

@@ -24,7 +24,7 @@ def footprint(
     if isinstance(target, GpuTarget):
         return gpu.footprint(variant, problem, target, tokens)
     if isinstance(target, VulkanTarget):
-        return vulkan.footprint(variant, problem, target)
+        return vulkan.footprint(variant, problem, target, tokens)
     return banked.footprint(variant, problem, target, tokens)
 
 

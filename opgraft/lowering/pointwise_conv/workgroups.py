@@ -12,12 +12,11 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.descriptor.vulkan import RowAligned, VulkanLimits
-from opgraft.lowering.footprint.vulkan import Image, image_of
+from opgraft.lowering.footprint.vulkan import QUAD, Image, image_of
 from opgraft.lowering.problem import CannotRun, Plan, Problem, ceil_div, power_of_two_at_least
+from opgraft.lowering.shaders import dispatch_limits
 
-_SLICE = 4
-"""The channels in one texel."""
-_WIDE, _NARROW = (4, 2 * _SLICE), (2, _SLICE)
+_WIDE, _NARROW = (4, 2 * QUAD), (2, QUAD)
 _SQUARE, _SHORT_SIDE = 8, 6
 
 
@@ -47,7 +46,7 @@ def plan(problem: Problem[PointwiseConvAttrs], target: VulkanTarget) -> Plan:
     elif (
         aligned
         and dtype in aligned.dtypes
-        and ceil_div(outputs, _SLICE) >= ceil_div(inputs, _SLICE)
+        and ceil_div(outputs, QUAD) >= ceil_div(inputs, QUAD)
         and (along_row := _row_aligned(image, channel_tiles, need, aligned, limits))
     ):
         rule, group = "row-aligned", along_row
@@ -58,7 +57,7 @@ def plan(problem: Problem[PointwiseConvAttrs], target: VulkanTarget) -> Plan:
 
     x, y = group if wide else reversed(group)
     kernel = "wide_tiles" if wide else "narrow_tiles"
-    params = {"workgroup_x": x, "workgroup_y": y, "max_workgroups": limits.safe_counts[axis]}
+    params = {"workgroup_x": x, "workgroup_y": y, **dispatch_limits(limits, axis)}
     reason = f"a {rule} workgroup over {pixel_tiles} pixel tiles and {channel_tiles} channel tiles"
     return Plan(Schedule("wgsl", (Variant(kernel, tile, params),)), True, reason, rule=rule)
 

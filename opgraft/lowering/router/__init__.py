@@ -52,8 +52,9 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
 
 
 def may_use_matrix_units(problem: Problem[RouterAttrs], target: GpuTarget) -> bool:
-    is_exact = problem.operands["weight"].dtype != "fp32"
-    return target.limits.matrix_units and (is_exact or problem.may_approximate)
+    x, weight = (problem.operands[name].dtype for name in ("x", "weight"))
+    has_units = target.limits.matrix_units and (target.limits.tf32 or x in ("bf16", weight))
+    return has_units and (weight != "fp32" or problem.may_approximate)
 
 
 def _variant(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Variant:

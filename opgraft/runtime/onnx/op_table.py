@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -18,6 +17,7 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape
+from opgraft.kernels.instances import Views, instantiate
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 from opgraft.lower import plan_for, problem_of
@@ -101,18 +101,11 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         raise ValueError("no kernel reads its operands as they are packed")
 
     results = op.result_shapes(op.attrs, [operand.shape for operand in signature.operands])
-    views = {
-        name: _view(op, o.dtype, [*map(sizes.number, o.stored_shape)], o.panels is not None)
-        for name, o in named.items()
-    } | {
-        name: _view(op, dtype, [*map(sizes.number, shape)])
-        for name, (shape, dtype) in results.items()
-    }
-    instantiate = importlib.import_module(f"opgraft.kernels.cpu.{op.pattern()}").instantiate
+    views = views_of(signature, sizes.number)
     tokens = sizes.formula(math.prod(map(sizes.number, op.token_dims)))
     kernels, calls = {}, []
     for variant in schedule.variants:
-        program = instantiate(op.attrs, variant, views).program(list(views))
+        program = instantiate("cpu", op.pattern(), op.attrs, variant, views).program(list(views))
         symbol = f"kernel_{hashlib.sha256(program.template.encode()).hexdigest()[:24]}"
         kernels[symbol] = program.source(symbol, "hidden")
         calls.append(
@@ -142,6 +135,17 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         calls="".join(calls),
     )
     return Entry(kernels, len(views), row)
+
+
+def views_of(signature: Signature, size: Callable[[Dim], int]) -> Views:
+    op, shapes = signature.op(), [operand.shape for operand in signature.operands]
+    return {
+        name: _view(op, o.dtype, [*map(size, o.stored_shape)], o.panels is not None)
+        for name, o in zip(op.named_operands, signature.operands, strict=True)
+    } | {
+        name: _view(op, dtype, [*map(size, shape)])
+        for name, (shape, dtype) in op.result_shapes(op.attrs, shapes).items()
+    }
 
 
 def _view(op: FusedOp[Any], dtype: str, shape: list[int], packed: bool = False) -> Matrix | Strided:

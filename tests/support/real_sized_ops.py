@@ -1,16 +1,7 @@
-"""Compiles planned Triton kernels for an H100, with no device, and prints what they need.
-
-It is a program of its own because a process that interprets Triton cannot also compile it.
-"""
-
-import json
-import sys
+"""Ops at the sizes of real models, on the meta device. Each is (kind, attrs, tensors)."""
 
 import torch
-import triton
-from launching import one_layer, planned
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import MockTensor
+from launching import one_layer
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused.epilogue import Step
@@ -20,7 +11,6 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.router import Router, RouterAttrs
-from opgraft.runtime.launch import instance_for, views_of
 
 
 def meta(dtype, *shape):
@@ -40,6 +30,7 @@ def linear():
         tensors = [meta(dtype, tokens, 4096), weight, meta(dtype, 6144)]
         yield Linear, one_layer(dtype, axes, addend=True), tensors
     yield Linear, one_layer("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
+    yield Linear, one_layer("bf16", "out_in"), [meta("bf16", 3, 4096), meta("bf16", 6144, 4096)]
 
 
 def merged():
@@ -91,38 +82,3 @@ def pointwise_conv():
         x = meta(dtype, 8, 256, 56, 56).contiguous(memory_format=layout)
         tensors = [x, meta(dtype, 256, 256, 1, 1), *[meta("fp32", 256)] * 5, x]
         yield PointwiseConv, PointwiseConvAttrs(dtype, True, steps), tensors
-
-
-class AbsentH100:
-    """As much of a driver as the JIT needs to specialise and compile a kernel."""
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-
-triton.runtime.driver.set_active(AbsentH100())
-for kind, attrs, tensors in globals()[sys.argv[1]]():
-    op = planned(kind, attrs, tensors, "h100")
-    results = [meta(type_.dtype, *type_.shape) for type_ in op.result_types]
-    views = views_of(op, [(t.shape, t.stride(), t.dtype, t.device) for t in (*tensors, *results)])
-    instance = instance_for(op, op.schedule, views)
-    pointers = {name: MockTensor(TORCH_DTYPES[view.dtype]) for name, view in views.items()}
-    while instance:
-        arguments = instance.bind({**pointers, "scratch": MockTensor(torch.float32)})
-        compiled = instance.kernel.warmup(*arguments, grid=(1,), **instance.options)
-        needs = {
-            "kernel": instance.variant.kernel
-            if instance.kernel.__name__ == "linear"
-            else instance.kernel.__name__,
-            "shared": compiled.metadata.shared,
-            "types": [str(tensor.dtype) for tensor in tensors[:2]],
-            "aligned": all(size % 16 == 0 for t in tensors for size in t.shape[-1:]),
-        }
-        print(json.dumps(needs | {"problem": op.describe(), "ptx": compiled.asm["ptx"]}))
-        instance = instance.then

@@ -1,0 +1,1 @@
+"""MLIR as text. Writing it needs no torch-mlir; running it does."""

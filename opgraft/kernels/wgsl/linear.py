@@ -1,0 +1,165 @@
+"""Linear layers on one activation, which a norm may scale first, in one dispatch.
+
+A workgroup stages a stretch of its tokens in workgroup memory. Each row of its threads has a quad
+of output channels, and the lanes of that row share out the input channels.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.schedule import Variant
+from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.wgsl.buffers import QUAD, Tensor, Tensors
+from opgraft.kernels.wgsl.epilogue import finishers
+from opgraft.kernels.wgsl.rms_norm import QUAD_BYTES, norm_functions, norm_loop_steps
+from opgraft.kernels.wgsl.shader import (
+    Dispatch,
+    Shader,
+    constants,
+    dispatches,
+    filled,
+    folded,
+    lines,
+    start_of,
+)
+
+_MAIN = """
+fn weights(start: u32, rows: vec4u, k: u32) -> mat4x4f {
+  let at = rows * QUADS + k;
+  return mat4x4f($read(start, at.x), $read(start, at.y), $read(start, at.z), $read(start, at.w));
+}
+
+// Adds up the lanes' sums in their order.
+fn total(slot: u32, row: u32) -> vec4f {
+  var sums = vec4f();
+  for (var lane = 0u; lane < LANES; lane++) { sums += staged[slot * THREADS + row * LANES + lane]; }
+  return sums;
+}
+
+@compute @workgroup_size(LANES, ROWS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_id) local: vec3u) {
+  let number = id.z * TILES_IN_A_LAYER + id.x;
+  if number >= TILES { return; }
+  let thread = local.y * LANES + local.x;
+  let first_token = number / ACROSS * TILE_TOKENS;
+  let tile = number % ACROSS;
+  // Its layer's first tile, the start of that layer's weight, and its output channels.
+  $layer
+  let quad = (tile - layer.x) * ROWS + local.y;
+  // A token or channel past the edge repeats the last one, and is not stored.
+  let rows = min(4 * quad + vec4u(0, 1, 2, 3), vec4u(layer.z - 1));
+  $tokens
+  $sums
+
+  for (var start = 0u; start < QUADS; start += DEPTH) {
+    let count = min(DEPTH, QUADS - start);
+    for (var k = thread; k < count; k += THREADS) {
+      $stage
+    }
+    workgroupBarrier();
+    for (var k = local.x; k < count; k += LANES) {
+      $products
+    }
+    workgroupBarrier();
+  }
+
+  $share
+  workgroupBarrier();
+  if 4 * quad >= layer.z { return; }
+  for (var slot = local.x; slot < min(TILE_TOKENS, TOKENS - first_token); slot += LANES) {
+    let token = first_token + slot;
+    $stores
+  }
+}
+"""
+
+
+def instantiate(
+    attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]
+) -> list[Dispatch]:
+    tensors = {name: Tensor.of(matrices[name]) for name in attrs.norm_names.values()}
+    for layer, names in zip(attrs.layers, attrs.names, strict=True):
+        tensors |= {name: Tensor.of(matrices[name]) for name in names.operands}
+        tensors[names.weight] = Tensor.of(matrices[names.weight], "fixed", layer.in_axis)
+        if names.out in matrices:
+            tensors[names.out] = Tensor.of(matrices[names.out], "result")
+    return dispatches(tensors, variant, partial(_shader, attrs, variant))
+
+
+def _shader(attrs: LinearAttrs, variant: Variant, tensors: Tensors) -> Shader:
+    x, gated, params = tensors["x"], isinstance(attrs, GatedMlpAttrs), variant.params
+    lanes, rows, depth = params["workgroup_x"], params["workgroup_y"], params["depth"] // QUAD
+    height, layers = variant.tile[0], attrs.names[:1] if gated else attrs.names
+    weights = [tensors[names.weight] for names in layers]
+    *firsts, across = itertools.accumulate((variant.grid(1, w.rows) for w in weights), initial=0)
+    tiles = variant.grid(x.rows, 1) * across
+    along, stacked = folded(tiles, variant)
+    starts = ["layer.y", *([f"{start_of(tensors['layer1_weight'])}u"] if gated else [])]
+    slots = list(itertools.product(range(len(starts)), range(height)))
+    staged = max(height * depth, len(slots) * lanes * rows)
+
+    source = "\n" + constants(
+        TOKENS=x.rows,
+        QUADS=x.quads,
+        TILE_TOKENS=height,
+        DEPTH=depth,
+        LANES=lanes,
+        ROWS=rows,
+        THREADS=lanes * rows,
+        ACROSS=across,
+        TILES=tiles,
+        TILES_IN_A_LAYER=along,
+    )
+    source += f"var<workgroup> staged: array<vec4f, {staged}>;\n"
+    source += norm_functions(attrs.norm, x.channels, "norm_") if attrs.norm else ""
+    source += finishers(zip(attrs.layers, attrs.names, strict=True), tensors)
+
+    places = [
+        f"layer = vec3u({first}, {start_of(w)}, {w.rows});"
+        for first, w in zip(firsts, weights, strict=True)
+    ]
+    tokens = [f"let token{t} = min(first_token + {t}, TOKENS - 1);" for t in range(height)]
+    load = "load_x(token{t}, start + k)"
+    if attrs.norm:
+        tokens += [f"let root{t} = inverse_root(token{t}, thread);" for t in range(height)]
+        load = "normed(token{t}, start + k, root{t})"
+    up = " * finish_layer1_out(total(TILE_TOKENS + slot, local.y), token, quad)" * gated
+    source += filled(
+        _MAIN,
+        read=f"read_{weights[0].dtype}",
+        layer=lines(
+            f"if tile >= {first} {{ {place} }}" if first else f"var {place}"
+            for first, place in zip(firsts, places, strict=True)
+        ),
+        tokens=lines(tokens),
+        sums=lines(f"var sums{w}_{t} = vec4f();" for w, t in slots),
+        stage=lines((f"staged[{t} * DEPTH + k] = {load.format(t=t)};" for t in range(height)), 3),
+        products=lines(
+            [
+                *(f"let weights{w} = weights({s}, rows, start + k);" for w, s in enumerate(starts)),
+                *(f"sums{w}_{t} += staged[{t} * DEPTH + k] * weights{w};" for w, t in slots),
+            ],
+            depth=3,
+        ),
+        share=lines(
+            f"staged[{slot} * THREADS + thread] = sums{w}_{t};" for slot, (w, t) in enumerate(slots)
+        ),
+        stores=lines(
+            (
+                f"if layer.x == {first} {{ store_{names.out}(token, quad, "
+                f"finish_{names.out}(total(slot, local.y), token, quad){up}); }}"
+                for first, names in zip(firsts, layers, strict=True)
+            ),
+            depth=2,
+        ),
+    )
+    steps = math.ceil(x.quads / depth) * (2 * math.ceil(depth / lanes) + 3)
+    steps += height * (len(attrs.layers) * (lanes + 1) + 2)
+    steps += height * norm_loop_steps(x.quads, lanes * rows) if attrs.norm else 0
+    return Shader(source, (lanes, rows, 1), (along, 1, stacked), staged * QUAD_BYTES, steps)

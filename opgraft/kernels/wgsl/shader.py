@@ -1,0 +1,90 @@
+"""Makes whole shaders from an op's own text, with a load or store function for each tensor."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraft.ir.schedule import Variant
+from opgraft.kernels.wgsl.buffers import Tensor, Tensors, pieces
+
+Extent = tuple[int, int, int]
+_BINDING_BYTES = 8
+"""Of one element of a buffer, as the shaders declare it."""
+
+
+class Shader(NamedTuple):
+    source: str
+    workgroup: Extent
+    grid: Extent
+    shared_bytes: int = 0
+    loop_steps: int = 0
+    """No thread takes more, over all its loops."""
+
+
+class Dispatch(NamedTuple):
+    shader: Shader
+    tensors: Tensors
+
+
+def dispatches(
+    tensors: Tensors, variant: Variant, write: Callable[[Tensors], Shader]
+) -> list[Dispatch]:
+    """One, unless the tensors are too large for the target's buffers."""
+
+    def whole(placed: Tensors) -> Shader:
+        own = write(placed)
+        accessors = (_accessor(name, tensor) for name, tensor in placed.items())
+        return own._replace(source="\n".join([library("numbers"), *accessors, own.source]))
+
+    return [Dispatch(whole(p), p) for p in pieces(tensors, variant.params["buffer_bytes"])]
+
+
+@functools.cache
+def library(name: str) -> str:
+    return (Path(__file__).parent / f"{name}.wgsl").read_text(encoding="utf-8")
+
+
+def filled(template: str, **fields: object) -> str:
+    return Template(template).substitute(fields)
+
+
+def constants(**values: int) -> str:
+    return "".join(f"const {name} = {value}u;\n" for name, value in values.items())
+
+
+def lines(statements: Iterable[str], depth: int = 1) -> str:
+    return f"\n{'  ' * depth}".join(statements)
+
+
+def number(value: float) -> str:
+    if not abs(value) <= np.finfo(np.float32).max:
+        raise ValueError(f"WGSL has no way to write the constant {value}")
+    return f"({float(np.float32(value))!r}f)"
+
+
+def start_of(tensor: Tensor) -> int:
+    return tensor.offset // _BINDING_BYTES
+
+
+def folded(workgroups: int, variant: Variant) -> tuple[int, int]:
+    """So many, as a count along one axis and a count of layers along z."""
+    layers = math.ceil(workgroups / variant.params["max_workgroups"])
+    return math.ceil(workgroups / layers), layers
+
+
+def _accessor(name: str, tensor: Tensor) -> str:
+    """An operand with one row gives it for any row."""
+    rows, quads, start = tensor.rows, tensor.quads, start_of(tensor)
+    index = f"quad * {rows} + row" if tensor.rows_innermost else f"row * {quads} + quad"
+    if tensor.role == "result":
+        head = f"fn store_{name}(row: u32, quad: u32, x: vec4f)"
+        return f"{head} {{ write_{tensor.dtype}({start}u, {index}, x); }}"
+    value = f"read_{tensor.dtype}({start}u, {index if rows > 1 else 'quad'})"
+    return f"fn load_{name}(row: u32, quad: u32) -> vec4f {{ return {value}; }}"

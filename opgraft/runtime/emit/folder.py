@@ -1,0 +1,79 @@
+"""The folder that `emit` writes, and its manifest. Only files of an earlier run are replaced."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from opgraft.report import Report
+
+MANIFEST = "launch.json"
+
+
+class Kernel(msgspec.Struct, frozen=True):
+    """It serves each grafted call that has its operands and schedule."""
+
+    name: str
+    pattern: str
+    problem: str
+    locations: list[str]
+    schedule: dict[str, Any]
+    tensors: dict[str, dict[str, Any]]
+    """The operands, and then the results."""
+    launches: list[dict[str, Any]]
+    """In order."""
+
+
+class Emitted(msgspec.Struct, frozen=True):
+    """What `launch.json` holds."""
+
+    target: str
+    files: list[str]
+    kernels: list[Kernel]
+    report: Report
+    format: Literal[1] = 1
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self).decode())
+
+    def __str__(self) -> str:
+        return f"{self.report}\n\nwrote {', '.join([*self.files, MANIFEST])}"
+
+
+class _Earlier(msgspec.Struct):
+    format: Literal[1]
+    files: list[str]
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        """Made before any long work, it shows whether the folder can be used."""
+        self.path, self._replaceable = path.expanduser(), set[str]()
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"cannot write into {path}: it is not a folder")
+        if (manifest := self.path / MANIFEST).exists():
+            try:
+                earlier = msgspec.json.decode(manifest.read_bytes(), type=_Earlier)
+            except msgspec.DecodeError:
+                raise FileExistsError(f"{manifest} is not ours: choose another folder") from None
+            self._replaceable = {MANIFEST, *earlier.files}
+
+    def write(self, files: Mapping[str, bytes], kernels: list[Kernel], report: Report) -> Emitted:
+        emitted = Emitted(report.target, list(files), kernels, report)
+        files = {MANIFEST: f"{emitted.to_json()}\n".encode(), **files}
+        self.path.mkdir(parents=True, exist_ok=True)
+        present = {file.name for file in self.path.iterdir()}
+        if foreign := sorted(present.intersection(files) - self._replaceable):
+            raise FileExistsError(f"{self.path / foreign[0]} is not ours: choose another folder")
+        with tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=self.path) as staging:
+            for name, content in files.items():
+                Path(staging, name).write_bytes(content)
+            for name in present.intersection(self._replaceable).difference(files):
+                (self.path / name).unlink()
+            for name in files:
+                Path(staging, name).replace(self.path / name)
+        return emitted

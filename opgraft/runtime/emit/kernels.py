@@ -1,0 +1,122 @@
+"""Turns grafted calls into the files of their family, with what a launch needs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.op import Attrs
+from opgraft.ir.schedule import Variant
+from opgraft.ir.types import static_size
+from opgraft.kernels.cpu.instance import HEADERS
+from opgraft.kernels.instances import Views, instantiate
+from opgraft.kernels.mlir.gated_mlp import ENTRY
+from opgraft.kernels.wgsl.buffers import buffer_bytes
+from opgraft.lowering.descriptor import GpuTarget, Target
+from opgraft.report import Report
+from opgraft.runtime import triton_process
+from opgraft.runtime.emit.folder import Emitted, Folder, Kernel
+
+Code = tuple[dict[str, bytes], list[dict[str, Any]]]
+"""Files by name, and launches."""
+
+
+class Call(NamedTuple):
+    """One of a fused op, at fixed sizes."""
+
+    pattern: str
+    attrs: Attrs
+    variant: Variant
+    views: Views
+    problem: str
+
+    @classmethod
+    def of(cls, op: FusedOp[Any], views: Views) -> Call:
+        assert op.schedule is not None
+        variant = op.schedule.variant_for(static_size(op.token_dims) or 0)
+        return cls(op.pattern(), op.attrs, variant, views, op.describe())
+
+    def instance(self, family: str) -> Any:
+        return instantiate(family, self.pattern, self.attrs, self.variant, self.views)
+
+
+def write_kernels(
+    calls: Iterable[tuple[Call, str]],
+    target: Target,
+    report: Report,
+    folder: Folder,
+    progress: Callable[[str], object] = lambda step: None,
+) -> Emitted:
+    """Each call comes with its location. No name from the model gets into a file's name or code."""
+    distinct: dict[str, tuple[Call, list[str]]] = {}
+    for call, location in calls:
+        distinct.setdefault(repr(call), (call, []))[1].append(location)
+    files, kernels, counts = dict[str, bytes](), list[Kernel](), Counter[str]()
+    for call, locations in distinct.values():
+        progress(f"writing kernel {len(kernels) + 1} of {len(distinct)}")
+        name = f"{call.pattern}_{counts[call.pattern]}"
+        counts[call.pattern] += 1
+        own, launches = code_for(name, call, target)
+        files |= own
+        tensors = {tensor: view._asdict() for tensor, view in call.views.items()}
+        schedule = msgspec.to_builtins(call.variant)
+        kernels.append(
+            Kernel(name, call.pattern, call.problem, locations, schedule, tensors, launches)
+        )
+    return folder.write(files, kernels, report)
+
+
+def code_for(name: str, call: Call, target: Target) -> Code:
+    if isinstance(target, GpuTarget):
+        compiler = "opgraft.runtime.emit.triton_code:compiled"
+        code: Code = triton_process.call(False, compiler, name, call, target)
+        return code
+    write = {"cpu": _cpp, "wgsl": _wgsl, "mlir": _tiled_mlir}[target.kernels]
+    return write(name, call.instance(target.kernels), list(call.views))
+
+
+def _cpp(name: str, instance: Any, tensors: Sequence[str]) -> Code:
+    program = instance.program(tensors)
+    headers = (file for file in sorted(HEADERS.glob("*.h")) if "onnxruntime" not in file.name)
+    files = {f"{name}.cpp": program.source(name).encode()}
+    launch = {
+        "file": f"{name}.cpp",
+        "entry": name,
+        "arguments": ["launch", *tensors],
+        "sizes": program.sizes,
+        "scalars": program.scalars,
+    }
+    return files | {file.name: file.read_bytes() for file in headers}, [launch]
+
+
+def _wgsl(name: str, dispatches: Any, _: Sequence[str]) -> Code:
+    sources = list(dict.fromkeys(shader.source for shader, _ in dispatches))
+    files = {source: f"{name}{f'_{i}' if i else ''}.wgsl" for i, source in enumerate(sources)}
+    launches = [
+        {
+            "file": files[shader.source],
+            "entry": "main",
+            "workgroup": shader.workgroup,
+            "grid": shader.grid,
+            "shared_bytes": shader.shared_bytes,
+            "buffer_bytes": buffer_bytes(tensors),
+            "placements": msgspec.to_builtins(tensors),
+        }
+        for shader, tensors in dispatches
+    ]
+    return {file: source.encode() for source, file in files.items()}, launches
+
+
+def _tiled_mlir(name: str, program: Any, tensors: Sequence[str]) -> Code:
+    launch = {
+        "file": f"{name}.mlir",
+        "entry": ENTRY,
+        "arguments": list(tensors),
+        "types": [program.type_of(tensor) for tensor in tensors],
+        "banks": program.banks,
+    }
+    return {f"{name}.mlir": program.source().encode()}, [launch]

@@ -1,0 +1,107 @@
+"""`emit` for an ONNX file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from opgraft import pipeline
+from opgraft.hosts.onnx import functions, loading
+from opgraft.hosts.onnx.host import ExportHost, OnnxHost
+from opgraft.hosts.onnx.model import ModelRewrite
+from opgraft.hosts.onnx.signature import DOMAIN, Signature
+from opgraft.ir.types import static_size
+from opgraft.options import Options
+from opgraft.report import Report, merged
+from opgraft.runtime.detect_cpu import target_or_this_cpu
+from opgraft.runtime.emit.folder import Emitted, Folder
+from opgraft.runtime.emit.kernels import Call, write_kernels
+from opgraft.runtime.emit.whole_model import WholeModel
+from opgraft.runtime.extras import require
+from opgraft.runtime.onnx.op_table import views_of
+from opgraft.runtime.onnx.verify.input_shapes import InputShapes
+from opgraft.runtime.onnx.verify.roles import roles_of
+
+_TO_TORCH = "torch-onnx-to-torch-backend-pipeline"
+
+
+def emit(
+    source: Path,
+    dims: Mapping[str, int],
+    options: Options,
+    dialect: str | None,
+    output: Path,
+    progress: Callable[[str], object] = lambda step: None,
+) -> Emitted:
+    target, folder = target_or_this_cpu(options.target), Folder(output)
+    whole = None if dialect is None else WholeModel(dialect)
+    progress("reading the model")
+    model = loading.load(source).model
+    if any(domain == DOMAIN for domain, *_ in model.functions):
+        raise ValueError(f"{source}: it is rewritten already. Give the original")
+    functions.inline(model, functions.inlinable(model))
+    notes = _fix_sizes(model, dims) if dims or not whole else []
+
+    progress("finding patterns")
+    for_onnxruntime = target.kernels == "cpu" and not whole
+    edit, hosts, reports = ModelRewrite(model, "cpu", False), list[OnnxHost](), list[Report]()
+    for host in edit.hosts(OnnxHost if for_onnxruntime else ExportHost):
+        hosts.append(host)
+        reports.append(pipeline.run(host, target, options))
+    notes += edit.finish(grafted=any(host.grafts for host in hosts))
+    report = merged(reports, target.name, options.policy, notes)
+    if not whole:
+        return write_kernels(_calls_of(hosts, report), target, report, folder, progress)
+
+    progress("writing MLIR")
+    names = set()
+    for op, node in (graft for host in hosts for graft in host.grafts.items()):
+        node.op_type = whole.name_for(op)
+        node.attributes.clear()
+        names.add(node.op_type)
+    edit.state_types()
+    model.functions.clear()
+
+    def placeholder(op: Any) -> tuple[str, list[Any], list[Any]] | None:
+        name = op.attributes["name"].value.removeprefix("onnx.")
+        return (name, list(op.operands), list(op.results)) if name in names else None
+
+    return whole.write(_imported(model, whole), placeholder, _TO_TORCH, report, folder)
+
+
+def _fix_sizes(model: ir.Model, dims: Mapping[str, int]) -> list[str]:
+    """A batch or token axis with no size gets a size of 1. Returns a note on what was fixed."""
+    inputs = [v for v in model.graph.inputs if not v.is_initializer() and v.shape is not None]
+    shapes = InputShapes(inputs, roles_of(inputs, model), {}, dims, {}, smallest=True)
+    for value in inputs:
+        value.shape = ir.Shape(shapes.of(value))
+    sizes = ", ".join(f"{name} = {size}" for name, size in shapes.sizes.items())
+    return [f"It is for these sizes: {sizes}."] if sizes else []
+
+
+def _calls_of(hosts: list[OnnxHost], report: Report) -> Iterator[tuple[Call, str]]:
+    for host in hosts:
+        for op in host.grafts:
+            signature, location = Signature.of(op), str(host.locate_op(op))
+            if all(static_size(operand.shape) for operand in signature.operands):
+                yield Call.of(op, views_of(signature, int)), location
+            else:
+                why = "a size of it is zero, or is known only when it runs"
+                report.notes.append(f"The {op.pattern()} at {location} is left out: {why}.")
+
+
+def _imported(model: ir.Model, whole: WholeModel) -> Any:
+    importer = require("torch_mlir.extras.onnx_importer")
+    ir.external_data.load_to_model(model)
+    proto: onnx.ModelProto = ir.serde.serialize_model(model)
+    try:
+        info = importer.ModelInfo(proto)
+        module = info.create_module(context=whole.context)
+        importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
+    except importer.OnnxImportError as error:
+        raise ValueError(f"torch-mlir cannot import this model: {error!s:.400}") from None
+    return module

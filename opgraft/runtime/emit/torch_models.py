@@ -1,0 +1,135 @@
+"""`emit` for a module or a function."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from opgraft import pipeline
+from opgraft.hosts.fx.host import FxHost
+from opgraft.options import Options
+from opgraft.report import Report, merged
+from opgraft.runtime import launch, torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
+from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.emit.folder import Emitted, Folder
+from opgraft.runtime.emit.kernels import Call, write_kernels
+from opgraft.runtime.emit.whole_model import WholeModel
+from opgraft.runtime.extras import require
+from opgraft.runtime.prebuild import traced_calls
+from opgraft.runtime.whole_matmuls import trace_for, without_matmul_rules
+
+_TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
+
+
+def emit(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    dialect: str | None,
+    dynamic_shapes: Any,
+    output: Path,
+) -> Emitted:
+    refuse_meta(model, inputs)
+    devices = [t.device for t in tree_leaves([inputs, kwargs]) if isinstance(t, torch.Tensor)]
+    target, folder = resolve_target(options.target, devices), Folder(output)
+    device_type = next((device.type for device in devices if device.type != "cpu"), "cpu")
+
+    def grafted(graph: Graph) -> tuple[FxHost, Report]:
+        view_to_reshape(graph.owning_module)
+        host = FxHost(graph, device_type=device_type, replayed=True)
+        return host, pipeline.run(host, target, options)
+
+    if dialect is not None:
+        whole = WholeModel(dialect)
+        program = _exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
+        return _whole_model(program, *grafted(program.graph), whole, folder)
+
+    calls, reports = list[tuple[Call, str]](), list[Report]()
+
+    def plan(graph: GraphModule, _: Sequence[Any], **__: Any) -> Any:
+        for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
+            host, report = grafted(GraphModule(part, copy.deepcopy(part.graph)).graph)
+            calls.extend(_calls_of(host))
+            reports.append(report)
+        return make_boxed_func(graph)
+
+    call_once(model, inputs, kwargs, functools.partial(trace_for, plan), dynamic=False)
+    if not reports:
+        raise ValueError(
+            "torch.compile found no graph: the call does no tensor work that it traces"
+        )
+    return write_kernels(calls, target, merged(reports, target.name, options.policy, []), folder)
+
+
+def _calls_of(host: FxHost) -> Iterator[tuple[Call, str]]:
+    for graft in host.grafts:
+        for traced in traced_calls([graft]):
+            op, spec, like = launch.prepared(traced.pattern, traced.spec, traced.layouts)
+            op.schedule = spec.schedule
+            views = launch.views_of(op, [*traced.layouts, *launch.layouts_of(like)])
+            if any(result.numel() for result in like):
+                yield Call.of(op, views), str(host.locate_op(graft.op))
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _exported(
+    model: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """With Inductor's decompositions, the graph holds the sites that torch.compile would find."""
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    theirs = require("torch_mlir.extras.fx_decomp_util").get_decomposition_table()
+    table = torch.export.default_decompositions()
+    table.update({**theirs, **without_matmul_rules()})
+    for op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default):
+        table.pop(op, None)
+    with torch.no_grad():
+        program = torch.export.export(module, tuple(inputs), kwargs, dynamic_shapes=dynamic_shapes)
+        return cast(torch.export.ExportedProgram, program.run_decompositions(table))
+
+
+def _whole_model(
+    program: torch.export.ExportedProgram,
+    host: FxHost,
+    report: Report,
+    whole: WholeModel,
+    folder: Folder,
+) -> Emitted:
+    for graft in host.grafts:
+        graft.call.update_arg(1, whole.name_for(graft.op))
+    (results,) = program.graph.output_node().args
+    for spec, result in zip(
+        program.graph_signature.output_specs, tree_leaves(results), strict=True
+    ):
+        if isinstance(result, Node):
+            spec.arg = dataclasses.replace(spec.arg, name=result.name)
+
+    def placeholder(op: Any) -> tuple[str, list[Any], list[Any]] | None:
+        if not op.attributes["name"].value.startswith("torch.opgraft."):
+            return None
+        operands, name = (operand.owner for operand in op.operands)
+        (unpacking,) = (use.owner for use in op.result.uses)
+        return name.attributes["value"].value, list(operands.operands), list(unpacking.results)
+
+    importer = require("torch_mlir.extras.fx_importer").FxImporter(context=whole.context)
+    try:
+        importer.import_program(program)
+    except NotImplementedError as error:
+        raise ValueError(f"torch-mlir cannot import this model: {error}") from None
+    return whole.write(importer.module, placeholder, _TO_TORCH, report, folder)

@@ -1,0 +1,95 @@
+"""Compiles planned Triton kernels for devices that need not be here."""
+
+import re
+
+import pytest
+import real_sized_ops
+from launching import planned
+from msgspec.structs import replace
+
+from opgraft.lowering.catalog import load_target
+from opgraft.runtime.emit.kernels import Call, code_for
+from opgraft.runtime.launch import layouts_of, views_of
+
+TARGETS = {
+    "sm_80": "a100",
+    "sm_89": "l4",
+    "sm_90": "h100",
+    "sm_100": "b200",
+    "gfx942": "mi300x",
+    "gfx950": "mi355x",
+}
+KERNELS = {
+    "linear": {"multiply_sum", "matrix_units"},
+    "merged": {"multiply_sum", "matrix_units"},
+    "rms_norm": {"norm_rows"},
+    "rope": {"rotate_rows"},
+    "router": {"split_terms"},
+    "pointwise_conv": {"conv_pixels"},
+}
+MATRIX_INSTRUCTION = re.compile(r"mma\.|mma_async|v_mfma")
+
+
+def calls_of(group, target):
+    for kind, attrs, tensors in getattr(real_sized_ops, group)():
+        op = planned(kind, attrs, tensors, target)
+        results = [real_sized_ops.meta(type_.dtype, *type_.shape) for type_ in op.result_types]
+        yield Call.of(op, views_of(op, layouts_of([*tensors, *results]))), tensors
+
+
+def assert_compiles_and_fits(call, tensors, architecture):
+    target, kernel = load_target(TARGETS[architecture]), call.variant.kernel
+    files, launches = code_for("k", call, target)
+    assert len(launches) == 1 + (call.variant.params.get("split_k", 1) > 1)
+    for index, launch in enumerate(launches):
+        stem = launch["file"].partition(".")[0]
+        text = files.get(f"{stem}.ptx", files.get(f"{stem}.amdgcn")).decode()
+        assert files[launch["file"]].startswith(b"\x7fELF")
+        assert architecture in text and launch["entry"] in text
+        assert 0 <= launch["shared_bytes"] <= target.limits.shared_bytes, call
+        assert launch["workgroup"][0] <= target.limits.threads_per_workgroup
+
+        x = "" if index else call.views["x" if "x" in call.views else "out"].dtype
+        assert (".tf32" in text or "xf32" in text) == (kernel == "split_terms" and x == "fp16"), (
+            call
+        )
+        multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels")
+        # AMD's matrix units take fp32 as it is.
+        if x != "fp32" or architecture.startswith("sm_"):
+            assert bool(MATRIX_INSTRUCTION.search(text)) == (multiplies and x not in ("", "fp32"))
+
+        before_wait, waits, _ = text.partition("griddepcontrol.wait")
+        assert bool(waits) == target.limits.dependent_launch, call
+        assert not (waits and re.search(r"ld\.global|st\.global|cp\.async", before_wait)), call
+        # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
+        if architecture == "sm_90" and all(n % 16 == 0 for t in tensors for n in t.shape[-1:]):
+            assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
+
+
+@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize("group", [group for group in KERNELS if group != "merged"])
+def test_each_kernel_compiles_and_fits(group, architecture):
+    first = {}
+    for call, tensors in calls_of(group, TARGETS[architecture]):
+        first.setdefault(call.variant.kernel, (call, tensors))
+    assert first.keys() >= KERNELS[group]
+    assert ("wave_split_k" in first) == ((group, architecture) == ("linear", "gfx950"))
+    for call, tensors in first.values():
+        assert_compiles_and_fits(call, tensors, architecture)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize("group", KERNELS)
+def test_at_every_size_and_type(group, architecture):
+    calls = list(calls_of(group, TARGETS[architecture]))
+    assert {call.variant.kernel for call, _ in calls} >= KERNELS[group]
+    for call, tensors in calls:
+        assert_compiles_and_fits(call, tensors, architecture)
+
+
+def test_a_kernel_that_compiles_to_more_shared_memory_than_there_is_is_refused():
+    (call, _), *_ = calls_of("router", a100 := load_target("a100"))
+    small = replace(a100, limits=replace(a100.limits, shared_bytes=1024))
+    with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory, and a100 has 1024"):
+        code_for("k", call, small)

@@ -1,0 +1,126 @@
+"""`assert_equivalent` runs each built-in target's own schedule, whatever this machine is."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from devices import DTYPES, device_of
+from six_patterns import model_and_inputs
+
+import opgraft
+from opgraft.lowering.catalog import built_in_names, load_target
+from opgraft.runtime import adapter
+from opgraft.runtime.extras import Unavailable
+from opgraft.testing import assert_equivalent
+
+# In an fp32 model the router has no casts, and is only a linear layer.
+SITES = dict(pointwise_conv=1, rms_norm=1, rope=1, gated_mlp=1, linear=4)
+IN_CI = ("mali-g715", "adreno-740", "webgpu", "mi355x", "arc-b60", "trainium2")
+MARKS = {"wgsl": [pytest.mark.vulkan], "mlir": [pytest.mark.mlir]}
+
+
+def cases():
+    for name in built_in_names():
+        for dtype in DTYPES:
+            rare = [] if name in IN_CI and dtype == "bf16" else [pytest.mark.exhaustive]
+            yield pytest.param(name, dtype, marks=MARKS.get(load_target(name).kernels, []) + rare)
+
+
+@pytest.mark.parametrize(("target", "dtype"), list(cases()))
+def test_each_pattern_runs_or_is_declined_with_a_reason(target, dtype):
+    model, inputs = model_and_inputs(DTYPES[dtype])
+    model, inputs = model.to(device_of(target)), [x.to(device_of(target)) for x in inputs]
+    report = assert_equivalent(model, *inputs, target=target, policy="always")
+    family = load_target(target).kernels
+    assert {site.schedule.kernels for site in report.sites if site.fused} == {family}
+    if family == "mlir":
+        assert report.fused == {"gated_mlp": 1, "linear": 2}
+        assert all("gated_mlp only" in site.reason for site in report.sites if not site.fused)
+    else:
+        assert report.fused == Counter(SITES, router=dtype != "fp32")
+
+
+@pytest.mark.parametrize(
+    ("target", "pattern", "kernel", "params"),
+    [
+        ("mi355x", "linear", "wave_split_k", {"workgroups": 256, "rows_per_wave": 1}),
+        ("arc-b60", "router", "split_terms", {"split_k": 6}),
+    ],
+)
+def test_a_published_rule_runs_from_a_model(target, pattern, kernel, params):
+    def layer(x, weight):
+        return x.to(weight.dtype) @ weight.T
+
+    x, weight = torch.randn(3, 384).bfloat16(), torch.randn(188, 384)
+    inputs = [t.to(device_of(target)) for t in (x, weight if pattern == "router" else weight.to(x))]
+    site, *_ = assert_equivalent(layer, *inputs, target=target, policy="always").sites
+    (variant,) = site.schedule.variants
+    assert (site.pattern, variant.kernel) == (pattern, kernel)
+    assert params.items() <= variant.params.items()
+
+
+@pytest.mark.vulkan
+def test_vulkan_is_the_adapter_and_its_report_speaks_of_the_copies():
+    model, (x, options) = torch.nn.Linear(37, 11), (torch.randn(2, 37), {"target": "Vulkan"})
+    result = torch.compile(model, backend="opgraft", options=options | {"strict": True})(x)
+    torch.testing.assert_close(result, model(x))
+    report = opgraft.reports()[-1]
+    assert (report.target, report.fused) == (adapter.adapter_name(), {"linear": 1})
+    assert report.sites[0].schedule.kernels == "wgsl" and "copies" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "module", "cause"),
+    [("vulkan", "wgpu", "extra `vulkan`"), ("trainium2", "torch_mlir", "extra `mlir`")],
+)
+def test_a_missing_extra_is_named(monkeypatch, target, module, cause):
+    for name in [module, *(name for name in sys.modules if name.startswith(f"{module}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(adapter, "device", adapter.device.__wrapped__)
+    with pytest.raises(Unavailable, match=cause):
+        assert_equivalent(torch.nn.Linear(3, 3), torch.ones(3), target=target)
+
+
+def run_python(code, **environment):
+    """As a user's own process, in which Triton does not interpret."""
+    plain = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=plain | environment, capture_output=True, text=True)
+
+
+@pytest.mark.vulkan
+def test_a_missing_adapter_is_named():
+    none = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), "/none.json")
+    run = run_python("from opgraft.cli import app; app(['targets', 'vulkan'])", **none)
+    assert run.returncode == 2 and "mesa-vulkan-drivers" in run.stderr
+
+
+@pytest.mark.vulkan
+@pytest.mark.mlir
+@pytest.mark.parametrize(
+    "first",
+    [
+        "opgraft.plan('rms_norm', target='vulkan', tokens=1, hidden=8)",
+        "import triton, wgpu; wgpu.gpu.enumerate_adapters_sync()",
+    ],
+    ids=["we list adapters", "the user lists them"],
+)
+def test_one_process_runs_every_family(first):
+    """Listing adapters may load Mesa's OpenGL driver, whose LLVM clashes with the other two."""
+    run = run_python(f"""
+import opgraft, torch
+{first}
+from opgraft.testing import assert_equivalent
+
+def mlp(x, gate, up):
+    return torch.nn.functional.silu(x @ gate.T) * (x @ up.T)
+
+for target in ("webgpu", "trainium2", "mi355x"):
+    inputs = torch.randn(3, 9), torch.randn(5, 9), torch.randn(5, 9)
+    report = assert_equivalent(mlp, *inputs, target=target, policy="always")
+    print(report.sites[0].schedule.kernels, report.fused["gated_mlp"])
+""")
+    assert run.stdout.split() == ["wgsl", "1", "mlir", "1", "triton", "1"], run.stderr
