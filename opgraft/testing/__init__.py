@@ -59,14 +59,19 @@ def assert_equivalent(
     expected = Expectation(expect or {})
     try:
         if isinstance(model, str | os.PathLike):
+            from opgraft.runtime.detect_cpu import target_or_this_cpu
             from opgraft.runtime.onnx.verify.feeds import given_inputs
             from opgraft.testing import onnx_files
 
             _refuse("modules and functions", mode=mode, dynamic=dynamic)
             feeds = given_inputs(inputs, kwargs or {})
-            return onnx_files.check(
-                Path(model), feeds, dims or {}, seed, options, standard_ops, expected
-            )
+            call = Path(model), feeds, dims or {}, seed, options
+            named = target_or_this_cpu(target)
+            if standard_ops or named.kernels == "cpu":
+                return onnx_files.check(*call, standard_ops, expected)
+            from opgraft.testing import onnx_on_devices
+
+            return onnx_on_devices.check(*call, named, expected)
         if not callable(model):
             kind = type(model).__name__
             raise TypeError(f"give a module, a function or an ONNX file's path, not {kind}")

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from opgraft.equivalence.compare import blind_spots
-from opgraft.equivalence.errors import NotEquivalent
+from opgraft.equivalence.errors import NotEquivalent, WrongSite
+from opgraft.equivalence.verdict import Verdict
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime.onnx.rewrite import save_grafted
@@ -31,9 +32,13 @@ def check(
         expected.check(report)
         pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, options=options)
         verdict = pair.verdict()
-    if pair.wrong_site:
-        raise pair.wrong_site
+    require_equivalent(verdict, pair.wrong_site)
+    return report
+
+
+def require_equivalent(verdict: Verdict, wrong_site: WrongSite | None) -> None:
+    if wrong_site:
+        raise wrong_site
     if not verdict.equivalent:
         raise NotEquivalent(str(verdict))
     warn_of(blind_spots(verdict.outputs))
-    return report

@@ -1,6 +1,7 @@
 """`assert_equivalent` runs each built-in target's own schedule, whatever this machine is."""
 
 import os
+import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -8,13 +9,16 @@ from collections import Counter
 import pytest
 import torch
 from devices import DTYPES, device_of
+from exports import export
+from onnx_graphs import layer, saved
 from six_patterns import model_and_inputs
 
 import opgraft
+from opgraft.kernels.wgsl import epilogue
 from opgraft.lowering.catalog import built_in_names, load_target
-from opgraft.runtime import adapter
+from opgraft.runtime import adapter, launch
 from opgraft.runtime.extras import Unavailable
-from opgraft.testing import assert_equivalent
+from opgraft.testing import NotEquivalent, assert_equivalent
 
 # In an fp32 model the router has no casts, and is only a linear layer.
 SITES = dict(pointwise_conv=1, rms_norm=1, rope=1, gated_mlp=1, linear=4)
@@ -22,18 +26,23 @@ IN_CI = ("mali-g715", "adreno-740", "webgpu", "mi355x", "arc-b60", "trainium2")
 MARKS = {"wgsl": [pytest.mark.vulkan], "mlir": [pytest.mark.mlir]}
 
 
-def cases():
-    for name in built_in_names():
-        for dtype in DTYPES:
-            rare = [] if name in IN_CI and dtype == "bf16" else [pytest.mark.exhaustive]
-            yield pytest.param(name, dtype, marks=MARKS.get(load_target(name).kernels, []) + rare)
+def cases(*in_ci):
+    def case(name, dtype):
+        rare = [] if name in in_ci and dtype == "bf16" else [pytest.mark.exhaustive]
+        return pytest.param(name, dtype, marks=MARKS.get(load_target(name).kernels, []) + rare)
+
+    return [case(name, dtype) for name in built_in_names() for dtype in DTYPES]
 
 
-@pytest.mark.parametrize(("target", "dtype"), list(cases()))
+@pytest.mark.parametrize(("target", "dtype"), cases(*IN_CI))
 def test_each_pattern_runs_or_is_declined_with_a_reason(target, dtype):
     model, inputs = model_and_inputs(DTYPES[dtype])
     model, inputs = model.to(device_of(target)), [x.to(device_of(target)) for x in inputs]
     report = assert_equivalent(model, *inputs, target=target, policy="always")
+    assert_all_run_or_are_declined(report, target, dtype)
+
+
+def assert_all_run_or_are_declined(report, target, dtype):
     family = load_target(target).kernels
     assert {site.schedule.kernels for site in report.sites if site.fused} == {family}
     if family == "mlir":
@@ -51,15 +60,35 @@ def test_each_pattern_runs_or_is_declined_with_a_reason(target, dtype):
     ],
 )
 def test_a_published_rule_runs_from_a_model(target, pattern, kernel, params):
-    def layer(x, weight):
+    def product(x, weight):
         return x.to(weight.dtype) @ weight.T
 
     x, weight = torch.randn(3, 384).bfloat16(), torch.randn(188, 384)
     inputs = [t.to(device_of(target)) for t in (x, weight if pattern == "router" else weight.to(x))]
-    site, *_ = assert_equivalent(layer, *inputs, target=target, policy="always").sites
+    site, *_ = assert_equivalent(product, *inputs, target=target, policy="always").sites
     (variant,) = site.schedule.variants
     assert (site.pattern, variant.kernel) == (pattern, kernel)
     assert params.items() <= variant.params.items()
+
+
+@pytest.mark.parametrize(("target", "dtype"), cases("webgpu", "mi355x", "trainium2"))
+def test_the_same_for_an_onnx_file(tmp_path, target, dtype):
+    model, inputs = model_and_inputs(DTYPES[dtype])
+    report = assert_equivalent(export(model, inputs, tmp_path / "m.onnx"), *inputs, target=target)
+    assert_all_run_or_are_declined(report, target, dtype)
+
+
+@pytest.mark.vulkan
+def test_a_wrong_shader_is_caught_at_its_onnx_node_and_can_be_reproduced(tmp_path, monkeypatch):
+    monkeypatch.setattr(epilogue, "number", lambda value: f"{value * 1.002}")
+    source = saved(layer(inputs=47), tmp_path / "m.onnx")
+    with pytest.raises(NotEquivalent, match=r"from linear at y: its error is 0\.00[12]") as failure:
+        assert_equivalent(source, target="webgpu", reproducer=tmp_path / "case")
+    _, _, code, *arguments = shlex.split(str(failure.value).partition("run: ")[2])
+    monkeypatch.setattr(sys, "argv", ["-c", *arguments])
+    with pytest.raises(NotEquivalent, match=r"its error is 0\.00[12]"):
+        exec(code)
+    launch._bound.cache_clear()
 
 
 @pytest.mark.vulkan

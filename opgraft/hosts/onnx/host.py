@@ -89,7 +89,8 @@ class OnnxHost(Host):
         if self.kernels != "cpu":
             return (
                 "our onnxruntime kernels run on CPUs only. For other providers, "
-                "--standard-ops writes RMSNormalization and RotaryEmbedding"
+                "--standard-ops writes RMSNormalization and RotaryEmbedding, "
+                "and `opgraft emit` a target's own kernels"
             )
         return self.misfit(op)
 

@@ -9,19 +9,17 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from opgraft import pipeline
-from opgraft.hosts.onnx import functions, loading
 from opgraft.hosts.onnx.host import ExportHost, OnnxHost
-from opgraft.hosts.onnx.model import ModelRewrite
-from opgraft.hosts.onnx.signature import DOMAIN, Signature
+from opgraft.hosts.onnx.signature import Signature
 from opgraft.ir.types import static_size
 from opgraft.options import Options
-from opgraft.report import Report, merged
+from opgraft.report import Report
 from opgraft.runtime.detect_cpu import target_or_this_cpu
 from opgraft.runtime.emit.folder import Emitted, Folder
 from opgraft.runtime.emit.kernels import Call, write_kernels
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
+from opgraft.runtime.onnx import exporting
 from opgraft.runtime.onnx.op_table import views_of
 from opgraft.runtime.onnx.verify.input_shapes import InputShapes
 from opgraft.runtime.onnx.verify.roles import roles_of
@@ -40,20 +38,13 @@ def emit(
     target, folder = target_or_this_cpu(options.target), Folder(output)
     whole = None if dialect is None else WholeModel(dialect)
     progress("reading the model")
-    model = loading.load(source).model
-    if any(domain == DOMAIN for domain, *_ in model.functions):
-        raise ValueError(f"{source}: it is rewritten already. Give the original")
-    functions.inline(model, functions.inlinable(model))
+    model = exporting.load_inlined(source).model
     notes = _fix_sizes(model, dims) if dims or not whole else []
 
     progress("finding patterns")
-    for_onnxruntime = target.kernels == "cpu" and not whole
-    edit, hosts, reports = ModelRewrite(model, "cpu", False), list[OnnxHost](), list[Report]()
-    for host in edit.hosts(OnnxHost if for_onnxruntime else ExportHost):
-        hosts.append(host)
-        reports.append(pipeline.run(host, target, options))
-    notes += edit.finish(grafted=any(host.grafts for host in hosts))
-    report = merged(reports, target.name, options.policy, notes)
+    kind = OnnxHost if target.kernels == "cpu" and not whole else ExportHost
+    edit, hosts, report = exporting.graft(model, target, options, kind)
+    report.notes.extend(notes)
     if not whole:
         return write_kernels(_calls_of(hosts, report), target, report, folder, progress)
 

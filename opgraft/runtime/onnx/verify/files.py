@@ -34,7 +34,7 @@ from opgraft.runtime.onnx.verify.folding import may_hold_folded_roundings
 from opgraft.runtime.onnx.verify.interpreter import Held, Interpreter, RunFailed
 from opgraft.runtime.onnx.verify.other_inputs import changed_inputs, feeds_for_other
 from opgraft.runtime.onnx.verify.outputs import Outputs, compare_outputs
-from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
+from opgraft.runtime.onnx.verify.single_nodes import Kernels, SingleNodes
 from opgraft.runtime.onnx.verify.site_pairs import SitePairs, Visit
 from opgraft.runtime.onnx.verify.sites import SiteChecks
 
@@ -51,11 +51,12 @@ class Pair:
         is_rewrite: bool = False,
         options: Options | None = None,
         smallest: bool = False,
+        kernels: Kernels | None = None,
     ) -> None:
         """`is_rewrite`: whether it is known that opgraft made the other file from the original.
 
-        Our kernels are planned by `options`. `smallest` is for the inputs that are made up.
-        A bad file or input raises `ValueError` or `OSError`.
+        Our kernels are planned by `options`, unless `kernels` are given. `smallest` is for the
+        inputs that are made up. A bad file or input raises `ValueError` or `OSError`.
         """
         progress("reading the models")
         self.paths, self.progress, self.is_rewrite = (original, other), progress, is_rewrite
@@ -75,9 +76,8 @@ class Pair:
         # Any grafted nodes of the original run as their bodies.
         self.original = Interpreter(first, feeds, SingleNodes(None))
         feeds = feeds_for_other(second, {name: feeds[twin] for name, twin in names.items()})
-        self.other = Interpreter(
-            second, feeds, SingleNodes(library_for(other, options or Options(), progress))
-        )
+        library = None if kernels else library_for(other, options or Options(), progress)
+        self.other = Interpreter(second, feeds, SingleNodes(library, kernels))
         self._sizes: set[str] = set()
         self._has_16_bits = False
 
@@ -192,6 +192,9 @@ class Pair:
 
     def _runs_of_other(self) -> Iterator[list[Any]]:
         """As users run it: optimised by onnxruntime, and with and without our library."""
+        if self.other.nodes.kernels:
+            yield self.other.outputs()
+            return
         for library in dict.fromkeys((self.other.nodes.library, None)):
             try:
                 session = sessions.open_session(self.paths[1], library)

@@ -96,7 +96,8 @@ class Interpreter:
             if not attr.ref_attr_name or attr.ref_attr_name in self.arguments
         }
         function = self.model.functions.get(node.op_identifier())
-        runs_kernel = node.domain == DOMAIN and self.nodes.library and not self.in_float64
+        has_kernel = node.domain == DOMAIN and (self.nodes.library or self.nodes.kernels)
+        runs_kernel = has_kernel and not self.in_float64
         if function is not None and not runs_kernel:
             defaults = {n: a for n, a in function.attributes.items() if a.value is not None}
             inside = self.but(function=function, arguments=defaults | attributes)

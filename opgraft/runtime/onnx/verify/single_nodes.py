@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -29,9 +29,17 @@ _BY_REFERENCE = ("Conv", "RotaryEmbedding")
 _IR_VERSION = 10
 
 
+class Kernels(Protocol):
+    """They run grafted nodes in the place of onnxruntime and our library."""
+
+    def run(self, node: ir.Node, inputs: list[Any]) -> list[Any]: ...
+
+    def splits_weight(self, node: ir.Node) -> bool: ...
+
+
 class SingleNodes:
-    def __init__(self, library: Path | None) -> None:
-        self.library = library
+    def __init__(self, library: Path | None, kernels: Kernels | None = None) -> None:
+        self.library, self.kernels = library, kernels
         self._sessions: dict[bytes, Any] = {}
 
     def as_written(
@@ -44,6 +52,8 @@ class SingleNodes:
             x, scale = (array.astype(_FP32) for array in inputs)
             (normed,) = self._run(node, attributes, opsets, [x, np.ones_like(scale)], {})
             return [(normed.astype(inputs[1].dtype).astype(_FP32) * scale).astype(inputs[1].dtype)]
+        if node.domain == DOMAIN and self.kernels:
+            return self.kernels.run(node, inputs)
         if node.domain == DOMAIN:
             return self._run(node, attributes, opsets, inputs, {})
         results = self._run(node, attributes, opsets, inputs, {BF16: _FP32})

@@ -77,7 +77,9 @@ def _pattern_and_tolerance(site: SitePair, inputs: list[Any]) -> tuple[str, Tole
     terms = signature.op().terms
     if not isinstance(terms, int):
         terms = max(max(array.shape, default=1) for array in inputs if is_float(array))
-    return signature.pattern, site_tolerance(terms, on_matrix_units=False)
+    kernels = site.rewritten.interpreter.nodes.kernels
+    splits = bool(kernels and kernels.splits_weight(site.node))
+    return signature.pattern, site_tolerance(terms, on_matrix_units=splits)
 
 
 def _write_reproducer(site: SitePair, inputs: list[Any], folder: Path) -> str:

@@ -1,0 +1,66 @@
+"""`assert_equivalent` for an ONNX file, with a target whose kernels onnxruntime does not run."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from opgraft.hosts.onnx import saving
+from opgraft.lowering.descriptor import Target
+from opgraft.options import Options
+from opgraft.report import Report
+from opgraft.runtime.detect import present_devices
+from opgraft.runtime.graphs import require_runner, stand_in_note
+from opgraft.runtime.launch import device_type_for
+from opgraft.runtime.node_kernels import NodeKernels
+from opgraft.runtime.onnx import exporting
+from opgraft.runtime.onnx.verify.feeds import Given
+from opgraft.runtime.onnx.verify.files import Pair
+from opgraft.testing.expectations import Expectation
+from opgraft.testing.onnx_files import require_equivalent
+
+_REPRODUCER = (
+    "import sys; from opgraft.testing import assert_equivalent; "
+    "assert_equivalent(*sys.argv[1:3], target=sys.argv[3])"
+)
+
+
+def check(
+    source: Path,
+    inputs: Given,
+    dims: Mapping[str, int],
+    seed: int,
+    options: Options,
+    target: Target,
+    expected: Expectation,
+) -> Report:
+    require_runner(target, emulate=True)
+    present = [device.type for device in present_devices()]
+    device_type = device_type_for(target.kernels, present, emulate=True)
+    file = exporting.load_inlined(source)
+    _, hosts, report = exporting.graft(file.model, target, options)
+    expected.check(report)
+    report.notes.extend(filter(None, [stand_in_note(target, device_type)]))
+    grafts = {op: node for host in hosts for op, node in host.grafts.items()}
+    kernels = NodeKernels(grafts, device_type)
+    with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
+        rewritten = Path(folder) / "rewritten.onnx"
+        with saving.staging_folder(rewritten) as staging:
+            saving.save(file, rewritten, staging, lambda step: None, lambda staged: None)
+        pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, kernels=kernels)
+        verdict = pair.verdict()
+    if wrong := pair.wrong_site:
+        wrong.write_reproducer = partial(_reproducer, wrong.write_reproducer, options.target)
+    require_equivalent(verdict, wrong)
+    return report
+
+
+def _reproducer(write: Callable[[Path], str], target: str | Path, folder: Path) -> str:
+    """`opgraft verify` would run the CPU's kernel."""
+    write(folder)
+    arguments = folder / "original.onnx", folder / "inputs.npz", target
+    return shlex.join([sys.executable, "-c", _REPRODUCER, *map(str, arguments)])
