@@ -21,6 +21,10 @@ from opgraft.runtime.extras import require
 _one_call_at_a_time = threading.Lock()
 
 
+class Failed(RuntimeError):
+    """The function raised anything but a `ValueError`, or the process ended."""
+
+
 def call(interpret: bool, function: str, *arguments: Any) -> Any:
     """`function` is `module:name`. The process is started on first use, and then kept."""
     request = pickle.dumps((function, arguments))
@@ -36,7 +40,7 @@ def call(interpret: bool, function: str, *arguments: Any) -> Any:
             _stop(process)
             _started.cache_clear()
             if isinstance(error, EOFError | BrokenPipeError):
-                raise RuntimeError(f"Triton's process ended with {process.returncode}") from None
+                raise Failed(f"Triton's process ended with {process.returncode}") from None
             raise
     if failure:
         raise failure
@@ -48,7 +52,7 @@ def _started(interpret: bool, _parent: int) -> subprocess.Popen[bytes]:
     require("triton")
     ours = {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(sys.path)}
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | ours,
@@ -75,10 +79,6 @@ def _serve() -> None:
         except ValueError as error:
             failure, result = ValueError(str(error)), None
         except Exception as error:
-            failure, result = RuntimeError(f"{type(error).__name__}: {error}"), None
+            failure, result = Failed(f"{type(error).__name__}: {error}"), None
         pickle.dump((failure, result), answers)
         answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()

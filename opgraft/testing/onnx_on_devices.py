@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+import onnx_ir as ir
+
 from opgraft.hosts.onnx import saving
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
@@ -18,7 +20,7 @@ from opgraft.runtime.graphs import require_runner, stand_in_note
 from opgraft.runtime.launch import device_type_for
 from opgraft.runtime.node_kernels import NodeKernels
 from opgraft.runtime.onnx import exporting
-from opgraft.runtime.onnx.verify.feeds import Given
+from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
 from opgraft.runtime.onnx.verify.files import Pair
 from opgraft.testing.expectations import Expectation
 from opgraft.testing.onnx_files import require_equivalent
@@ -42,6 +44,10 @@ def check(
     present = [device.type for device in present_devices()]
     device_type = device_type_for(target.kernels, present, emulate=True)
     file = exporting.load_inlined(source)
+    # As in `emit`, the ops and schedules are those for fixed sizes.
+    feeds, _ = feeds_for(file.model, inputs, dims, seed, smallest=True)
+    for value in (value for value in file.model.graph.inputs if value.name in feeds):
+        value.shape = ir.Shape(feeds[str(value.name)].shape)
     _, hosts, report = exporting.graft(file.model, target, options)
     expected.check(report)
     report.notes.extend(filter(None, [stand_in_note(target, device_type)]))
@@ -51,7 +57,9 @@ def check(
         rewritten = Path(folder) / "rewritten.onnx"
         with saving.staging_folder(rewritten) as staging:
             saving.save(file, rewritten, staging, lambda step: None, lambda staged: None)
-        pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, kernels=kernels)
+        pair = Pair(
+            source, rewritten, inputs, dims, seed, is_rewrite=True, smallest=True, kernels=kernels
+        )
         verdict = pair.verdict()
     if wrong := pair.wrong_site:
         wrong.write_reproducer = partial(_reproducer, wrong.write_reproducer, options.target)

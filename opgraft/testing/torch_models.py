@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
@@ -25,6 +26,7 @@ from opgraft.report import Report, merged
 from opgraft.runtime import backend
 from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.detect import resolve_target
+from opgraft.runtime.extras import Unavailable
 from opgraft.runtime.graphs import inductor_settings, require_runner
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_runs import Observed, Recorder, Subject
@@ -59,7 +61,12 @@ def check(
         return run
 
     original = subject.eagerly()
-    ours = compiled_by(recording)
+    try:
+        ours = compiled_by(recording)
+    except BackendCompilerFailed as error:
+        if isinstance(error.inner_exception, Unavailable):
+            raise error.inner_exception from None
+        raise
     target = next((report.target for report in reports if report.fused), named.name)
     expected.check(report := merged(reports, target, options.policy, []))
 

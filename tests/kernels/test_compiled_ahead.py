@@ -50,9 +50,9 @@ def assert_compiles_and_fits(call, tensors, architecture):
         assert launch["workgroup"][0] <= target.limits.threads_per_workgroup
 
         x = "" if index else call.views["x" if "x" in call.views else "out"].dtype
-        assert (".tf32" in text or "xf32" in text) == (kernel == "split_terms" and x == "fp16"), (
-            call
-        )
+        assert (bool(re.search("[.:_][tx]f32", text))) == (
+            kernel == "split_terms" and x == "fp16"
+        ), call
         multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels")
         # AMD's matrix units take fp32 as it is.
         if x != "fp32" or architecture.startswith("sm_"):
@@ -86,6 +86,18 @@ def test_at_every_size_and_type(group, architecture):
     assert {call.variant.kernel for call, _ in calls} >= KERNELS[group]
     for call, tensors in calls:
         assert_compiles_and_fits(call, tensors, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "gfx942", "gfx950"])
+def test_the_hardest_cases_for_shared_memory(architecture):
+    for call, tensors in calls_of("crowded", TARGETS[architecture]):
+        assert_compiles_and_fits(call, tensors, architecture)
+
+
+def test_an_architecture_that_triton_lacks_is_named():
+    (call, _), *_ = calls_of("rope", a100 := load_target("a100"))
+    with pytest.raises(ValueError, match=r"limits\.architecture = sm_12"):
+        code_for("k", call, replace(a100, limits=replace(a100.limits, architecture="sm_12")))
 
 
 def test_a_kernel_that_compiles_to_more_shared_memory_than_there_is_is_refused():

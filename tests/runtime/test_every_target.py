@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 import torch
+from descriptors import extending
 from devices import DTYPES, device_of
 from exports import export
 from onnx_graphs import layer, saved
@@ -76,6 +77,27 @@ def test_the_same_for_an_onnx_file(tmp_path, target, dtype):
     model, inputs = model_and_inputs(DTYPES[dtype])
     report = assert_equivalent(export(model, inputs, tmp_path / "m.onnx"), *inputs, target=target)
     assert_all_run_or_are_declined(report, target, dtype)
+
+
+@pytest.mark.vulkan
+def test_a_file_is_checked_with_the_ops_that_emit_writes(tmp_path):
+    model = torch.nn.Sequential(torch.nn.RMSNorm(40), torch.nn.Linear(40, 9))
+    source = export(model, [torch.ones(2, 3, 40)], tmp_path / "m.onnx", dynamic=True)
+    options = {"target": "mali-g715", "policy": "profitable"}
+    written = opgraft.emit(source, output=tmp_path / "out", **options).report
+    assert assert_equivalent(source, **options).sites == written.sites
+    assert (written.fused, written.launches) == ({"rms_norm": 1, "linear": 1}, 1)
+
+
+@pytest.mark.vulkan
+def test_a_limit_of_the_adapter_is_named(tmp_path):
+    huge = {"limits.shared_bytes": 1 << 20}
+    with pytest.raises(Unavailable, match="max-compute-workgroup-storage-size"):
+        assert_equivalent(
+            torch.nn.Linear(1 << 16, 3),
+            torch.ones(1 << 16),
+            target=extending(tmp_path, "webgpu", huge),
+        )
 
 
 @pytest.mark.vulkan

@@ -45,6 +45,13 @@ def merged():
         yield Linear, adding, [x, weight, meta("bf16", tokens, 512)]
 
 
+def crowded():
+    """A weight that is turned around, and a norm that is staged beside one."""
+    yield Linear, one_layer("fp32", "in_out"), [meta("fp32", 1, 16384), meta("fp32", 16384, 256)]
+    attrs = LinearAttrs((Layer("fp16", "in_out"),), RmsNormAttrs("fp16", 1e-6, weight=True))
+    yield Linear, attrs, [meta("fp16", 8, 14336), meta("fp16", 14336), meta("fp16", 14336, 4096)]
+
+
 def rms_norm():
     for width in (100, 4096, 50000):
         attrs = RmsNormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")

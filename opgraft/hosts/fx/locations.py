@@ -14,17 +14,26 @@ _TORCH, _OPGRAFT = Path(torch.__file__).parent, Path(__file__).parents[2]
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
 _ROOT = re.compile(r"^L\['(?:self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
 """The compiled module is `self`, `fn` if it is one of torch's, or a decorator's first argument."""
-_KEY = re.compile(r"""(?:\.?_modules)?\[['"]?(.*?)['"]?\]""")
+_KEY = re.compile(r"""(?:\.?_(?:modules|parameters|buffers))?\[['"]?(.*?)['"]?\]""")
 
 
 def locate(node: Node) -> Location:
     return Location(_module_path(node), _source_line(node))
 
 
-def _module_path(node: Node) -> str:
+def input_name(placeholder: Node) -> str:
+    """Of one of Dynamo's own graph."""
+    return _dotted(placeholder.meta["grapharg"].source.name)
+
+
+def _dotted(path: str) -> str:
     """Dynamo writes `L['self'].layers[0].mlp`, where `named_modules` writes `layers.0.mlp`."""
+    return _KEY.sub(r".\1", _ROOT.sub("", path)).lstrip(".")
+
+
+def _module_path(node: Node) -> str:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return _KEY.sub(r".\1", _ROOT.sub("", paths[-1])).lstrip(".") if paths else ""
+    return _dotted(paths[-1]) if paths else ""
 
 
 def _source_line(node: Node) -> str:

@@ -10,7 +10,6 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from string import Template
 
 from xdsl.ir import SSAValue
 
@@ -20,6 +19,7 @@ from opgraft.ir.schedule import Schedule, Variant
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.mlir.scalars import Scalars
 from opgraft.kernels.mlir.text import ELEMENT_TYPES, schedule_attribute
+from opgraft.kernels.templates import filled
 
 ENTRY, OBSERVER = "gated_mlp", "observe"
 
@@ -154,7 +154,7 @@ class Program:
         named = ("tile_tokens", "partitions", "hidden", "tiles", "group_width")
         constants = {"c0": 0, "c1": 1, "c2": 2, **{name: fields[name] for name in named}}
         observer = f"func.func private @{OBSERVER}(index, index, index, index, index)"
-        return f"{observer} attributes {{llvm.emit_c_interface}}\n" * audited + _filled(
+        return f"{observer} attributes {{llvm.emit_c_interface}}\n" * audited + filled(
             _PROGRAM,
             **fields,
             entry=ENTRY,
@@ -203,7 +203,7 @@ class Program:
         name, out_in = self.attrs.names[index].weight, self.attrs.layers[index].in_axis == 1
         weight, channels, bank = (
             self.matrices[name],
-            *(_filled(t, **fields) for t in (_CHANNELS, _BANK)),
+            *(filled(t, **fields) for t in (_CHANNELS, _BANK)),
         )
 
         def event(kind: Event, *values: str) -> str:
@@ -211,7 +211,7 @@ class Program:
             call = f"func.call @{OBSERVER}({arguments}) : ({', '.join(['index'] * 5)}) -> ()"
             return f"\n{' ' * 10}{call}" * audited
 
-        return _filled(
+        return filled(
             _LAYER,
             **fields,
             title=("The gate", "The up projection, which multiplies the gate in place")[index],
@@ -268,10 +268,6 @@ def _memref(dtype: str, *shape: int | str) -> str:
 
 def _view(dtype: str, row_stride: int, cols: int | str = "?") -> str:
     return f"memref<?x{cols}x{ELEMENT_TYPES[dtype]}, strided<[{row_stride}, 1], offset: ?>>"
-
-
-def _filled(template: str, **fields: object) -> str:
-    return Template(template).substitute(fields)
 
 
 def _indented(text: str, columns: int) -> str:

@@ -15,6 +15,8 @@ from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.kernels.matrix import Matrix
 
 QUAD = 4
+QUAD_BYTES = 16
+"""In workgroup memory, where values are fp32."""
 _ALIGNMENT = 16
 
 

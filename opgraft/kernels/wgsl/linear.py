@@ -15,15 +15,15 @@ from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.wgsl.buffers import QUAD, Tensor, Tensors
+from opgraft.kernels.templates import filled
+from opgraft.kernels.wgsl.buffers import QUAD, QUAD_BYTES, Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
-from opgraft.kernels.wgsl.rms_norm import QUAD_BYTES, norm_functions, norm_loop_steps
+from opgraft.kernels.wgsl.rms_norm import norm_functions, norm_loop_steps
 from opgraft.kernels.wgsl.shader import (
     Dispatch,
     Shader,
     constants,
     dispatches,
-    filled,
     folded,
     lines,
     start_of,

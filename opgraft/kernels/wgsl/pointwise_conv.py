@@ -15,6 +15,7 @@ from opgraft.ir.fused.linear import Layer, LayerNames
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.strided import Strided
+from opgraft.kernels.templates import filled
 from opgraft.kernels.wgsl.buffers import QUAD, Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
 from opgraft.kernels.wgsl.shader import (
@@ -22,7 +23,6 @@ from opgraft.kernels.wgsl.shader import (
     Shader,
     constants,
     dispatches,
-    filled,
     folded,
     lines,
 )

@@ -9,19 +9,16 @@ from functools import partial
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.wgsl.buffers import Tensor, Tensors
+from opgraft.kernels.templates import filled
+from opgraft.kernels.wgsl.buffers import QUAD_BYTES, Tensor, Tensors
 from opgraft.kernels.wgsl.shader import (
     Dispatch,
     Shader,
     constants,
     dispatches,
-    filled,
     folded,
     number,
 )
-
-QUAD_BYTES = 16
-"""In workgroup memory, where values are fp32."""
 
 _NORM = """
 fn hidden(row: u32, quad: u32) -> vec4f { return $hidden; }

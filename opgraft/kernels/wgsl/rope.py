@@ -9,8 +9,9 @@ from functools import partial
 from opgraft.ir.fused.rope import RopeAttrs, members, tensor_names
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.strided import Strided
+from opgraft.kernels.templates import filled
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
-from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, filled, folded, lines
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, folded, lines
 
 _TURNED = """
 fn turned_$x(row: u32, channel: u32) -> f32 {

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from string import Template
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +48,6 @@ def dispatches(
 @functools.cache
 def library(name: str) -> str:
     return (Path(__file__).parent / f"{name}.wgsl").read_text(encoding="utf-8")
-
-
-def filled(template: str, **fields: object) -> str:
-    return Template(template).substitute(fields)
 
 
 def constants(**values: int) -> str:

@@ -32,7 +32,9 @@ class GpuLimits(Limits, frozen=True):
     matrix_units: bool
     """Whether it has them for both bf16 and fp16."""
     dependent_launch: bool
-    architecture: Annotated[str, msgspec.Meta(pattern=r"^(sm_\d+|gfx[0-9a-f]+)\Z")] | None = None
+    architecture: (
+        Annotated[str, msgspec.Meta(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})\Z")] | None
+    ) = None
     """What Triton compiles for, such as `sm_90` or `gfx950`."""
     workgroup_counts: Axes | None = None
     registers_per_thread: Annotated[int, msgspec.Meta(ge=32)] | None = None
@@ -152,6 +154,8 @@ class GpuPreferences(Section, frozen=True):
     router: RouterPreferences
     wave_split: WaveSplit | None = None
     """It takes the place of `linear`."""
+    pipelines_norm: bool = True
+    """Whether a matrix product that normalises its activation may have several stages."""
 
 
 class GpuTarget(Descriptor, frozen=True, tag="triton"):

@@ -66,6 +66,9 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     if tokens > 1 and fills_device and per_thread > vector and weight.in_features <= 2 * depth:
         per_thread //= 2
         depth = min(per_thread * warps * limits.lanes, longest)
+    if not weight.inputs_touch:
+        # The compiler may turn a step's products around in shared memory.
+        depth = min(depth, power_of_two_at_most(limits.shared_bytes / (4 * tokens * channels)))
     crowded = tokens * channels * per_thread > preferences.values_per_thread
     params = {
         "depth": depth,
@@ -118,6 +121,7 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     def tiled(channels: int, stages: int, warps: int) -> Variant:
         step_bytes = (channels + tokens) * weight.element_bytes
         depth, _ = pipeline(step_bytes, weight.in_features, target)
+        stages = 1 if weight.normed and not preferences.pipelines_norm else stages
         params = {
             "depth": depth,
             "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),

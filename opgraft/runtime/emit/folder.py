@@ -14,13 +14,20 @@ from opgraft.report import Report
 MANIFEST = "launch.json"
 
 
+class Site(msgspec.Struct, frozen=True):
+    location: str
+    tensors: dict[str, str]
+    """What each of the kernel's tensors is in the model."""
+
+
 class Kernel(msgspec.Struct, frozen=True):
     """It serves each grafted call that has its operands and schedule."""
 
     name: str
     pattern: str
     problem: str
-    locations: list[str]
+    attrs: dict[str, Any]
+    sites: list[Site]
     schedule: dict[str, Any]
     tensors: dict[str, dict[str, Any]]
     """The operands, and then the results."""

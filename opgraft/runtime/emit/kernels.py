@@ -19,7 +19,7 @@ from opgraft.kernels.wgsl.buffers import buffer_bytes
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.report import Report
 from opgraft.runtime import triton_process
-from opgraft.runtime.emit.folder import Emitted, Folder, Kernel
+from opgraft.runtime.emit.folder import Emitted, Folder, Kernel, Site
 
 Code = tuple[dict[str, bytes], list[dict[str, Any]]]
 """Files by name, and launches."""
@@ -45,27 +45,31 @@ class Call(NamedTuple):
 
 
 def write_kernels(
-    calls: Iterable[tuple[Call, str]],
+    calls: Iterable[tuple[Call | None, Site]],
     target: Target,
     report: Report,
     folder: Folder,
     progress: Callable[[str], object] = lambda step: None,
 ) -> Emitted:
-    """Each call comes with its location. No name from the model gets into a file's name or code."""
-    distinct: dict[str, tuple[Call, list[str]]] = {}
-    for call, location in calls:
-        distinct.setdefault(repr(call), (call, []))[1].append(location)
+    """A site with no fixed sizes has no call. No name from the model gets into a file's name."""
+    distinct: dict[str, tuple[Call, list[Site]]] = {}
+    for call, site in calls:
+        if call:
+            distinct.setdefault(repr(call), (call, []))[1].append(site)
+        else:
+            why = "a size of it is zero, or is known only when it runs"
+            report.notes.append(f"The call at {site.location} is left out: {why}.")
     files, kernels, counts = dict[str, bytes](), list[Kernel](), Counter[str]()
-    for call, locations in distinct.values():
+    for call, sites in distinct.values():
         progress(f"writing kernel {len(kernels) + 1} of {len(distinct)}")
         name = f"{call.pattern}_{counts[call.pattern]}"
         counts[call.pattern] += 1
         own, launches = code_for(name, call, target)
         files |= own
         tensors = {tensor: view._asdict() for tensor, view in call.views.items()}
-        schedule = msgspec.to_builtins(call.variant)
+        attrs, schedule = map(msgspec.to_builtins, (call.attrs, call.variant))
         kernels.append(
-            Kernel(name, call.pattern, call.problem, locations, schedule, tensors, launches)
+            Kernel(name, call.pattern, call.problem, attrs, sites, schedule, tensors, launches)
         )
     return folder.write(files, kernels, report)
 
@@ -73,7 +77,12 @@ def write_kernels(
 def code_for(name: str, call: Call, target: Target) -> Code:
     if isinstance(target, GpuTarget):
         compiler = "opgraft.runtime.emit.triton_code:compiled"
-        code: Code = triton_process.call(False, compiler, name, call, target)
+        try:
+            code: Code = triton_process.call(False, compiler, name, call, target)
+        except triton_process.Failed as error:
+            what = f"the {call.pattern} of {call.problem}"
+            where = f"limits.architecture = {target.limits.architecture}"
+            raise ValueError(f"Triton cannot compile {what} for {where}: {error}") from None
         return code
     write = {"cpu": _cpp, "wgsl": _wgsl, "mlir": _tiled_mlir}[target.kernels]
     return write(name, call.instance(target.kernels), list(call.views))

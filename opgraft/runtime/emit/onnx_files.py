@@ -13,10 +13,10 @@ from opgraft.hosts.onnx.host import ExportHost, OnnxHost
 from opgraft.hosts.onnx.signature import Signature
 from opgraft.ir.types import static_size
 from opgraft.options import Options
-from opgraft.report import Report
 from opgraft.runtime.detect_cpu import target_or_this_cpu
-from opgraft.runtime.emit.folder import Emitted, Folder
+from opgraft.runtime.emit.folder import Emitted, Folder, Site
 from opgraft.runtime.emit.kernels import Call, write_kernels
+from opgraft.runtime.emit.sites import site_of
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
 from opgraft.runtime.onnx import exporting
@@ -46,7 +46,7 @@ def emit(
     edit, hosts, report = exporting.graft(model, target, options, kind)
     report.notes.extend(notes)
     if not whole:
-        return write_kernels(_calls_of(hosts, report), target, report, folder, progress)
+        return write_kernels(_calls_of(hosts), target, report, folder, progress)
 
     progress("writing MLIR")
     names = set()
@@ -65,7 +65,7 @@ def emit(
 
 
 def _fix_sizes(model: ir.Model, dims: Mapping[str, int]) -> list[str]:
-    """A batch or token axis with no size gets a size of 1. Returns a note on what was fixed."""
+    """An axis with no size gets the least that is usual. Returns a note on what was fixed."""
     inputs = [v for v in model.graph.inputs if not v.is_initializer() and v.shape is not None]
     shapes = InputShapes(inputs, roles_of(inputs, model), {}, dims, {}, smallest=True)
     for value in inputs:
@@ -74,15 +74,13 @@ def _fix_sizes(model: ir.Model, dims: Mapping[str, int]) -> list[str]:
     return [f"It is for these sizes: {sizes}."] if sizes else []
 
 
-def _calls_of(hosts: list[OnnxHost], report: Report) -> Iterator[tuple[Call, str]]:
+def _calls_of(hosts: list[OnnxHost]) -> Iterator[tuple[Call | None, Site]]:
     for host in hosts:
         for op in host.grafts:
-            signature, location = Signature.of(op), str(host.locate_op(op))
-            if all(static_size(operand.shape) for operand in signature.operands):
-                yield Call.of(op, views_of(signature, int)), location
-            else:
-                why = "a size of it is zero, or is known only when it runs"
-                report.notes.append(f"The {op.pattern()} at {location} is left out: {why}.")
+            signature = Signature.of(op)
+            is_fixed = all(static_size(operand.shape) for operand in signature.operands)
+            call = Call.of(op, views_of(signature, int)) if is_fixed else None
+            yield call, site_of(op, host, str)
 
 
 def _imported(model: ir.Model, whole: WholeModel) -> Any:

@@ -7,27 +7,31 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.locations import input_name
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import launch, torch_ops  # noqa: F401 (registers the ops)
 from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.emit.folder import Emitted, Folder
+from opgraft.runtime.emit.folder import Emitted, Folder, Site
 from opgraft.runtime.emit.kernels import Call, write_kernels
+from opgraft.runtime.emit.sites import site_of
+from opgraft.runtime.emit.torch_export import exported
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
 from opgraft.runtime.prebuild import traced_calls
-from opgraft.runtime.whole_matmuls import trace_for, without_matmul_rules
+from opgraft.runtime.whole_matmuls import trace_for
 
 _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
 
@@ -53,19 +57,23 @@ def emit(
 
     if dialect is not None:
         whole = WholeModel(dialect)
-        program = _exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
+        program = exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
         return _whole_model(program, *grafted(program.graph), whole, folder)
 
-    calls, reports = list[tuple[Call, str]](), list[Report]()
+    calls, reports = list[tuple[Call | None, Site]](), list[Report]()
 
-    def plan(graph: GraphModule, _: Sequence[Any], **__: Any) -> Any:
+    def plan(names: list[str], graph: GraphModule, _: Sequence[Any], **__: Any) -> Any:
         for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
             host, report = grafted(GraphModule(part, copy.deepcopy(part.graph)).graph)
-            calls.extend(_calls_of(host))
+            calls.extend(_calls_of(host, names if part is graph else []))
             reports.append(report)
         return make_boxed_func(graph)
 
-    call_once(model, inputs, kwargs, functools.partial(trace_for, plan), dynamic=False)
+    def backend(graph: GraphModule, examples: Sequence[Any]) -> Any:
+        names = list(map(input_name, graph.graph.find_nodes(op="placeholder")))
+        return trace_for(functools.partial(plan, names), graph, examples)
+
+    call_once(model, inputs, kwargs, backend, dynamic=False)
     if not reports:
         raise ValueError(
             "torch.compile found no graph: the call does no tensor work that it traces"
@@ -73,35 +81,22 @@ def emit(
     return write_kernels(calls, target, merged(reports, target.name, options.policy, []), folder)
 
 
-def _calls_of(host: FxHost) -> Iterator[tuple[Call, str]]:
+def _calls_of(host: FxHost, names: list[str]) -> Iterator[tuple[Call | None, Site]]:
+    """`names` are those of the inputs of Dynamo's graph."""
+
+    def name_of(host_id: str) -> str | None:
+        node = host.nodes[host_id]
+        is_input = node.op == "placeholder" and isinstance(node.meta.get("desc"), PlainAOTInput)
+        return names[node.meta["desc"].idx] if names and is_input else None
+
     for graft in host.grafts:
+        call = None
         for traced in traced_calls([graft]):
             op, spec, like = launch.prepared(traced.pattern, traced.spec, traced.layouts)
             op.schedule = spec.schedule
             views = launch.views_of(op, [*traced.layouts, *launch.layouts_of(like)])
-            if any(result.numel() for result in like):
-                yield Call.of(op, views), str(host.locate_op(graft.op))
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-
-
-def _exported(
-    model: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> torch.export.ExportedProgram:
-    """With Inductor's decompositions, the graph holds the sites that torch.compile would find."""
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    theirs = require("torch_mlir.extras.fx_decomp_util").get_decomposition_table()
-    table = torch.export.default_decompositions()
-    table.update({**theirs, **without_matmul_rules()})
-    for op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default):
-        table.pop(op, None)
-    with torch.no_grad():
-        program = torch.export.export(module, tuple(inputs), kwargs, dynamic_shapes=dynamic_shapes)
-        return cast(torch.export.ExportedProgram, program.run_decompositions(table))
+            call = Call.of(op, views) if any(result.numel() for result in like) else None
+        yield call, site_of(graft.op, host, name_of)
 
 
 def _whole_model(

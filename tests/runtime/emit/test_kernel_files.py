@@ -134,6 +134,47 @@ def test_a_cubin_runs_from_its_launch(tmp_path):
     torch.testing.assert_close(tensors["out"], expected)
 
 
+def test_each_site_names_the_models_tensors(tmp_path):
+    class Attention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = (torch.nn.Linear(8, 8, bias=False) for _ in range(2))
+            self.both = torch.nn.Parameter(torch.randn(16, 8))
+
+        def forward(self, x):
+            q, k = self.q(x), self.k(x)
+            return k, q, x.sin() @ self.both[8:]
+
+    emitted = opgraft.emit(Attention(), torch.ones(1, 8), output=tmp_path, target="webgpu")
+    (siblings,), (sliced,) = sorted(
+        ([site.tensors for site in kernel.sites] for kernel in emitted.kernels),
+        key=lambda sites: -len(sites[0]),
+    )
+    layers = {siblings[f"{p}weight"]: siblings[f"{p}out"].split()[1] for p in ("", "layer1_")}
+    assert (layers, siblings["x"]) == ({"q.weight": "q", "k.weight": "k"}, "inputs.0")
+    assert sliced["weight"].startswith("slice(both, axis=0, start=8")
+    axes = {kernel.attrs["layers"][0]["weight_axes"] for kernel in emitted.kernels}
+    assert axes == {"out_in", "in_out"}
+
+    (kernel,) = opgraft.emit(
+        saved(layer(), tmp_path / "m.onnx"), output=tmp_path, target="webgpu"
+    ).kernels
+    assert kernel.sites[0].tensors == {"x": "x", "weight": "w", "out": "y"}
+
+
+def test_a_call_with_no_fixed_size_is_left_out_with_a_note(tmp_path):
+    def positive_rows(x, weight):
+        return x[x[:, 0] > 0] @ weight.T
+
+    inputs = torch.ones(3, 8), torch.ones(5, 8)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        emitted = opgraft.emit(
+            positive_rows, *inputs, output=tmp_path, target="webgpu", policy="always"
+        )
+    assert (emitted.report.launches, emitted.kernels) == (1, [])
+    assert "known only when it runs" in emitted.report.notes[0]
+
+
 def test_a_second_run_replaces_only_its_own_files(tmp_path):
     source, folder = saved(layer(), tmp_path / "m.onnx"), tmp_path / "out"
     opgraft.emit(source, output=folder, target="generic-cpu", policy="always")
