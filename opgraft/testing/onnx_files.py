@@ -33,6 +33,7 @@ def check(
         pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, options=options)
         verdict = pair.verdict()
     require_equivalent(verdict, pair.wrong_site)
+    warn_of(blind_spots(verdict.outputs))
     return report
 
 
@@ -41,4 +42,3 @@ def require_equivalent(verdict: Verdict, wrong_site: WrongSite | None) -> None:
         raise wrong_site
     if not verdict.equivalent:
         raise NotEquivalent(str(verdict))
-    warn_of(blind_spots(verdict.outputs))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from opgraft.equivalence.compare import blind_spots
 from opgraft.hosts.onnx import saving
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
@@ -22,7 +23,7 @@ from opgraft.runtime.node_kernels import NodeKernels
 from opgraft.runtime.onnx import exporting
 from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
 from opgraft.runtime.onnx.verify.files import Pair
-from opgraft.testing.expectations import Expectation
+from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.onnx_files import require_equivalent
 
 _REPRODUCER = (
@@ -64,6 +65,7 @@ def check(
     if wrong := pair.wrong_site:
         wrong.write_reproducer = partial(_reproducer, wrong.write_reproducer, options.target)
     require_equivalent(verdict, wrong)
+    warn_of(blind_spots(verdict.outputs))
     return report
 
 

@@ -103,3 +103,9 @@ def test_no_family_raises_a_false_alarm(tmp_path, family, dtype):
     entry = ZOO[family]
     path = export(entry.build(DTYPES[dtype]), entry.inputs(4, DTYPES[dtype]), tmp_path / "a.onnx")
     assert_equivalent(path, expect={"linear": entry.sites["linear"]})
+
+
+def test_a_warning_points_at_the_users_call(tmp_path):
+    with pytest.warns(UserWarning, match="it is empty") as caught:
+        assert_equivalent(saved(layer(), tmp_path / "m.onnx"), dims={"N": 0})
+    assert {warning.filename for warning in caught} == {__file__}
