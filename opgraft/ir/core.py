@@ -376,6 +376,8 @@ class Matmul(Computation[Scales]):
 
 
 VIEWS = (Reshape, Broadcast, Transpose, Slice)
+ViewOrCast = Reshape | Cast | Transpose | Slice | Parts
+"""What may stand between a host's tensor and a fused op's operand."""
 
 CORE = Dialect(
     "core",

@@ -9,6 +9,9 @@ import msgspec
 
 from opgraft.ir.types import KernelDType
 
+QUAD, QUAD_BYTES = 4, 16
+"""The channels that a WGSL thread takes at once, and their size as fp32."""
+
 
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One kernel with its tiling, for token counts up to `max_tokens` (None: any count)."""
@@ -24,6 +27,11 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def grid(self, tokens: int, channels: int) -> int:
         """The number of tiles in an output."""
         return -(-tokens // self.tile[0]) * -(-channels // self.tile[1])
+
+    def folded(self, workgroups: int) -> tuple[int, int]:
+        """So many of a shader's, as a count along one axis and a count of layers along z."""
+        layers = max(-(-workgroups // self.params["max_workgroups"]), 1)
+        return -(-workgroups // layers), layers
 
     def __str__(self) -> str:
         params = "".join(f", {name} {value}" for name, value in self.params.items())

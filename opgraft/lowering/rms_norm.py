@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
 from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
-from opgraft.lowering.footprint.vulkan import QUAD, QUAD_BYTES
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,

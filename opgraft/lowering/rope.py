@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import QUAD, Schedule, Variant
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, VulkanTarget
-from opgraft.lowering.footprint.vulkan import QUAD
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,

@@ -15,7 +15,7 @@ from opgraft.lowering.catalog import closest, load_target
 from opgraft.lowering.descriptor import Target, VulkanTarget
 from opgraft.runtime.extras import Unavailable, require
 
-HOW_TO_INSTALL = (
+_HOW_TO_INSTALL = (
     "Install your GPU's Vulkan driver, or one that runs on the CPU "
     "(Debian and Ubuntu: `apt install mesa-vulkan-drivers`)."
 )
@@ -33,7 +33,7 @@ def device() -> Any:
     adapters = require("wgpu").gpu.enumerate_adapters_sync()
     usable = [a for a in adapters if a.info["backend_type"] in ("Vulkan", "Metal", "D3D12")]
     if not usable:
-        raise Unavailable(f"wgpu finds no Vulkan adapter. {HOW_TO_INSTALL}")
+        raise Unavailable(f"wgpu finds no Vulkan adapter. {_HOW_TO_INSTALL}")
     ordered = [a for kind in _PREFERRED for a in usable if a.info["adapter_type"] == kind]
     return [*ordered, *usable][0].request_device_sync()
 

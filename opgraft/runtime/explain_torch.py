@@ -16,7 +16,13 @@ from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import inductor_settings, setting_in_the_way, target_for
+from opgraft.runtime.graphs import (
+    NO_GRAPH,
+    inductor_settings,
+    parts_of,
+    setting_in_the_way,
+    target_for,
+)
 from opgraft.runtime.whole_matmuls import trace_for
 
 
@@ -39,16 +45,14 @@ def explain(
 
     def plan(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
         descriptor = target_for(options, inputs)
-        for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
+        for part in parts_of(graph):
             host = FxHost(part.graph, device_type=None, replayed=replayed)
             planned.append((descriptor, pipeline.run(host, descriptor, options)))
         return make_boxed_func(graph)
 
     call_once(model, inputs, kwargs, partial(trace_for, plan), dynamic)
     if not planned:
-        raise ValueError(
-            "torch.compile found no graph: the call does no tensor work that it traces"
-        )
+        raise ValueError(NO_GRAPH)
     descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
     on_gpu = isinstance(descriptor, GpuTarget)
     notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []

@@ -23,6 +23,7 @@ from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import site_checks
+from opgraft.runtime.graphs import parts_of
 from opgraft.runtime.prebuild import TracedCall, traced_calls
 from opgraft.runtime.whole_matmuls import apply_matmul_rules, pad_matmuls
 
@@ -85,8 +86,7 @@ class PassChain(CustomGraphPass):
 
 
 def context_digest(module: GraphModule, inputs: Sequence[Any]) -> str:
-    graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
-    locations = [locate(node) for graph in graphs for node in graph.nodes]
+    locations = [locate(node) for part in parts_of(module) for node in part.graph.nodes]
     return _digest(repr(locations) + describe_marks(inputs))
 
 

@@ -15,6 +15,7 @@ from opgraft.runtime import adapter
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.extras import require
 
+NO_GRAPH = "torch.compile found no graph: the call does no tensor work that it traces"
 _NEEDED_SETTINGS = {
     "freezing": (False, "Inductor's freezing repacks weights for its own kernels"),
     "cpp_wrapper": (False, "Inductor's C++ wrapper cannot pass on our kernels' arguments"),
@@ -39,6 +40,11 @@ def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
             change = f"turn {'on' if needed else 'off'} torch._inductor.config.{name}"
             return f"{otherwise}, so this graph is left to it. For opgraft's kernels, {change}."
     return None
+
+
+def parts_of(module: GraphModule) -> list[GraphModule]:
+    """Itself, and the branches and bodies inside it."""
+    return [child for child in module.modules() if isinstance(child, GraphModule)]
 
 
 def require_runner(target: Target, emulate: bool) -> None:

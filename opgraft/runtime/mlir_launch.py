@@ -42,13 +42,16 @@ class Audit:
     """What one run did with its banks and its weights."""
 
     live: set[int] = field(default_factory=set)
-    most_live: int = 0
     groups: list[int] = field(default_factory=list)
     """How many banks were live before each drain."""
     loads: Counter[tuple[int, ...]] = field(default_factory=Counter)
     misused: list[int] = field(default_factory=list)
     """Banks that were claimed while live, or drained while not."""
     _draining: bool = False
+
+    @property
+    def most_live(self) -> int:
+        return max(self.groups, default=0)
 
     def observe(self, event: int, *values: int) -> None:
         if event == Event.LOAD:
@@ -60,7 +63,7 @@ class Audit:
         if drains and not self._draining:
             self.groups.append(len(self.live))
         (self.live.discard if drains else self.live.add)(bank)
-        self.most_live, self._draining = max(self.most_live, len(self.live)), drains
+        self._draining = drains
 
     def fault(self, program: Program, tokens: int) -> str | None:
         if self.misused or self.live:

@@ -22,11 +22,7 @@ from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
 from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import is_here, resolve_target
-from opgraft.runtime.graphs import (
-    inductor_settings,
-    setting_in_the_way,
-    target_for,
-)
+from opgraft.runtime.graphs import inductor_settings, parts_of, setting_in_the_way, target_for
 from opgraft.runtime.torch_bench import bench_for
 from opgraft.runtime.tuner.run import run
 from opgraft.runtime.tuner.sites import Site
@@ -57,8 +53,7 @@ def tune(
         traced, devices = list[tuple[GraphModule, Target]](), set[str]()
 
         def keep(graph: GraphModule, examples: Sequence[Any], **_: Any) -> Any:
-            parts = (child for child in graph.modules() if isinstance(child, GraphModule))
-            traced.extend((part, target_for(options, examples)) for part in parts)
+            traced.extend((part, target_for(options, examples)) for part in parts_of(graph))
             devices.update(t.device.type for t in examples if isinstance(t, torch.Tensor))
             return make_boxed_func(graph)
 

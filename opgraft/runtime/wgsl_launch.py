@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from opgraft.ir.schedule import Schedule
+from opgraft.ir.schedule import QUAD, Schedule
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.wgsl.buffers import QUAD, Tensor, buffer_bytes
+from opgraft.kernels.wgsl.buffers import Tensor, buffer_bytes
 from opgraft.kernels.wgsl.shader import Dispatch, Shader
 from opgraft.runtime import adapter
 from opgraft.runtime.extras import Unavailable

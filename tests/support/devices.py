@@ -14,7 +14,6 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 WEBGPU, MALI, ADRENO = (
     pytest.param(name, marks=pytest.mark.vulkan) for name in ("webgpu", "mali-g715", "adreno-740")
 )
-TRAINIUM = pytest.param("trainium2", marks=pytest.mark.mlir)
 
 
 def device_of(target):

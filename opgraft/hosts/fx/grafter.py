@@ -52,8 +52,7 @@ def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
         type_of(op.input).shape, op.type.shape, known
     ):
         return False
-    views = core.Reshape | core.Cast | core.Transpose | core.Slice | core.Parts
-    return isinstance(op, views) and can_build(op.input, known)
+    return isinstance(op, core.ViewOrCast) and can_build(op.input, known)
 
 
 def can_reshape(source: Shape, shape: Shape, known: Collection[Dim]) -> bool:

@@ -11,12 +11,10 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from msgspec.structs import replace
 
+from opgraft.ir.schedule import QUAD
 from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.kernels.matrix import Matrix
 
-QUAD = 4
-QUAD_BYTES = 16
-"""In workgroup memory, where values are fp32."""
 _ALIGNMENT = 16
 
 

@@ -13,21 +13,13 @@ from functools import partial
 
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.ir.schedule import Variant
+from opgraft.ir.schedule import QUAD, QUAD_BYTES, Variant
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.templates import filled
-from opgraft.kernels.wgsl.buffers import QUAD, QUAD_BYTES, Tensor, Tensors
+from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
 from opgraft.kernels.wgsl.rms_norm import norm_functions, norm_loop_steps
-from opgraft.kernels.wgsl.shader import (
-    Dispatch,
-    Shader,
-    constants,
-    dispatches,
-    folded,
-    lines,
-    start_of,
-)
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, lines, start_of
 
 _MAIN = """
 fn weights(start: u32, rows: vec4u, k: u32) -> mat4x4f {
@@ -99,7 +91,7 @@ def _shader(attrs: LinearAttrs, variant: Variant, tensors: Tensors) -> Shader:
     weights = [tensors[names.weight] for names in layers]
     *firsts, across = itertools.accumulate((variant.grid(1, w.rows) for w in weights), initial=0)
     tiles = variant.grid(x.rows, 1) * across
-    along, stacked = folded(tiles, variant)
+    along, stacked = variant.folded(tiles)
     starts = ["layer.y", *([f"{start_of(tensors['layer1_weight'])}u"] if gated else [])]
     slots = list(itertools.product(range(len(starts)), range(height)))
     staged = max(height * depth, len(slots) * lanes * rows)

@@ -13,19 +13,12 @@ from functools import partial
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.linear import Layer, LayerNames
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Variant
+from opgraft.ir.schedule import QUAD, Variant
 from opgraft.kernels.strided import Strided
 from opgraft.kernels.templates import filled
-from opgraft.kernels.wgsl.buffers import QUAD, Tensor, Tensors
+from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
-from opgraft.kernels.wgsl.shader import (
-    Dispatch,
-    Shader,
-    constants,
-    dispatches,
-    folded,
-    lines,
-)
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, lines
 
 _MAIN = """
 // The weights from one quad of inputs to one of outputs.
@@ -74,7 +67,7 @@ def _shader(attrs: PointwiseConvAttrs, variant: Variant, tensors: Tensors) -> Sh
     height, tile_height, quads = math.prod(rows), variant.tile[0] // 2, variant.tile[1] // QUAD
     down, across = math.ceil(height / tile_height), math.ceil(width / 2)
     pixel_threads, channel_threads = (x, y) if wide else (y, x)
-    along, layers = folded(math.ceil(batch * down * across / pixel_threads), variant)
+    along, layers = variant.folded(math.ceil(batch * down * across / pixel_threads))
     beside = math.ceil(outputs / (variant.tile[1] * channel_threads))
     sizes = constants(
         HEIGHT=height,

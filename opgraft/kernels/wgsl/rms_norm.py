@@ -7,18 +7,11 @@ from collections.abc import Mapping
 from functools import partial
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import Variant
+from opgraft.ir.schedule import QUAD_BYTES, Variant
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.templates import filled
-from opgraft.kernels.wgsl.buffers import QUAD_BYTES, Tensor, Tensors
-from opgraft.kernels.wgsl.shader import (
-    Dispatch,
-    Shader,
-    constants,
-    dispatches,
-    folded,
-    number,
-)
+from opgraft.kernels.wgsl.buffers import Tensor, Tensors
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, number
 
 _NORM = """
 fn hidden(row: u32, quad: u32) -> vec4f { return $hidden; }
@@ -95,7 +88,7 @@ def instantiate(
 
 def _shader(attrs: RmsNormAttrs, variant: Variant, tensors: Tensors) -> Shader:
     x, threads = tensors["x"], variant.params["workgroup_x"]
-    along, layers = folded(x.rows, variant)
+    along, layers = variant.folded(x.rows)
     sizes = constants(ROWS=x.rows, ROWS_IN_A_LAYER=along, QUADS=x.quads, THREADS=threads)
     staged = "var<workgroup> staged: array<vec4f, THREADS>;\n"
     store_sum = "\n    store_sum(row, quad, hidden(row, quad));" if attrs.residual else ""

@@ -11,7 +11,7 @@ from opgraft.ir.schedule import Variant
 from opgraft.kernels.strided import Strided
 from opgraft.kernels.templates import filled
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
-from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, folded, lines
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, lines
 
 _TURNED = """
 fn turned_$x(row: u32, channel: u32) -> f32 {
@@ -76,7 +76,7 @@ def _shader(attrs: RopeAttrs, variant: Variant, tensors: Tensors) -> Shader:
         )
         first, end = end, end + tensors[x].rows * tensors[x].quads
         stores.append(filled(_STORE, x=x, out=out, first=first, end=end, quads=tensors[x].quads))
-    along, layers = folded(math.ceil(end / threads), variant)
+    along, layers = variant.folded(math.ceil(end / threads))
     source += filled(_MAIN, threads=threads, in_a_layer=along * threads, stores=lines(stores))
     return Shader(source, (threads, 1, 1), (along, 1, layers))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -66,12 +65,6 @@ def number(value: float) -> str:
 
 def start_of(tensor: Tensor) -> int:
     return tensor.offset // _BINDING_BYTES
-
-
-def folded(workgroups: int, variant: Variant) -> tuple[int, int]:
-    """So many, as a count along one axis and a count of layers along z."""
-    layers = math.ceil(workgroups / variant.params["max_workgroups"])
-    return math.ceil(workgroups / layers), layers
 
 
 def _accessor(name: str, tensor: Tensor) -> str:

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Variant
+from opgraft.ir.schedule import QUAD, QUAD_BYTES, Variant
 from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.footprint.base import Extent, Footprint, Use, on_axes
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import CannotRun, Problem, ceil_div
-
-QUAD, QUAD_BYTES = 4, 16
-"""The channels that a thread takes at once, and their size as fp32."""
 
 
 class Image(NamedTuple):
@@ -65,15 +62,15 @@ def footprint(
 
 
 def _folded(workgroups: int, variant: Variant) -> Extent:
-    layers = max(ceil_div(workgroups, variant.params["max_workgroups"]), 1)
-    return ceil_div(workgroups, layers), 1, layers
+    along, layers = variant.folded(workgroups)
+    return along, 1, layers
 
 
 def _conv_grid(variant: Variant, problem: Problem[Any]) -> Extent:
     x, y = variant.params["workgroup_x"], variant.params["workgroup_y"]
     wide, outputs = variant.kernel == "wide_tiles", problem.operands["weight"].shape[0] or 1
     pixel_groups = ceil_div(image_of(problem).tiles(variant.tile[0]), x if wide else y)
-    along, _, layers = _folded(pixel_groups, variant)
+    along, layers = variant.folded(pixel_groups)
     across = ceil_div(outputs, variant.tile[1] * (y if wide else x))
     return (along, across, layers) if wide else (across, along, layers)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
 from opgraft.lowering.descriptor import VulkanTarget
-from opgraft.lowering.footprint.vulkan import QUAD, QUAD_BYTES
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.problem import (
     Plan,

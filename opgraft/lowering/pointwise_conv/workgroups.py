@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import QUAD, Schedule, Variant
 from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.descriptor.vulkan import RowAligned, VulkanLimits
-from opgraft.lowering.footprint.vulkan import QUAD, Image, image_of
+from opgraft.lowering.footprint.vulkan import Image, image_of
 from opgraft.lowering.problem import CannotRun, Plan, Problem, ceil_div, power_of_two_at_least
 from opgraft.lowering.shaders import dispatch_limits
 

@@ -1,1 +1,1 @@
-"""`opgraft.emit`: writes what a target gets for a model. Only `torch_models` needs torch."""
+"""`opgraft.emit`: writes what a target gets for a model. The ONNX path imports no torch."""

@@ -79,7 +79,7 @@ def _calls_of(hosts: list[OnnxHost]) -> Iterator[tuple[Call | None, Site]]:
         for op in host.grafts:
             signature = Signature.of(op)
             is_fixed = all(static_size(operand.shape) for operand in signature.operands)
-            call = Call.of(op, views_of(signature, int)) if is_fixed else None
+            call = Call.of(op, views_of(op, signature, int)) if is_fixed else None
             yield call, site_of(op, host, str)
 
 

@@ -15,8 +15,6 @@ from opgraft.ir.op import host_ids
 from opgraft.ir.types import type_of
 from opgraft.runtime.emit.folder import Site
 
-_VIEWS = core.Reshape | core.Cast | core.Transpose | core.Slice | core.Parts
-
 
 def site_of(op: FusedOp[Any], host: Host, name_of: Callable[[str], str | None]) -> Site:
     """`name_of` gives the user's own name for a host value, if it has one."""
@@ -25,7 +23,7 @@ def site_of(op: FusedOp[Any], host: Host, name_of: Callable[[str], str | None]) 
         ids, owner = host_ids(value), value.owner
         if name := next(filter(None, map(name_of, ids)), None):
             return name
-        if isinstance(owner, _VIEWS):
+        if isinstance(owner, core.ViewOrCast):
             details = (f", {k}={v}" for k, v in msgspec.structs.asdict(owner.attrs).items())
             return f"{owner.name.removeprefix('core.')}({source(owner.input)}{''.join(details)})"
         return f"<from {host.locate(ids[0])}>"

@@ -8,9 +8,9 @@ from typing import Any, cast
 import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch.fx import GraphModule, Node
 
 from opgraft.runtime.extras import require
+from opgraft.runtime.graphs import parts_of
 
 _AS_INDUCTOR_DOES = ("clamp", "gelu", "hardsigmoid", "hardswish", "hardtanh", "silu")
 """Our matchers know these by Inductor's spelling. torch-mlir cannot lower all its other rules."""
@@ -37,7 +37,8 @@ def exported(
     with torch.no_grad():
         program = torch.export.export(module, tuple(inputs), kwargs, dynamic_shapes=dynamic_shapes)
         # Decomposed, attention has other strides. Only a write can tell a view from a copy.
-        if not any(_writes(node.target) for node in _nodes_of(program.graph_module)):
+        nodes = (node for part in parts_of(program.graph_module) for node in part.graph.nodes)
+        if not any(_writes(node.target) for node in nodes):
             view_to_reshape(program.graph_module)
         program = program.run_decompositions(table)
     # Each would count as a reader of its tensor.
@@ -50,11 +51,6 @@ def exported(
             {k: v for k, v in node.kwargs.items() if k != "sorted"},
         )
     return cast(torch.export.ExportedProgram, program)
-
-
-def _nodes_of(module: GraphModule) -> list[Node]:
-    graphs = (child.graph for child in module.modules() if isinstance(child, GraphModule))
-    return [node for graph in graphs for node in graph.nodes]
 
 
 def _writes(target: Any) -> bool:

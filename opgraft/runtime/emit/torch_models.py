@@ -30,6 +30,7 @@ from opgraft.runtime.emit.sites import site_of
 from opgraft.runtime.emit.torch_export import exported
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
+from opgraft.runtime.graphs import NO_GRAPH, parts_of
 from opgraft.runtime.prebuild import traced_calls
 from opgraft.runtime.whole_matmuls import trace_for
 
@@ -63,7 +64,7 @@ def emit(
     calls, reports = list[tuple[Call | None, Site]](), list[Report]()
 
     def plan(names: list[str], graph: GraphModule, _: Sequence[Any], **__: Any) -> Any:
-        for part in (child for child in graph.modules() if isinstance(child, GraphModule)):
+        for part in parts_of(graph):
             host, report = grafted(GraphModule(part, copy.deepcopy(part.graph)).graph)
             calls.extend(_calls_of(host, names if part is graph else []))
             reports.append(report)
@@ -75,9 +76,7 @@ def emit(
 
     call_once(model, inputs, kwargs, backend, dynamic=False)
     if not reports:
-        raise ValueError(
-            "torch.compile found no graph: the call does no tensor work that it traces"
-        )
+        raise ValueError(NO_GRAPH)
     return write_kernels(calls, target, merged(reports, target.name, options.policy, []), folder)
 
 

@@ -101,7 +101,7 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         raise ValueError("no kernel reads its operands as they are packed")
 
     results = op.result_shapes(op.attrs, [operand.shape for operand in signature.operands])
-    views = views_of(signature, sizes.number)
+    views = views_of(op, signature, sizes.number)
     tokens = sizes.formula(math.prod(map(sizes.number, op.token_dims)))
     kernels, calls = {}, []
     for variant in schedule.variants:
@@ -137,8 +137,8 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
     return Entry(kernels, len(views), row)
 
 
-def views_of(signature: Signature, size: Callable[[Dim], int]) -> Views:
-    op, shapes = signature.op(), [operand.shape for operand in signature.operands]
+def views_of(op: FusedOp[Any], signature: Signature, size: Callable[[Dim], int]) -> Views:
+    shapes = [operand.shape for operand in signature.operands]
     return {
         name: _view(op, o.dtype, [*map(size, o.stored_shape)], o.panels is not None)
         for name, o in zip(op.named_operands, signature.operands, strict=True)
