@@ -7,7 +7,7 @@
 
 namespace opgraft {
 
-enum Status { kOk = 0, kOutOfMemory = 1, kThreadPoolFailed = 2 };
+enum Status { kOk = 0, kOutOfMemory = 1, kThreadPoolFailed = 2, kOutsideCache = 3 };
 
 // Calls `body` on ranges that cover [begin, end), none shorter than `grain`. Returns 0 on success.
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
@@ -110,7 +110,13 @@ class Buffer {
 };
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The address may lie outside the tensor: a prefetch never faults.
+OPGRAFT_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead));
+}
 
 // Calls `body(start, count)` in steps over [begin, end). Only the last count is not a constant.
 template <int kStep = kLanes, class Body>

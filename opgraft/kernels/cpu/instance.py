@@ -13,7 +13,11 @@ from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 
 HEADERS = Path(__file__).parent
-ERRORS = {1: "it ran out of memory", 2: "the thread pool failed"}
+ERRORS = {
+    1: "it ran out of memory",
+    2: "the thread pool failed",
+    3: "a token's position is outside the cache",
+}
 """What a nonzero `Status` of call.h means."""
 
 

@@ -14,11 +14,14 @@ def instantiate(attrs: RopeAttrs, variant: Variant, tensors: Mapping[str, Stride
         names = (out, x, "cos", "sin")
         views = with_shared_rows(*(tensors[name] for name in names))
         rotations.append(Call(f"rotation<{rotated.start}>", [*map(Tensor, names, views)]))
-    constants = {
+    return Instance("rope.h", variant, rotations, constants(attrs))
+
+
+def constants(attrs: RopeAttrs) -> dict[str, int]:
+    return {
         "pairs": attrs.pairs,
         "reads_neighbours": int(attrs.reads == "interleaved"),
         "writes_neighbours": int(attrs.writes == "interleaved"),
         "first_sign": attrs.signs[0],
         "second_sign": attrs.signs[1],
     }
-    return Instance("rope.h", variant, rotations, constants)

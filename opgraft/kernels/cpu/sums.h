@@ -5,11 +5,6 @@
 
 namespace opgraft {
 
-// The address may lie outside the tensor: a prefetch never faults.
-OPGRAFT_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead));
-}
-
 // A step along the input channels widens both sides and multiplies them in fp32.
 struct WidenedStep {
   using Vector = Floats;

@@ -22,11 +22,14 @@ namespace opgraft {
 struct bf16 { uint16_t bits; };
 struct fp16 { uint16_t bits; };
 using fp32 = float;
+using int32 = int32_t;
+using int64 = int64_t;
 
 constexpr int kLanes = OPGRAFT_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 // A vector of T as it lies in memory.
 template <class T>
@@ -47,6 +50,16 @@ OPGRAFT_INLINE Words zero_extend(Halves halves) {
   return (Words)OPGRAFT_X86(cvtepu16_epi32)((X86Halves)halves);
 #else
   return __builtin_convertvector(halves, Words);
+#endif
+}
+
+OPGRAFT_INLINE Words zero_extend(Bytes bytes) {
+#ifdef OPGRAFT_X86
+  __m128i padded = {};
+  std::memcpy(&padded, &bytes, sizeof bytes);
+  return (Words)OPGRAFT_X86(cvtepu8_epi32)(padded);
+#else
+  return __builtin_convertvector(bytes, Words);
 #endif
 }
 

@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from opgraft.ir.fused.decode_attention import HIDDEN, SEEN, DecodeAttentionAttrs
+from opgraft.ir.schedule import Variant
+from opgraft.kernels.attention import on_four_axes
+from opgraft.kernels.cpu import rope
+from opgraft.kernels.cpu.instance import Argument, Call, Instance, tensor
+from opgraft.kernels.cpu.rms_norm import norm
+from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.strided import Strided
+
+
+def instantiate(
+    attrs: DecodeAttentionAttrs, variant: Variant, tensors: Mapping[str, Strided]
+) -> Instance:
+    views = on_four_axes(attrs, tensors)
+    rows = {name: Matrix(v.dtype, 1, v.shape[-1], 0, v.strides[-1]) for name, v in views.items()}
+
+    def projected(which: int, name: str) -> Call:
+        scaling, rotation = attrs.norms[name], None
+        if attrs.rope:
+            rotated = attrs.rope.tensors[which]
+            tables = [tensor(views, table) for table in ("cos", "sin")]
+            rotation = Call(f"rope<{rotated.dtype}, {rotated.start}>", tables)
+        normalising = norm(scaling, rows, f"{name}_norm_") if scaling else None
+        return Call("projected", [tensor(views, name), normalising, rotation])
+
+    arguments: list[Argument] = [
+        *(projected(which, name) for which, name in enumerate(attrs.norms)),
+        *(tensor(views, name) for name in ("value", "position")),
+        _mask(attrs, views),
+        *(tensor(views, name) for name in ("keys", "values", "out")),
+        attrs.softmax.scale,
+    ]
+    constants = {
+        "width": views["keys"].shape[-1],
+        "value_width": views["values"].shape[-1],
+        "consecutive": int(attrs.consecutive),
+        "empty_is_zero": int(attrs.softmax.empty_is_zero),
+        **(rope.constants(attrs.rope) if attrs.rope else {}),
+    }
+    return Instance("decode_attention.h", variant, arguments, constants)
+
+
+def _mask(attrs: DecodeAttentionAttrs, views: Mapping[str, Strided]) -> Call:
+    if not attrs.masked:
+        return Call("no_mask", [])
+    biases = {True: 0.0, False: 0.0}
+    if fill := attrs.fill:
+        biases[fill.where] = -math.inf if fill.number is None else fill.number
+    return Call("mask", [tensor(views, "mask"), biases[True], biases[False], HIDDEN, SEEN])
