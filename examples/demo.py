@@ -1,13 +1,15 @@
-"""Generates text with SmolLM2-135M, eagerly and through opgraft, and compares the speed."""
+"""Makes text with SmolLM2-135M, by transformers' `generate` and through opgraft, and times both."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
+from decode_loop import DecodeLoop
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import opgraft
 
@@ -22,7 +24,7 @@ ARCHITECTURE = LlamaConfig(
     tie_word_embeddings=True,
 )
 QUESTION = "Explain in a few sentences why the sky is blue."
-NEW_TOKENS = 64
+NEW_TOKENS, CACHE_LENGTH = 64, 128
 
 
 def load() -> tuple[Any, torch.Tensor, Callable[[list[int]], str]]:
@@ -47,43 +49,46 @@ def load() -> tuple[Any, torch.Tensor, Callable[[list[int]], str]]:
     )
 
 
-def generate(
-    model: Any, step: Callable[..., Any], prompt: torch.Tensor, cache: StaticCache
-) -> tuple[list[int], float]:
-    """Greedy tokens, and how many of them `step` made in a second."""
-    cache.reset()
-    tokens = [model(prompt, past_key_values=cache).logits[:, -1:].argmax(-1)]
-    torch.get_device_module(prompt.device).synchronize()
-    start = time.perf_counter()
-    for _ in range(NEW_TOKENS):
-        tokens.append(step(tokens[-1], past_key_values=cache).logits.argmax(-1))
-    ids = torch.cat(tokens, dim=1)[0].tolist()
-    return ids, NEW_TOKENS / (time.perf_counter() - start)
+def timed(generate: Callable[[int], torch.Tensor]) -> tuple[list[int], float]:
+    """The new tokens, and how many were made in a second once the prompt was read."""
+    seconds = []
+    for count in (2, 1, 1 + NEW_TOKENS):  # The first run warms up.
+        start = time.perf_counter()
+        ids = generate(count)[0].tolist()
+        seconds.append(time.perf_counter() - start)
+    return ids, NEW_TOKENS / (seconds[2] - seconds[1])
 
 
-@torch.no_grad()
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     model, prompt, show = load()
     if on_gpu:
         model, prompt = model.cuda(), prompt.cuda()
-    cache = StaticCache(model.config, max_cache_len=128)
 
     print("Compiling, which takes a minute or two the first time.", flush=True)
-    compiled = torch.compile(model, backend="opgraft", mode="reduce-overhead" if on_gpu else None)
-    generate(model, compiled, prompt, cache)
+    # The planner cannot see that the loop replays its launches, and would leave small ops alone.
+    options = {"policy": "always" if on_gpu else "profitable"}
+    compiler = partial(torch.compile, backend="opgraft", options=options)
+    grafted = DecodeLoop(model, compiler, length=CACHE_LENGTH, capture=on_gpu)
     print("", *opgraft.reports(), "", sep="\n")
 
-    eager_ids, eager_rate = generate(model, model, prompt, cache)
-    ids, rate = generate(model, compiled, prompt, cache)
-    print(f"eager:   {show(eager_ids)}\n\nopgraft: {show(ids)}\n")
-    if ids != eager_ids:
+    def stock(count: int) -> torch.Tensor:
+        ids = model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=None)
+        return ids[:, prompt.shape[1] :]
+
+    stock_ids, stock_rate = timed(stock)
+    _, eager_rate = timed(partial(DecodeLoop(model, length=CACHE_LENGTH).generate, prompt))
+    ids, rate = timed(partial(grafted.generate, prompt))
+    print(f"generate: {show(stock_ids)}\n\nopgraft:  {show(ids)}\n")
+    if ids != stock_ids:
         print(
             "The texts differ. In bf16 the order of sums decides between tokens that nearly tie.\n"
         )
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"Tokens a second on {where}: eager {eager_rate:.1f}, opgraft {rate:.1f}", end=" ")
-    print(f"({rate / eager_rate:.2f}x)")
+    print(f"Tokens a second on {where}:")
+    print(f"  transformers' generate, eager {stock_rate:7.1f}")
+    print(f"  the lean loop, eager          {eager_rate:7.1f} ({eager_rate / stock_rate:.2f}x)")
+    print(f"  the lean loop, opgraft        {rate:7.1f} ({rate / stock_rate:.2f}x)")
 
 
 if __name__ == "__main__":
