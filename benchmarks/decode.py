@@ -1,115 +1,125 @@
-"""One decode step of a bf16 language model with a static cache: eager, Inductor and opgraft.
+"""Decoding with bf16 language models, under opgraft's default policy and under its peers.
 
-python benchmarks/decode.py smollm2 --device cpu
-python benchmarks/decode.py llama-1b --device cuda
+python benchmarks/decode.py
+python benchmarks/decode.py llama-1b llama-8b --peers reduce-overhead --profile
+python benchmarks/decode.py --device cpu
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from timing import DEFAULT_DEVICE, describe_machine, median_seconds, relative_error, seconds
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+import contest
+import decoders
+from language_models import Model
+from results import DEFAULT_POLICY_FLOOR, Recorder, Row, Table, argument_parser, at_least, at_most
 
-import opgraft
 
-CACHE_LENGTH, PROMPT_TOKENS, STEPS = 256, 32, 32
-LLAMA_1B = LlamaConfig(
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    vocab_size=128256,
-    tie_word_embeddings=True,
+class Work(NamedTuple):
+    model: str
+    speed_up: float | None = None
+    batch: int = 1
+    cache: int = 256
+    bandwidth: float | None = None
+
+
+STEPS = {
+    "llama-1b": Work("Llama-3.2-1B", 1.5),
+    "llama-1b-batch-4": Work("Llama-3.2-1B", 1.25, batch=4),
+    "llama-1b-cache-4096": Work("Llama-3.2-1B", 1.25, cache=4096),
+    "llama-8b": Work("Llama-3.1-8B", 1.15, bandwidth=0.8),
+    "qwen3": Work("Qwen3-1.7B", 1.15),
+    "gemma3": Work("Gemma-3-1B", 1.15),
+    "smollm2": Work("SmolLM2-135M", 2.5),
+}
+LOOPS = {"loop": "the lean loop", "generate": "transformers' generate"}
+ROWS = {"cuda": [name for name in (*STEPS, *LOOPS) if name != "smollm2"], "cpu": ["smollm2"]}
+PEERS = {"cuda": ["reduce-overhead", "max-autotune"], "cpu": ["inductor", "eager"]}
+"""The first is Inductor in the mode that opgraft runs in."""
+MOST_MEMORY = 1.02
+METHOD = (
+    "Unmodified transformers models with seeded random weights and a static cache, which holds a "
+    "random prompt. A step is always timed at the cache's last position, so it attends to all of "
+    "it: one small launch after each step moves the position back, and is timed and counted with "
+    "it. Sliding-window layers get plain cache layers, which keep their position on the device. "
+    "Before timing, the logits and the keys and values written must be within twice eager's "
+    "relative L2 error against float64. Bandwidth counts the linear weights and the cache. "
+    f"The loops make {decoders.NEW_TOKENS} greedy tokens after a prompt of "
+    f"{decoders.PROMPT_TOKENS}, whose time is taken off, and each token must be float64's best or "
+    "nearly tie with it. On a GPU the lean loop captures its own CUDA graph, so there opgraft runs "
+    f"with policy=always and Inductor's modes without their own graphs. {contest.METHOD}"
 )
 
 
-def load(name: str, device: str) -> Any:
-    if name != "llama-1b":
-        repository = "HuggingFaceTB/SmolLM2-135M-Instruct" if name == "smollm2" else name
-        return AutoModelForCausalLM.from_pretrained(repository, dtype=torch.bfloat16).to(device)
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(LLAMA_1B, dtype=torch.bfloat16).eval()
+def compared(name: str, figures: contest.Figures) -> Row:
+    ours = figures["opgraft"]["ms"]
+    best = min(peer["ms"] for backend, peer in figures.items() if backend != "opgraft")
+    return Row(name, best / ours, f"{ours:.3g} ms against {best:.3g}", contenders=figures)
 
 
-class Decoder:
-    """Feeds fixed tokens, so that every contender computes the same logits."""
+def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> Row:
+    row, ours, peers = compared(name, figures), figures["opgraft"], PEERS[device]
+    row.facts = {"batch": work.batch, "cache": work.cache, "position": work.cache - 1}
+    if work.speed_up and all(peer in figures for peer in peers):
+        row.targets.append(at_least("speed-up", row.ratio, work.speed_up))
+    if peers[0] in figures:
+        same_mode = figures[peers[0]]["ms"] / ours["ms"]
+        row.targets.append(at_least("default policy", same_mode, DEFAULT_POLICY_FLOOR))
+    if device == "cuda":
+        least = min(figures[peer]["peak_bytes"] for peer in peers if peer in figures)
+        row.targets.append(at_most("peak memory", ours["peak_bytes"] / least, MOST_MEMORY))
+    if device == "cuda" and (nominal := decoders.nominal_bytes_a_second()):
+        for one in figures.values():
+            one["bandwidth_share"] = one["bytes_read"] / (one["ms"] / 1e3) / nominal
+        if work.bandwidth:
+            row.targets.append(at_least("bandwidth", ours["bandwidth_share"], work.bandwidth))
+    return row
 
-    def __init__(self, model: Any, tokens: torch.Tensor, forward: Callable[..., Any]) -> None:
-        self.model, self.forward, self.prompt = model, forward, tokens[:, :PROMPT_TOKENS]
-        self.cache = StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-        self.steps = [token.clone() for token in tokens[:, PROMPT_TOKENS:].split(1, dim=1)]
 
-    def prefill(self) -> None:
-        self.cache.reset()
-        self.model(self.prompt, past_key_values=self.cache)
-
-    def step(self, token: torch.Tensor) -> torch.Tensor:
-        return self.forward(token, past_key_values=self.cache).logits
-
-    def logits(self) -> torch.Tensor:
-        self.prefill()
-        return torch.cat([self.step(token).clone() for token in self.steps])
-
-    def seconds_per_step(self) -> float:
-        self.prefill()
-        device = self.prompt.device.type
-        return seconds(lambda: [self.step(token).shape for token in self.steps], device) / STEPS
+def case(key: str, arguments: argparse.Namespace) -> contest.Case:
+    device, patterns = arguments.device, arguments.expect
+    peers = arguments.peers or PEERS[device]
+    work = STEPS.get(key) or STEPS[ROWS[device][0]]
+    shape = Model(work.model, device, arguments.tiny)
+    size = shape.process_bytes()
+    if key in LOOPS:
+        # `generate` is bound by Python, so autotuning would change nothing.
+        kind, peers = (
+            (decoders.LeanLoop, peers) if key == "loop" else (decoders.Generate, peers[:1])
+        )
+        name, contender = f"{work.model}, {LOOPS[key]}", partial(kind, shape, patterns)
+        return contest.Case(name, contender, [*peers, "opgraft"], size, compared, False)
+    name = f"{work.model}, batch {work.batch}, cache {work.cache}"
+    contender = partial(decoders.Step, shape, work.batch, work.cache, patterns)
+    judge = partial(judge_step, work, device)
+    return contest.Case(name, contender, [*peers, "opgraft"], size, judge)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="smollm2, llama-1b (seeded weights), or a hub name or folder")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--mode", help="Inductor's mode; on a GPU, reduce-overhead by default")
-    parser.add_argument("--policy", nargs="+", default=["profitable"])
+    parser = argument_parser(__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*STEPS, *LOOPS])}")
+    parser.add_argument("--peers", nargs="+", choices=[*PEERS["cuda"], *PEERS["cpu"]])
+    parser.add_argument(
+        "--expect",
+        nargs="*",
+        default=["linear", "decode_attention"],
+        help="the patterns that must be grafted in every layer",
+    )
+    parser.add_argument("--profile", action="store_true", help="list opgraft's GPU kernels")
+    parser.add_argument("--tiny", action="store_true", help="try the script on small models")
     arguments = parser.parse_args()
     device = arguments.device
-    mode = arguments.mode or ("reduce-overhead" if device == "cuda" else "default")
+    if unknown := set(arguments.rows) - {*STEPS, *LOOPS}:
+        parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
 
-    model = load(arguments.model, device)
-    shape = (arguments.batch, PROMPT_TOKENS + STEPS)
-    decoder = partial(Decoder, tokens=torch.randint(model.config.vocab_size, shape, device=device))
-    wide = copy.deepcopy(model).float()
-    exact = decoder(wide, forward=wide).logits()
-    del wide
-
-    compiled = partial(torch.compile, model, fullgraph=True)
-    forwards = {"eager": model, "Inductor": compiled(mode=mode)}
-    for policy in arguments.policy:
-        options = {"mode": mode, "policy": policy, "strict": True}
-        forwards[f"opgraft, {policy}"] = compiled(backend="opgraft", options=options)
-    decoders = {name: decoder(model, forward=forward) for name, forward in forwards.items()}
-    errors, first_call = {}, {}
-    for name, contender in decoders.items():
-        start = time.perf_counter()
-        errors[name] = relative_error(contender.logits(), exact)
-        first_call[name] = time.perf_counter() - start
-    times = median_seconds({name: d.seconds_per_step for name, d in decoders.items()}, rounds=9)
-
-    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    fastest_peer = min(times["eager"], times["Inductor"])
-    print(f"{describe_machine(device)}, {arguments.model}, batch {arguments.batch}, mode {mode}")
-    print(*(str(report).splitlines()[0] for report in opgraft.reports()), sep="\n")
-    print(f"{'':20} {'ms a step':>10} {'GB/s':>7} {'speed-up':>9} {'error':>9} {'first run':>10}")
-    for name, step in times.items():
-        print(
-            f"{name:20} {step * 1e3:10.3f} {weight_bytes / step / 1e9:7.1f} "
-            f"{fastest_peer / step:8.2f}x {errors[name]:9.2e} {first_call[name]:8.0f} s"
-        )
-    print("Speed-up is over the faster peer. Error is the logits' relative L2 distance from fp32.")
-    assert all(error <= 2 * errors["eager"] for error in errors.values())
+    peer = "Inductor's faster mode" if device == "cuda" else "the faster of eager and Inductor"
+    table = Table("Decoding in bf16, time for a token", f"Speed-up over {peer}", METHOD)
+    recorder = Recorder("decode" + "-tiny" * arguments.tiny, table, arguments)
+    cases = [case(key, arguments) for key in arguments.rows or ROWS[device]]
+    contest.hold(cases, recorder, device, arguments.patience, arguments.profile)
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        torch.manual_seed(0)
-        main()
+    main()

@@ -11,6 +11,7 @@ import torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DEFAULT_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPU_CYCLES_A_SECOND = 2e9
 
 Work = Callable[[], object]
 
@@ -32,6 +33,20 @@ def median_seconds(timers: Mapping[str, Callable[[], float]], rounds: int) -> di
     """The first round warms up, and is not counted."""
     times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(one_round[name] for one_round in times) for name in timers}
+
+
+def device_seconds(work: Work, device: str) -> float:
+    """Leaves out the host's time on a GPU, which spins until all of `work` has been queued."""
+    whole = seconds(work, device)
+    if device == "cpu":
+        return whole
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int((whole + 1e-3) * GPU_CYCLES_A_SECOND))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def kernel_timer(work: Work, device: str) -> Callable[[], float]:

@@ -1,0 +1,186 @@
+"""Whole models under several backends: each is built and checked in its own process, then timed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import workers
+from checks import require_cuda_graphs, require_grafted
+from results import Recorder, Row
+from timing import device_seconds, median_seconds, seconds
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+import opgraft
+
+ROUNDS = 9
+USABLE_MEMORY = 0.92
+METHOD = (
+    f"{workers.METHOD} Times are medians of {ROUNDS} rounds in which the backends take turns. "
+    "`ms` is by the host's clock, over calls made back to back, and decides the targets. `gpu_ms` "
+    "is between events, with the calls queued beforehand. `peak_bytes` is the most that torch had "
+    "allocated once the compile was over, the recording of the CUDA graph included."
+)
+
+Figures = dict[str, dict[str, Any]]
+"""What was measured, for each backend."""
+
+
+def compile_arguments(backend: str, device: str) -> dict[str, Any]:
+    """`backend` is `opgraft`, `eager`, `inductor`, or one of Inductor's modes."""
+    if backend == "opgraft":
+        options = {"mode": "reduce-overhead" if device == "cuda" else None, "strict": True}
+        return {"backend": "opgraft", "options": options, "fullgraph": True}
+    if backend == "eager":
+        return {"disable": True}
+    return {"mode": None if backend == "inductor" else backend, "fullgraph": True}
+
+
+class Contender:
+    """A subclass builds, warms up and checks in `__init__`, so a wrong one is never timed."""
+
+    calls = 32
+
+    def __init__(self, backend: str, device: str) -> None:
+        self.backend, self.device, self.facts = backend, device, {}
+
+    def run(self) -> object:
+        raise NotImplementedError
+
+    def warm_up(self, grafted: Mapping[str, int]) -> None:
+        """Inductor compiles in the first call, records in the second, and replays from then on."""
+        self.run()
+        if self.device == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            for _ in range(3):
+                self.run()
+            self.facts["peak_bytes"] = torch.cuda.max_memory_allocated()
+            require_cuda_graphs()
+        if self.backend == "opgraft":
+            report = opgraft.reports()[-1]
+            require_grafted(report, grafted)
+            self.facts["report"] = str(report).splitlines()[0]
+
+    def described(self) -> dict[str, Any]:
+        return self.facts
+
+    def ms(self) -> float:
+        return seconds(self._repeat, self.device) / self.calls * 1e3
+
+    def gpu_ms(self) -> float:
+        return device_seconds(self._repeat, self.device) / self.calls * 1e3
+
+    def _repeat(self) -> None:
+        for _ in range(self.calls):
+            self.run()
+
+    def kernels(self) -> list[tuple[str, float]]:
+        """The name and microseconds of each that one call launches."""
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            self.run()
+            torch.cuda.synchronize()
+        events = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
+        spans = ((event.name, event.time_range.elapsed_us()) for event in events)
+        return [span for span in spans if not span[0].startswith(("Memcpy", "Memset"))]
+
+
+@dataclass
+class Case:
+    name: str
+    contender: Callable[[str], Contender]
+    backends: Sequence[str]
+    process_bytes: float
+    judge: Callable[[str, Figures], Row]
+    on_the_gpu_alone: bool = True
+    """Whether a call can be queued ahead and profiled."""
+
+
+def in_waves(cases: Sequence[Case], room: float) -> list[list[Case]]:
+    """As few groups as fit in memory, the largest cases first."""
+
+    def size(*some: Case) -> float:
+        return sum(case.process_bytes * len(case.backends) for case in some)
+
+    waves: list[list[Case]] = []
+    for case in sorted(cases, key=size, reverse=True):
+        wave = next((wave for wave in waves if size(*wave, case) <= room), None)
+        wave.append(case) if wave else waves.append([case])
+    return waves
+
+
+def hold(
+    cases: Sequence[Case], recorder: Recorder, device: str, patience: float, profiles: bool = False
+) -> None:
+    on_gpu = device == "cuda"
+    room = USABLE_MEMORY * torch.cuda.get_device_properties(0).total_memory if on_gpu else 0
+    recorder.reserve([case.name for case in cases])
+    for wave in in_waves(cases, room):
+        factories = [partial(c.contender, backend) for c in wave for backend in c.backends]
+        with workers.built(factories, patience, compile_threads=4 if on_gpu else None) as remotes:
+            unclaimed, profiled = iter(remotes), []
+            for case in wave:
+                team = {backend: next(unclaimed) for backend in case.backends}
+                detailed = on_gpu and case.on_the_gpu_alone
+                with recorder.attempt(case.name):
+                    row = case.judge(case.name, _measure(team, detailed))
+                    recorder.add(row)
+                    print(f"{row.name}: {row.ratio:.2f}x, {row.note}", flush=True)
+                    profiled += [(row, team)] * detailed
+            # Last, since launches stay slower once a profiler has been attached.
+            _count_kernels(profiled, profiles)
+            for row, _ in profiled:
+                recorder.add(row)
+    _show_backends([row for row in recorder.table.rows if row.name in {c.name for c in cases}])
+    recorder.finish()
+
+
+def _measure(team: Mapping[str, workers.Remote], detailed: bool) -> Figures:
+    figures = {backend: remote.call("described") for backend, remote in team.items()}
+    for clock in ("ms", "gpu_ms") if detailed else ("ms",):
+        timers = {backend: partial(remote.call, clock) for backend, remote in team.items()}
+        for backend, time in median_seconds(timers, ROUNDS if clock == "ms" else 3).items():
+            figures[backend][clock] = time
+    return figures
+
+
+def _count_kernels(teams: Sequence[tuple[Row, Mapping[str, workers.Remote]]], show: bool) -> None:
+    started = []
+    for row, team in teams:
+        for backend, remote in team.items():
+            with _only_reported():
+                started.append((row, backend, remote.start("kernels")))
+    for row, backend, future in started:
+        with _only_reported():
+            kernels = future.result(workers.SECONDS_TO_ANSWER)
+            row.contenders[backend]["kernels"] = len(kernels)
+            if show and backend == "opgraft":
+                print(f"\n{row.name}: launches, their mean in us, and the kernel")
+                for name, count in Counter(name for name, _ in kernels).items():
+                    mean = sum(time for other, time in kernels if other == name) / count
+                    print(f"{count:5} {mean:8.1f}  {name[:70]}")
+
+
+@contextlib.contextmanager
+def _only_reported() -> Iterator[None]:
+    """A profiler that does not work here should not cost the timings."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+
+
+def _show_backends(rows: Sequence[Row]) -> None:
+    for row in rows:
+        print(row.name)
+        for backend, figures in row.contenders.items():
+            numbers = (f"{k} {v:.4g}" for k, v in figures.items() if isinstance(v, int | float))
+            print(f"  {backend:16}", *numbers, figures.get("report", ""), sep="  ")

@@ -1,0 +1,206 @@
+"""A table's rows: merged into its JSON file, printed, and drawn.
+
+python benchmarks/results.py docs/figures/*.json  # prints and draws them again
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import importlib
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from timing import DEFAULT_DEVICE
+
+from opgraft.runtime.detect_cpu import cpu_name
+
+DEFAULT_POLICY_FLOOR = 0.97
+MOST_BARS = 26
+
+
+class Target(msgspec.Struct, omit_defaults=True):
+    what: str
+    value: float
+    met: bool
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self) -> str:
+        bound = f">= {self.at_least}" if self.at_most is None else f"<= {self.at_most}"
+        return f"{self.what} {self.value:.3f} {bound} {'met' if self.met else 'MISSED'}"
+
+
+def at_least(what: str, value: float, bound: float) -> Target:
+    return Target(what, value, value >= bound, at_least=bound)
+
+
+def at_most(what: str, value: float, bound: float) -> Target:
+    return Target(what, value, value <= bound, at_most=bound)
+
+
+class Row(msgspec.Struct, omit_defaults=True):
+    name: str
+    ratio: float | None = None
+    """The peer's time over opgraft's, which is what the chart shows."""
+    note: str = ""
+    targets: list[Target] = []
+    contenders: dict[str, dict[str, Any]] = {}
+    facts: dict[str, Any] = {}
+    failure: str = ""
+    machine: dict[str, str] = {}
+
+
+class Table(msgspec.Struct):
+    title: str
+    axis: str
+    method: str
+    rows: list[Row] = []
+    summary: list[Row] = []
+
+
+def geometric_mean(name: str, rows: Sequence[Row], needed: int, bound: float | None) -> list[Row]:
+    """It is held to `bound` only if all the rows that the target names were measured."""
+    if not (ratios := [row.ratio for row in rows if row.ratio]):
+        return []
+    mean = statistics.geometric_mean(ratios)
+    targets = [at_least("speed-up", mean, bound)] if bound and len(ratios) == needed else []
+    return [Row(name, mean, f"geometric mean of {len(ratios)}", targets)]
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/figures")
+    parser.add_argument("--patience", type=float, default=400, help="seconds to wait for compiles")
+    return parser
+
+
+def this_machine(device: str) -> dict[str, str]:
+    cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
+    packages = ["transformers", *(["triton"] if device == "cuda" else [])]
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "torch": str(torch.__version__),
+        **{name: importlib.import_module(name).__version__ for name in packages},
+        "host": cpu,
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+class Recorder:
+    """Saves each row as it comes, in place of an earlier one of its name."""
+
+    def __init__(
+        self,
+        name: str,
+        table: Table,
+        arguments: argparse.Namespace,
+        summarise: Callable[[list[Row]], list[Row]] = lambda rows: [],
+    ) -> None:
+        self.path = arguments.out / f"{name}-{arguments.device}.json"
+        self.table, self.summarise, self.failed = table, summarise, []
+        self.machine = this_machine(arguments.device)
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        if self.path.exists():
+            table.rows = load(self.path).rows
+        self.order = [row.name for row in table.rows]
+
+    def reserve(self, names: Sequence[str]) -> None:
+        """Fixes the order of rows that may come in another."""
+        self.order += names
+
+    def add(self, row: Row) -> None:
+        row.machine = self.machine
+        rows = {old.name: old for old in (*self.table.rows, row)}
+        self.order = list(dict.fromkeys([*self.order, *rows]))
+        self.table.rows = [rows[name] for name in self.order if name in rows]
+        self.table.summary = self.summarise(self.table.rows)
+        self.path.write_bytes(msgspec.json.format(msgspec.json.encode(self.table)) + b"\n")
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """A failure becomes the row, and the run goes on to fail at its end."""
+        try:
+            yield
+        except Exception as error:
+            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            self.failed.append(name)
+            self.add(Row(name, failure=str(error) or repr(error)))
+
+    def finish(self) -> None:
+        show(self.table)
+        draw(self.table, self.path.with_suffix(".svg"))
+        if self.failed:
+            raise SystemExit(f"Failed: {'; '.join(self.failed)}")
+
+
+def load(path: Path) -> Table:
+    return msgspec.json.decode(path.read_bytes(), type=Table)
+
+
+def _machines(table: Table) -> str:
+    names = (f"{row.machine['device']}, torch {row.machine['torch']}" for row in table.rows)
+    return "; ".join(dict.fromkeys(names))
+
+
+def show(table: Table) -> None:
+    print(f"\n{table.title} ({_machines(table)})")
+    rows = [*table.rows, *table.summary]
+    width = max((len(row.name) for row in rows), default=0)
+    for row in rows:
+        outcome = "FAILED" if row.ratio is None else f"{row.ratio:5.2f}x  {row.note}"
+        print(f"{row.name:{width}}  {outcome}", *row.targets, sep=" | ", flush=True)
+
+
+def draw(table: Table, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = [*table.rows, *table.summary]
+    if len(rows) > MOST_BARS and table.summary:
+        rows = table.summary
+    if not (rows := [row for row in rows if row.ratio]):
+        path.unlink(missing_ok=True)
+        return
+    style = {"svg.fonttype": "none", "svg.hashsalt": "opgraft", "font.size": 9}
+    with matplotlib.rc_context(style):
+        figure = Figure(figsize=(8.5, 1.3 + 0.3 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        colours = ["#3b7dd8" if row in table.rows else "#1b4079" for row in rows]
+        axes.barh([row.name for row in rows], [row.ratio for row in rows], 0.62, color=colours)
+        axes.axvline(1, color="#444444", linewidth=0.8, linestyle=":")
+        marks = {
+            index: target.at_least
+            for index, row in enumerate(rows)
+            for target in row.targets[:1]
+            if target.value == row.ratio
+        }
+        if marks:
+            axes.plot([*marks.values()], [*marks], "|", ms=16, mew=2, c="#e8890c", label="target")
+            figure.legend(loc="lower right", frameon=False)
+        labels = [f"{row.ratio:.2f}x   {row.note}" for row in rows]
+        right = axes.secondary_yaxis("right")
+        right.set_yticks(range(len(rows)), labels)
+        right.spines[:].set_visible(False)
+        for side in (axes, right):
+            side.tick_params(axis="y", length=0)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(xlabel=table.axis, ylim=(len(rows) - 0.5, -0.5))
+        figure.suptitle(f"{table.title}\n{_machines(table)}")
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    for file in map(Path, sys.argv[1:]):
+        show(load(file))
+        draw(load(file), file.with_suffix(".svg"))
