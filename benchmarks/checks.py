@@ -55,7 +55,20 @@ def require_cuda_graphs() -> None:
         raise CheckFailed("Inductor skipped CUDA graphs, so the host would be timed")
 
 
-class InFloat64(TorchFunctionMode):
+def in_float64(function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
+    """The function's own casts to fp32 widen too."""
+
+    class Widening(TorchFunctionMode):
+        def __torch_function__(
+            self, called: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return args[0].double() if called is Tensor.float else called(*args, **(kwargs or {}))
+
+    with Widening():
+        return function(*(x.double() if x.is_floating_point() else x for x in arguments))
+
+
+class ModelInFloat64(TorchFunctionMode):
     """Runs a language model in float64, without room for a float64 copy of its weights."""
 
     def __torch_function__(

@@ -15,7 +15,7 @@ import torch
 import workers
 from checks import require_cuda_graphs, require_grafted
 from results import Recorder, Row
-from timing import device_seconds, median_seconds, seconds
+from timing import device_seconds, median_seconds, seconds, seconds_between_events
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import opgraft
@@ -24,8 +24,8 @@ ROUNDS = 9
 USABLE_MEMORY = 0.92
 METHOD = (
     f"{workers.METHOD} Times are medians of {ROUNDS} rounds in which the backends take turns. "
-    "`ms` is by the host's clock, over calls made back to back, and decides the targets. `gpu_ms` "
-    "is between events, with the calls queued beforehand. `peak_bytes` is the most that torch had "
+    "`ms` is over calls made back to back, includes any wait for the host, and decides the "
+    "targets. `gpu_ms` has the calls queued beforehand. `peak_bytes` is the most that torch had "
     "allocated once the compile was over, the recording of the CUDA graph included."
 )
 
@@ -56,7 +56,7 @@ class Contender:
 
     def warm_up(self, grafted: Mapping[str, int]) -> None:
         """Inductor compiles in the first call, records in the second, and replays from then on."""
-        self.run()
+        self.first_call_seconds = seconds(self.run, self.device)
         if self.device == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -74,7 +74,9 @@ class Contender:
         return self.facts
 
     def ms(self) -> float:
-        return seconds(self._repeat, self.device) / self.calls * 1e3
+        self.run()  # The GPU idles during the first launch, which a long run would not notice.
+        clock = seconds_between_events if self.device == "cuda" else partial(seconds, device="cpu")
+        return clock(self._repeat) / self.calls * 1e3
 
     def gpu_ms(self) -> float:
         return device_seconds(self._repeat, self.device) / self.calls * 1e3
@@ -102,6 +104,12 @@ class Case:
     judge: Callable[[str, Figures], Row]
     on_the_gpu_alone: bool = True
     """Whether a call can be queued ahead and profiled."""
+
+
+def compared(name: str, figures: Figures) -> Row:
+    ours = figures["opgraft"]["ms"]
+    best = min(peer["ms"] for backend, peer in figures.items() if backend != "opgraft")
+    return Row(name, best / ours, f"{ours:.3g} ms against {best:.3g}", contenders=figures)
 
 
 def in_waves(cases: Sequence[Case], room: float) -> list[list[Case]]:

@@ -49,18 +49,13 @@ METHOD = (
     f"The loops make {decoders.NEW_TOKENS} greedy tokens after a prompt of "
     f"{decoders.PROMPT_TOKENS}, whose time is taken off, and each token must be float64's best or "
     "nearly tie with it. On a GPU the lean loop captures its own CUDA graph, so there opgraft runs "
-    f"with policy=always and Inductor's modes without their own graphs. {contest.METHOD}"
+    "with policy=always and Inductor's modes without their own graphs. `generate` is bound by "
+    f"Python, and its only peer is Inductor in opgraft's mode. {contest.METHOD}"
 )
 
 
-def compared(name: str, figures: contest.Figures) -> Row:
-    ours = figures["opgraft"]["ms"]
-    best = min(peer["ms"] for backend, peer in figures.items() if backend != "opgraft")
-    return Row(name, best / ours, f"{ours:.3g} ms against {best:.3g}", contenders=figures)
-
-
 def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> Row:
-    row, ours, peers = compared(name, figures), figures["opgraft"], PEERS[device]
+    row, ours, peers = contest.compared(name, figures), figures["opgraft"], PEERS[device]
     row.facts = {"batch": work.batch, "cache": work.cache, "position": work.cache - 1}
     if work.speed_up and all(peer in figures for peer in peers):
         row.targets.append(at_least("speed-up", row.ratio, work.speed_up))
@@ -85,14 +80,13 @@ def case(key: str, arguments: argparse.Namespace) -> contest.Case:
     shape = Model(work.model, device, arguments.tiny)
     size = shape.process_bytes()
     if key in LOOPS:
-        # `generate` is bound by Python, so autotuning would change nothing.
         kind, peers = (
             (decoders.LeanLoop, peers) if key == "loop" else (decoders.Generate, peers[:1])
         )
         name, contender = f"{work.model}, {LOOPS[key]}", partial(kind, shape, patterns)
-        return contest.Case(name, contender, [*peers, "opgraft"], size, compared, False)
+        return contest.Case(name, contender, [*peers, "opgraft"], size, contest.compared, False)
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
-    contender = partial(decoders.Step, shape, work.batch, work.cache, patterns)
+    contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
     judge = partial(judge_step, work, device)
     return contest.Case(name, contender, [*peers, "opgraft"], size, judge)
 

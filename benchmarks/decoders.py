@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from checks import InFloat64, require_accurate, require_greedy
+from checks import ModelInFloat64, require_accurate, require_greedy
 from contest import Contender, compile_arguments
 from language_models import Model, random_tokens
 from timing import seconds
@@ -26,27 +26,29 @@ PROMPT_TOKENS, NEW_TOKENS, LOOP_CACHE = 32, 128, 256
 STALE = 50.0
 
 
-def prefilled(model: Any, batch: int, length: int) -> tuple[Any, Tensor]:
-    """A cache with only its last place free, and a token for that place."""
-    cache, token = static_cache(model, length), random_tokens(model, batch, 1)
-    model(random_tokens(model, batch, length - 1), past_key_values=cache, logits_to_keep=1)
-    torch._dynamo.mark_static_address(token)
-    return cache, token
-
-
 def in_every_layer(model: Any, patterns: Sequence[str]) -> dict[str, int]:
     return dict.fromkeys(patterns, model.config.num_hidden_layers)
 
 
 class Step(Contender):
+    """Writes the last `tokens` places of a full cache, again and again."""
+
     def __init__(
-        self, shape: Model, batch: int, length: int, patterns: Sequence[str], backend: str
+        self,
+        shape: Model,
+        batch: int,
+        length: int,
+        tokens: int,
+        patterns: Sequence[str],
+        backend: str,
     ) -> None:
         super().__init__(backend, shape.device)
         model = shape.build()
-        self.cache, self.token = prefilled(model, batch, length)
-        self.positions = [layer.cumulative_length for layer in self.cache.layers]
-        with InFloat64():
+        self.cache, self.ids = static_cache(model, length), random_tokens(model, batch, tokens)
+        torch._dynamo.mark_static_address(self.ids)
+        model(random_tokens(model, batch, length), past_key_values=self.cache, logits_to_keep=1)
+        self._rewind(self.cache)
+        with ModelInFloat64():
             exact = self._results(model, _widened(self.cache))
         eager = self._results(model, self.cache)
         self.forward = torch.compile(model, **compile_arguments(backend, self.device))
@@ -55,17 +57,22 @@ class Step(Contender):
         self.facts["error"] = require_accurate(results, eager, exact)
         self.facts["bytes_read"] = _bytes_read(model, self.cache)
 
-    def run(self) -> None:
-        self.forward(self.token, past_key_values=self.cache)
-        torch._foreach_sub_(self.positions, 1)
+    def run(self) -> Tensor:
+        return self._logits(self.forward, self.cache)
+
+    def _logits(self, forward: Any, cache: Any) -> Tensor:
+        logits = forward(self.ids, past_key_values=cache, logits_to_keep=1).logits
+        self._rewind(cache)
+        return logits
+
+    def _rewind(self, cache: Any) -> None:
+        torch._foreach_sub_([layer.cumulative_length for layer in cache.layers], self.ids.shape[1])
 
     def _results(self, forward: Any, cache: Any) -> list[Tensor]:
         """The logits, and the keys and values that the step wrote over stale ones."""
-        slots = [part[:, :, -1] for layer in cache.layers for part in (layer.keys, layer.values)]
-        for slot in slots:
-            slot.fill_(STALE)
-        logits = forward(self.token, past_key_values=cache).logits
-        torch._foreach_sub_([layer.cumulative_length for layer in cache.layers], 1)
+        parts = (part for layer in cache.layers for part in (layer.keys, layer.values))
+        slots = [part[:, :, -self.ids.shape[1] :].fill_(STALE) for part in parts]
+        logits = self._logits(forward, cache)
         return [result.to("cpu", copy=True) for result in (logits, torch.stack(slots))]
 
 
@@ -108,7 +115,7 @@ class Generator(Contender):
         tokens = self.generate(1 + NEW_TOKENS)
         seen = torch.cat([self.prompt, tokens[:, :-1]], 1)
         forward = partial(self.model, seen, use_cache=False, logits_to_keep=1 + NEW_TOKENS)
-        with InFloat64():
+        with ModelInFloat64():
             exact = forward().logits
         require_greedy(tokens, forward().logits, exact)
 

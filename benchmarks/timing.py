@@ -40,34 +40,17 @@ def device_seconds(work: Work, device: str) -> float:
     whole = seconds(work, device)
     if device == "cpu":
         return whole
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(int((whole + 1e-3) * GPU_CYCLES_A_SECOND))
+    return seconds_between_events(work)
+
+
+def seconds_between_events(work: Work) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     work()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
-
-
-def kernel_timer(work: Work, device: str) -> Callable[[], float]:
-    """On a GPU it replays a CUDA graph between two events, which leaves out the host's time."""
-    work()
-    if device == "cpu":
-        return lambda: seconds(work, device)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-
-    def timer() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
-
-    return timer
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:

@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import bandwidth
 import linear
 import pointwise_conv
-import rms_norm
-import rope
 import router
 import torch
-from timing import DEFAULT_DEVICE, describe_machine
+from sites import STREAMED_BYTES, sizes
+from timing import DEFAULT_DEVICE, DTYPES, describe_machine
 from torch import Tensor
 
 import opgraft
@@ -31,11 +31,13 @@ Calls = tuple[Callable[..., Any], list[list[Tensor]]]
 
 CALLS = 8
 ROUTERS = ["192x4096", "128x6144"]
+CONVOLUTIONS = ["32x64x256x56", "32x256x64x56", "32x128x512x28", "32x1024x256x14"]
+CONVOLUTIONS += ["32x512x2048x7", "1x64x256x56", "1x2048x512x7", "32x24x144x56"]
 SIZES = {
     "cuda": {
         "linear": (linear.SHAPES, [1, 2, 4, 16]),
         "router": (ROUTERS, [1, 4, 16, 256, 4096, 16384]),
-        "pointwise_conv": (pointwise_conv.SHAPES, ["fp16"]),
+        "pointwise_conv": (CONVOLUTIONS, ["fp16"]),
         "rms_norm": (["1x2048", "16x4096", "512x2048", "4096x4096", "32768x128"], ["bf16"]),
         "rope": (["full", "partial", "complex"], [1, 512, 8192]),
         "gated_mlp": (["8192x2048"], [1, 2, 4, 16]),
@@ -51,17 +53,13 @@ SIZES = {
 }
 
 
-def sizes(shape: str) -> list[int]:
-    return [int(size) for size in shape.split("x")]
-
-
 def bf16(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16).fill_(0.1)
 
 
 def streamed(weight_bytes: int) -> range:
     """As many calls as `linear.py` makes, up to the most that the tuner cycles through."""
-    return range(min(max(round(linear.STREAMED_BYTES / weight_bytes), 2), 64))
+    return range(min(max(round(STREAMED_BYTES / weight_bytes), 2), 64))
 
 
 def linear_calls(shape: str, tokens: int) -> Calls:
@@ -86,7 +84,7 @@ def router_calls(shape: str, tokens: int) -> Calls:
 
 def pointwise_conv_calls(shape: str, dtype: str) -> Calls:
     def ones(*shape: int) -> Tensor:
-        values = torch.ones(shape, dtype=linear.DTYPES[dtype])
+        values = torch.ones(shape, dtype=DTYPES[dtype])
         return values.contiguous(memory_format=torch.channels_last) if shape[1:] else values
 
     batch, inputs, outputs, side = sizes(shape)
@@ -98,18 +96,18 @@ def pointwise_conv_calls(shape: str, dtype: str) -> Calls:
 def rms_norm_calls(shape: str, _: str) -> Calls:
     tokens, width = sizes(shape)
     calls = [[bf16(tokens, width), bf16(tokens, width), bf16(width)] for _ in range(CALLS)]
-    return rms_norm.one_norm, calls
+    return bandwidth.one_norm, calls
 
 
 def rope_calls(kind: str, tokens: int) -> Calls:
     def arguments() -> list[Tensor]:
-        rotated = [bf16(tokens, heads, rope.HEAD_DIM) for heads in rope.HEADS]
+        rotated = [bf16(tokens, heads, bandwidth.HEAD_DIM) for heads in bandwidth.HEADS]
         if kind == "complex":
-            return [*rotated, torch.ones(tokens, 1, rope.HEAD_DIM // 2, dtype=torch.complex64)]
-        width = rope.HEAD_DIM if kind == "full" else 32
+            return [*rotated, torch.ones(tokens, 1, bandwidth.HEAD_DIM // 2, dtype=torch.complex64)]
+        width = bandwidth.HEAD_DIM if kind == "full" else 32
         return [*rotated, bf16(tokens, 1, width), bf16(tokens, 1, width)]
 
-    return rope.as_complex if kind == "complex" else rope.halves, [
+    return bandwidth.as_complex if kind == "complex" else bandwidth.halves, [
         arguments() for _ in range(CALLS)
     ]
 

@@ -1,0 +1,151 @@
+import argparse
+import importlib
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from opgraft import Report
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+SCRIPTS = ["bandwidth", "cold_compile", "decode", "linear", "pointwise_conv", "router", "tuning"]
+SCRIPTS += ["whole_models"]
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """The benchmarks' modules, whose short names must not outlive the test."""
+    monkeypatch.syspath_prepend(FOLDER)
+    names = [*SCRIPTS, "checks", "contest", "decoders", "language_models", "results", "sites"]
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=8):
+        yield argparse.Namespace(**{name: importlib.import_module(name) for name in names})
+    for name, module in list(sys.modules.items()):
+        if Path(vars(module).get("__file__") or "").parent == FOLDER:
+            del sys.modules[name]
+
+
+@pytest.fixture
+def recorder(bench, tmp_path):
+    def new(*summarise):
+        table = bench.results.Table("Title", "Speed-up", "Method")
+        arguments = argparse.Namespace(out=tmp_path, device="cpu")
+        return bench.results.Recorder("table", table, arguments, *summarise)
+
+    return new
+
+
+def tiny_step(bench, name="Llama-3.2-1B"):
+    shape = bench.language_models.Model(name, "cpu", tiny=True)
+    return bench.decoders.Step(shape, 2, 16, 1, [], "inductor")
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.05, lambda x: x * torch.nan, torch.Tensor.float])
+def test_a_wrong_result_fails_the_check(bench, spoil):
+    exact = torch.randn(64, dtype=torch.float64)
+    eager = exact.bfloat16()
+    assert bench.checks.require_accurate([eager], [eager], [exact]) < 0.01
+    with pytest.raises(bench.checks.CheckFailed):
+        bench.checks.require_accurate([eager, spoil(eager)], [eager] * 2, [exact] * 2)
+
+
+def test_only_a_near_tie_excuses_another_token(bench):
+    exact = torch.tensor([[1.0, 0.99, 0.0]])
+    bench.checks.require_greedy(torch.tensor([1]), exact + 0.01, exact)
+    with pytest.raises(bench.checks.CheckFailed, match="trails"):
+        bench.checks.require_greedy(torch.tensor([2]), exact + 0.01, exact)
+
+
+def test_a_rewrite_that_did_not_fire_fails_the_check(bench):
+    with pytest.raises(bench.checks.CheckFailed, match="should be grafted"):
+        bench.checks.require_grafted(Report("cpu", "always", []), {"linear": 1})
+
+
+def test_a_wrong_kernel_is_never_timed(bench, monkeypatch):
+    def wrong_at_the_end(run, **_):
+        return lambda *arguments: [*run(*arguments)[:-1], torch.ones(4, 8)]
+
+    monkeypatch.setattr(torch, "compile", wrong_at_the_end)
+    case = bench.sites.Case("router", partial(bench.router.site, "8x64", 4, "fp32"), "eager")
+    with pytest.raises(bench.checks.CheckFailed, match="result 1 is off"):
+        bench.sites.Contenders(case, "cpu")
+
+
+@pytest.mark.parametrize("name", ["Llama-3.2-1B", "Qwen3-1.7B", "Gemma-3-1B"])
+def test_a_step_stays_at_the_last_position(bench, monkeypatch, name):
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
+    step = tiny_step(bench, name)
+    assert step.run().equal(step.run())
+    assert {int(layer.cumulative_length) for layer in step.cache.layers} == {15}
+
+
+def test_a_step_that_leaves_the_cache_unwritten_is_never_timed(bench, monkeypatch):
+    def forgetful(model, **_):
+        def forward(ids, past_key_values, **options):
+            before = past_key_values.layers[-1].values.clone()
+            output = model(ids, past_key_values=past_key_values, **options)
+            past_key_values.layers[-1].values.copy_(before)
+            return output
+
+        return forward
+
+    monkeypatch.setattr(torch, "compile", forgetful)
+    with pytest.raises(bench.checks.CheckFailed, match="result 1 is off"):
+        tiny_step(bench)
+
+
+def test_a_gpu_step_is_held_to_the_faster_and_the_smaller_peer(bench, monkeypatch):
+    monkeypatch.setattr(bench.decoders, "nominal_bytes_a_second", lambda: 3e12)
+    measured = {"reduce-overhead": (7, 100), "max-autotune": (6, 110), "opgraft": (5, 103)}
+    figures = {
+        backend: {"ms": ms, "peak_bytes": peak, "bytes_read": 13.5e9}
+        for backend, (ms, peak) in measured.items()
+    }
+    row = bench.decode.judge_step(bench.decode.STEPS["llama-8b"], "cuda", "8B", figures)
+    assert [(target.what, round(target.value, 2), target.met) for target in row.targets] == [
+        ("speed-up", 1.2, True),
+        ("default policy", 1.4, True),
+        ("peak memory", 1.03, False),
+        ("bandwidth", 0.9, True),
+    ]
+
+
+def test_cases_share_the_gpu_as_far_as_they_fit(bench):
+    cases = [bench.contest.Case(str(size), None, "ab", size, None) for size in (1, 4, 2, 9)]
+    waves = bench.contest.in_waves(cases, room=10)
+    assert [[case.name for case in wave] for wave in waves] == [["9"], ["4", "1"], ["2"]]
+
+
+def test_rows_merge_into_an_earlier_run_and_are_drawn(bench, recorder, tmp_path):
+    Row = bench.results.Row
+    mean = partial(bench.results.geometric_mean, "Mean", needed=2, bound=1.5)
+    first = recorder(mean)
+    first.add(Row("a", 9.0))
+    assert not first.table.summary[0].targets
+    first.add(Row("b", 4.0))
+    second = recorder(mean)
+    second.add(Row("a", 1.0, targets=[bench.results.at_least("speed-up", 1.0, 1.2)]))
+    second.finish()
+
+    saved = json.loads((tmp_path / "table-cpu.json").read_text("utf-8"))
+    assert [(row["name"], row["ratio"]) for row in saved["rows"]] == [("a", 1), ("b", 4)]
+    assert saved["rows"][1]["machine"]["torch"] == torch.__version__
+    assert [row["targets"][0]["met"] for row in (saved["rows"][0], *saved["summary"])] == [
+        False,
+        True,
+    ]
+    texts = set(ElementTree.parse(tmp_path / "table-cpu.svg").getroot().itertext())
+    assert {"a", "b", "Mean", "target"} <= texts
+
+
+def test_a_failed_case_keeps_the_others_and_fails_the_run(bench, recorder):
+    run = recorder()
+    with run.attempt("bad"):
+        raise bench.checks.CheckFailed("wrong")
+    run.add(bench.results.Row("good", 2.0))
+    with pytest.raises(SystemExit, match="Failed: bad"):
+        run.finish()
+    assert [(row.failure, row.ratio) for row in recorder().table.rows] == [("wrong", None), ("", 2)]
