@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.activations import ACTIVATIONS, Activation
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.decode_attention import DecodeAttention, DecodeAttentionAttrs
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
@@ -33,7 +34,8 @@ class LoneFacts(Facts):
         self.replayed = replayed
 
     def contiguous_axis(self, value: SSAValue) -> int | None:
-        return 1 if type_of(value).rank == 4 else super().contiguous_axis(value)
+        is_image = any(isinstance(use.operation, PointwiseConv) for use in value.uses)
+        return 1 if is_image and type_of(value).rank == 4 else super().contiguous_axis(value)
 
 
 def lone_op(pattern: str, given: Mapping[str, Any]) -> FusedOp[Any]:
@@ -138,6 +140,29 @@ def _rope(tokens: int, heads: int, head_size: int, dtype: KernelDType = "bf16") 
     return Rope.from_operands(RopeAttrs((Rotated(dtype),), head_size // 2), operands)
 
 
+def _decode_attention(
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    cache_length: int,
+    tokens: int = 1,
+    batch: int = 1,
+    dtype: KernelDType = "bf16",
+) -> DecodeAttention:
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads cannot share {kv_heads} kv_heads evenly")
+    new, cache = ((batch, kv_heads, count, head_size) for count in (tokens, cache_length))
+    operands = [
+        *_inputs(dtype, (batch, heads, tokens, head_size), new, new),
+        *_inputs("int64", (tokens,)),
+        *_inputs("bool", (batch, 1, tokens, cache_length)),
+        *_inputs(dtype, cache, cache),
+    ]
+    softmax, hides = core.Softmax(head_size**-0.5), core.Filling(where=False)
+    attrs = DecodeAttentionAttrs(dtype, softmax, masked=True, fill=hides)
+    return DecodeAttention.from_operands(attrs, operands)
+
+
 _BUILDERS: dict[str, Callable[..., FusedOp[Any]]] = {
     "linear": _linear,
     "router": _router,
@@ -145,4 +170,5 @@ _BUILDERS: dict[str, Callable[..., FusedOp[Any]]] = {
     "gated_mlp": _gated_mlp,
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "decode_attention": _decode_attention,
 }

@@ -33,6 +33,7 @@ _RULES = {
     "norm_rows": "whole rows",
     "rotate_rows": "whole rows",
     "rotate_quads": "four channels for each thread",
+    "attend": "the queries that share a head of the caches, over a slice of them",
     "lane_split": "the input channels split across lanes",
 }
 
@@ -142,7 +143,7 @@ def _params(
 
 
 def _result_bytes(op: FusedOp[Any]) -> int:
-    types = map(type_of, op.results)
+    types = map(type_of, op.results[: len(op.results) - len(op.updates)])
     return sum(ELEMENT_BYTES[t.dtype] * math.prod(map(int, t.shape)) for t in types)
 
 

@@ -16,7 +16,10 @@ def _size(ops: str) -> Any:
 
 def plan(
     op: Annotated[
-        str, typer.Argument(help="linear, router, pointwise_conv, gated_mlp, rms_norm or rope.")
+        str,
+        typer.Argument(
+            help="linear, router, pointwise_conv, gated_mlp, rms_norm, rope or decode_attention."
+        ),
     ],
     target: Target = "host",
     tokens: Annotated[int | None, _size("all but pointwise_conv")] = None,
@@ -28,9 +31,9 @@ def plan(
     out_channels: Annotated[int | None, _size("pointwise_conv")] = None,
     height: Annotated[int | None, _size("pointwise_conv")] = None,
     width: Annotated[int | None, _size("pointwise_conv")] = None,
-    batch: Annotated[int | None, _size("pointwise_conv")] = None,
-    heads: Annotated[int | None, _size("rope")] = None,
-    head_size: Annotated[int | None, _size("rope")] = None,
+    batch: Annotated[int | None, _size("pointwise_conv and decode_attention")] = None,
+    heads: Annotated[int | None, _size("rope and decode_attention")] = None,
+    head_size: Annotated[int | None, _size("rope and decode_attention")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="bf16, fp16 or fp32. Default: bf16; pointwise_conv, fp16.")
     ] = None,
@@ -47,6 +50,8 @@ def plan(
     ] = True,
     cuda_graphs: Annotated[bool, typer.Option(help="Without, a GPU's call has a cost.")] = True,
     json: Json = False,
+    kv_heads: Annotated[int | None, _size("decode_attention")] = None,
+    cache_length: Annotated[int | None, _size("decode_attention")] = None,
 ) -> None:
     """Show a target's schedule for one op: its rule, what it uses, and its roofline.
 

@@ -61,6 +61,25 @@ class Scales(Attrs, frozen=True):
     beta: float = 1.0
 
 
+class Place(Attrs, frozen=True):
+    axis: int
+    consecutive: bool = False
+    """Whether the index is a scalar, and stands for as many as are needed from it on."""
+
+
+class Filling(Attrs, frozen=True):
+    where: bool
+    """What the mask holds at the places that are filled."""
+    number: float | None = None
+    """None is minus infinity."""
+
+
+class Softmax(Attrs, frozen=True):
+    scale: float
+    empty_is_zero: bool = False
+    """Whether a row whose scores are all minus infinity gives zeros. Otherwise it gives NaN."""
+
+
 class HostOpName(Attrs, frozen=True):
     op: str
 
@@ -230,6 +249,47 @@ class Scatter(Computation[Range]):
         return base.shape, base.dtype
 
 
+class Put(Computation[Place]):
+    """The first operand, with the third written at the indices that the second holds."""
+
+    name = "core.put"
+    attrs_type = Place
+    arities = (3,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        base = type_of(self.operands[0])
+        self.require(0 <= self.attrs.axis < base.rank, "has an axis out of range")
+        return base.shape, base.dtype
+
+
+class Fill(Computation[Filling]):
+    """The first operand, with a number in the places that the second, a mask, picks."""
+
+    name = "core.fill"
+    attrs_type = Filling
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        kept, mask = map(type_of, self.operands)
+        return broadcast_shape(kept.shape, mask.shape), kept.dtype
+
+
+class Attention(Computation[Softmax]):
+    """`softmax(scale * query @ keys.T + bias) @ values`, in fp32. The bias is optional.
+
+    Tensors are [batch, heads, tokens, channels]. Neighbouring query heads may share their keys.
+    """
+
+    name = "core.attention"
+    attrs_type = Softmax
+    arities = (3, 4)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        query, keys, values = map(type_of, self.operands[:3])
+        self.require(query.rank == keys.rank == values.rank == 4, "takes tensors of four axes")
+        return (*query.shape[:-1], values.shape[-1]), query.dtype
+
+
 class Elementwise(Unary[Attrs]):
     pass
 
@@ -283,6 +343,10 @@ class Sum(Reduction):
 
 class Mean(Reduction):
     name = "core.mean"
+
+
+class Amax(Reduction):
+    name = "core.amax"
 
 
 class Binary(Computation[Attrs]):
@@ -384,9 +448,9 @@ CORE = Dialect(
     [
         *(Input, Output, Opaque, Constant, Size, Cast),
         *VIEWS,
-        *(Reverse, Parts, Concat, Scatter),
+        *(Reverse, Parts, Concat, Scatter, Put, Fill),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid),
-        *(Sum, Mean, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv),
+        *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
     ],
     [TensorType, UnknownType, LiteralAttr],
 )

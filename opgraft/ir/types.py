@@ -21,6 +21,8 @@ KernelDType = Literal["bf16", "fp16", "fp32"]
 """The element types that kernels read and write."""
 
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+OPERAND_BYTES = {**ELEMENT_BYTES, "bool": 1, "int32": 4, "int64": 8}
+"""With the types of masks and positions."""
 FLOAT_DTYPES = (*ELEMENT_BYTES, "fp64")
 
 

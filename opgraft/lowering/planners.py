@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opgraft.lowering import gated_mlp, linear, pointwise_conv, rms_norm, rope, router
+from opgraft.lowering import (
+    decode_attention,
+    gated_mlp,
+    linear,
+    pointwise_conv,
+    rms_norm,
+    rope,
+    router,
+)
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.footprint import excess
 from opgraft.lowering.linear import lanes
@@ -21,6 +29,7 @@ _ALL_OPS: _Planners = {
     "router": router.plan,
     "pointwise_conv": pointwise_conv.plan,
     "gated_mlp": linear.plan,
+    "decode_attention": decode_attention.plan,
 }
 _SHADERS: _Planners = {
     "linear": lanes.plan,

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 from opgraft.ir.host import Constant
 from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
-from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.ir.types import OPERAND_BYTES
 from opgraft.lowering.descriptor import GpuLimits
 
 VECTOR_BYTES = 16
@@ -32,7 +32,7 @@ class Operand(NamedTuple):
 
     @property
     def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype]
+        return OPERAND_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)

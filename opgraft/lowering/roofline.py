@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import msgspec
 
+from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
+from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import Problem
 
-_ON_MATRIX_UNITS = ("matrix_units", "split_terms", "conv_pixels", "bank_groups")
+_ON_MATRIX_UNITS = ("matrix_units", "split_terms", "conv_pixels", "bank_groups", "attend")
 _OPERATIONS_PER_ELEMENT = 4
 """Of a norm or a rotation, roughly."""
 
@@ -44,6 +46,10 @@ def roofline(
         operations = 2 * elements * terms * (operands["x"].shape[-1] or 0)
     elif isinstance(problem.attrs, PointwiseConvAttrs):
         operations = 2 * elements * (operands["weight"].shape[1] or 0)
+    elif isinstance(problem.attrs, DecodeAttentionAttrs):
+        cache = cache_of(problem)
+        queries = elements // cache.value_width
+        operations = 2 * queries * cache.length * (cache.width + cache.value_width)
     else:
         operations = _OPERATIONS_PER_ELEMENT * elements
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.passes import ModulePass
 
 from opgraft.passes.canonicalize import Canonicalize
+from opgraft.passes.decode_attention import MatchDecodeAttention
 from opgraft.passes.linear import MatchLinear
 from opgraft.passes.pointwise_conv import MatchPointwiseConv
 from opgraft.passes.rms_norm import MatchRmsNorm
@@ -16,5 +17,6 @@ PASSES: tuple[type[ModulePass], ...] = (
     MatchPointwiseConv,
     MatchRmsNorm,
     MatchLinear,
+    MatchDecodeAttention,
 )
 """In the order in which the pipeline runs them."""

@@ -55,6 +55,12 @@ def unwidened(value: SSAValue) -> SSAValue:
     return cast.input if cast and is_widening(cast) else value
 
 
+def unreshaped(value: SSAValue) -> SSAValue:
+    while reshape := producer(value, core.Reshape):
+        value = reshape.input
+    return value
+
+
 def unshaped(value: SSAValue) -> SSAValue:
     """The same numbers in the same order, before any reshape or widening."""
     while op := producer(value, (core.Reshape, core.Cast)):

@@ -12,7 +12,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opgraft.equivalence.compare import Array
+from opgraft.hosts.fx.attention import GPU_KERNELS
+from opgraft.hosts.fx.call import by_name
+from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.runtime.expansion import run_expansion
 from opgraft.runtime.launch import checked_op, decode, layouts_of
 
@@ -41,6 +45,8 @@ def call_in_float64(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
     if schema.is_mutable:
         return _writing(target, args, kwargs)
+    if target.overloadpacket in GPU_KERNELS:
+        return _attended(target, args, kwargs)
     try:
         return _called(target, args, kwargs, _WIDE)
     except RuntimeError:
@@ -76,8 +82,20 @@ def _called(
     return target(*args, **kwargs)
 
 
+def _attended(target: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, ...]:
+    """These kernels have no float64, and cuDNN's would read its bits as fp16 without a word."""
+    named = by_name(target, args, kwargs)
+    names = ("query", "key", "value", "attn_bias", "dropout_p", "is_causal")
+    wide = (_converted(_WIDE, named.get(name)) for name in names)
+    exact, _ = aten._scaled_dot_product_attention_math(*wide, scale=named["scale"], enable_gqa=True)
+    if named.get("compute_log_sumexp", True):
+        return exact, *_called(target, args, kwargs, dict.fromkeys(_FLOATS, torch.float16))[1:]
+    unused = target._schema.returns[1:]
+    return exact, *(exact.new_empty(0) if str(r.type) == "Tensor" else 0 for r in unused)
+
+
 def _with_no_float64(target: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """As for grouped matmuls, a GPU's fused attention, and users' own ops."""
+    """As for grouped matmuls and users' own ops."""
     errors = []
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         try:
@@ -103,9 +121,8 @@ def _writing(target: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 
 def written_by(target: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
-    declared = target._schema.arguments
-    given = {**dict(zip((a.name for a in declared), args, strict=False)), **kwargs}
-    values = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    declared, given = target._schema.arguments, by_name(target, args, kwargs)
+    values = [given[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
@@ -119,6 +136,11 @@ def _reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _expanded(pattern: str, operands: list[torch.Tensor], spec: str) -> list[torch.Tensor]:
     kind = FUSED_OPS[pattern]
     # Its casts all become float64, so any type that the op accepts will do.
-    layouts = [(*layout[:2], torch.bfloat16, layout[3]) for layout in layouts_of(operands)]
-    op = checked_op(kind, decode(kind, spec)[0], layouts)
+    attrs = decode(kind, spec)[0]
+    narrow = TORCH_DTYPES[attrs.dtype if isinstance(attrs, DecodeAttentionAttrs) else "bf16"]
+    layouts = [
+        (shape, strides, narrow if dtype in _FLOATS else dtype, device)
+        for shape, strides, dtype, device in layouts_of(operands)
+    ]
+    op = checked_op(kind, attrs, layouts)
     return run_expansion(op, [_converted(_WIDE, tensor) for tensor in operands], call_in_float64)

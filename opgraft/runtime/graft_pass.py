@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule
 from opgraft import pipeline
 from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.in_place import update_in_place
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks
 from opgraft.lowering.descriptor import Target
@@ -60,6 +61,8 @@ class GraftPass(CustomGraphPass):
         outcome = Outcome(report, traced_calls(host.grafts))
         if before:
             site_checks.install(before, host, options)
+        else:
+            update_in_place(graph, host.grafts)
         apply_matmul_rules(graph)
         if self.pads:
             pad_matmuls(graph)

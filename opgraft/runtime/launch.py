@@ -34,7 +34,22 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
-    return _bound(pattern, spec, *layouts_of(operands))(operands)
+    """It writes to no operand."""
+    kind = FUSED_OPS[pattern]
+    if not (count := len(kind.updates)):
+        return run_in_place(pattern, operands, spec)
+    attrs, decoded = decode(kind, spec)
+    checked_op(kind, attrs, layouts_of(operands))
+    shapes = kind.result_shapes(attrs, [operand.shape for operand in operands])
+    copies = allocate(shapes, decoded, operands[0].device)[-count:]
+    for copy, operand in zip(copies, operands[-count:], strict=True):
+        copy.copy_(operand)
+    return run_in_place(pattern, [*operands[:-count], *copies], spec) + copies
+
+
+def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
+    """The op's `updates` go into its operands, and are not returned."""
+    return bound(pattern, spec, False, *layouts_of(operands))(operands)
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
@@ -81,9 +96,10 @@ def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]
 
 
 def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
-    """`layouts` are those of the operands and then of the results."""
+    """`layouts` are those of the operands and then of the results that are not `updates`."""
     shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
-    names = (*op.operand_names(op.attrs), *op.result_shapes(op.attrs, shapes))
+    results = (name for name in op.result_shapes(op.attrs, shapes) if name not in op.updates)
+    names = (*op.operand_names(op.attrs), *results)
     return {
         name: _view(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
         for name, layout in zip(names, layouts, strict=True)
@@ -102,9 +118,12 @@ def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _bound(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors], Tensors]:
+def bound(
+    pattern: str, spec_text: str, settled: bool, *layouts: Layout
+) -> Callable[[Tensors], Tensors]:
+    """Its weights are `settled` if no kernel that may still be running writes them."""
     try:
-        return bind(pattern, spec_text, layouts)
+        return bind(pattern, spec_text, layouts, settled)
     except Exception as error:
         kind = FUSED_OPS[pattern]
         attrs, spec = decode(kind, spec_text)
@@ -116,24 +135,34 @@ def _bound(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[Tensors]
     def expanded(operands: Tensors) -> Tensors:
         shapes = kind.result_shapes(attrs, [operand.shape for operand in operands])
         results = allocate(shapes, spec, operands[0].device)
-        return [*map(torch.Tensor.copy_, results, run_expansion(op, operands))]
+        results = [*map(torch.Tensor.copy_, results, run_expansion(op, operands))]
+        return _written_back(pattern, operands, results)
 
     return expanded
+
+
+def _written_back(pattern: str, operands: Tensors, results: Tensors) -> Tensors:
+    for index in range(len(FUSED_OPS[pattern].updates)):
+        operands[-1 - index].copy_(results.pop())
+    return results
 
 
 def prepared(
     pattern: str, spec_text: str, layouts: Sequence[Layout]
 ) -> tuple[FusedOp[Any], Spec, Tensors]:
-    """The op on these operands, its spec, and its results on the meta device."""
+    """The op on these operands, its spec, and its fresh results on the meta device."""
     kind = FUSED_OPS[pattern]
     attrs, spec = decode(kind, spec_text)
     op = checked_op(kind, attrs, layouts)
     results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
-    return op, spec, allocate(results, spec, torch.device("meta"))
+    like = allocate(results, spec, torch.device("meta"))
+    return op, spec, like[: len(like) - len(kind.updates)]
 
 
-def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[Tensors], Tensors]:
-    """Builds the kernel, unless it is cached."""
+def bind(
+    pattern: str, spec_text: str, layouts: Sequence[Layout], settled: bool = False
+) -> Callable[[Tensors], Tensors]:
+    """Builds the kernel, unless it is cached. It runs as `run_in_place` does."""
     op, spec, like = prepared(pattern, spec_text, layouts)
     device, family = layouts[0][3], spec.schedule.kernels
     if device.type != device_type_for(family, [device.type], emulate=True):
@@ -144,8 +173,9 @@ def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[T
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
 
-    launch = _launcher(op, spec.schedule, views_of(op, [*layouts, *layouts_of(like)]), device)
     to_copy = [_view(op, layout) is None for layout in layouts]
+    views = views_of(op, [*layouts, *layouts_of(like)])
+    launch = _launcher(op, spec.schedule, views, device, settled and not any(to_copy))
 
     def call(operands: Tensors) -> Tensors:
         outputs = new_results()
@@ -161,7 +191,7 @@ def bind(pattern: str, spec_text: str, layouts: Sequence[Layout]) -> Callable[[T
 
 
 def _launcher(
-    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device
+    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device, settled: bool
 ) -> Callable[[Tensors], object]:
     if schedule.kernels == "wgsl":
         return wgsl_launch.launcher(instance_for(op, wgsl_launch.fitted(schedule), views), views)
@@ -170,12 +200,14 @@ def _launcher(
         return mlir_launch.launcher(instance)
     if schedule.kernels == "cpu":
         return cpu_launch.launcher(instance, list(views))
-    return triton_launch.launcher(instance, {n: v.dtype for n, v in views.items()}, device)
+    dtypes = {name: view.dtype for name, view in views.items()}
+    return triton_launch.launcher(instance.settled() if settled else instance, dtypes, device)
 
 
 def _interpreted_elsewhere(pattern: str, spec: str, operands: Tensors) -> Tensors:
     tensors = [operand.detach() for operand in operands]
-    return list(triton_process.call(True, f"{__name__}:run", pattern, tensors, spec))
+    results = list(triton_process.call(True, f"{__name__}:run", pattern, tensors, spec))
+    return _written_back(pattern, operands, results)
 
 
 def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:

@@ -139,14 +139,16 @@ def _made_up(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
     shape, strides = hints(like.shape), hints(like.stride())
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     values = torch.zeros(span, dtype=like.dtype, device=like.device)
-    if like.is_floating_point() or like.is_complex():
-        seed = int(torch.randint(1 << 31, (), generator=random))
-        own = torch.Generator(like.device).manual_seed(seed)
-        # A vector may be a variance or an epsilon. Small values keep fp16 products finite.
-        if like.ndim > 1:
-            values.normal_(0, 1 / 8, generator=own)
-        else:
-            values.uniform_(0.5, 1.5, generator=own)
+    seed = int(torch.randint(1 << 31, (), generator=random))
+    own = torch.Generator(like.device).manual_seed(seed)
+    if like.dtype == torch.bool:
+        values.bernoulli_(generator=own)
+    elif not (like.is_floating_point() or like.is_complex()):
+        torch.arange(span, out=values)  # Positions in a cache must differ.
+    elif like.ndim > 1:
+        values.normal_(0, 1 / 8, generator=own)  # Small values keep fp16 products finite.
+    else:
+        values.uniform_(0.5, 1.5, generator=own)  # A vector may be a variance or an epsilon.
     return values.as_strided(shape, strides)
 
 

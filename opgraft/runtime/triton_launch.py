@@ -26,12 +26,12 @@ def launcher(instance: Instance, dtypes: Mapping[str, str], device: torch.device
     if not instance.then:
         return _one_kernel(instance, dtypes, device)
     dtypes = {**dtypes, "scratch": "fp32"}
-    first, second = (_one_kernel(i, dtypes, device) for i in (instance, instance.then))
+    kernels = [_one_kernel(part, dtypes, device) for part in instance.launches]
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
         tensors = [*tensors, torch.empty(instance.scratch, dtype=torch.float32, device=device)]
-        first(tensors)
-        second(tensors)
+        for kernel in kernels:
+            kernel(tensors)
 
     return call
 

@@ -26,6 +26,7 @@ KERNELS = {
     "rope": {"rotate_rows"},
     "router": {"split_terms"},
     "pointwise_conv": {"conv_pixels"},
+    "decode_attention": {"attend"},
 }
 MATRIX_INSTRUCTION = re.compile(r"mma\.|mma_async|v_mfma")
 
@@ -33,14 +34,17 @@ MATRIX_INSTRUCTION = re.compile(r"mma\.|mma_async|v_mfma")
 def calls_of(group, target):
     for kind, attrs, tensors in getattr(real_sized_ops, group)():
         op = planned(kind, attrs, tensors, target)
-        results = [real_sized_ops.meta(type_.dtype, *type_.shape) for type_ in op.result_types]
+        fresh = op.result_types[: len(op.results) - len(op.updates)]
+        results = [real_sized_ops.meta(type_.dtype, *type_.shape) for type_ in fresh]
         yield Call.of(op, views_of(op, layouts_of([*tensors, *results]))), tensors
 
 
 def assert_compiles_and_fits(call, tensors, architecture):
     target, kernel = load_target(TARGETS[architecture]), call.variant.kernel
     files, launches = code_for("k", call, target)
-    assert len(launches) == 1 + (call.variant.params.get("split_k", 1) > 1)
+    params = call.variant.params
+    main = params.get("split_first", 0)
+    assert len(launches) == main + 1 + (params.get("split_k", 1) > 1)
     for index, launch in enumerate(launches):
         stem = launch["file"].partition(".")[0]
         text = files.get(f"{stem}.ptx", files.get(f"{stem}.amdgcn")).decode()
@@ -49,20 +53,29 @@ def assert_compiles_and_fits(call, tensors, architecture):
         assert 0 <= launch["shared_bytes"] <= target.limits.shared_bytes, call
         assert launch["workgroup"][0] <= target.limits.threads_per_workgroup
 
-        x = "" if index else call.views["x" if "x" in call.views else "out"].dtype
+        x = "" if index != main else call.views["x" if "x" in call.views else "out"].dtype
         assert (bool(re.search("[.:_][tx]f32", text))) == (
             kernel == "split_terms" and x == "fp16"
         ), call
-        multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels")
+        multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels", "attend")
         # AMD's matrix units take fp32 as it is.
         if x != "fp32" or architecture.startswith("sm_"):
             assert bool(MATRIX_INSTRUCTION.search(text)) == (multiplies and x not in ("", "fp32"))
 
         before_wait, waits, _ = text.partition("griddepcontrol.wait")
         assert bool(waits) == target.limits.dependent_launch, call
+        # An attention's volatile load only guesses what to prefetch.
         assert not (waits and re.search(r"ld\.global|st\.global|cp\.async", before_wait)), call
+        # The first wait is skipped for settled weights, which are then loaded before the second.
+        early = text.rpartition("griddepcontrol.wait")[0]
+        if params.get("early_load"):
+            assert re.search(r"ld\.global\S*evict_first", early), call
         # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
-        if architecture == "sm_90" and all(n % 16 == 0 for t in tensors for n in t.shape[-1:]):
+        if (
+            architecture == "sm_90"
+            and kernel != "attend"
+            and all(n % 16 == 0 for t in tensors for n in t.shape[-1:])
+        ):
             assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
 
 

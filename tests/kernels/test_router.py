@@ -3,7 +3,16 @@ import torch
 from devices import DTYPES, HAS_GPU, TRITON_DEVICE, WEBGPU, device_of, needs_gpu
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, examples, laid_out, layouts, planned, run_expansion, run_kernel
+from launching import (
+    dtypes,
+    examples,
+    laid_out,
+    layouts,
+    planned,
+    run_expansion,
+    run_kernel,
+    run_planned,
+)
 
 from opgraft.functional import split_weight
 from opgraft.ir.fused.linear import Layer
@@ -113,6 +122,21 @@ def test_weights_that_bf16_cannot_tell_apart(tokens):
     weight = (1 + torch.arange(8, device=x.device) * 2**-12)[:, None].repeat(1, 64)
     (result,) = run_kernel(Router, PLAIN, [x, weight], "h100")
     assert torch.equal(result, (64 * weight[:, 0]).expand(tokens, 8))
+
+
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.parametrize("layout", ["sliced", "transposed"])
+def test_many_tokens_get_a_launch_that_splits_the_weight_first(layout, split_k):
+    x, weight = operands("h100", 150, 70, 300)
+    weight[3, 5] = torch.inf
+    tensors, many = [x, laid_out(weight, layout)], x.new_empty(4096, 300)
+    op = planned(Router, PLAIN, [many, tensors[1]], "h100")
+    (variant,) = op.schedule.variants
+    assert variant.params["split_first"]
+    variant.params["split_k"] = split_k
+    torch.testing.assert_close(
+        *run_planned(op, tensors), x.float() @ weight.T, rtol=1e-4, atol=1e-5
+    )
 
 
 def test_a_split_beforehand_gives_the_same_bits():

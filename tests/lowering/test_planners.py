@@ -71,7 +71,8 @@ def test_tiles_follow_the_descriptor_and_not_its_name():
 
     h100 = load_target("h100")
     assert variant(replace(h100, name="other"), 8) == variant(h100, 8)
-    assert variant(with_limits("h100", compute_units=40), 8).tile[1] > variant(h100, 8).tile[1]
+    smaller = variant(with_limits("h100", compute_units=40), 8)
+    assert (smaller.params["split_k"], variant(h100, 8).params["split_k"]) == (1, 4)
     larger = variant(with_limits("h100", compute_units=1200), 1)
     assert larger.params["warps"] > variant(h100, 1).params["warps"]
     assert variant(with_limits("h100", matrix_units=False), 8).kernel == "multiply_sum"
@@ -105,7 +106,7 @@ def test_short_rows_share_a_workgroup(in_features):
     [
         ((4096, 14336), 1, True, 16),
         ((1024, 4096), 1, True, 16),
-        ((64, 16384), 1, True, 2),
+        ((64, 16384), 1, True, 16),
         ((4096, 4096), 0, False, None),
         ((32000, 128), 1, False, None),
     ],

@@ -118,7 +118,7 @@ def test_generated_code_skips_the_dispatcher_except_in_a_profile():
     layer, x = layer_and_input()
     compiled = torch.compile(layer, backend="opgraft")
     _, (code,) = run_and_get_code(compiled, x)
-    assert "= extern_kernels.opgraft_linear(" in code
+    assert "= extern_kernels.opgraft['linear " in code
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(x)
     assert [event.name for event in profile.events()].count("opgraft::linear") == 1
@@ -173,7 +173,7 @@ def test_dependent_launch_changes_no_bit(tmp_path):
     plain = tmp_path / "plain.toml"
     plain.write_text('format = 1\nextends = "h100"\nlimits.dependent_launch = false')
     weights = [torch.randn(2048, 2048, device="cuda").bfloat16() / 45 for _ in range(4)]
-    for tokens in (1, 8):
+    for tokens in (1, 2, 8):
         torch.compiler.reset()
         x = torch.empty(tokens, 2048, device="cuda", dtype=torch.bfloat16)
         for _ in range(20):

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from devices import DEVICES
@@ -7,7 +5,6 @@ from entries import entry, written
 from grafting import assert_as_accurate_as_eager
 
 import opgraft
-from opgraft.runtime import direct_calls
 
 
 def compiled_layer(device, dynamic=None, policy="profitable"):
@@ -86,9 +83,10 @@ def grafted_by_count(tmp_path, counts, marked=False):
         x = torch.randn(1, count, 512).bfloat16()
         if marked:
             torch._dynamo.mark_dynamic(x, 1)
-        with mock.patch.object(direct_calls, "run", wraps=direct_calls.run) as spy:
-            assert_as_accurate_as_eager(compiled(x), layer, x)
-        grafted[count] = spy.called
+        assert_as_accurate_as_eager(compiled(x), layer, x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compiled(x)
+        grafted[count] = any(event.name == "opgraft::linear" for event in profile.events())
     return grafted, len(opgraft.reports()) - before
 
 

@@ -4,6 +4,8 @@ import torch
 from launching import one_layer
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
+from opgraft.ir import core
+from opgraft.ir.fused.decode_attention import DecodeAttention, DecodeAttentionAttrs
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
@@ -31,6 +33,7 @@ def linear():
         yield Linear, one_layer(dtype, axes, addend=True), tensors
     yield Linear, one_layer("fp32", "out_in"), [meta("bf16", 3, 7), meta("fp32", 5, 7)]
     yield Linear, one_layer("bf16", "out_in"), [meta("bf16", 3, 4096), meta("bf16", 6144, 4096)]
+    yield Linear, one_layer("bf16", "out_in"), [meta("bf16", 8, 8192), meta("bf16", 2048, 8192)]
 
 
 def merged():
@@ -80,6 +83,22 @@ def router():
         yield Router, RouterAttrs(layers), tensors
     tensors = [meta("bf16", 4096, 4096), *tensors[1:], *[meta("bf16", 4096, 192)] * 2]
     yield Router, RouterAttrs(layers, presplit=True), tensors
+
+
+def decode_attention():
+    for dtype, batch, tokens, length, width in [
+        ("bf16", 1, 1, 4096, 128),
+        ("fp32", 64, 5, 900, 256),
+    ]:
+        norm, rope = RmsNormAttrs(dtype, 1e-6, weight=True), RopeAttrs((Rotated(dtype),) * 2, 32)
+        attrs = DecodeAttentionAttrs(
+            dtype, core.Softmax(0.1), True, core.Filling(False), True, False, rope, norm, norm
+        )
+        query, new = (meta(dtype, batch, heads, tokens, width) for heads in (32, 8))
+        scale, table = meta(dtype, width), meta(dtype, tokens, 64)
+        mask, cache = meta("bool", batch, 1, tokens, length), meta(dtype, batch, 8, length, width)
+        tensors = [query, scale, new, scale, new, meta("int64"), mask, table, table, cache, cache]
+        yield DecodeAttention, attrs, tensors
 
 
 def pointwise_conv():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ _WITHOUT_ATTRIBUTES: dict[type, Callable[..., Any]] = {
     core.Div: aten.div.Tensor,
     core.Pow: aten.pow,
 }
+_REDUCTIONS = {
+    core.Sum: aten.sum.dim_IntList,
+    core.Mean: aten.mean.dim,
+    core.Amax: aten.amax.default,
+}
 
 
 def emit(
@@ -57,6 +63,19 @@ def emit(
             part = op.attrs
             scatter = aten.slice_scatter.default
             return call(scatter, *operands, part.axis, part.start, part.stop, part.step)
+        case core.Put():
+            base, index, update = operands
+            if op.attrs.consecutive:
+                steps = call(aten.new_ones.default, index, [update.shape[op.attrs.axis]])
+                offsets = call(aten.sub.Tensor, call(aten.cumsum.default, steps, 0), 1)
+                index = call(aten.add.Tensor, offsets, index)
+            return call(aten.index_put.default, base, [*[None] * op.attrs.axis, index], update)
+        case core.Fill():
+            kept, mask = operands
+            filling = -math.inf if op.attrs.number is None else op.attrs.number
+            return call(aten.where, mask, *((filling, kept) if op.attrs.where else (kept, filling)))
+        case core.Attention():
+            return _attention(op, operands, call)
         case core.Reverse():
             return call(aten.flip.default, *operands, list(op.attrs.axes))
         case core.Concat():
@@ -69,9 +88,8 @@ def emit(
             return call(convolve, x, weight, bias, *window, conv.transposed, zeros, conv.groups)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
-        case core.Sum() | core.Mean():
-            reduce = aten.sum.dim_IntList if isinstance(op, core.Sum) else aten.mean.dim
-            return call(reduce, *operands, list(op.attrs.axes), True)
+        case core.Reduction():
+            return call(_REDUCTIONS[type(op)], *operands, list(op.attrs.axes), True)
         case core.Matmul():
             lhs, rhs, *addend = operands
             result = call(aten.mul.Tensor, call(aten.matmul.default, lhs, rhs), op.attrs.alpha)
@@ -80,3 +98,16 @@ def emit(
                 result = call(aten.add.Tensor, result, scaled)
             return result
     return call(_WITHOUT_ATTRIBUTES[type(op)], *operands)
+
+
+def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., Any]) -> Any:
+    cast = torch.ops.prims.convert_element_type.default
+    query, keys, values, *bias = (call(cast, operand, torch.float32) for operand in operands)
+    sharing = query.shape[1] // keys.shape[1]
+    keys, values = (call(aten.repeat_interleave.self_int, t, sharing, 1) for t in (keys, values))
+    products = call(aten.matmul.default, query, call(aten.transpose.int, keys, 2, 3))
+    scores = call(aten.mul.Tensor, products, op.attrs.scale)
+    scores = call(aten.add.Tensor, scores, *bias) if bias else scores
+    softmax = aten._safe_softmax.default if op.attrs.empty_is_zero else aten.softmax.int
+    attended = call(aten.matmul.default, call(softmax, scores, -1), values)
+    return call(cast, attended, TORCH_DTYPES[op.type.dtype])

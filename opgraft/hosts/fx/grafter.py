@@ -13,6 +13,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.emitter import emit
 from opgraft.hosts.fx.strides import memory_order
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
@@ -169,6 +170,6 @@ def _erase_if_dead(graph: Graph, nodes: list[Node]) -> None:
     """Touches only what fed `nodes`: other unused nodes may be there for their effects."""
     while nodes:
         node = nodes.pop()
-        if not (node._erased or node.users or node.op != "call_function" or node.is_impure()):
+        if not (node._erased or node.users) and node.op == "call_function" and is_pure(node):
             nodes += node.all_input_nodes
             graph.erase_node(node)

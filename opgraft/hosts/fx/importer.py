@@ -9,7 +9,9 @@ from torch.fx import Graph, Node
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region, SSAValue
 
-from opgraft.hosts.fx.readers import READERS, Call, NotCore
+from opgraft.hosts.fx.attention import is_pure
+from opgraft.hosts.fx.call import Call, NotCore
+from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.types import ir_type
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -48,7 +50,7 @@ class _Importer:
                 self._define(node, self._core(node))
             except NotCore:
                 value = self._define(node, self._opaque(node))
-                if node.users and not node.is_impure():
+                if node.users and is_pure(node):
                     self.pure.append(value)
 
     def drop_absorbed(self) -> None:

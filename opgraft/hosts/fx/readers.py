@@ -2,77 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.fx import attention
+from opgraft.hosts.fx.call import Call, NotCore, Reader, finite, integers
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
-from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op
-from opgraft.ir.types import FLOAT_DTYPES, TensorType, type_of
+from opgraft.ir.types import TensorType, type_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
-
-
-class NotCore(Exception):
-    """The node has an argument that its core op cannot express."""
-
-
-class Call:
-    """A node whose result is a float tensor, with its arguments by their names in its schema."""
-
-    def __init__(
-        self, build: CoreBuilder, value: Callable[[Node], SSAValue], node: Node, result: TensorType
-    ) -> None:
-        self.build, self.value, self.node, self.result = build, value, node, result
-
-    def argument(self, index: int) -> Any:
-        if index < len(self.node.args):
-            return self.node.args[index]
-        declared = self.node.target._schema.arguments[index]  # type: ignore[union-attr]
-        return self.node.kwargs.get(declared.name, declared.default_value)
-
-    def tensor(self, argument: Any) -> SSAValue:
-        """A float tensor as it is."""
-        is_tensor = isinstance(argument, Node) and isinstance(ir_type(argument), TensorType)
-        if not is_tensor or type_of(self.value(argument)).dtype not in FLOAT_DTYPES:
-            raise NotCore
-        return self.value(argument)
-
-    def promoted(self, argument: Any) -> SSAValue:
-        """A float tensor or a number, in the result's type."""
-        if not isinstance(argument, Node):
-            return self.build.constant(_finite(argument), self.result.dtype)
-        if isinstance(size := argument.meta.get("val"), torch.SymInt):
-            if isinstance(dim := dim_of(size), int):
-                return self.promoted(dim)
-            scalar = TensorType.of((), self.result.dtype)
-            return self.build.add_op(core.Size.of((), [scalar], core.DimName(dim)))
-        return self.build.cast(self.tensor(argument), self.result.dtype)
-
-    def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> Op[Any]:
-        return kind.of(operands, [self.result], attrs)
-
-
-Reader = Callable[[Call], Op[Any]]
-
-
-def _finite(number: object) -> float:
-    if not isinstance(number, int | float) or not math.isfinite(number):
-        raise NotCore
-    return float(number)
-
-
-def _integers(*numbers: Any) -> tuple[int, ...]:
-    if not all(isinstance(number, int) for number in numbers):
-        raise NotCore
-    return numbers
 
 
 def _view(kind: type[core.Reshape | core.Broadcast]) -> Reader:
@@ -99,7 +43,7 @@ def _permute(call: Call) -> Op[Any]:
 
 def _range(call: Call, first: int) -> core.Range:
     axis, start, stop, step = (call.argument(index) for index in range(first, first + 4))
-    bounds = _integers(start or 0, 2**63 - 1 if stop is None else stop, step)
+    bounds = integers(start or 0, 2**63 - 1 if stop is None else stop, step)
     return core.Range(axis % call.result.rank, *bounds)
 
 
@@ -141,7 +85,7 @@ def _concat(call: Call) -> Op[Any]:
 
 
 def _pad_of_nothing(call: Call) -> Op[Any]:
-    if any(_integers(*call.argument(1))):
+    if any(integers(*call.argument(1))):
         raise NotCore
     return call.make(core.Reshape, call.tensor(call.argument(0)))
 
@@ -186,8 +130,8 @@ def _pointwise_conv(call: Call) -> Op[Any]:
     if kernel != (1,) * (call.result.rank - 2) or 0 in type_of(operands[1]).shape:
         raise NotCore
     # A single number stands for every axis.
-    strides, padding = (_integers(*x) * (len(kernel) // len(x)) for x in (strides, padding))
-    attrs = core.Strides(strides, padding if any(padding) else (), _integers(groups)[0], transposed)
+    strides, padding = (integers(*x) * (len(kernel) // len(x)) for x in (strides, padding))
+    attrs = core.Strides(strides, padding if any(padding) else (), integers(groups)[0], transposed)
     return call.make(core.Conv, *operands, attrs=attrs)
 
 
@@ -198,23 +142,25 @@ def _select(call: Call) -> Op[Any]:
 def _selected(call: Call, whole: Any, axis: int, index: Any) -> Op[Any]:
     source = call.tensor(whole)
     shape = list(type_of(source).shape)
-    axis, index = _integers(axis % len(shape), index)
+    axis, index = integers(axis % len(shape), index)
     shape[axis] = 1
     row = core.Range(axis, index, index + 1 or 2**63 - 1)
     sliced = core.Slice.of([source], [TensorType.of(shape, call.result.dtype)], row)
     return call.make(core.Reshape, call.build.add_op(sliced))
 
 
-def _part_of_split(call: Call) -> Op[Any]:
+def _item(call: Call) -> Op[Any]:
     split, index = call.argument(0), call.argument(1)
     kind = getattr(split.target, "overloadpacket", None)
     whole = Call(call.build, call.value, split, call.result)
+    if kind in attention.KERNELS and index == 0:
+        return attention.attended(whole)
     if kind is aten.unbind:
         return _selected(call, whole.argument(0), whole.argument(1), index)
     if kind not in (aten.split, aten.split_with_sizes):
         raise NotCore
     axis = whole.argument(2) % call.result.rank
-    sizes = _integers(*(dim_of(part.shape[axis]) for part in split.meta["val"]))
+    sizes = integers(*(dim_of(part.shape[axis]) for part in split.meta["val"]))
     start = sum(sizes[:index])
     attrs = core.Range(axis, start, start + sizes[index])
     return call.make(core.Slice, call.tensor(whole.argument(0)), attrs=attrs)
@@ -248,9 +194,9 @@ def _reduction(kind: type[core.Reduction]) -> Reader:
         source = call.promoted(call.argument(0))
         if not (rank := type_of(source).rank):
             raise NotCore
-        has_axes = call.node.target in (aten.mean.dim, aten.sum.dim_IntList)
+        has_axes = call.node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
         axes = (call.argument(1) if has_axes else None) or range(rank)
-        return call.make(core.Reshape, call.build.reduce(kind, source, _integers(*axes)))
+        return call.make(core.Reshape, call.build.reduce(kind, source, integers(*axes)))
 
     return read
 
@@ -261,7 +207,7 @@ def _matmul(call: Call) -> Op[Any]:
 
 def _matmul_with_addend(call: Call) -> Op[Any]:
     addend, lhs, rhs = (call.promoted(call.argument(index)) for index in range(3))
-    alpha, beta = (_finite(call.node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+    alpha, beta = (finite(call.node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
     # A term with a scale of zero is not read, so that a NaN in it does not spread.
     if alpha == 0:
         raise NotCore
@@ -281,10 +227,12 @@ READERS: dict[object, Reader] = {
     aten.permute: _permute,
     aten.slice: _slice,
     aten.select: _select,
-    operator.getitem: _part_of_split,
+    operator.getitem: _item,
     aten.slice_scatter: _slice_scatter,
     **dict.fromkeys((aten.flip, prims.rev), _reverse),
     aten.cat: _concat,
+    aten.index_put: attention.put,
+    aten.where: attention.fill,
     aten.constant_pad_nd: _pad_of_nothing,
     aten.view_as_real: _complex_product,
     aten.convolution: _pointwise_conv,
@@ -307,6 +255,7 @@ READERS: dict[object, Reader] = {
     aten.pow: _binary(core.Pow),
     aten.sum: _reduction(core.Sum),
     aten.mean: _reduction(core.Mean),
+    aten.amax: _reduction(core.Amax),
     **dict.fromkeys((aten.mm, aten.bmm), _matmul),
     **dict.fromkeys((aten.addmm, aten.baddbmm), _matmul_with_addend),
 }

@@ -12,6 +12,9 @@ TORCH_DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
     "fp64": torch.float64,
+    "bool": torch.bool,
+    "int32": torch.int32,
+    "int64": torch.int64,
 }
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 

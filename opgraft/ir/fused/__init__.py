@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect
 
 from opgraft.ir.fused.base import FusedOp
+from opgraft.ir.fused.decode_attention import DecodeAttention
 from opgraft.ir.fused.gated_mlp import GatedMlp
 from opgraft.ir.fused.linear import Linear
 from opgraft.ir.fused.pointwise_conv import PointwiseConv
@@ -16,7 +17,8 @@ from opgraft.ir.fused.rope import Rope
 from opgraft.ir.fused.router import Router
 
 FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
-    op.pattern(): op for op in (Linear, RmsNorm, Rope, Router, PointwiseConv, GatedMlp)
+    op.pattern(): op
+    for op in (Linear, RmsNorm, Rope, Router, PointwiseConv, GatedMlp, DecodeAttention)
 }
 FUSED = Dialect("fused", list(FUSED_OPS.values()))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Self, TypeVar
 
 import msgspec
@@ -27,6 +27,13 @@ class FusedOp(Op[AttrsT]):
 
     The others see every tensor as a matrix, and write contiguous results.
     """
+    updates: ClassVar[Mapping[str, str]] = {}
+    """Results that are an operand with a part replaced. They come last, as do those operands.
+
+    Kernels write that part into the operand, and do not see the result.
+    """
+    other_dtypes: ClassVar[Mapping[str, Collection[str]]] = {}
+    """For operands that are not, or not always, floats."""
 
     @classmethod
     def pattern(cls) -> str:
@@ -100,7 +107,8 @@ class FusedOp(Op[AttrsT]):
         self.require(len(names) == len(self.operands), f"takes the operands {', '.join(names)}")
         types = {name: type_of(value) for name, value in self.named_operands.items()}
         for name, type_ in types.items():
-            self.require(type_.dtype in ELEMENT_BYTES, f"cannot read {name} as {type_.dtype}")
+            readable = type_.dtype in self.other_dtypes.get(name, ELEMENT_BYTES)
+            self.require(readable, f"cannot read {name} as {type_.dtype}")
         self.check_shapes(types)
 
     def verify_(self) -> None:

@@ -81,30 +81,7 @@ class Rope(FusedOp[RopeAttrs]):
                 self.require(fits, f"{table} {types[table].text} does not fit {name} {x.text}")
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
-        attrs = self.attrs
-        *tensors, cos, sin = (build.cast(operand, "fp32") for operand in self.operands)
-
-        def columns(table: SSAValue) -> list[SSAValue]:
-            if type_of(table).shape[-1] == attrs.pairs:
-                return [table, table]
-            return [build.slice(table, -1, part) for part in members(attrs.writes, attrs.pairs)]
-
-        def rotate(x: SSAValue, rotated: Rotated) -> SSAValue:
-            *leading, width = type_of(x).shape
-            a, b = (build.slice(x, -1, m) for m in members(attrs.reads, attrs.pairs, rotated.start))
-            terms = zip((a, b), (b, a), columns(cos), columns(sin), attrs.signs, strict=True)
-            parts = [
-                build.binary(core.Add if sign > 0 else core.Sub, build.mul(u, c), build.mul(v, s))
-                for u, v, c, s, sign in terms
-            ]
-            if attrs.writes == "interleaved":
-                stacked = [build.reshape(part, (*leading, attrs.pairs, 1)) for part in parts]
-                parts = [build.reshape(build.concat(stacked), (*leading, 2 * attrs.pairs))]
-            copied = range(rotated.start), range(rotated.start + 2 * attrs.pairs, int(width))
-            before, after = ([build.slice(x, -1, part)] if part else [] for part in copied)
-            return build.cast(build.concat([*before, *parts, *after]), rotated.dtype)
-
-        return [rotate(*pair) for pair in zip(tensors, attrs.tensors, strict=True)]
+        return rotated(build, self.attrs, self.operands)
 
     def describe(self) -> str:
         attrs, start = self.attrs, self.attrs.tensors[0].start
@@ -112,3 +89,29 @@ class Rope(FusedOp[RopeAttrs]):
         pairing = attrs.reads + (f" to {attrs.writes}" if attrs.writes != attrs.reads else "")
         channels = f"channels {start} to {start + 2 * attrs.pairs - 1}"
         return f"{x.text}, {channels}, {pairing}, tables {cos.text}"
+
+
+def rotated(build: CoreBuilder, attrs: RopeAttrs, operands: Sequence[SSAValue]) -> list[SSAValue]:
+    *tensors, cos, sin = (build.cast(operand, "fp32") for operand in operands)
+
+    def columns(table: SSAValue) -> list[SSAValue]:
+        if type_of(table).shape[-1] == attrs.pairs:
+            return [table, table]
+        return [build.slice(table, -1, part) for part in members(attrs.writes, attrs.pairs)]
+
+    def rotate(x: SSAValue, tensor: Rotated) -> SSAValue:
+        *leading, width = type_of(x).shape
+        a, b = (build.slice(x, -1, m) for m in members(attrs.reads, attrs.pairs, tensor.start))
+        terms = zip((a, b), (b, a), columns(cos), columns(sin), attrs.signs, strict=True)
+        parts = [
+            build.binary(core.Add if sign > 0 else core.Sub, build.mul(u, c), build.mul(v, s))
+            for u, v, c, s, sign in terms
+        ]
+        if attrs.writes == "interleaved":
+            stacked = [build.reshape(part, (*leading, attrs.pairs, 1)) for part in parts]
+            parts = [build.reshape(build.concat(stacked), (*leading, 2 * attrs.pairs))]
+        copied = range(tensor.start), range(tensor.start + 2 * attrs.pairs, int(width))
+        before, after = ([build.slice(x, -1, part)] if part else [] for part in copied)
+        return build.cast(build.concat([*before, *parts, *after]), tensor.dtype)
+
+    return [rotate(*pair) for pair in zip(tensors, attrs.tensors, strict=True)]

@@ -7,6 +7,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_SECTOR_BITS = tl.constexpr(256)
+"""What one prefetch is sure to bring into L2."""
 
 
 class Tile(NamedTuple):
@@ -116,11 +118,26 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_block(
+    corner: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    tile_rows: tl.constexpr,
+    tile_cols: tl.constexpr,
+    row_stride: tl.tensor,
+) -> None:
+    """Its columns touch in memory. It is clamped to the `rows` x `cols` that exist."""
+    step: tl.constexpr = min(tile_cols, _SECTOR_BITS // corner.dtype.element_ty.primitive_bitwidth)
+    row = tl.minimum(tl.arange(0, tile_rows), rows - 1).to(tl.int64)
+    col = tl.minimum(tl.arange(0, tile_cols // step) * step, cols - 1)
+    prefetch(corner + row[:, None] * row_stride + col[None, :])
+
+
+@triton.jit
 def await_operands() -> None:
     """With dependent launch a kernel starts while the one before it still runs.
 
-    No operand may be loaded before this call, not even a weight: any graph input can be the result
-    of that earlier kernel. Only `prefetch` is safe.
+    Any operand can be the result of that kernel, so before this call only `prefetch` is safe.
     """
     gdc_launch_dependents()
     gdc_wait()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opgraft.ir.schedule import Variant
@@ -23,6 +23,8 @@ class Instance:
     """The size of an fp32 tensor named `scratch`, which belongs to one call."""
     then: Instance | None = None
     """A kernel to launch after this one."""
+    asserts: bool = False
+    """Whether its `device_assert`s are compiled in."""
 
     def bind(self, tensors: Mapping[str, object]) -> list[object]:
         """The kernel's arguments in order."""
@@ -33,12 +35,21 @@ class Instance:
         return [named.get(name) for name in self.kernel.arg_names]
 
     @property
+    def launches(self) -> list[Instance]:
+        return [self, *(self.then.launches if self.then else ())]
+
+    def settled(self) -> Instance:
+        """For weights that no kernel in flight writes. It is the same compiled kernel."""
+        return replace(self, arguments={**self.arguments, "settled": 1})
+
+    @property
     def options(self) -> dict[str, int]:
         params = self.variant.params
         return {
             "num_warps": params["warps"],
             "num_stages": params.get("stages", 1),
             "enable_fp_fusion": True,
+            **({"debug": True, "sanitize_overflow": False} if self.asserts else {}),
             # Only Triton's CUDA backend knows this one.
             **({"launch_pdl": True} if params["dependent_launch"] else {}),
         }

@@ -3,23 +3,23 @@
 The weights' sizes and strides are compile-time constants. The token count is not.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
+from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch, span
+from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch_block, span
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.sums import Rows, inverse_roots, multiply_and_sum, on_matrix_units
-
-_SECTOR_BITS = tl.constexpr(256)
-"""What one prefetch is sure to bring into L2."""
+from opgraft.kernels.triton.sums import Rows, Stored, first_step, sums_of
 
 
 @dataclass(frozen=True)
@@ -35,45 +35,47 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class _Layers:
-    """Triton would take a bare tuple apart."""
+class _Work:
+    """All that is fixed when the kernel is compiled."""
 
     placed: tuple[Placed, ...]
+    gated: bool
+    """Whether the one result is the product of the two layers."""
+    norm: RmsNormAttrs | None
+    in_features: int
+    across: int
+    workgroups: int | None
+    """So many persistent ones each take every n-th tile."""
+    use_matrix_units: bool
+    depth: int
+    fold: int | None
+    chunk: int | None
+    early_load: bool
+    """Whether the first step's weights are loaded before the wait, and not just prefetched."""
+    slices: int
+    length: int
+    """Of one slice of the input channels."""
 
 
 @triton.jit
-def _prefetch_block(
-    corner: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    tile_rows: tl.constexpr,
-    tile_cols: tl.constexpr,
-    row_stride: tl.constexpr,
-) -> None:
-    """Its columns touch in memory. It is clamped to the `rows` x `cols` that exist."""
-    step: tl.constexpr = min(tile_cols, _SECTOR_BITS // corner.dtype.element_ty.primitive_bitwidth)
-    row = tl.minimum(tl.arange(0, tile_rows), rows - 1).to(tl.int64)
-    col = tl.minimum(tl.arange(0, tile_cols // step) * step, cols - 1)
-    prefetch(corner + row[:, None] * row_stride + col[None, :])
-
-
-@triton.jit
-def _prefetch_weights(
-    weight: tl.tensor,
-    placed: tl.constexpr,
-    tile: tl.tensor,
-    in_features: tl.constexpr,
+def _prefetch_step(
+    weights: tl.tuple,
+    index: tl.constexpr,
+    first: tl.tensor,
+    begin: tl.tensor,
+    work: tl.constexpr,
     channels: tl.constexpr,
-    depth: tl.constexpr,
 ) -> None:
+    placed: tl.constexpr = work.placed[index]
     out_stride: tl.constexpr = placed.out_stride
     in_stride: tl.constexpr = placed.in_stride
-    first = tile.to(tl.int64) * channels
-    corner, left = weight + first * out_stride, placed.out_features - first
+    depth: tl.constexpr = work.depth
+    corner = weights[index] + first * out_stride + begin.to(tl.int64) * in_stride
+    rows, cols = placed.out_features - first, work.in_features - begin
     if in_stride == 1:
-        _prefetch_block(corner, left, in_features, channels, depth, out_stride)
+        prefetch_block(corner, rows, cols, channels, depth, out_stride)
     elif out_stride == 1:
-        _prefetch_block(corner, in_features, left, depth, channels, in_stride)
+        prefetch_block(corner, cols, rows, depth, channels, in_stride)
 
 
 @triton.jit
@@ -82,7 +84,7 @@ def weight_rows(weight: tl.tensor, placed: tl.constexpr, channel: tl.tensor) -> 
     return Rows(weight + channel * placed.out_stride, channel < placed.out_features, in_stride)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "settled"])
 def linear(
     x: tl.tensor,
     scale: tl.tensor,
@@ -90,39 +92,34 @@ def linear(
     weights: tl.tuple,
     operands: tl.tuple,
     outs: tl.tuple,
+    scratch: tl.tensor,
     tokens: tl.tensor,
     x_strides: tl.tuple,
     scale_stride: tl.tensor,
     operand_strides: tl.tuple,
-    in_features: tl.constexpr,
-    norm: tl.constexpr,
-    layers: tl.constexpr,
-    across: tl.constexpr,
-    workgroups: tl.constexpr,
-    use_matrix_units: tl.constexpr,
+    settled: tl.tensor,
+    work: tl.constexpr,
+    adds_slices: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
-    depth: tl.constexpr,
-    fold: tl.constexpr,
-    chunk: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
-    """A workgroup computes one tile. Of so many persistent `workgroups`, each takes every n-th."""
-    if workgroups is None:
+    """A workgroup computes one slice of one tile. A second launch then `adds_slices`."""
+    if work.workgroups is None:
         _tile(
-            tl.program_id(0), x, scale, epsilon, weights, operands, outs, tokens, x_strides,
-            scale_stride, operand_strides, in_features, norm, layers, across, use_matrix_units,
-            tile_tokens, tile_channels, depth, fold, chunk, dependent_launch,
+            tl.program_id(0), x, scale, epsilon, weights, operands, outs, scratch, tokens,
+            x_strides, scale_stride, operand_strides, settled, work, adds_slices, tile_tokens,
+            tile_channels, dependent_launch,
         )  # fmt: skip
     else:
         number = tl.program_id(0)
-        while number < tl.cdiv(tokens, tile_tokens) * across:
+        while number < tl.cdiv(tokens, tile_tokens) * work.across:
             _tile(
-                number, x, scale, epsilon, weights, operands, outs, tokens, x_strides,
-                scale_stride, operand_strides, in_features, norm, layers, across, use_matrix_units,
-                tile_tokens, tile_channels, depth, fold, chunk, dependent_launch,
+                number, x, scale, epsilon, weights, operands, outs, scratch, tokens,
+                x_strides, scale_stride, operand_strides, settled, work, adds_slices, tile_tokens,
+                tile_channels, dependent_launch,
             )  # fmt: skip
-            number += workgroups
+            number += work.workgroups
 
 
 @triton.jit
@@ -134,96 +131,142 @@ def _tile(
     weights: tl.tuple,
     operands: tl.tuple,
     outs: tl.tuple,
+    scratch: tl.tensor,
     tokens: tl.tensor,
     x_strides: tl.tuple,
     scale_stride: tl.tensor,
-    operand_strides: tl.tuple,
-    in_features: tl.constexpr,
-    norm: tl.constexpr,
-    layers: tl.constexpr,
-    across: tl.constexpr,
-    use_matrix_units: tl.constexpr,
+    strides: tl.tuple,
+    settled: tl.tensor,
+    work: tl.constexpr,
+    adds_slices: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
-    depth: tl.constexpr,
-    fold: tl.constexpr,
-    chunk: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
-    """With two weights and one result, it is the product of the two layers."""
-    gated: tl.constexpr = len(weights) > len(outs)
-    token = span(number // across, tile_tokens)
+    slices: tl.constexpr = work.slices
+    together: tl.constexpr = 1 if adds_slices else slices
+    part, number = number % together, number // together
+    token, position = span(number // work.across, tile_tokens), number % work.across
     x_rows = Rows(x + token * x_strides[0], token < tokens, x_strides[1])
+    begin = part * work.length
     for index in tl.static_range(len(outs)):
-        _layer(
-            x_rows, token, scale, epsilon, weights, operands, outs[index], scale_stride,
-            operand_strides, index, gated, in_features, norm, layers, number % across,
-            use_matrix_units, tile_channels, depth, fold, chunk, dependent_launch,
-        )  # fmt: skip
+        if (position >= work.placed[index].first_tile) & (position < work.placed[index].end_tile):
+            channel_tile = position - work.placed[index].first_tile
+            channel = span(channel_tile, tile_channels)
+            tile = Tile((token,), x_rows.exist, channel, channel < work.placed[index].out_features)
+            if adds_slices:
+                if dependent_launch:
+                    await_operands()
+                sums, ups = _added_slices(scratch, number, tile, work)
+            else:
+                if dependent_launch:
+                    _start_early(weights, index, channel_tile, begin, settled, work, tile_channels)
+                stored = _stored(weights, scale, scale_stride, index, channel, work)
+                early = first_step(stored, begin, work)
+                if dependent_launch:
+                    gdc_wait()
+                sums, ups = sums_of(x_rows, stored, early, epsilon, begin, work)
+            if together > 1:
+                exist = tile.rows_exist[:, None]
+                tl.store(_slice(scratch, number, part, 0, tile, work), sums, exist)
+                if work.gated:
+                    tl.store(_slice(scratch, number, part, 1, tile, work), ups, exist)
+            else:
+                _store(sums, ups, operands, strides, outs[index], index, tile, work)
 
 
 @triton.jit
-def _layer(
-    x: Rows,
-    token: tl.tensor,
-    scale: tl.tensor,
-    epsilon: tl.tensor,
+def _start_early(
     weights: tl.tuple,
-    operands: tl.tuple,
-    out: tl.tensor,
-    scale_stride: tl.tensor,
-    strides: tl.tuple,
     index: tl.constexpr,
-    gated: tl.constexpr,
-    in_features: tl.constexpr,
-    norm: tl.constexpr,
-    layers: tl.constexpr,
-    position: tl.tensor,
-    use_matrix_units: tl.constexpr,
-    tile_channels: tl.constexpr,
-    depth: tl.constexpr,
-    fold: tl.constexpr,
-    chunk: tl.constexpr,
-    dependent_launch: tl.constexpr,
+    channel_tile: tl.tensor,
+    begin: tl.tensor,
+    settled: tl.tensor,
+    work: tl.constexpr,
+    channels: tl.constexpr,
 ) -> None:
-    """Computes the channel tile at `position`, if that is one of this layer's."""
-    placed: tl.constexpr = layers.placed[index]
-    up: tl.constexpr = layers.placed[-1]
+    """Weights that are not `settled` may be the result of a kernel that is still running.
+
+    Then this one waits before it loads them, and before it lets any later kernel start.
+    """
+    if (settled == 0) | (not work.early_load):
+        first = channel_tile.to(tl.int64) * channels
+        _prefetch_step(weights, index, first, begin, work, channels)
+        if work.gated:
+            _prefetch_step(weights, 1, first, begin, work, channels)
+    if settled == 0:
+        gdc_wait()
+    gdc_launch_dependents()
+
+
+@triton.jit
+def _stored(
+    weights: tl.tuple,
+    scale: tl.tensor,
+    scale_stride: tl.tensor,
+    index: tl.constexpr,
+    channel: tl.tensor,
+    work: tl.constexpr,
+) -> Stored:
+    placed: tl.constexpr = work.placed[index]
+    up: tl.constexpr = work.placed[-1]
+    rows = weight_rows(weights[index], placed, channel)
+    return Stored(
+        rows,
+        weight_rows(weights[1], up, channel) if work.gated else rows,
+        rows if scale is None else Rows(scale, tl.full((), 1, tl.int1), scale_stride),
+    )
+
+
+@triton.jit
+def _slice(
+    scratch: tl.tensor,
+    number: tl.tensor,
+    part: tl.tensor,
+    which: tl.constexpr,
+    tile: Tile,
+    work: tl.constexpr,
+) -> tl.tensor:
+    rows: tl.constexpr = tile.rows_exist.numel
+    cols: tl.constexpr = tile.channels.numel
+    block = (number.to(tl.int64) * work.slices + part) * (1 + work.gated) + which
+    return scratch + (block * rows + tl.arange(0, rows)[:, None]) * cols + tl.arange(0, cols)
+
+
+@triton.jit
+def _added_slices(
+    scratch: tl.tensor, number: tl.tensor, tile: Tile, work: tl.constexpr
+) -> tl.tuple:
+    """In the order of the slices, so that a call repeats bit for bit."""
+    sums = tl.zeros((tile.rows_exist.numel, tile.channels.numel), tl.float32)
+    ups, exist = sums, tile.rows_exist[:, None]
+    for part in tl.static_range(tl.constexpr(work.slices)):
+        sums += tl.load(_slice(scratch, number, part, 0, tile, work), exist, 0.0)
+        if work.gated:
+            ups += tl.load(_slice(scratch, number, part, 1, tile, work), exist, 0.0)
+    return sums, ups
+
+
+@triton.jit
+def _store(
+    sums: tl.tensor,
+    ups: tl.tensor,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    out: tl.tensor,
+    index: tl.constexpr,
+    tile: Tile,
+    work: tl.constexpr,
+) -> None:
+    placed: tl.constexpr = work.placed[index]
     layer: tl.constexpr = placed.layer
-    up_layer: tl.constexpr = up.layer
-    if (position >= placed.first_tile) & (position < placed.end_tile):
-        channel_tile = position - placed.first_tile
-        channel = span(channel_tile, tile_channels)
-        if dependent_launch:
-            _prefetch_weights(
-                weights[index], placed, channel_tile, in_features, tile_channels, depth
-            )
-            if gated:
-                _prefetch_weights(weights[1], up, channel_tile, in_features, tile_channels, depth)
-            await_operands()
-
-        if norm is None:
-            roots = tl.zeros(token.shape, tl.float32)
-        else:
-            roots = inverse_roots(x, epsilon, norm, in_features, chunk)
-        rows = weight_rows(weights[index], placed, channel)
-        second = weight_rows(weights[1], up, channel) if gated else None
-        if use_matrix_units:
-            sums, ups = on_matrix_units(
-                x, rows, second, roots, scale, scale_stride, norm, in_features, depth
-            )
-        else:
-            sums, ups = multiply_and_sum(
-                x, rows, second, roots, scale, scale_stride, norm, in_features, depth, fold
-            )
-
-        tile = Tile((token,), x.exist, channel, rows.exist)
-        result = finish(sums, layer, operands[index], strides[index], tile)
-        if gated:
-            result *= finish(ups, up_layer, operands[1], strides[1], tile)
-        offsets = token[:, None] * placed.out_features + channel[None, :]
-        mask = x.exist[:, None] & rows.exist[None, :]
-        tl.store(out + offsets, narrow(result, out.dtype.element_ty), mask)
+    up: tl.constexpr = work.placed[-1].layer
+    result = finish(sums, layer, operands[index], strides[index], tile)
+    if work.gated:
+        result *= finish(ups, up, operands[1], strides[1], tile)
+    offsets = tile.rows[0][:, None] * placed.out_features + tile.channels[None, :]
+    mask = tile.rows_exist[:, None] & tile.channels_exist[None, :]
+    tl.store(out + offsets, narrow(result, out.dtype.element_ty), mask)
 
 
 def place(layer: Layer, weight: Matrix, variant: Variant, first_tile: int = 0) -> Placed:
@@ -253,20 +296,40 @@ def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Mat
         "x": "x",
         "scale": "norm_weight",
         "epsilon": "norm_epsilon",
+        "scratch": "scratch",
         "weights": tuple(names.weight for names in attrs.names),
         "operands": tuple((names.addend, *names.steps) for names in attrs.names),
         "outs": tuple(names.out for names in attrs.names if names.out in matrices),
     }
+    params, depth = variant.params, variant.params["depth"]
+    length = depth * max(triton.cdiv(x.cols, depth * params.get("split_k", 1)), 1)
+    work = _Work(
+        tuple(placed),
+        gated,
+        attrs.norm,
+        in_features=x.cols,
+        across=placed[-1].end_tile,
+        workgroups=params.get("workgroups"),
+        use_matrix_units=variant.kernel == "matrix_units",
+        depth=depth,
+        fold=params.get("fold"),
+        chunk=params.get("chunk"),
+        early_load=bool(params.get("early_load")),
+        slices=max(triton.cdiv(x.cols, length), 1),
+        length=length,
+    )
     arguments = {
         "tokens": x.rows,
         "x_strides": (x.row_stride, x.col_stride),
         "scale_stride": scale.col_stride if scale else 0,
         "operand_strides": tuple(operand_strides(names, matrices) for names in attrs.names),
-        "in_features": x.cols,
-        "norm": attrs.norm,
-        "layers": _Layers(tuple(placed)),
-        "across": placed[-1].end_tile,
-        "use_matrix_units": variant.kernel == "matrix_units",
+        "settled": 0,
+        "work": work,
+        "adds_slices": False,
     }
-    grid = variant.params.get("workgroups") or variant.grid(x.rows, 1) * placed[-1].end_tile
-    return Instance(linear, variant, grid, pointers, arguments)
+    tiles = variant.grid(x.rows, 1) * work.across
+    if work.slices == 1:
+        return Instance(linear, variant, work.workgroups or tiles, pointers, arguments)
+    adding = Instance(linear, variant, tiles, pointers, {**arguments, "adds_slices": True})
+    scratch = tiles * work.slices * (1 + gated) * math.prod(variant.tile)
+    return Instance(linear, variant, tiles * work.slices, pointers, arguments, scratch, adding)

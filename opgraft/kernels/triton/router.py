@@ -1,6 +1,8 @@
 """fp32 logits from 16-bit matrix units: the weight is one short term, or the sum of two."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -20,6 +22,7 @@ _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 _TF32_BITS = tl.constexpr(-(1 << 13))
 _LOW_SCALE = tl.constexpr(LOW_SCALE)
 _REDUCED_CHANNELS = 128
+_SPLIT_AT_ONCE = 2048
 
 
 @triton.jit
@@ -54,11 +57,39 @@ def _add_product(term: tl.tensor, x: tl.tensor, sums: tl.tensor) -> tl.tensor:
     return sums
 
 
+@triton.jit
+def _pair_rows(pairs: tl.tensor, row: tl.tensor, in_features: tl.constexpr) -> tl.tensor:
+    return pairs.to(tl.pointer_type(tl.bfloat16), bitcast=True) + row * in_features
+
+
+@triton.jit
+def split_weight(
+    weight: tl.tensor,
+    pairs: tl.tensor,
+    in_features: tl.constexpr,
+    placed: tl.constexpr,
+    pairs_start: tl.constexpr,
+    tile_channels: tl.constexpr,
+    dependent_launch: tl.constexpr,
+) -> None:
+    """Each row of the weight becomes a row of its high terms, and then one of its low terms."""
+    across: tl.constexpr = (in_features + tile_channels - 1) // tile_channels
+    channel, k = span(tl.program_id(0) // across, 1), span(tl.program_id(0) % across, tile_channels)
+    if dependent_launch:
+        await_operands()
+    row = _load(weight_rows(weight, placed, channel), k, in_features, False)
+    high, low = _split(row, tl.bfloat16)
+    start = _pair_rows(pairs + pairs_start, 2 * channel, in_features)
+    tl.store(start + k, high, k < in_features)
+    tl.store(start + in_features + k, low, k < in_features)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def split_terms(
     x: tl.tensor,
     weight: tl.tensor,
     low_weight: tl.tensor,
+    pairs: tl.tensor,
     operands: tl.tuple,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -67,6 +98,7 @@ def split_terms(
     in_features: tl.constexpr,
     placed: tl.constexpr,
     low_placed: tl.constexpr,
+    pairs_start: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
     depth: tl.constexpr,
@@ -88,25 +120,37 @@ def split_terms(
         await_operands()
 
     # Apart, the low term's sum is not rounded at the size of the high one's.
-    high_sums = tl.zeros((tile_channels, tile_tokens), tl.float32)
-    low_sums = high_sums
-    for start in range(0, length, depth):
-        k = part * length + start + tl.arange(0, depth)[None, :]
-        a, w = _load(x_rows, k, in_features, whole).T, _load(rows, k, in_features, whole)
-        if terms == 1:
-            high_sums = _add_product(w, a, high_sums)
-        else:
-            if low_weight is None:
-                high, low = _split(w, x.dtype.element_ty)
+    if pairs is None:
+        high_sums = tl.zeros((tile_channels, tile_tokens), tl.float32)
+        low_sums = high_sums
+        for start in range(0, length, depth):
+            k = part * length + start + tl.arange(0, depth)[None, :]
+            a, w = _load(x_rows, k, in_features, whole).T, _load(rows, k, in_features, whole)
+            if terms == 1:
+                high_sums = _add_product(w, a, high_sums)
             else:
-                low_rows = with_new_axes(weight_rows(low_weight, low_placed, channel), 1)
-                high, low = w, _load(low_rows, k, in_features, whole)
-            high_sums = _add_product(high, a, high_sums)
-            low_sums = _add_product(low, a, low_sums)
+                if low_weight is None:
+                    high, low = _split(w, x.dtype.element_ty)
+                else:
+                    low_rows = with_new_axes(weight_rows(low_weight, low_placed, channel), 1)
+                    high, low = w, _load(low_rows, k, in_features, whole)
+                high_sums = _add_product(high, a, high_sums)
+                low_sums = _add_product(low, a, low_sums)
+        high_sums, low_sums = high_sums.T, low_sums.T
+    else:
+        row = span(tl.program_id(0) % across, 2 * tile_channels)[:, None]
+        starts = _pair_rows(pairs + pairs_start, row, in_features)
+        rows = Rows(starts, row < 2 * placed.out_features, 1)
+        both = tl.zeros((tile_tokens, 2 * tile_channels), tl.float32)
+        for start in range(0, length, depth):
+            k = part * length + start + tl.arange(0, depth)[None, :]
+            a, w = _load(x_rows, k, in_features, whole), _load(rows, k, in_features, whole)
+            both = dot(a, w.T, both)
+        high_sums, low_sums = tl.split(tl.reshape(both, (tile_tokens, tile_channels, 2)))
     if low_weight is not None:
         low_sums *= _LOW_SCALE
     # An infinite activation times a low term of zero, or of the other sign, is no part of the sum.
-    sums = tl.where(tl.abs(high_sums) == float("inf"), high_sums, high_sums + low_sums).T
+    sums = tl.where(tl.abs(high_sums) == float("inf"), high_sums, high_sums + low_sums)
 
     tile = Tile((token,), token < tokens, channel, channel < placed.out_features)
     if split_k == 1:
@@ -158,7 +202,11 @@ def instantiate(attrs: RouterAttrs, variant: Variant, matrices: Mapping[str, Mat
         ("high", replace(layer, weight_axes="in_out")) if presplit else ("weight", layer)
     )
     placed = place(stored, matrices[weight], variant)
+    splits_first = variant.params.get("split_first") and x.dtype == "bf16" and not presplit
+    # The pairs of terms follow the slices' sums, at a multiple of 16 bytes.
+    sums = 4 * triton.cdiv(slices * x.rows * out.cols, 4) * (slices > 1)
     arguments = {
+        "pairs_start": sums,
         "tokens": x.rows,
         "x_strides": (x.row_stride, x.col_stride),
         "strides": operand_strides(names, matrices),
@@ -170,17 +218,23 @@ def instantiate(attrs: RouterAttrs, variant: Variant, matrices: Mapping[str, Mat
         "x": "x",
         "weight": weight,
         "low_weight": "low" if presplit else None,
+        "pairs": "scratch" if splits_first else None,
         "operands": (names.addend,),
         "out": "out",
     }
+
+    def over_rows(kernel: Any, rows: int, cols: int, width: int) -> Instance:
+        tiled = replace(variant, tile=(1, width), params={**variant.params, "stages": 1})
+        named = {**pointers, "slices": "scratch"}
+        return Instance(kernel, tiled, tiled.grid(rows, cols), named, arguments)
+
     grid = variant.grid(x.rows, out.cols) * slices
-    if slices == 1:
-        return Instance(split_terms, variant, grid, pointers, arguments)
-    rows = replace(variant, tile=(1, _REDUCED_CHANNELS), params={**variant.params, "stages": 1})
-    adding = Instance(
-        add_slices, rows, rows.grid(x.rows, out.cols), {**pointers, "slices": "scratch"}, arguments
-    )
-    scratch = slices * x.rows * out.cols
-    return Instance(
-        split_terms, variant, grid, {**pointers, "out": "scratch"}, arguments, scratch, adding
-    )
+    instance = Instance(split_terms, variant, grid, pointers, arguments)
+    if slices > 1:
+        adding = over_rows(add_slices, x.rows, out.cols, _REDUCED_CHANNELS)
+        written = {**pointers, "out": "scratch"}
+        instance = dataclasses.replace(instance, pointers=written, scratch=sums, then=adding)
+    if splits_first:
+        splitting = over_rows(split_weight, out.cols, x.cols, _SPLIT_AT_ONCE)
+        instance = dataclasses.replace(splitting, scratch=sums + out.cols * x.cols, then=instance)
+    return instance

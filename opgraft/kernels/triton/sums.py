@@ -16,11 +16,19 @@ class Rows(NamedTuple):
     stride: tl.tensor
 
 
+class Stored(NamedTuple):
+    """What a tile reads beside the activation. The weight stands in for what is absent."""
+
+    weight: Rows
+    up: Rows
+    scale: Rows
+
+
 @triton.jit
 def load(rows: Rows, k: tl.tensor, end: tl.constexpr, eviction: tl.constexpr) -> tl.tensor:
     mask = rows.exist
     if tl.constexpr(end) % k.numel:
-        mask &= k < end
+        mask = mask & (k < end)
     return tl.load(rows.starts + k.to(tl.int64) * rows.stride, mask, 0.0, eviction_policy=eviction)
 
 
@@ -30,15 +38,20 @@ def with_new_axes(rows: Rows, axes: tl.constexpr) -> Rows:
 
 
 @triton.jit
-def inverse_roots(
-    x: Rows, epsilon: tl.tensor, norm: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr
-) -> tl.tensor:
+def _squares(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
     tokens = with_new_axes(x, 1)
     squares = tl.zeros((x.starts.numel, chunk), tl.float32)
     for start in range(0, width, chunk):
         values = load(tokens, start + tl.arange(0, chunk)[None, :], width, "").to(tl.float32)
         squares += values * values
-    shifted = tl.sum(squares, 1) / width
+    return tl.sum(squares, 1)
+
+
+@triton.jit
+def _inverse_root(
+    squares: tl.tensor, epsilon: tl.tensor, norm: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    shifted = squares / width
     if epsilon is None:
         shifted += norm.epsilon
     else:
@@ -47,80 +60,115 @@ def inverse_roots(
 
 
 @triton.jit
-def _activation(
-    x: Rows,
-    k: tl.tensor,
-    end: tl.constexpr,
+def _at_rank(rows: Rows, of_tokens: tl.constexpr, work: tl.constexpr) -> Rows:
+    """Both sides are loaded at the product's rank.
+
+    Axes that were added after the load would send them through shared memory, into another layout.
+    """
+    axes: tl.constexpr = (1,) if work.use_matrix_units else (1, 2, 3) if of_tokens else (0, 2, 3)
+    return with_new_axes(rows, axes)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _step_channels(work: tl.constexpr) -> tl.tensor:
+    depth: tl.constexpr = work.depth
+    if work.use_matrix_units:
+        k = tl.arange(0, depth)[None, :]
+    else:
+        fold: tl.constexpr = work.fold
+        k = (tl.arange(0, depth // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
+    return k
+
+
+@triton.jit
+def _load_stored(stored: Stored, k: tl.tensor, work: tl.constexpr) -> tl.tuple:
+    end: tl.constexpr = work.in_features
+    w = load(_at_rank(stored.weight, False, work), k, end, "evict_first")
+    u = load(_at_rank(stored.up, False, work), k, end, "evict_first") if work.gated else w
+    s = load(stored.scale, k, end, "") if work.norm is not None and work.norm.weight else w
+    return w, u, s
+
+
+@triton.jit
+def first_step(stored: Stored, begin: tl.tensor, work: tl.constexpr) -> tl.tuple:
+    """What `sums_of` takes as `early`. It reads no activation, so it need not wait for one."""
+    k = (0 if work.slices == 1 else begin) + _step_channels(work)
+    return _load_stored(stored, k, work) if work.early_load else (k,)
+
+
+@triton.jit
+def _step(
+    sums: tl.tensor,
+    ups: tl.tensor,
+    stored: tl.tuple,
+    values: tl.tensor,
     roots: tl.tensor,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
-    norm: tl.constexpr,
-) -> tl.tensor:
-    values = load(x, k, end, "")
+    work: tl.constexpr,
+) -> tl.tuple:
+    """Off the matrix units it adds up `fold` neighbouring products, which saves registers."""
+    norm: tl.constexpr = work.norm
     if norm is not None:
         normed = values.to(tl.float32) * roots
-        if scale is not None:
-            weight = tl.load(scale + k.to(tl.int64) * scale_stride, k < end, 0.0).to(tl.float32)
+        if norm.weight:
+            scale = stored[2].to(tl.float32)
             if norm.one_plus_weight is not None:
-                weight = round_as(weight + 1.0, tl.constexpr(norm.one_plus_weight))
-            normed = round_as(normed, tl.constexpr(norm.round_normed)) * weight
+                scale = round_as(scale + 1.0, tl.constexpr(norm.one_plus_weight))
+            normed = round_as(normed, tl.constexpr(norm.round_normed)) * scale
         values = narrow_as(normed, tl.constexpr(norm.dtype))
-    return values
+    if work.use_matrix_units:
+        sums = dot(stored[0], values.T, sums)
+        if work.gated:
+            ups = dot(stored[1], values.T, ups)
+    else:
+        sums += tl.sum(stored[0].to(tl.float32) * values.to(tl.float32), 3)
+        if work.gated:
+            ups += tl.sum(stored[1].to(tl.float32) * values.to(tl.float32), 3)
+    return sums, ups
 
 
 @triton.jit
-def multiply_and_sum(
+def sums_of(
     x: Rows,
-    weight: Rows,
-    second: Rows,
-    roots: tl.tensor,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
-    norm: tl.constexpr,
-    in_features: tl.constexpr,
-    depth: tl.constexpr,
-    fold: tl.constexpr,
+    stored: Stored,
+    early: tl.tuple,
+    epsilon: tl.tensor,
+    begin: tl.tensor,
+    work: tl.constexpr,
 ) -> tl.tuple:
-    """Each step adds up `fold` neighbouring products at once, which saves registers."""
-    sums = tl.zeros((x.starts.numel, weight.starts.numel, depth // fold), tl.float32)
-    second_sums = sums
-    # Both sides are loaded at the product's rank. Axes that were added after the load would send
-    # them through shared memory, into another layout.
-    tokens, roots = with_new_axes(x, (1, 2, 3)), tl.expand_dims(roots, (1, 2, 3))
-    step = (tl.arange(0, depth // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
-    for start in range(0, in_features, depth):
-        k = start + step
-        w = load(with_new_axes(weight, (0, 2, 3)), k, in_features, "evict_first")
-        if second is not None:
-            u = load(with_new_axes(second, (0, 2, 3)), k, in_features, "evict_first")
-        a = _activation(tokens, k, in_features, roots, scale, scale_stride, norm).to(tl.float32)
-        sums += tl.sum(w.to(tl.float32) * a, 3)
-        if second is not None:
-            second_sums += tl.sum(u.to(tl.float32) * a, 3)
-    return tl.sum(sums, 2), tl.sum(second_sums, 2)
+    """Over one slice of the input channels."""
+    depth: tl.constexpr = work.depth
+    end: tl.constexpr = work.in_features
+    norm: tl.constexpr = work.norm
+    channels: tl.constexpr = stored.weight.starts.numel
+    if work.use_matrix_units:
+        sums = tl.zeros((channels, x.starts.numel), tl.float32)
+    else:
+        sums = tl.zeros((x.starts.numel, channels, depth // work.fold), tl.float32)
+    ups, tokens, step = sums, _at_rank(x, True, work), _step_channels(work)
+    if work.slices == 1:
+        begin, stop = 0, end
+    else:
+        stop = tl.minimum(begin + work.length, end)
 
-
-@triton.jit
-def on_matrix_units(
-    x: Rows,
-    weight: Rows,
-    second: Rows,
-    roots: tl.tensor,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
-    norm: tl.constexpr,
-    in_features: tl.constexpr,
-    depth: tl.constexpr,
-) -> tl.tuple:
-    sums = tl.zeros((weight.starts.numel, x.starts.numel), tl.float32)
-    second_sums = sums
-    tokens, roots = with_new_axes(x, 1), roots[:, None]
-    for start in range(0, in_features, depth):
-        k = start + tl.arange(0, depth)[None, :]
-        w = load(with_new_axes(weight, 1), k, in_features, "evict_first")
-        a = _activation(tokens, k, in_features, roots, scale, scale_stride, norm).T
-        sums = dot(w, a, sums)
-        if second is not None:
-            u = load(with_new_axes(second, 1), k, in_features, "evict_first")
-            second_sums = dot(u, a, second_sums)
-    return sums.T, second_sums.T
+    if work.early_load:
+        values = load(tokens, begin + step, end, "")
+    roots = 1.0
+    if norm is not None:
+        if work.early_load and depth >= end and not work.use_matrix_units:
+            wide = values.to(tl.float32)
+            roots = _inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
+        else:
+            roots = _inverse_root(_squares(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
+            roots = roots[:, None] if work.use_matrix_units else roots[:, None, None, None]
+    if work.early_load:
+        sums, ups = _step(sums, ups, early, values, roots, work)
+        begin += depth
+    if work.length > depth or not work.early_load:
+        for start in range(begin, stop, depth):
+            later = _load_stored(stored, start + step, work)
+            sums, ups = _step(sums, ups, later, load(tokens, start + step, end, ""), roots, work)
+    if work.use_matrix_units:
+        sums, ups = sums.T, ups.T
+    else:
+        sums, ups = tl.sum(sums, 2), tl.sum(ups, 2)
+    return sums, ups

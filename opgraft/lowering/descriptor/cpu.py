@@ -8,6 +8,8 @@ import msgspec
 
 from opgraft.lowering.descriptor.common import Amount, Count, Descriptor, Limits, Section, Units
 from opgraft.lowering.descriptor.gains import (
+    NO_ATTENTION,
+    AttentionGains,
     ConvGains,
     LinearGains,
     NodeGains,
@@ -39,6 +41,7 @@ class CpuPreferences(Section, frozen=True):
     rope: RopeGains
     pointwise_conv: ConvGains
     onnx: NodeGains
+    decode_attention: AttentionGains = NO_ATTENTION
 
 
 class CpuTarget(Descriptor, frozen=True, tag="cpu"):

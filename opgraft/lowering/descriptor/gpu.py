@@ -15,7 +15,14 @@ from opgraft.lowering.descriptor.common import (
     Section,
     Units,
 )
-from opgraft.lowering.descriptor.gains import ConvGains, LinearGains, NormGains, RopeGains
+from opgraft.lowering.descriptor.gains import (
+    NO_ATTENTION,
+    AttentionGains,
+    ConvGains,
+    LinearGains,
+    NormGains,
+    RopeGains,
+)
 
 Stages = Annotated[int, msgspec.Meta(ge=1, le=6)]
 Small = Annotated[int, msgspec.Meta(ge=1, le=16)]
@@ -131,7 +138,7 @@ class GpuPreferences(Section, frozen=True):
     least_row_bytes: Count
     """The shortest weight row on which our kernels keep up with the host's."""
     unsplit_row_bytes: Count
-    """The longest weight row that one workgroup reads sooner than the host shares it out."""
+    """The longest weight row that one workgroup reads sooner than several that share it."""
     warps_per_unit: Count
     """How many keep a compute unit's loads in flight."""
     values_per_thread: Count
@@ -156,6 +163,9 @@ class GpuPreferences(Section, frozen=True):
     """It takes the place of `linear`."""
     pipelines_norm: bool = True
     """Whether a matrix product that normalises its activation may have several stages."""
+    decode_attention: AttentionGains = NO_ATTENTION
+    early_loads: bool = False
+    """Whether to tile for dependent launch. Turning that limit off then changes no bit."""
 
 
 class GpuTarget(Descriptor, frozen=True, tag="triton"):

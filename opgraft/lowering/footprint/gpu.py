@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Variant
+from opgraft.lowering.decode_attention.cache import cache_of
+from opgraft.lowering.decode_attention.gpu import row_bytes
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.footprint.base import Extent, Footprint, Use, on_axes
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
-from opgraft.lowering.problem import Problem, ceil_div
+from opgraft.lowering.problem import Problem, ceil_div, power_of_two_at_least
 
 
 def footprint(variant: Variant, problem: Problem[Any], target: GpuTarget, tokens: int) -> Footprint:
@@ -17,6 +19,10 @@ def footprint(variant: Variant, problem: Problem[Any], target: GpuTarget, tokens
     workgroup: Extent
     if variant.kernel == "wave_split_k":
         workgroup, grid = (limits.lanes, params["warps"], 1), (params["workgroups"], 1, 1)
+    elif variant.kernel == "attend":
+        cache = cache_of(problem)
+        tiles = cache.batch * cache.groups * variant.grid(cache.sharing * tokens, 1)
+        workgroup, grid = (threads, 1, 1), (tiles * params["split_k"], 1, 1)
     else:
         whole_rows = variant.kernel in ("norm_rows", "rotate_rows")
         sizes = result_sizes(problem, tokens)
@@ -40,6 +46,8 @@ def live_sums(variant: Variant, problem: Problem[Any]) -> int:
             return tokens * params["chunk"]
         case "rotate_rows":
             return tokens * channels
+        case "attend":
+            return tokens * (power_of_two_at_least(channels) + params["depth"])
     partial_sums = params["depth"] // params["fold"] if "fold" in params else params.get("terms", 1)
     return tokens * channels * rows_per_channel(problem) * partial_sums
 
@@ -49,6 +57,8 @@ def _staged_bytes(variant: Variant, problem: Problem[Any], tokens: int) -> int:
     if variant.kernel == "wave_split_k":
         elements = min(tokens, variant.tile[0]) * (x.shape[-1] or 1)
         return min(elements, params["stage_elements"]) * x.element_bytes
+    if variant.kernel == "attend":
+        return params["stages"] * params["depth"] * row_bytes(cache_of(problem))
     if not weight or "stages" not in params:
         return 0
     x_bytes, weight_bytes = x.element_bytes, weight.element_bytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
@@ -22,6 +23,8 @@ def result_sizes(problem: Problem[Any], tokens: int) -> list[tuple[int, int]]:
         return sizes[:1] if isinstance(attrs, GatedMlpAttrs) else sizes
     if isinstance(attrs, PointwiseConvAttrs):
         return [(tokens, shapes["weight"][0])]
+    if isinstance(attrs, DecodeAttentionAttrs):
+        return [(math.prod(shapes["x"][:2]) * tokens, shapes["values"][-1])]
     others = [name for name, _ in tensor_names(attrs)[1:]] if isinstance(attrs, RopeAttrs) else []
     return [
         (tokens, shapes["x"][-1]),

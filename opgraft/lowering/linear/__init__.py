@@ -40,8 +40,6 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
             return Plan(schedule, False, "the host is faster on so many short weight rows")
         if weight.normed and problem.tokens != 1:
             return Plan(schedule, False, "past one token, a norm is faster in a launch of its own")
-        if gpu.needs_split(weight, target):
-            max_tokens = min(max_tokens, target.preferences.vector_tokens)
     megabytes = weight.out_features * weight.row_bytes / 1e6
     has_own_kernel = problem.tokens == 1 and weight.inputs_touch
     rate = gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb

@@ -5,6 +5,7 @@ from __future__ import annotations
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
+from opgraft.lowering.linear import early
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import (
     MATRIX_TILE,
@@ -16,6 +17,7 @@ from opgraft.lowering.problem import (
 )
 
 _WIDE_TILE = 64
+_MOST_SLICES = 32
 _MOST_VECTOR_TOKENS = 4
 """Past this, multiplying and summing is bound by arithmetic, and a taller tile only spills."""
 
@@ -33,16 +35,10 @@ def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
     return weight.row_bytes < target.preferences.least_row_bytes and weight.out_features > at_once
 
 
-def needs_split(weight: Weight, target: GpuTarget) -> bool:
-    """Few long rows leave most matrix units idle. The host splits such rows, and we do not."""
-    few = 2 * weight.out_features < MATRIX_TILE * target.limits.compute_units
-    return few and weight.row_bytes > max(
-        target.preferences.unsplit_row_bytes, 8 * weight.out_features
-    )
-
-
 def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
+    if early.suits(weight, target, tokens):
+        return early.variant(weight, target, tokens)
     tokens = min(tokens, _MOST_VECTOR_TOKENS)
     channels = _rows_to_sum(weight, target, tokens) if weight.inputs_touch else MATRIX_TILE
     channels = max(channels, weight.rows_per_channel, preferences.normed_rows * weight.normed)
@@ -118,12 +114,13 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     tokens = MATRIX_TILE * power_of_two_at_most(min(tokens // MATRIX_TILE, budget))
     stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
 
-    def tiled(channels: int, stages: int, warps: int) -> Variant:
+    def tiled(channels: int, stages: int, warps: int, slices: int = 1) -> Variant:
         step_bytes = (channels + tokens) * weight.element_bytes
         depth, _ = pipeline(step_bytes, weight.in_features, target)
         stages = 1 if weight.normed and not preferences.pipelines_norm else stages
         params = {
             "depth": depth,
+            "split_k": max(min(slices, weight.in_features // depth, _MOST_SLICES), 1),
             "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
             "warps": warps_within(warps, limits),
             "dependent_launch": int(limits.dependent_launch),
@@ -137,6 +134,12 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         widest = _WIDE_TILE * weight.rows_per_channel
         return tiled(min(width * narrow, widest), preferences.stages, preferences.warps)
 
+    # Few long rows would leave most units idle, so several workgroups share each.
+    wide = _WIDE_TILE * weight.rows_per_channel
+    slices = limits.compute_units // ceil_div(weight.out_features, wide)
+    if slices > 1 and weight.row_bytes > preferences.unsplit_row_bytes:
+        return tiled(wide, preferences.stages, preferences.warps, slices)
+
     # Narrow tiles keep every unit busy, if all fit in shared memory at once with two buffers each
     # and a row is long enough to use them. Wide tiles load the activation less often.
     narrow_bytes = power_of_two_at_most(stage_bytes)
@@ -144,4 +147,4 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     buffers = min(limits.shared_bytes // (tiles_per_unit * narrow_bytes), preferences.stages)
     if buffers >= 2 and weight.inputs_touch and narrow * weight.row_bytes >= narrow_bytes:
         return tiled(narrow, buffers + 1, preferences.narrow_warps)
-    return tiled(_WIDE_TILE * weight.rows_per_channel, preferences.stages, preferences.warps)
+    return tiled(wide, preferences.stages, preferences.warps)

@@ -86,15 +86,15 @@ def _on_gpu(
 ) -> Variant:
     limits, preferences = target.limits, target.preferences
     warps = warps_within(preferences.warps, limits)
-    # The epilogue's operands need registers too. A short product is bound by loading them, which
-    # many small workgroups overlap.
+    # The epilogue's operands need registers too.
     is_short = inputs <= _SHORT_STEP * preferences.stages
-    budget = warps * limits.lanes * preferences.matrix_values_per_thread // (4 if is_short else 2)
+    budget = warps * limits.lanes * preferences.matrix_values_per_thread // 2
     widest = min(power_of_two_at_most(group_width(budget, _TALLEST // 2)), _TALLEST)
     channels = max(min(power_of_two_at_least(outputs), widest), MATRIX_TILE)
     while channels > 2 * MATRIX_TILE and -outputs % channels > _MOST_PADDING * outputs:
         channels //= 2
-    tallest = min(power_of_two_at_most(group_width(budget, channels)), _TALLEST)
+    # Several small workgroups on a unit overlap one's epilogue with another's product.
+    tallest = power_of_two_at_most(min(max(budget / 2 / channels, budget / widest), _TALLEST))
     rows = max(min(power_of_two_at_least(pixels), tallest), MATRIX_TILE)
     # Smaller tiles fill an idle device. A dynamic size may grow, so it keeps larger ones.
     least = max(2 * MATRIX_TILE**2, 0 if static else budget // 2)
@@ -105,11 +105,13 @@ def _on_gpu(
 
     length = min(power_of_two_at_least(inputs), _SHORT_STEP) if is_short else inputs
     depth, stages = pipeline((rows + channels) * element_bytes, length, target)
-    is_large = not is_short and rows * channels >= budget
+    tiles = ceil_div(pixels, rows) * ceil_div(outputs, channels)
+    if tiles > 2 * limits.compute_units or depth > _SHORT_STEP:
+        stages = min(stages, 3 if channels > _SHORT_STEP or not is_short else 2)
     params = {
         "depth": depth,
-        "stages": min(stages, ceil_div(inputs, depth), 2) if is_short else stages,
-        "warps": warps_within(2 * warps if is_large else warps, limits),
+        "stages": min(stages, ceil_div(inputs, depth)),
+        "warps": warps,
         "dependent_launch": int(limits.dependent_launch),
     }
     return Variant("conv_pixels", (rows, channels), params)

@@ -71,11 +71,17 @@ def split_terms(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -
     channels = min(max(power_of_two_at_least(weight.out_features), MATRIX_TILE), _WIDEST)
     tallest = power_of_two_at_most(group_width(budget, channels))
     rows = max(min(tokens, tallest, 2 * _WIDEST), MATRIX_TILE)
+    across = ceil_div(weight.out_features, channels)
+    fills_half = 2 * ceil_div(tokens, _WIDEST) * across >= limits.compute_units
+    if fills_half and [problem.operands[n].dtype for n in ("x", "weight")] == ["bf16", "fp32"]:
+        one_wave = ceil_div(tokens, _WIDEST) * across <= limits.compute_units
+        tile = min(rows, _WIDEST) if one_wave else rows, channels
+        return _split_first(problem, target, tile, warps)
     depth, stages = gpu.pipeline(
         2 * rows + channels * weight.element_bytes, weight.in_features, target
     )
 
-    tiles = ceil_div(tokens, rows) * ceil_div(weight.out_features, channels)
+    tiles = ceil_div(tokens, rows) * across
     steps = ceil_div(weight.in_features, depth)
     slices = ceil_div(limits.compute_units, tiles)
     # Well past one workgroup for each unit, two for each take no longer.
@@ -89,6 +95,19 @@ def split_terms(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -
         "warps": warps,
     }
     return _with_terms(problem, target, (rows, channels), params)
+
+
+def _split_first(
+    problem: Problem[RouterAttrs], target: GpuTarget, tile: tuple[int, int], warps: int
+) -> Variant:
+    """With many token tiles, a launch that splits the weight once is cheaper than each doing it."""
+    step_bytes, room = 2 * tile[0] + 4 * tile[1], target.limits.shared_bytes
+    longest = min(room / target.preferences.stages / step_bytes, weight_of(problem).in_features)
+    depth = max(power_of_two_at_most(longest), MATRIX_TILE)
+    stages = max(min(target.preferences.stages, room // (depth * step_bytes)), 1)
+    params = {"depth": depth, "split_k": 1, "stages": stages, "warps": warps}
+    params["split_first"] = int(not problem.attrs.presplit)
+    return _with_terms(problem, target, tile, params)
 
 
 def _misfit(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies) -> str | None:

@@ -20,7 +20,7 @@ def merge_rotations(module: ModuleOp, veto: Veto) -> None:
     """Only neighbours in the graph's order merge, so two merges never form a cycle."""
     positions: dict[object, int] = {op: position for position, op in enumerate(module.ops)}
     for first, second in pairwise([op for op in module.ops if isinstance(op, Rope)]):
-        if first.parent and _alike(first, second) and not _needs(second, first, positions):
+        if first.parent and are_alike(first, second) and not _needs(second, first, positions):
             attrs = replace(first.attrs, tensors=first.attrs.tensors + second.attrs.tensors)
             operands = [first.operands[0], second.operands[0], *first.operands[1:]]
             with Draft() as draft:
@@ -28,7 +28,7 @@ def merge_rotations(module: ModuleOp, veto: Veto) -> None:
                 merge(draft, match, [first, second], veto)
 
 
-def _alike(first: Rope, second: Rope) -> bool:
+def are_alike(first: Rope, second: Rope) -> bool:
     return (
         len(first.results) == len(second.results) == 1
         and replace(first.attrs, tensors=()) == replace(second.attrs, tensors=())

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
-from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.ir.types import ELEMENT_BYTES, OPERAND_BYTES
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 from opgraft.lowering.descriptor import GpuTarget
@@ -63,7 +63,7 @@ def compiled(name: str, call: Call, target: GpuTarget) -> Code:
     views = {**call.views, "scratch": Matrix.contiguous("fp32", [instance.scratch])}
     pointers = {tensor: _pointer(tensor, view) for tensor, view in views.items()}
     files, launches = {}, list[dict[str, Any]]()
-    for part in filter(None, (instance, instance.then)):
+    for part in instance.launches:
         if not (device and device.backend == "cuda" and device.arch >= 90):
             part = without_dependent_launch(part)
         kernel, arguments = _built(part, pointers)
@@ -107,7 +107,7 @@ def _device_of(target: GpuTarget) -> GPUTarget | None:
 def _pointer(name: str, view: Matrix | Strided) -> _Pointer:
     sizes, strides = (view[1:3], view[3:]) if isinstance(view, Matrix) else view[1:]
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return _Pointer(name, TORCH_DTYPES[view.dtype], span * ELEMENT_BYTES[view.dtype])
+    return _Pointer(name, TORCH_DTYPES[view.dtype], span * OPERAND_BYTES[view.dtype])
 
 
 def _built(instance: Any, pointers: Mapping[str, _Pointer]) -> tuple[Any, list[dict[str, Any]]]:

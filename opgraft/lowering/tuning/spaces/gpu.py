@@ -8,6 +8,7 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.lowering import router
+from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.descriptor.gpu import WaveTile
 from opgraft.lowering.footprint.gpu import live_sums
@@ -26,7 +27,7 @@ from opgraft.lowering.tuning.space import Knobs, Space, any_size, one_of, powers
 _MOST_VECTOR_TOKENS = 8
 """With more, multiplying and summing is never the faster."""
 _TALLEST = 128
-_MOST_SLICES = 256
+_SLICES, _MOST_SLICES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 256
 
 
 def alternatives(problem: Problem[Any], tokens: int, target: GpuTarget) -> list[Variant]:
@@ -50,7 +51,23 @@ def space_of(start: Variant, problem: Problem[Any], tokens: int, target: GpuTarg
             return _multiply_sum(start, problem, target)
         case "norm_rows" | "rotate_rows":
             return _whole_rows(start, problem, tokens, target)
+        case "attend":
+            return _attend(start, problem)
     return _matrix_product(start, problem, tokens, target)
+
+
+def _attend(start: Variant, problem: Problem[Any]) -> Space:
+    params, length = start.params, cache_of(problem).length
+    knobs = {
+        "depth": powers(params["depth"], MATRIX_TILE, 256),
+        "warps": powers(params["warps"], 2, 8),
+        "split_k": any_size(params["split_k"], _SLICES, _MOST_SLICES),
+    }
+
+    def worth_trying(variant: Variant) -> bool:
+        return variant.params["split_k"] <= ceil_div(length, variant.params["depth"])
+
+    return Space(start.kernel, knobs, lambda values: with_knobs(start, values), worth_trying)
 
 
 def _wave_split(start: Variant, problem: Problem[Any], target: GpuTarget) -> Space:
@@ -73,6 +90,9 @@ def _multiply_sum(start: Variant, problem: Problem[Any], target: GpuTarget) -> S
         "warps": powers(params["warps"], 1, 16),
         "fold": one_of(params["fold"], (1, VECTOR_BYTES // weight.element_bytes)),
     }
+
+    if "early_load" in params:
+        knobs["early_load"] = one_of(params["early_load"], (0, 1))
 
     def build(values: Knobs) -> Variant:
         return with_knobs(start, {**values, "fold": min(values["fold"], values["depth"])})
@@ -98,8 +118,7 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
         "stages": one_of(params["stages"], range(1, 7)),
     }
     if "split_k" in params:
-        counts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-        knobs["split_k"] = any_size(params["split_k"], counts, _MOST_SLICES)
+        knobs["split_k"] = any_size(params["split_k"], _SLICES, _MOST_SLICES)
 
     def worth_trying(variant: Variant) -> bool:
         chosen = variant.params

@@ -1,0 +1,129 @@
+"""Reads the ATen ops of an attention over a cache: the write, the mask and torch's own kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opgraft.hosts.fx.call import Call, NotCore, by_name, finite
+from opgraft.hosts.fx.types import ir_type, shape_of
+from opgraft.ir import core
+from opgraft.ir.op import Op
+from opgraft.ir.types import TensorType, broadcasts_to, type_of, without_unit_dims
+
+aten = torch.ops.aten
+
+GPU_KERNELS = (
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+)
+KERNELS = (aten._scaled_dot_product_flash_attention_for_cpu, *GPU_KERNELS)
+"""What `scaled_dot_product_attention` becomes."""
+
+
+def is_pure(node: Node) -> bool:
+    """torch counts the `KERNELS` as random even without dropout."""
+    is_attention = getattr(node.target, "overloadpacket", None) in KERNELS
+    return not (_named(node)["dropout_p"] if is_attention else node.is_impure())
+
+
+def _named(node: Node) -> dict[str, Any]:
+    return by_name(node.target, node.args, node.kwargs)
+
+
+def attended(call: Call) -> Op[Any]:
+    """The first result of one of the `KERNELS`."""
+    named = _named(call.node)
+    operands = [call.tensor(named[name]) for name in ("query", "key", "value")]
+    if named["dropout_p"] or named["is_causal"] or any(type_of(t).rank != 4 for t in operands):
+        raise NotCore
+    if bias := named.get("attn_mask") or named.get("attn_bias"):
+        operands.append(call.tensor(_unpadded(bias)))
+    scale = named["scale"]
+    if scale is None:
+        scale = 1 / math.sqrt(finite(type_of(operands[0]).shape[-1]) or 1)
+    return call.make(core.Attention, *operands, attrs=core.Softmax(finite(scale), True))
+
+
+def _unpadded(bias: Node) -> Any:
+    """torch aligns the rows of a mask by padding them and slicing them back."""
+    inner: Any = bias.args[0] if bias.target is aten.expand.default else bias
+    if inner.target is not aten.slice.Tensor:
+        return bias
+    padded, axis, start, _, step = _named(inner).values()
+    if padded.target is not aten.constant_pad_nd.default:
+        return bias
+    source, sides = padded.args[:2]
+    is_undone = axis in (-1, len(shape_of(source)) - 1) and (start, step) == (0, 1)
+    at_the_end = len(sides) == 2 and sides[0] == 0
+    return source if is_undone and at_the_end and shape_of(inner) == shape_of(source) else bias
+
+
+def put(call: Call) -> Op[Any]:
+    """`base[:, :, index] = update`, with one vector of indices."""
+    base, indices, update, accumulate = map(call.argument, range(4))
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if accumulate or len(given) != 1 or not _holds_indices(given[0][1], rank=1):
+        raise NotCore
+    ((axis, index),) = given
+    shape = (*call.result.shape[:axis], *shape_of(index), *call.result.shape[axis + 1 :])
+    rows = call.promoted(update)
+    given_shape = type_of(rows).shape
+    if not broadcasts_to(given_shape, shape) or (
+        without_unit_dims(given_shape) != without_unit_dims(shape)
+    ):
+        raise NotCore
+    first = _first_of_consecutive(index)
+    operands = call.tensor(base), call.value(first or index), call.build.reshape(rows, shape)
+    return call.make(core.Put, *operands, attrs=core.Place(axis, first is not None))
+
+
+def _holds_indices(node: Any, rank: int) -> bool:
+    type_ = ir_type(node) if isinstance(node, Node) else None
+    return isinstance(type_, TensorType) and type_.rank == rank and type_.dtype.startswith("int")
+
+
+def _first_of_consecutive(index: Node) -> Any:
+    """The scalar in `arange(count) + scalar`."""
+    if index.target is not aten.add.Tensor or index.kwargs:
+        return None
+    sides: Any = index.args
+    for steps, first in (sides, sides[::-1]):
+        counts = getattr(steps, "target", None) is torch.ops.prims.iota.default
+        if counts and (steps.kwargs["start"], steps.kwargs["step"]) == (0, 1):
+            return first if _holds_indices(first, rank=0) else None
+    return None
+
+
+def fill(call: Call) -> Op[Any]:
+    """`where` with a number on one side. If both sides have one, the lower is the filling."""
+    if call.node.target is not aten.where.self:
+        raise NotCore
+    mask, *sides = map(call.argument, range(3))
+    numbers = [_number(side) for side in sides]
+    if all(number is None for number in numbers):
+        raise NotCore
+    filled = min((number, side) for side, number in enumerate(numbers) if number is not None)[1]
+    kept, number = numbers[1 - filled], numbers[filled]
+    filling = core.Filling(where=not filled, number=None if number == -math.inf else finite(number))
+    operands = call.promoted(sides[1 - filled] if kept is None else kept), call.value(mask)
+    return call.make(core.Fill, *operands, attrs=filling)
+
+
+def _number(node: Any) -> float | None:
+    """That of a constant scalar, as its type rounds it."""
+    if node.target is aten.scalar_tensor.default:
+        number = node.args[0]
+    elif node.target is aten.full.default and not node.args[0]:
+        number = node.args[1]
+    else:
+        return None
+    if not isinstance(number, int | float):
+        return None
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        exact = torch.tensor(number, dtype=torch.float64, device="cpu")
+        return float(exact.to(node.meta["val"].dtype))

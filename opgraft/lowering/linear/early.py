@@ -1,0 +1,64 @@
+"""Tiles for one or two tokens on a GPU with dependent launch.
+
+A workgroup loads its first step of the weights while the kernel before it drains, so small
+workgroups with deep steps keep the memory busy across the boundary.
+"""
+
+from __future__ import annotations
+
+from opgraft.ir.schedule import Variant
+from opgraft.lowering.descriptor import GpuTarget
+from opgraft.lowering.linear.weight import Weight
+from opgraft.lowering.problem import (
+    VECTOR_BYTES,
+    ceil_div,
+    power_of_two_at_least,
+    power_of_two_at_most,
+    warps_within,
+)
+
+_MOST_STEPS = 7
+"""For one token. A longer loop runs faster whole, with its first step only prefetched."""
+
+
+def suits(weight: Weight, target: GpuTarget, tokens: int) -> bool:
+    """Few or short rows need other shapes of workgroup to fill the device."""
+    preferences = target.preferences
+    enough_rows = weight.out_features >= _rows_at_once(target) / preferences.warps
+    long_enough = 4 * weight.row_bytes >= preferences.workgroup_bytes
+    few_tokens = tokens <= 2 - weight.normed
+    fits = few_tokens and weight.inputs_touch and enough_rows and long_enough
+    return preferences.early_loads and fits
+
+
+def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+    preferences, longest = target.preferences, power_of_two_at_least(weight.in_features)
+    rows = max(tokens, weight.rows_per_channel, 1 + weight.normed)
+    stretch = preferences.workgroup_bytes / (2 * tokens * weight.element_bytes)
+    step = max(power_of_two_at_most(stretch), 2 * VECTOR_BYTES)
+    if weight.normed:
+        # Over many waves, the work of the norm counts for more than the time to the first result.
+        is_narrow = weight.out_features > 4 * _rows_at_once(target)
+        depth = min(step if is_narrow or weight.in_features % step else step // 2, longest)
+    else:
+        # With fewer warps each, all of its workgroups start before the last kernel ends.
+        all_start = weight.out_features <= preferences.narrow_warps * _rows_at_once(target)
+        depth = min(step, max(longest // 2, step // 2))
+        is_narrow = tokens == 1 and all_start and weight.in_features <= 2 * depth
+    warps = preferences.narrow_warps if is_narrow else preferences.warps
+    params = {
+        "depth": depth,
+        "fold": min(VECTOR_BYTES // weight.element_bytes, depth) if weight.normed else 1,
+        "warps": warps_within(warps, target.limits),
+        "early_load": int(ceil_div(weight.in_features, depth) <= _MOST_STEPS // tokens),
+        "dependent_launch": int(target.limits.dependent_launch),
+    }
+    if weight.normed:
+        chunk = params["warps"] * target.limits.lanes * preferences.values_per_thread / 2
+        params["chunk"] = min(power_of_two_at_most(chunk), longest)
+    return Variant("multiply_sum", (tokens, rows // weight.rows_per_channel), params)
+
+
+def _rows_at_once(target: GpuTarget) -> int:
+    """With a warp for each."""
+    return target.limits.compute_units * target.preferences.warps_per_unit

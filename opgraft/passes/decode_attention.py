@@ -1,0 +1,158 @@
+"""Matches an attention over caches of a fixed size, into which its own tokens were just written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention, DecodeAttentionAttrs
+from opgraft.ir.op import Op
+from opgraft.ir.types import static_size, type_of
+from opgraft.passes.axes import layout_of, parts_of, source_of
+from opgraft.passes.draft import Match
+from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
+from opgraft.passes.softmax import is_plain_product, scores_of
+from opgraft.passes.values import (
+    constant_of,
+    is_stored,
+    kernel_dtype,
+    producer,
+    unreshaped,
+    unwidened,
+)
+
+_CHANNELS = 3
+
+
+class _Cache(NamedTuple):
+    put: core.Put
+    copies: int
+    """How often the attention's operand repeats each of its heads."""
+
+
+@dataclass(frozen=True)
+class MatchDecodeAttention(MatchPass):
+    name = "match-decode-attention"
+    pattern = "decode_attention"
+
+    def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
+        bias: SSAValue | None
+        if isinstance(anchor, core.Attention):
+            query, read_keys, read_values, bias, *_ = (*anchor.operands, None)
+            if not (values := _cache(read_values)):
+                _explain_other_cache(read_values)
+                return None
+            keys, softmax = _require(_cache(read_keys)), anchor.attrs
+        elif isinstance(anchor, core.Matmul) and is_plain_product(anchor):
+            if not (values := _cache(anchor.rhs)):
+                return None
+            scores = scores_of(anchor.lhs, build)
+            keys = _require(_cache(scores.products.rhs, transposed=True))
+            query, bias = _by_heads(scores.products.lhs, keys, build), scores.bias
+            if scores.biased and scores.biased.shape[:-1] != type_of(query).shape[:-1]:
+                raise NearMiss("its mask is not added to [batch, heads, tokens, cache]")
+            softmax = core.Softmax(scores.scale)
+        else:
+            return None
+
+        require_kernel_dtype(anchor.result)
+        if keys.put is values.put:
+            raise NearMiss("its keys and its values are one cache")
+        if (keys.put.attrs, keys.put.operands[1]) != (values.put.attrs, values.put.operands[1]):
+            raise NearMiss("its keys and its values are not written at the same positions")
+        mask, filling = _mask(bias) if bias else (None, None)
+        attrs = DecodeAttentionAttrs(
+            kernel_dtype(anchor.result),
+            softmax,
+            masked=mask is not None,
+            fill=filling,
+            consecutive=keys.put.attrs.consecutive,
+            tokens_first=keys.put.attrs.axis == 1,
+        )
+        puts = keys.put, values.put
+        rows = [put.operands[2] for put in puts]
+        operands = [
+            query,
+            *(build.transpose(row, SWAPPED) if attrs.tokens_first else row for row in rows),
+            keys.put.operands[1],
+            *([mask] if mask else []),
+            *(put.operands[0] for put in puts),
+        ]
+        if not _readers(puts, up_to=anchor).isdisjoint(value.owner for value in operands):
+            raise NearMiss("one of its operands is computed from a cache that it has written")
+        return Match(DecodeAttention, attrs, operands, [anchor.result, *(p.result for p in puts)])
+
+
+def _cache(operand: SSAValue, transposed: bool = False) -> _Cache | None:
+    """The operand must hold a matrix of tokens by channels for each batch, head and copy."""
+    source, layout = source_of(operand)
+    put = producer(source, core.Put)
+    if not put or put.type.rank != 4 or put.attrs.axis not in (1, 2) or not layout:
+        return None
+    tokens, shape = put.attrs.axis, put.type.shape
+    sides = (_CHANNELS, tokens) if transposed else (tokens, _CHANNELS)
+    leading = [part for parts in layout[:-2] for part in parts]
+    heads = parts_of([0, 3 - tokens], shape)
+    copies = static_size([part.size for part in leading[len(heads) :]])
+    in_order = layout[-2:] == layout_of(sides, shape) and leading[: len(heads)] == heads
+    return _Cache(put, copies) if in_order and copies else None
+
+
+def _require(keys: _Cache | None) -> _Cache:
+    if not keys:
+        raise NearMiss("its values are a cache, and its keys are not read from one as they stand")
+    return keys
+
+
+def _explain_other_cache(values: SSAValue) -> None:
+    """An attention with no cache is no site at all."""
+    source = source_of(values)[0]
+    while part := producer(source, (core.Slice, core.Cast)):
+        source = source_of(part.operands[0])[0]
+    op = source.owner
+    if isinstance(op, core.Concat) and is_stored(op.operands[0]):
+        raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
+    if isinstance(op, core.Scatter) and is_stored(op.operands[0]):
+        raise NearMiss("its cache is written by a slice. Index it with a tensor of positions")
+    if isinstance(op, core.Put):
+        raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
+    if isinstance(op, DecodeAttention) and source is not op.result:
+        raise NearMiss("it reads a cache that another attention writes")
+
+
+def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:
+    """The heads that share their keys may have come as more rows of one matrix."""
+    rows, axis = type_of(query).shape[-2], keys.put.attrs.axis
+    written = type_of(keys.put.operands[2]).shape
+    batch, groups, tokens, width = (written[index] for index in (0, 3 - axis, axis, _CHANNELS))
+    stacked = 1 if rows == tokens else None
+    if isinstance(rows, int) and isinstance(tokens, int) and tokens and not rows % tokens:
+        stacked = rows // tokens
+    if not isinstance(groups, int) or not stacked:
+        raise NearMiss("it does not have a fixed number of queries for each token that it writes")
+    return build.reshape(unreshaped(query), (batch, groups * keys.copies * stacked, tokens, width))
+
+
+def _mask(bias: SSAValue) -> tuple[SSAValue, core.Filling | None]:
+    """Kernels broadcast a mask themselves, and turn booleans into a bias."""
+    while view := producer(bias, core.Broadcast):
+        bias = view.input
+    fill = producer(bias, core.Fill)
+    if fill and constant_of(fill.operands[0]) == 0:
+        return fill.operands[1], fill.attrs
+    return unwidened(bias), None
+
+
+def _readers(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
+    """They, and all that is computed from them."""
+    found, pending = set[Operation](), list(ops)
+    while pending:
+        if (op := pending.pop()) is not up_to and op not in found:
+            found.add(op)
+            pending += [use.operation for result in op.results for use in result.uses]
+    return found

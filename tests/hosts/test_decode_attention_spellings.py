@@ -1,0 +1,233 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attentions import LENGTH, operands, repeated, scores_of, sdpa, write, written_out
+from grafting import assert_as_accurate_as_eager, run_grafted
+
+import opgraft
+
+
+@pytest.fixture(autouse=True)
+def _as_written():
+    """Inductor would turn some into its own attention, even with a softmax along another axis."""
+    with torch._inductor.config.patch(pattern_matcher=False):
+        yield
+
+
+def with_caches(attention):
+    def function(*tensors):
+        return attention(*tensors), *(cache.clone() for cache in tensors[3:5])
+
+    return function
+
+
+def grafted(attention, tensors, **options):
+    function = with_caches(attention)
+    result, report = run_grafted(function, *copy.deepcopy(tensors), **options)
+    assert_as_accurate_as_eager(result, function, *tensors)
+    return report
+
+
+def shared_by_torch(query, key, value, keys, values, position, sees):
+    keys[:, :, position], values[:, :, position] = key, value
+    return F.scaled_dot_product_attention(query, keys, values, sees, scale=0.4, enable_gqa=True)
+
+
+def from_a_counter(query, key, value, keys, values, position, sees):
+    steps = position[0] + torch.arange(query.shape[2])
+    return sdpa(query, key, value, keys, values, steps, sees)
+
+
+def unmasked(query, key, value, keys, values, position, sees):
+    return sdpa(query, key, value, keys, values, position, None)
+
+
+def biased(query, key, value, keys, values, position, sees):
+    slopes = torch.arange(query.shape[1])[:, None, None] * torch.arange(LENGTH) / 32
+    write(key, value, keys, values, position)
+    bias = torch.where(sees, slopes, torch.finfo(torch.float32).min).to(query.dtype)
+    return (bias + scores_of(query, keys)).softmax(-1) @ repeated(values, query)
+
+
+def tokens_first(query, key, value, keys, values, position, sees):
+    keys, values = (cache.transpose(1, 2).contiguous() for cache in (keys, values))
+    keys[:, position], values[:, position] = key.transpose(1, 2), value.transpose(1, 2)
+    keys, values = (repeated(cache.transpose(1, 2), query) for cache in (keys, values))
+    return F.scaled_dot_product_attention(query, keys, values, sees)
+
+
+def stacked_rows(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    rows = query.reshape(*keys.shape[:2], -1, query.shape[-1])
+    scores = (rows @ keys.mT).view(*query.shape[:-1], -1) * 0.25
+    weights = scores.masked_fill(~sees, -math.inf).softmax(-1)
+    return (weights.view(*rows.shape[:-1], -1) @ values).view(query.shape)
+
+
+SPELLINGS = [
+    *(sdpa, written_out, shared_by_torch, from_a_counter),
+    *(unmasked, biased, tokens_first, stacked_rows),
+]
+
+
+@pytest.mark.parametrize("sizes", [{"batch": 1, "groups": 1}, {"tokens": 3}], ids=str)
+@pytest.mark.parametrize("attention", SPELLINGS)
+def test_each_spelling_is_grafted(attention, sizes):
+    assert grafted(attention, operands(**sizes)).fused == {"decode_attention": 1}
+
+
+@pytest.mark.parametrize("attention", [sdpa, written_out])
+def test_dynamic_batch_tokens_and_length(attention):
+    def function(query, key, *rest):
+        torch._check(query.shape[2] == key.shape[2])
+        return with_caches(attention)(query, key, *rest)
+
+    tensors = operands(3, tokens=5, dtype=torch.bfloat16)
+    marked = copy.deepcopy(tensors)
+    for tensor, axes in zip(marked, [[0, 2]] * 5 + [[0], [0, 2, 3]], strict=True):
+        torch._dynamo.maybe_mark_dynamic(tensor, axes)
+    result, report = run_grafted(function, *marked, dynamic=None)
+    assert_as_accurate_as_eager(result, function, *tensors)
+    assert report.fused == {"decode_attention": 1}
+    assert "query bf16[s" in report.sites[0].problem
+
+
+def _rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def _normed(x, weight):
+    return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("heads_first", [True, False])
+def test_norms_and_rotations_join_the_launch(tokens, heads_first):
+    def attention(query, key, *rest):
+        *rest, cos, sin, weight = rest
+        if heads_first:
+            query, key = (_rotated(_normed(x, weight), cos, sin) for x in (query, key))
+        else:
+            query, key = (_normed(x.transpose(1, 2), weight) for x in (query, key))
+            query, key = (_rotated(x, cos[:, None], sin[:, None]) for x in (query, key))
+            query, key = query.transpose(1, 2), key.transpose(1, 2)
+        return sdpa(query, key, *rest)
+
+    tensors = [*operands(tokens=tokens), *torch.randn(2, tokens, 16).unbind(), torch.randn(16)]
+    report = grafted(attention, tensors)
+    assert (report.fused, report.launches) == ({"decode_attention": 1, "rope": 2, "rms_norm": 2}, 1)
+    assert grafted(attention, tensors, disable="rope").fused["decode_attention"] == 1
+
+
+def test_a_rotation_that_differs_between_heads_or_is_read_again_stays_apart():
+    def by_head(query, key, *rest):
+        return sdpa(_rotated(query, *rest[-2:]), _rotated(key, *rest[-2:]), *rest[:-2])
+
+    def read_again(query, key, *rest):
+        query = _rotated(query, rest[-1][0], rest[-2][0])
+        return sdpa(query, _rotated(key, rest[-1][0], rest[-2][0]), *rest[:-2]) + query
+
+    tensors = [*operands(groups=4), torch.randn(4, 1, 16), torch.randn(4, 1, 16)]
+    for attention in (by_head, read_again):
+        report = grafted(attention, tensors)
+        assert (report.fused, report.launches) == ({"decode_attention": 1, "rope": 2}, 2)
+
+
+def concatenated(query, key, value, keys, values, position, sees):
+    keys, values = torch.cat((keys, key), 2), torch.cat((values, value), 2)
+    return F.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+
+
+def sliced(query, key, value, keys, values, position, sees):
+    keys[:, :, 5:6], values[:, :, 5:6] = key, value
+    return F.scaled_dot_product_attention(query, keys[:, :, :6], values[:, :, :6], enable_gqa=True)
+
+
+def tiled_heads(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    keys, values = (c[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2) for c in (keys, values))
+    return F.scaled_dot_product_attention(query, keys, values, sees)
+
+
+def capped(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    scores = (scores_of(query, keys).tanh() * 5).masked_fill(~sees, -math.inf)
+    return scores.softmax(-1) @ repeated(values, query)
+
+
+def softly_hidden(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    return scores_of(query, keys).masked_fill(~sees, -2.0).softmax(-1) @ repeated(values, query)
+
+
+def across_heads(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    return scores_of(query, keys).softmax(1) @ repeated(values, query)
+
+
+def weights_kept(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    weights = scores_of(query, keys).masked_fill(~sees, -math.inf).softmax(-1)
+    return weights @ repeated(values, query) + weights[..., :1]
+
+
+def two_places(query, key, value, keys, values, position, sees):
+    keys[:, :, position], values[:, :, position - 1] = key, value
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
+def query_from_the_cache(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    return F.scaled_dot_product_attention(query + keys.mean(), keys, values, sees, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("attention", "reason"),
+    [
+        (concatenated, "grows by concatenation"),
+        (sliced, "written by a slice"),
+        (tiled_heads, "neighbouring heads"),
+        (capped, "no cap"),
+        (softly_hidden, "one mask"),
+        (across_heads, "not a plain softmax"),
+        (weights_kept, "another reader"),
+        (two_places, "same positions"),
+        (query_from_the_cache, "computed from a cache"),
+    ],
+)
+def test_anything_else_stays_the_hosts_and_says_why(attention, reason):
+    (site,) = grafted(attention, operands()).sites
+    assert (site.pattern, site.fused, site.problem) == ("decode_attention", False, None)
+    assert reason in site.reason
+
+
+def added_to_the_cache(query, key, value, keys, values, position, sees):
+    keys, values = keys.index_add(2, position, key), values.index_add(2, position, value)
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
+def causal(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    return F.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=True)
+
+
+def uncached(query, key, value, keys, values, position, sees):
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
+@pytest.mark.parametrize("attention", [added_to_the_cache, causal, uncached])
+def test_no_site(attention):
+    assert not grafted(attention, operands(tokens=3)).sites
+
+
+def test_a_prefill_is_found_and_left():
+    (site,) = opgraft.explain(sdpa, *operands(tokens=17), policy="always").sites
+    assert site.problem
+    assert (site.fused, site.reason) == (
+        False,
+        "it has 17 tokens, and the kernels are for up to 16",
+    )

@@ -1,0 +1,104 @@
+"""The first step that is loaded before the wait, and rows that several workgroups share."""
+
+import pytest
+import torch
+from attentions import decoder, prefilled
+from descriptors import extending
+from devices import TRITON_DEVICE, needs_gpu
+from grafting import run_compiled
+from launching import planned, run_expansion, run_planned
+
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
+from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.lowering.catalog import load_target
+
+PLAIN, NORM = Layer("fp32", "out_in"), RmsNormAttrs("bf16", 0.0, weight=True)
+ADDING = Layer("fp32", "out_in", epilogue=(Step("add", "fp32"),))
+
+
+def small_integers(*shape):
+    return torch.randint(-4, 5, shape, device=TRITON_DEVICE).bfloat16()
+
+
+def case(name, tokens, width):
+    """All sums are exact: the activation's mean square is 4, and the rest are small integers."""
+    x = small_integers(tokens, width).ge(0).bfloat16() * 4 - 2
+    scale, weights = small_integers(width), [small_integers(9, width) for _ in range(2)]
+    return {
+        "adding": (Linear, LinearAttrs((ADDING,)), [x, weights[0], small_integers(tokens, 9)]),
+        "normed": (Linear, LinearAttrs((PLAIN, PLAIN), NORM), [x, scale, *weights]),
+        "gated": (
+            GatedMlp,
+            GatedMlpAttrs((PLAIN, PLAIN), NORM, dtype="fp32"),
+            [x, scale, *weights],
+        ),
+    }[name]
+
+
+def assert_exact(op, kind, attrs, tensors):
+    expected = run_expansion(kind, attrs, tensors)
+    torch.testing.assert_close(run_planned(op, tensors), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [1024, 1152, 5000])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("adding", 1), ("adding", 2), ("normed", 1), ("gated", 1)]
+)
+def test_an_early_first_step_is_counted_once(tmp_path, name, tokens, width):
+    op_case = case(name, tokens, width)
+    op = planned(*op_case, load_target(extending(tmp_path, "h100", {"limits.compute_units": 1})))
+    assert op.schedule.variants[0].params["early_load"] == (tokens * width < 10000)
+    assert_exact(op, *op_case)
+
+
+@pytest.mark.parametrize("width", [2100, 4096])
+@pytest.mark.parametrize("name", ["adding", "normed", "gated"])
+def test_long_rows_are_split_and_finished_once(name, width):
+    op_case = case(name, 5, width)
+    op = planned(*op_case, "h100")
+    assert op.schedule.variants[0].params["split_k"] > 1
+    assert_exact(op, *op_case)
+
+
+@needs_gpu
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_whole_decode_step_has_the_same_bits_without_dependent_launch(tmp_path, batch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "initializer_range": 0.03}
+    model = decoder("qwen3", torch.bfloat16, "cuda", head_dim=128, num_attention_heads=8, **sizes)
+    ids = torch.randint(1, 99, (batch, 150), device="cuda")
+
+    def logits(target):
+        torch.compiler.reset()
+        cache, mask = prefilled(model, ids, 256)
+        options = {"target": target, "mode": "reduce-overhead", "strict": True}
+        step = torch.compile(model, backend="opgraft", options=options)
+        tokens = ids.T[:50, :, None].contiguous()
+        return torch.stack([step(t, mask, past_key_values=cache).logits.clone() for t in tokens])
+
+    plain = extending(tmp_path, "h100", {"limits.dependent_launch": False})
+    assert torch.equal(logits("h100"), logits(plain))
+
+
+@needs_gpu
+def test_a_weight_that_was_just_written_is_read_whole():
+    """By the call before it in the same graph, and by the last call of the graph before."""
+
+    def chain(x, first, tall, second):
+        hidden = x @ first.T
+        weight = (tall @ first.T).to(x.dtype)
+        second.copy_(weight)
+        return hidden @ first.T @ second.T
+
+    def read(x, weight):
+        return x @ weight.T @ weight.T
+
+    x, second = small_integers(1, 2048), small_integers(2048, 2048)
+    first = torch.eye(2048, device="cuda").bfloat16()
+    for _ in range(10):
+        tall = first[torch.randperm(2048)]
+        result, _ = run_compiled(chain, x, first, tall, second)
+        twice, _ = run_compiled(read, x, second)
+        assert torch.equal(result, x @ tall.T)
+        assert torch.equal(twice, result @ tall.T)
