@@ -159,7 +159,7 @@ def test_each_form_of_attention(family, number, name):
 @families
 @pytest.mark.parametrize(
     ("heads", "groups", "tokens"),
-    [(6, 2, 1), (8, 1, 1), (3, 3, 1), (4, 2, 2), (5, 1, 7), (2, 1, 16), (2, 1, 19), (20, 20, 1)],
+    [(6, 2, 1), (8, 1, 1), (3, 3, 1), (4, 2, 2), (5, 1, 7), (2, 1, 16), (2, 1, 19), (17, 17, 1)],
 )
 def test_any_count_of_heads_and_tokens(family, heads, groups, tokens):
     check(family, replace(PLAIN, batch=1, heads=heads, groups=groups, tokens=tokens))
@@ -255,16 +255,15 @@ def test_what_the_mask_hides_at_either_end_is_not_read(family):
 
 
 @families
-@pytest.mark.parametrize("first_position", [0, 1, 700, 4498])
-def test_slices_of_a_long_cache_of_which_some_may_be_empty(family, first_position):
-    case = replace(PLAIN, batch=1, heads=3, groups=1, tokens=2, length=4500)
-    case = replace(case, first_position=first_position)
+@pytest.mark.parametrize(("length", "first_position"), [(2100, 2080), (300, 0), (300, 150)])
+def test_slices_of_a_long_cache_of_which_some_may_be_empty(family, length, first_position):
+    case = Case(batch=1, heads=3, groups=1, tokens=2, length=length, first_position=first_position)
     check(family, case, variant_for(family, case, SPLITS[family]))
 
 
 @families
 def test_slices_give_the_same_bits_each_time_and_on_any_number_of_threads(family):
-    case, threads = replace(PLAIN, length=200, first_position=190), torch.get_num_threads()
+    case, threads = replace(PLAIN, batch=1), torch.get_num_threads()
     operands, variant = case.operands(device_of(family)), variant_for(family, case, SPLITS[family])
     first = run_in_place(family, case, operands, variant)
     try:

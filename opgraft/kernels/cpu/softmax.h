@@ -66,7 +66,8 @@ struct Block {
   Floats fades[kQueries];
 
   template <class Keys, class Values>
-  void multiply(const Query<Config>* queries, const Keys keys, const Values values) {
+  OPGRAFT_APART void multiply(const Query<Config>* __restrict queries, const Keys keys,
+                              const Values values) {
     const auto [first, end] = cached;
     for (int64_t start = first; start < end; start += kLanes) {
       Floats products[kQueries][kLanes];
@@ -106,8 +107,8 @@ struct Block {
 
   // `last` is the last token whose key is worth prefetching.
   template <class Keys, class Values>
-  void add_values(Gathered<Config>* gathered, const Keys keys, const Values values,
-                  int64_t last) const {
+  OPGRAFT_APART void add_values(Gathered<Config>* gathered, const Keys keys, const Values values,
+                                int64_t last) const {
     constexpr int64_t kStrip = Config::register_vectors * kLanes;
     constexpr int64_t kRest = Config::value_width % kStrip, kWhole = Config::value_width - kRest;
     for (int64_t channel = 0; channel < kWhole; channel += kStrip)

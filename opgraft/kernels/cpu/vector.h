@@ -13,6 +13,8 @@
 #endif
 
 #define OPGRAFT_INLINE inline __attribute__((always_inline))
+// Gives a hot loop all the registers: inlined, it would share them with its caller's constants.
+#define OPGRAFT_APART __attribute__((noinline))
 // Marks a lambda whose body must be specialised for a constant count.
 #define OPGRAFT_LAMBDA __attribute__((always_inline))
 #define OPGRAFT_UNROLL _Pragma("GCC unroll 32")

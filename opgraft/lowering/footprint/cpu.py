@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Variant
+from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
@@ -18,8 +19,12 @@ _WHOLE_ROWS = ("conv_pixels", "norm_rows", "rotate_rows")
 
 
 def footprint(variant: Variant, problem: Problem[Any], target: CpuTarget, tokens: int) -> Footprint:
-    sizes = result_sizes(problem, tokens)
     uses = [Use("vector registers", _registers(variant), target.limits.vector_registers)]
+    if variant.kernel == "attend":
+        cache = cache_of(problem)
+        tiles = cache.batch * cache.groups * variant.grid(cache.sharing * tokens, 1)
+        return Footprint((1, 1, 1), (tiles * variant.params["split_k"], 1, 1), uses)
+    sizes = result_sizes(problem, tokens)
     if variant.kernel in _WHOLE_ROWS:
         tiles = sum(variant.grid(rows, 1) for rows, _ in sizes)
     else:
@@ -40,6 +45,9 @@ def _registers(variant: Variant) -> int:
             return params["accumulators"] + 1
         case "rotate_rows":
             return 6
+        case "attend":
+            # The sums, a weight for each query, and one value.
+            return params["register_tokens"] * (params["register_vectors"] + 1) + 1
     # The sums, a weight for each of their columns, and one activation.
     columns = params.get("register_channels") or params.get("register_vectors", STRIP_VECTORS)
     return (params["register_tokens"] + 1) * columns + 1

@@ -14,6 +14,7 @@ from opgraft.lowering.problem import Problem, ceil_div
 from opgraft.lowering.tuning.space import Knob, Knobs, Space, any_size, one_of, powers, with_knobs
 
 _WIDEST = 1 << 16
+_MOST_SLICES = 1 << 10
 _BLOCKS = (1, 2, 3, 4, 6, 8, 12)
 """The sides of a block of registers."""
 
@@ -27,6 +28,8 @@ def alternatives(problem: Problem[Any], tokens: int, target: CpuTarget) -> list[
 
 
 def space_of(start: Variant, problem: Problem[Any], tokens: int, target: CpuTarget) -> Space:
+    if start.kernel == "attend":
+        return _attention(start, target)
     params, lanes = start.params, target.limits.lanes
     channels = sum(width for _, width in result_sizes(problem, tokens))
 
@@ -74,6 +77,17 @@ def space_of(start: Variant, problem: Problem[Any], tokens: int, target: CpuTarg
         case "norm_rows":
             return space(task | own("accumulators", 1, 2, 4, 8), lambda p: (1, 1))
     return space(task, lambda p: (1, 1))
+
+
+def _attention(start: Variant, target: CpuTarget) -> Space:
+    params, limits = start.params, target.limits
+    rows = params["rows_per_task"]
+    knobs = {
+        "depth": powers(params["depth"], limits.lanes, 256),
+        "split_k": any_size(params["split_k"], (1, 2, limits.cores), _MOST_SLICES),
+        "rows_per_task": any_size(rows, (ceil_div(rows, 2), 2 * rows, 4 * rows), _WIDEST),
+    }
+    return Space(start.kernel, knobs, lambda values: with_knobs(start, values))
 
 
 def _prefetch(start: Variant) -> dict[str, Knob]:
