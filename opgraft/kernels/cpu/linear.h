@@ -105,7 +105,10 @@ Status run_layers(ParallelFor parallel_for, X x, Norm norm, const Results&... re
 
 template <class Config, class... Arguments>
 Status dot_rows(ParallelFor parallel_for, Arguments... arguments) {
-  using Step = std::conditional_t<Config::bf16_dot && Config::all_bf16, PairedStep, WidenedStep>;
+  // With no dot instruction, splitting pairs still takes half the steps of widening. But it doubles
+  // the registers for each token.
+  constexpr bool kPairs = Config::all_bf16 && (Config::bf16_dot || Config::register_tokens == 1);
+  using Step = std::conditional_t<kPairs, PairedStep, WidenedStep>;
   return run_layers<Config, DotRows<Config, Step>>(parallel_for, arguments...);
 }
 

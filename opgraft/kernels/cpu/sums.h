@@ -16,7 +16,7 @@ struct WidenedStep {
   static OPGRAFT_INLINE Floats add_products(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
 
-// Or it leaves bf16 in pairs, for the dot instruction.
+// Or it leaves bf16 in pairs, as the dot instruction takes them.
 struct PairedStep {
   using Vector = Words;
   static constexpr int kChannels = 2 * kLanes;

@@ -26,7 +26,9 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
-    register_channels = min(group_width(limits.vector_registers - 1, register_tokens + 1), 4)
+    # Each channel is a stream of its own, and more streams keep more reads in flight.
+    streams = min(max(limits.vector_registers // 4, 4), 8)
+    register_channels = min(group_width(limits.vector_registers - 1, register_tokens + 1), streams)
     row_bytes = weight.row_bytes
     # Long streams, as far as their sums stay in the cache.
     widest = min(
