@@ -106,6 +106,11 @@ def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]
     return depth, max(min(preferences.stages, limits.shared_bytes // (depth * step_bytes)), 1)
 
 
+def whole_slices(steps: int, most: int) -> int:
+    """The most slices of equally many steps, none of which is empty."""
+    return ceil_div(steps, ceil_div(steps, most))
+
+
 def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
     narrow = MATRIX_TILE * weight.rows_per_channel
@@ -120,7 +125,7 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         stages = 1 if weight.normed and not preferences.pipelines_norm else stages
         params = {
             "depth": depth,
-            "split_k": max(min(slices, weight.in_features // depth, _MOST_SLICES), 1),
+            "split_k": whole_slices(ceil_div(weight.in_features, depth), min(slices, _MOST_SLICES)),
             "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
             "warps": warps_within(warps, limits),
             "dependent_launch": int(limits.dependent_launch),

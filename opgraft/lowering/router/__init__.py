@@ -90,7 +90,7 @@ def split_terms(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -
     slices = max(min(slices, steps // _LEAST_STEPS), 1)
     params = {
         "depth": depth,
-        "split_k": ceil_div(steps, ceil_div(steps, slices)),
+        "split_k": gpu.whole_slices(steps, slices),
         "stages": min(stages, _MOST_STAGES),
         "warps": warps,
     }
