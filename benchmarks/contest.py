@@ -56,7 +56,7 @@ class Contender:
 
     def warm_up(self, grafted: Mapping[str, int]) -> None:
         """Inductor compiles in the first call, records in the second, and replays from then on."""
-        self.first_call_seconds = seconds(self.run, self.device)
+        self.facts["first_call_seconds"] = seconds(self.run, self.device)
         if self.device == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -104,6 +104,8 @@ class Case:
     judge: Callable[[str, Figures], Row]
     on_the_gpu_alone: bool = True
     """Whether a call can be queued ahead and profiled."""
+    cold: bool = False
+    """Whether each backend compiles with empty caches, and with the machine to itself."""
 
 
 def compared(name: str, figures: Figures) -> Row:
@@ -119,10 +121,10 @@ def in_waves(cases: Sequence[Case], room: float) -> list[list[Case]]:
         return sum(case.process_bytes * len(case.backends) for case in some)
 
     waves: list[list[Case]] = []
-    for case in sorted(cases, key=size, reverse=True):
+    for case in sorted((case for case in cases if not case.cold), key=size, reverse=True):
         wave = next((wave for wave in waves if size(*wave, case) <= room), None)
         wave.append(case) if wave else waves.append([case])
-    return waves
+    return [[case] for case in cases if case.cold] + waves
 
 
 def hold(
@@ -133,7 +135,8 @@ def hold(
     recorder.reserve([case.name for case in cases])
     for wave in in_waves(cases, room):
         factories = [partial(c.contender, backend) for c in wave for backend in c.backends]
-        with workers.built(factories, patience, compile_threads=4 if on_gpu else None) as remotes:
+        threads = 4 if on_gpu and not wave[0].cold else None
+        with workers.built(factories, patience, None, threads, wave[0].cold) as remotes:
             unclaimed, profiled = iter(remotes), []
             for case in wave:
                 team = {backend: next(unclaimed) for backend in case.backends}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -48,16 +49,24 @@ def built(
     patience: float,
     processes: int | None = None,
     compile_threads: int | None = None,
+    cold: bool = False,
 ) -> Iterator[list[Remote]]:
-    """Waits until all are built or have failed. By default each has a process to itself."""
+    """Waits until all are built or have failed. By default each has a process to itself.
+
+    `cold` builds one after the other, each with empty caches.
+    """
     context, others = multiprocessing.get_context("spawn"), multiprocessing.active_children()
-    with tempfile.TemporaryDirectory() as folder:
-        settings = (Path(folder, "autotune.lock"), compile_threads)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        settings = (Path(folder, "autotune.lock"), compile_threads, cold)
         count = min(processes or len(factories), len(factories))
         workers = [ProcessPoolExecutor(1, context, _set_up, settings) for _ in range(count)]
         try:
             start = time.perf_counter()
-            remotes = [Remote(workers[i % count], factory) for i, factory in enumerate(factories)]
+            wait([worker.submit(int) for worker in workers])  # All have done their imports.
+            remotes = []
+            for index, factory in enumerate(factories):
+                remotes.append(Remote(workers[index % count], factory))
+                wait([remotes[-1].built], patience if cold else 0)
             late = wait([remote.built for remote in remotes], patience).not_done
             for worker in {remote._worker for remote in remotes if remote.built in late}:
                 # It would disturb the others' timings.
@@ -77,8 +86,10 @@ def built(
                 process.kill()
 
 
-def _set_up(lock_path: Path, compile_threads: int | None) -> None:
+def _set_up(lock_path: Path, compile_threads: int | None, cold: bool) -> None:
     torch.set_grad_enabled(False)
+    for owner in ("TORCHINDUCTOR", "TRITON", "OPGRAFT") if cold else ():
+        os.environ[f"{owner}_CACHE_DIR"] = tempfile.mkdtemp(dir=lock_path.parent)
     if compile_threads:
         torch._inductor.config.compile_threads = compile_threads
     lock, unlocked = FileLock(lock_path), benchmarker.benchmark_gpu

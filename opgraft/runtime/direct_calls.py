@@ -6,11 +6,9 @@ generated code outlives this process, so it names each call by a text that says 
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._inductor.codegen.custom_extern_kernel_codegen import (
@@ -24,13 +22,10 @@ from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime import site_checks, torch_ops  # noqa: F401 (registers the ops)
-from opgraft.runtime.launch import Tensors, bound, decode, layouts_of, run
+from opgraft.runtime import call_sites, site_checks, torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime.launch import Tensors, bound, layouts_of, run
 
-_LOAD_EARLY = ("linear", "gated_mlp")
 _ANY_LAYOUTS = "dynamic"
-_waited: WeakKeyDictionary[object, set[object]] = WeakKeyDictionary()
-"""For each generated function, the devices on which one of its calls has waited for all before."""
 
 
 class _Calls(dict[str, Callable[..., Any]]):
@@ -74,37 +69,10 @@ def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str]
 def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
     node.python_kernel_name = "extern_kernels.opgraft_checked"
     if name != "checked":
-        spec = node.constant_args[-1]
-        weights = "settled" if name in _LOAD_EARLY and _are_settled(name, node, spec) else "fresh"
-        node.python_kernel_name = (
-            f"extern_kernels.opgraft['{name} {weights} {_digest(node, spec)}']"
-        )
+        weights = "settled" if call_sites.has_settled_weights(name, node) else "fresh"
+        key = f"{name} {weights} {call_sites.layouts_digest(node) or _ANY_LAYOUTS}"
+        node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"
+    # One function lays out the traced results and the real ones, and checking that takes time.
+    for result in list[Any](node.outputs):
+        result.skip_size_stride_alignment_checks = True
     write(ExternKernelAllocLine(V.graph.wrapper_code, node))
-
-
-def _are_settled(pattern: str, node: FallbackKernel, spec: str) -> bool:
-    """Whether its weights may be loaded while earlier kernels run.
-
-    The first such call in a function waits for all that came before it, such as an optimizer's
-    step, and lets no kernel start until then. After that, only this graph could write a weight.
-    """
-    graph, kind, inputs = V.graph, FUSED_OPS[pattern], list[Any](node.inputs)
-    named = dict(zip(kind.operand_names(decode(kind, spec)[0]), inputs, strict=True))
-    weights = {operand.get_name() for name, operand in named.items() if "weight" in name}
-    stored = {*graph.graph_inputs, *graph.constants} - {
-        *graph.mutated_inputs,
-        *graph.mutated_buffers,
-    }
-    waited = _waited.setdefault(graph.wrapper_code, set())
-    settled = node.get_device() in waited and weights <= stored
-    if all(graph.sizevars.statically_known_gt(operand.get_numel(), 0) for operand in inputs):
-        waited.add(node.get_device())
-    return settled
-
-
-def _digest(node: FallbackKernel, spec: str) -> str:
-    layouts = [operand.get_layout() for operand in list[Any](node.inputs)]
-    if any(getattr(n, "free_symbols", ()) for t in layouts for n in (*t.size, *t.stride)):
-        return _ANY_LAYOUTS
-    described = [(str(t.device), t.dtype, t.size, t.stride) for t in layouts]
-    return hashlib.sha256(repr((spec, described)).encode()).hexdigest()[:32]

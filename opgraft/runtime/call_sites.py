@@ -1,0 +1,47 @@
+"""What Inductor knows about one of our calls while it writes the code around it."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch._inductor.ir import FallbackKernel
+from torch._inductor.virtualized import V
+
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.runtime.launch import decode
+
+_LOAD_EARLY = ("linear", "gated_mlp")
+
+_waited: WeakKeyDictionary[object, set[object]] = WeakKeyDictionary()
+"""For each generated function, the devices on which one of its calls has waited for all before."""
+
+
+def has_settled_weights(pattern: str, node: FallbackKernel) -> bool:
+    """Whether they may be loaded while earlier kernels run. Ask once for each call, in order.
+
+    The first such call in a function waits for all that came before it, such as an optimizer's
+    step, and lets no kernel start until then. After that, only this graph could write a weight.
+    """
+    if pattern not in _LOAD_EARLY:
+        return False
+    graph, kind, inputs = V.graph, FUSED_OPS[pattern], list[Any](node.inputs)
+    names = kind.operand_names(decode(kind, node.constant_args[-1])[0])
+    weights = {t.get_name() for name, t in zip(names, inputs, strict=True) if "weight" in name}
+    written = {*graph.mutated_inputs, *graph.mutated_buffers}
+    waited = _waited.setdefault(graph.wrapper_code, set())
+    are_inputs = weights <= {*graph.graph_inputs, *graph.constants} - written
+    settled = node.get_device() in waited and are_inputs
+    if all(graph.sizevars.statically_known_gt(operand.get_numel(), 0) for operand in inputs):
+        waited.add(node.get_device())
+    return settled
+
+
+def layouts_digest(node: FallbackKernel) -> str | None:
+    """Of its spec, sizes and strides. None if those may change between calls."""
+    layouts = [operand.get_layout() for operand in list[Any](node.inputs)]
+    if any(getattr(n, "free_symbols", ()) for t in layouts for n in (*t.size, *t.stride)):
+        return None
+    described = [(str(t.device), t.dtype, t.size, t.stride) for t in layouts]
+    return hashlib.sha256(repr((node.constant_args[-1], described)).encode()).hexdigest()[:32]
