@@ -23,10 +23,11 @@ class Work(NamedTuple):
     batch: int = 1
     cache: int = 256
     bandwidth: float | None = None
+    cold: bool = False
 
 
 STEPS = {
-    "llama-1b": Work("Llama-3.2-1B", 1.5),
+    "llama-1b": Work("Llama-3.2-1B", 1.5, cold=True),
     "llama-1b-batch-4": Work("Llama-3.2-1B", 1.25, batch=4),
     "llama-1b-cache-4096": Work("Llama-3.2-1B", 1.25, cache=4096),
     "llama-8b": Work("Llama-3.1-8B", 1.15, bandwidth=0.8),
@@ -38,7 +39,7 @@ LOOPS = {"loop": "the lean loop", "generate": "transformers' generate"}
 ROWS = {"cuda": [name for name in (*STEPS, *LOOPS) if name != "smollm2"], "cpu": ["smollm2"]}
 PEERS = {"cuda": ["reduce-overhead", "max-autotune"], "cpu": ["inductor", "eager"]}
 """The first is Inductor in the mode that opgraft runs in."""
-MOST_MEMORY = 1.02
+MOST_MEMORY, MOST_COMPILE_TIME = 1.02, 0.5
 METHOD = (
     "Unmodified transformers models with seeded random weights and a static cache, which holds a "
     "random prompt. A step is always timed at the cache's last position, so it attends to all of "
@@ -50,7 +51,9 @@ METHOD = (
     f"{decoders.PROMPT_TOKENS}, whose time is taken off, and each token must be float64's best or "
     "nearly tie with it. On a GPU the lean loop captures its own CUDA graph, so there opgraft runs "
     "with policy=always and Inductor's modes without their own graphs. `generate` is bound by "
-    f"Python, and its only peer is Inductor in opgraft's mode. {contest.METHOD}"
+    f"Python, and its only peer is Inductor in opgraft's mode. {contest.METHOD} "
+    "Only the first row's backends compile one after the other, with empty caches and an idle "
+    "machine: its first calls are cold compiles, and its autotuning is undisturbed."
 )
 
 
@@ -62,6 +65,9 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
     if peers[0] in figures:
         same_mode = figures[peers[0]]["ms"] / ours["ms"]
         row.targets.append(at_least("default policy", same_mode, DEFAULT_POLICY_FLOOR))
+    if work.cold and (tuned := figures.get("max-autotune")):
+        share = ours["first_call_seconds"] / tuned["first_call_seconds"]
+        row.targets.append(at_most("cold compile", share, MOST_COMPILE_TIME))
     if device == "cuda":
         least = min(figures[peer]["peak_bytes"] for peer in peers if peer in figures)
         row.targets.append(at_most("peak memory", ours["peak_bytes"] / least, MOST_MEMORY))
@@ -88,7 +94,7 @@ def case(key: str, arguments: argparse.Namespace) -> contest.Case:
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
     contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
     judge = partial(judge_step, work, device)
-    return contest.Case(name, contender, [*peers, "opgraft"], size, judge)
+    return contest.Case(name, contender, [*peers, "opgraft"], size, judge, cold=work.cold)
 
 
 def main() -> None:

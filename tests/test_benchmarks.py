@@ -12,7 +12,7 @@ import torch
 from opgraft import Report
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
-SCRIPTS = ["bandwidth", "cold_compile", "decode", "linear", "pointwise_conv", "router", "tuning"]
+SCRIPTS = ["bandwidth", "decode", "linear", "pointwise_conv", "router", "tuning"]
 SCRIPTS += ["whole_models"]
 
 
