@@ -69,6 +69,7 @@ def test_a_wrong_kernel_is_never_timed(bench, monkeypatch):
         return lambda *arguments: [*run(*arguments)[:-1], torch.ones(4, 8)]
 
     monkeypatch.setattr(torch, "compile", wrong_at_the_end)
+    torch._dynamo.utils.counters.clear()
     case = bench.sites.Case("router", partial(bench.router.site, "8x64", 4, "fp32"), "eager")
     with pytest.raises(bench.checks.CheckFailed, match="result 1 is off"):
         bench.sites.Contenders(case, "cpu")

@@ -37,7 +37,9 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
         rows = 1
     else:
         limits = target.limits
-        warps = warps_within(target.preferences.warps, limits)
+        # A complex table is read in single elements, which smaller workgroups wait for less.
+        is_complex, preferences = problem.operands["cos"].is_complex, target.preferences
+        warps = warps_within(preferences.narrow_warps if is_complex else preferences.warps, limits)
         # One full load of each member for each thread.
         pairs = warps * limits.lanes * VECTOR_BYTES // element_bytes
         rows = power_of_two_at_most(2 * pairs / power_of_two_at_least(width))

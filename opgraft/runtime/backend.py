@@ -112,6 +112,7 @@ def _with_our_pass(
 def _reset() -> None:
     """`torch.compiler.reset()` calls this."""
     forget()
+    direct_calls.forget()
     if cuda_graphs := sys.modules.get("torch._inductor.cudagraph_trees"):
         cuda_graphs.reset_cudagraph_trees()
 

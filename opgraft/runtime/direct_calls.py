@@ -23,7 +23,7 @@ from torch.autograd import profiler
 
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.runtime import call_sites, site_checks, torch_ops  # noqa: F401 (registers the ops)
-from opgraft.runtime.launch import Tensors, bound, layouts_of, run
+from opgraft.runtime.launch import Tensors, launcher_for, run
 
 _ANY_LAYOUTS = "dynamic"
 
@@ -49,6 +49,10 @@ def install() -> None:
         CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
 
 
+def forget() -> None:
+    _calls.clear()
+
+
 def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str], Tensors]:
     """A call whose sizes and strides are `fixed` looks at them only once."""
     launch = None
@@ -56,7 +60,7 @@ def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str]
     def call(operands: Tensors, spec: str) -> Tensors:
         nonlocal launch
         if not (launcher := launch):
-            launcher = bound(pattern, spec, settled, *layouts_of(operands))
+            launcher = launcher_for(pattern, operands, spec, settled)
             launch = launcher if fixed else None
         if not profiler._is_profiler_enabled:
             return launcher(operands)

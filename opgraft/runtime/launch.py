@@ -49,7 +49,14 @@ def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
 
 def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
     """The op's `updates` go into its operands, and are not returned."""
-    return bound(pattern, spec, False, *layouts_of(operands))(operands)
+    return launcher_for(pattern, operands, spec)(operands)
+
+
+def launcher_for(
+    pattern: str, operands: Tensors, spec: str, settled: bool = False
+) -> Callable[[Tensors], Tensors]:
+    """For their layouts. Weights are `settled` if no kernel that may still run writes them."""
+    return _bound(pattern, spec, settled, *layouts_of(operands))
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
@@ -118,10 +125,9 @@ def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def bound(
+def _bound(
     pattern: str, spec_text: str, settled: bool, *layouts: Layout
 ) -> Callable[[Tensors], Tensors]:
-    """Its weights are `settled` if no kernel that may still be running writes them."""
     try:
         return bind(pattern, spec_text, layouts, settled)
     except Exception as error:

@@ -5,7 +5,7 @@
 %many = core.input : bf16[17, 2048]
 %weight = core.input : bf16[6144, 2048]
 
-// CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 1]
+// CHECK: fused.linear %one, {{.*}}kernel = "multiply_sum", tile = [1, 2]
 %a = fused.linear %one, %weight {layers = [{dtype = "bf16", weight_axes = "out_in"}]} : bf16[1, 6144]
 
 // CHECK: fused.linear %few, {{.*}}kernel = "matrix_units", tile = [16, 16]

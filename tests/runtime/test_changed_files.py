@@ -11,7 +11,7 @@ from grafting import assert_as_accurate_as_eager
 
 import opgraft
 from opgraft.lowering.catalog import as_toml, load_target
-from opgraft.runtime import launch
+from opgraft.runtime import direct_calls, launch
 
 SIZES = dict(tokens=1, in_features=2048, out_features=24)
 
@@ -26,6 +26,7 @@ class Compiled:
     def launched(self):
         """The variant that a call binds its kernel for."""
         launch._bound.cache_clear()
+        direct_calls.forget()
         with mock.patch.object(launch, "instance_for", wraps=launch.instance_for) as spy:
             assert_as_accurate_as_eager(self.run(self.x), self.layer, self.x)
         return spy.call_args and spy.call_args.args[1].variants[0]

@@ -88,14 +88,14 @@ def row_offsets(index: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load_tile(tensor: tl.tensor, strides: tl.tuple, tile: Tile) -> tl.tensor:
-    """As fp32. With a single stride it has a value for each channel, and is loaded as a vector."""
+    """With a single stride it has a value for each channel, and is loaded as a vector."""
     offsets, mask = tile.channels * strides[len(strides) - 1], tile.channels_exist
     if len(strides) > 1:
         rows = row_offsets(tile.rows, strides)[:, None]
         values = tl.load(tensor + rows + offsets, tile.rows_exist[:, None] & mask, 0.0)
     else:
         values = tl.load(tensor + offsets, mask, 0.0)
-    return values.to(tl.float32)
+    return values
 
 
 @triton.jit

@@ -32,40 +32,60 @@ def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _step(
-    x: tl.tensor,
-    layer: tl.constexpr,
-    index: tl.constexpr,
-    operand: tl.tensor,
-    strides: tl.tuple,
-    tile: tl.tuple,
-) -> tl.tensor:
+def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.tensor) -> tl.tensor:
     step: tl.constexpr = layer.epilogue[index]
     kind: tl.constexpr = step.kind
-    if operand is None:
-        y = _activated(x, kind)
-    elif kind == "add":
-        y = x + load_tile(operand, strides, tile)
+    if kind == "add":
+        y = x + operand.to(tl.float32)
     elif kind == "sub":
-        y = x - load_tile(operand, strides, tile)
+        y = x - operand.to(tl.float32)
     elif kind == "mul":
-        y = x * load_tile(operand, strides, tile)
+        y = x * operand.to(tl.float32)
+    elif kind == "over_root":
+        y = x * tl.rsqrt(operand.to(tl.float32) + step.epsilon)
     else:
-        y = x * tl.rsqrt(load_tile(operand, strides, tile) + step.epsilon)
+        y = _activated(x, kind)
     dtype: tl.constexpr = step.dtype
     return round_as(y, dtype)
 
 
 @triton.jit
+def per_channel(operands: tl.tuple, strides: tl.tuple, tile: tl.tuple) -> tl.tuple:
+    """What `finish` takes as `early`. These need so few registers that they can wait in them."""
+    loaded = ()  # type: tl.tuple
+    for index in tl.static_range(len(strides)):
+        if operands[index] is None or len(strides[index]) > 1:
+            loaded += (tile.channels,)  # A tuple cannot hold None.
+        else:
+            loaded += (load_tile(operands[index], strides[index], tile),)
+    return loaded
+
+
+@triton.jit
 def finish(
-    sums: tl.tensor, layer: tl.constexpr, operands: tl.tuple, strides: tl.tuple, tile: tl.tuple
+    sums: tl.tensor,
+    layer: tl.constexpr,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    tile: tl.tuple,
+    early: tl.tuple = None,
 ) -> tl.tensor:
-    """`operands` and `strides` are the addend's, and then each step's."""
+    """`operands` and `strides` are the addend's, and then each step's.
+
+    All are loaded before the first is used: each use may be a barrier, which no load would pass.
+    """
+    vectors = per_channel(operands, strides, tile) if early is None else early
+    loaded = ()  # type: tl.tuple
+    for index in tl.static_range(len(strides)):
+        if len(strides[index]) > 1:
+            loaded += (load_tile(operands[index], strides[index], tile),)
+        else:
+            loaded += (vectors[index],)
     values = sums * layer.alpha
     if operands[0] is not None:
-        values += layer.beta * load_tile(operands[0], strides[0], tile)
+        values += layer.beta * loaded[0].to(tl.float32)
     dtype: tl.constexpr = layer.dtype
     values = round_as(values, dtype)
     for index in tl.static_range(len(layer.epilogue)):
-        values = _step(values, layer, index, operands[index + 1], strides[index + 1], tile)
+        values = _step(values, layer, index, loaded[index + 1])
     return values

@@ -21,7 +21,7 @@ from opgraft.kernels.triton.common import (
     span,
     unravel,
 )
-from opgraft.kernels.triton.epilogue import finish
+from opgraft.kernels.triton.epilogue import finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.sums import Rows, load, with_new_axes
 
@@ -58,13 +58,15 @@ def conv_pixels(
     if dependent_launch:
         await_operands()
 
+    early = per_channel(operands, operand_strides, tile)
     sums = tl.zeros((tile_tokens, tile_channels), tl.float32)
     for start in range(0, inputs, depth):
         k = start + tl.arange(0, depth)
         a = load(with_new_axes(x_rows, 1), k[None, :], inputs, "")
         sums = dot(a, load(with_new_axes(weight_rows, 0), k[:, None], inputs, ""), sums)
 
-    result = narrow(finish(sums, layer, operands, operand_strides, tile), out.dtype.element_ty)
+    finished = finish(sums, layer, operands, operand_strides, tile, early)
+    result = narrow(finished, out.dtype.element_ty)
     offsets = row_offsets(tile.rows, out_strides)[:, None] + channel[None, :] * out_strides[last]
     tl.store(out + offsets, result, tile.rows_exist[:, None] & tile.channels_exist[None, :])
 

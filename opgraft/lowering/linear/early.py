@@ -42,7 +42,9 @@ def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         depth = min(step if is_narrow or weight.in_features % step else step // 2, longest)
     else:
         # With fewer warps each, all of its workgroups start before the last kernel ends.
-        all_start = weight.out_features <= preferences.narrow_warps * _rows_at_once(target)
+        all_start = weight.out_features <= _rows_at_once(target)
+        if not all_start and weight.row_bytes < preferences.workgroup_bytes:
+            rows = 2
         depth = min(step, max(longest // 2, step // 2))
         is_narrow = tokens == 1 and all_start and weight.in_features <= 2 * depth
     warps = preferences.narrow_warps if is_narrow else preferences.warps
