@@ -151,6 +151,8 @@ def _decode_attention(
 ) -> DecodeAttention:
     if heads % kv_heads:
         raise ValueError(f"{heads} heads cannot share {kv_heads} kv_heads evenly")
+    if tokens > cache_length:
+        raise ValueError(f"{tokens} tokens do not fit a cache_length of {cache_length}")
     new, cache = ((batch, kv_heads, count, head_size) for count in (tokens, cache_length))
     operands = [
         *_inputs(dtype, (batch, heads, tokens, head_size), new, new),

@@ -153,6 +153,7 @@ def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts)
         may_approximate=options.approximate,
         node_by_node=facts.node_by_node,
         max_compute_units=options.max_compute_units,
+        copies_to_update=facts.copies_to_update(op),
     )
 
 

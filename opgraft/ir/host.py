@@ -70,6 +70,10 @@ class Facts:
         """Whether the host expects a result in another layout than the contiguous one."""
         return False
 
+    def copies_to_update(self, op: FusedOp[Any]) -> bool:
+        """Whether the operands that it updates would have to be copied for it."""
+        return False
+
     def obstacle(self, op: FusedOp[Any]) -> str | None:
         """Why the host could not take `op` into its graph, if it could not."""
         return None

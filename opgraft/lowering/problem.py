@@ -52,6 +52,7 @@ class Problem(Generic[AttrsT]):
     """Whether the host merges little, and cannot fall back on its own kernel at some sizes."""
     max_compute_units: int | None = None
     """The caller's cap on a persistent grid."""
+    copies_to_update: bool = False
 
 
 class Plan(NamedTuple):

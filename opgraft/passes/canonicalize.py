@@ -31,6 +31,7 @@ _RULES: dict[type[Operation], tuple[Rule, ...]] = {
     core.Cast: (views.no_op, arithmetic.cast_of_widened),
     core.Broadcast: (views.no_op, views.broadcast_of_nothing),
     core.Slice: (views.whole_slice,),
+    core.Scatter: (views.whole_scatter,),
     core.Reshape: (views.no_op, views.reshape_of_reshape, views.unflattened_matmul),
     core.Transpose: (
         views.transpose_of_transpose,

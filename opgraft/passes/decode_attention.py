@@ -16,7 +16,7 @@ from opgraft.ir.types import static_size, type_of
 from opgraft.passes.axes import layout_of, parts_of, source_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
-from opgraft.passes.softmax import is_plain_product, scores_of
+from opgraft.passes.softmax import is_like_a_softmax, is_plain_product, scores_of
 from opgraft.passes.values import (
     constant_of,
     is_stored,
@@ -27,6 +27,9 @@ from opgraft.passes.values import (
 )
 
 _CHANNELS = 3
+_VIEWS = ("slice", "select", "repeat")
+_WRITES = ("index_put", "scatter", "select_scatter", "slice_scatter")
+"""Host ops that the IR does not know. They only ever explain why a site is left."""
 
 
 class _Cache(NamedTuple):
@@ -47,12 +50,14 @@ class MatchDecodeAttention(MatchPass):
             if not (values := _cache(read_values)):
                 _explain_other_cache(read_values)
                 return None
-            keys, softmax = _require(_cache(read_keys)), anchor.attrs
+            keys, softmax = _keys(read_keys), anchor.attrs
         elif isinstance(anchor, core.Matmul) and is_plain_product(anchor):
             if not (values := _cache(anchor.rhs)):
+                if is_like_a_softmax(anchor.lhs):
+                    _explain_other_cache(anchor.rhs)
                 return None
             scores = scores_of(anchor.lhs, build)
-            keys = _require(_cache(scores.products.rhs, transposed=True))
+            keys = _keys(scores.products.rhs, transposed=True)
             query, bias = _by_heads(scores.products.lhs, keys, build), scores.bias
             if scores.biased and scores.biased.shape[:-1] != type_of(query).shape[:-1]:
                 raise NearMiss("its mask is not added to [batch, heads, tokens, cache]")
@@ -103,26 +108,34 @@ def _cache(operand: SSAValue, transposed: bool = False) -> _Cache | None:
     return _Cache(put, copies) if in_order and copies else None
 
 
-def _require(keys: _Cache | None) -> _Cache:
-    if not keys:
+def _keys(operand: SSAValue, transposed: bool = False) -> _Cache:
+    if not (keys := _cache(operand, transposed)):
+        _explain_other_cache(operand)
         raise NearMiss("its values are a cache, and its keys are not read from one as they stand")
     return keys
 
 
 def _explain_other_cache(values: SSAValue) -> None:
     """An attention with no cache is no site at all."""
-    source = source_of(values)[0]
-    while part := producer(source, (core.Slice, core.Cast)):
-        source = source_of(part.operands[0])[0]
+    source, is_cast = values, False
+    while view := producer(source, (*core.VIEWS, core.Cast)) or _opaque(source, _VIEWS):
+        source, is_cast = view.operands[0], is_cast or isinstance(view, core.Cast)
     op = source.owner
     if isinstance(op, core.Concat) and is_stored(op.operands[0]):
         raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
-    if isinstance(op, core.Scatter) and is_stored(op.operands[0]):
-        raise NearMiss("its cache is written by a slice. Index it with a tensor of positions")
+    if isinstance(op, core.Scatter) or _opaque(source, _WRITES):
+        raise NearMiss("its cache is not a tensor of its own, written at one tensor of positions")
+    if isinstance(op, core.Put) and is_cast:
+        raise NearMiss("it reads its cache in another type than that is stored in")
     if isinstance(op, core.Put):
         raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
     if isinstance(op, DecodeAttention) and source is not op.result:
         raise NearMiss("it reads a cache that another attention writes")
+
+
+def _opaque(value: SSAValue, kinds: Sequence[str]) -> core.Opaque | None:
+    op = producer(value, core.Opaque)
+    return op if op and op.attrs.op.partition(".")[0] in kinds else None
 
 
 def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:

@@ -8,14 +8,17 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.decode_attention import ABSORBING
 from opgraft.ir.types import TensorType, type_of
 from opgraft.passes.matching import NearMiss
-from opgraft.passes.values import constant_of, either_order, producer, unreshaped
+from opgraft.passes.values import constant_of, either_order, producer
 
-_ABSORBS_SCORES = -1e30
-"""Adding such a number to a score, in fp32, is the same as putting it in the score's place."""
-_OTHER_SCORES = "its scores are not `scale * query @ keys + mask`, with one mask and no cap"
-_NO_SOFTMAX = "its weights are not a plain softmax over the cache, with no sinks"
+_OTHER_SCORES = "its scores are not `constant * query @ keys + mask`, with one mask and no cap"
+_NO_SOFTMAX = (
+    "its weights are not a plain softmax over the cache. It may have sinks, or come from "
+    "torch's math backend"
+)
+_Step = core.Reshape | core.Cast
 
 
 class Scores(NamedTuple):
@@ -28,19 +31,17 @@ class Scores(NamedTuple):
 
 def scores_of(weights: SSAValue, build: CoreBuilder) -> Scores:
     """Those that `weights` are the softmax of. Raises `NearMiss`."""
-    value, bias, biased, scale = _inside(_softmax_input(weights)), None, None, 1.0
+    dtype, bias, biased, scale = type_of(weights).dtype, None, None, 1.0
+    value = _inside(_softmax_input(weights), dtype)
     if add := producer(value, core.Add):
         value, bias = next((p for p in either_order(add) if _are_scores(p[0])), add.operands)
         biased = add.type
-    elif (fill := producer(value, core.Fill)) and _hides(fill.attrs):
-        (value, mask), biased = fill.operands, fill.type
-        zero, type_ = build.constant(0, "fp32"), TensorType.of(type_of(mask).shape, "fp32")
-        bias = build.add_op(core.Fill.of([zero, mask], [type_], fill.attrs))
+    elif fill := producer(value, core.Fill):
+        value, biased, bias = fill.operands[0], fill.type, _as_bias(fill, build)
     if biased and type_of(value).shape != biased.shape:
         raise NearMiss(_OTHER_SCORES)
-    value = _inside(value)
-    while scaled := _scaled(value):
-        value, scale = _inside(scaled[0]), scale * scaled[1]
+    while scaled := _scaled(value := _inside(value, dtype)):
+        value, scale = scaled[0], scale * scaled[1]
     products = producer(value, core.Matmul)
     if not products or not is_plain_product(products):
         raise NearMiss(_OTHER_SCORES)
@@ -53,35 +54,52 @@ def is_plain_product(op: core.Matmul) -> bool:
     return alike and not op.addend and op.attrs.alpha == 1
 
 
-def _inside(value: SSAValue) -> SSAValue:
-    """Before reshapes and casts. What the kernels never store must have no other reader."""
-    while op := producer(value, (core.Reshape, core.Cast)):
-        if not op.operands[0].has_one_use():
-            break
-        value = op.operands[0]
+def is_like_a_softmax(weights: SSAValue) -> bool:
+    quotient = producer(_unconverted(weights), core.Div)
+    return bool(quotient and producer(quotient.lhs, core.Exp))
+
+
+def _unconverted(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, _Step):
+        value = value.owner.input
+    return value
+
+
+def _inside(value: SSAValue, dtype: str) -> SSAValue:
+    """Before reshapes and casts, in an attention on tensors of this type."""
+    while isinstance(op := value.owner, _Step):
+        if op.type.dtype not in (dtype, "fp32", "fp64"):
+            raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
+        if not op.input.has_one_use():
+            raise NearMiss("its scores or weights have another reader, and are never stored")
+        value = op.input
     return value
 
 
 def _softmax_input(weights: SSAValue) -> SSAValue:
     """The `x` in `exp(x - max(x)) / sum(exp(x - max(x)))`, along its last axis."""
-    inner, length = _inside(weights), type_of(weights).shape[-1]
-    if producer(inner, (core.Reshape, core.Cast)) or not weights.has_one_use():
-        raise NearMiss("its softmax has another reader, and the kernels never store it")
-    quotient = producer(inner, core.Div)
+    type_ = type_of(weights)
+    quotient = producer(_inside(weights, type_.dtype), core.Div)
     power = producer(quotient.lhs, core.Exp) if quotient else None
     shifted = producer(power.input, core.Sub) if power else None
-    if not (quotient and power and shifted) or shifted.type.shape[-1:] != (length,):
+    if not (quotient and power and shifted) or shifted.type.shape[-1:] != type_.shape[-1:]:
         raise NearMiss(_NO_SOFTMAX)
     reductions = (core.Sum, quotient.rhs, power.result), (core.Amax, shifted.rhs, shifted.lhs)
     for kind, reduced, of in reductions:
         op = reduced.owner
         if not isinstance(op, kind) or op.input is not of or op.attrs.axes != (op.type.rank - 1,):
             raise NearMiss(_NO_SOFTMAX)
+    if not weights.has_one_use():
+        raise NearMiss("its weights have another reader, and are never stored")
     return shifted.lhs
 
 
-def _hides(filling: core.Filling) -> bool:
-    return filling.number is None or filling.number <= _ABSORBS_SCORES
+def _as_bias(fill: core.Fill, build: CoreBuilder) -> SSAValue:
+    if (number := fill.attrs.number) is not None and number > ABSORBING:
+        raise NearMiss(f"it puts {number:g} in the place of hidden scores: add that, or use -inf")
+    mask = fill.operands[1]
+    zero, type_ = build.constant(0, "fp32"), TensorType.of(type_of(mask).shape, "fp32")
+    return build.add_op(core.Fill.of([zero, mask], [type_], fill.attrs))
 
 
 def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
@@ -92,6 +110,6 @@ def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
 
 
 def _are_scores(value: SSAValue) -> bool:
-    while scaled := _scaled(value := _inside(value)):
+    while scaled := _scaled(value := _unconverted(value)):
         value = scaled[0]
-    return producer(unreshaped(value), core.Matmul) is not None
+    return isinstance(value.owner, core.Matmul)

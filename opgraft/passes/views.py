@@ -19,6 +19,12 @@ def whole_slice(op: core.Slice, build: CoreBuilder) -> SSAValue | None:
     return op.input if op.input.type == op.type and op.attrs.step == 1 else None
 
 
+def whole_scatter(op: core.Scatter, build: CoreBuilder) -> SSAValue | None:
+    """`x[:] = y` is y. It is how a write is traced along a dynamic axis."""
+    update = op.operands[1]
+    return update if update.type == op.type and op.attrs.step == 1 else None
+
+
 def broadcast_of_nothing(op: core.Broadcast, build: CoreBuilder) -> SSAValue | None:
     """A broadcast that only adds axes of size 1 is a reshape."""
     same = without_unit_dims(type_of(op.input).shape) == without_unit_dims(op.type.shape)

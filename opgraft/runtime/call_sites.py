@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from torch._inductor.ir import FallbackKernel
 from torch._inductor.virtualized import V
 
 from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.runtime.launch import decode
 
 _LOAD_EARLY = ("linear", "gated_mlp")
@@ -27,9 +28,14 @@ def has_settled_weights(pattern: str, node: FallbackKernel) -> bool:
     if pattern not in _LOAD_EARLY:
         return False
     graph, kind, inputs = V.graph, FUSED_OPS[pattern], list[Any](node.inputs)
-    names = kind.operand_names(decode(kind, node.constant_args[-1])[0])
-    weights = {t.get_name() for name, t in zip(names, inputs, strict=True) if "weight" in name}
+    attrs = cast(LinearAttrs, decode(kind, node.constant_args[-1])[0])
+    named = dict(zip(kind.operand_names(attrs), inputs, strict=True))
+    early = {"norm_weight", *(names.weight for names in attrs.names)}
+    weights = {operand.get_name() for name, operand in named.items() if name in early}
     written = {*graph.mutated_inputs, *graph.mutated_buffers}
+    if getattr(graph, "_defers_input_alignment", False):
+        # From torch 2.13 on, a misaligned argument is copied just before its first use.
+        written |= {graph.graph_input_names[index] for index in graph.inputs_to_check or ()}
     waited = _waited.setdefault(graph.wrapper_code, set())
     are_inputs = weights <= {*graph.graph_inputs, *graph.constants} - written
     settled = node.get_device() in waited and are_inputs

@@ -32,10 +32,12 @@ class _Calls(dict[str, Callable[..., Any]]):
     def __missing__(self, key: str) -> Callable[..., Any]:
         name, weights, layouts = key.split()
         pattern = name.removesuffix("_in_place")
+        if name == pattern and FUSED_OPS[pattern].updates:
+            return self.setdefault(key, partial(run, pattern))
         call = _caller(pattern, weights == "settled", fixed=layouts != _ANY_LAYOUTS)
-        if name != pattern:
-            return self.setdefault(key, lambda read, written, spec: call(read + written, spec)[0])
-        return self.setdefault(key, partial(run, name) if FUSED_OPS[name].updates else call)
+        if name == pattern:
+            return self.setdefault(key, call)
+        return self.setdefault(key, lambda read, written, spec: call(read + written, spec)[0])
 
 
 _calls = _Calls()
@@ -71,8 +73,9 @@ def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str]
 
 
 def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
-    node.python_kernel_name = "extern_kernels.opgraft_checked"
-    if name != "checked":
+    if name == "checked":
+        node.python_kernel_name = "extern_kernels.opgraft_checked"
+    else:
         weights = "settled" if call_sites.has_settled_weights(name, node) else "fresh"
         key = f"{name} {weights} {call_sites.layouts_digest(node) or _ANY_LAYOUTS}"
         node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"

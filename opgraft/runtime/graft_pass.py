@@ -15,6 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from opgraft import pipeline
+from opgraft.hosts.fx.counters import count_together
 from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.in_place import update_in_place
@@ -61,8 +62,10 @@ class GraftPass(CustomGraphPass):
         outcome = Outcome(report, traced_calls(host.grafts))
         if before:
             site_checks.install(before, host, options)
-        else:
-            update_in_place(graph, host.grafts)
+        elif updating := [graft for graft in host.grafts if graft.op.updates]:
+            for graft in updating:
+                update_in_place(graft)
+            count_together(graph)
         apply_matmul_rules(graph)
         if self.pads:
             pad_matmuls(graph)

@@ -35,16 +35,19 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
     """It writes to no operand."""
-    kind = FUSED_OPS[pattern]
-    if not (count := len(kind.updates)):
+    if not (count := len(FUSED_OPS[pattern].updates)):
         return run_in_place(pattern, operands, spec)
-    attrs, decoded = decode(kind, spec)
-    checked_op(kind, attrs, layouts_of(operands))
-    shapes = kind.result_shapes(attrs, [operand.shape for operand in operands])
-    copies = allocate(shapes, decoded, operands[0].device)[-count:]
+    copies = _new_updates(pattern, spec, *layouts_of(operands))()
     for copy, operand in zip(copies, operands[-count:], strict=True):
         copy.copy_(operand)
     return run_in_place(pattern, [*operands[:-count], *copies], spec) + copies
+
+
+@functools.lru_cache(maxsize=4096)
+def _new_updates(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[], Tensors]:
+    op, spec, fresh = prepared(pattern, spec_text, layouts)
+    results = op.result_shapes(op.attrs, [shape for shape, *_ in layouts])
+    return _allocator(allocate(results, spec, torch.device("meta"))[len(fresh) :], layouts[0][3])
 
 
 def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:

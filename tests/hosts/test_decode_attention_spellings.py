@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attentions import LENGTH, operands, repeated, scores_of, sdpa, write, written_out
+from devices import device_of
 from grafting import assert_as_accurate_as_eager, run_grafted
 
 import opgraft
@@ -79,7 +80,7 @@ def test_each_spelling_is_grafted(attention, sizes):
     assert grafted(attention, operands(**sizes)).fused == {"decode_attention": 1}
 
 
-@pytest.mark.parametrize("attention", [sdpa, written_out])
+@pytest.mark.parametrize("attention", [sdpa, written_out, shared_by_torch])
 def test_dynamic_batch_tokens_and_length(attention):
     def function(query, key, *rest):
         torch._check(query.shape[2] == key.shape[2])
@@ -93,6 +94,28 @@ def test_dynamic_batch_tokens_and_length(attention):
     assert_as_accurate_as_eager(result, function, *tensors)
     assert report.fused == {"decode_attention": 1}
     assert "query bf16[s" in report.sites[0].problem
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+def test_a_key_that_a_fill_hides_may_be_infinite(target):
+    tensors = operands(device=device_of(target))
+    tensors[3][:, :, 3], tensors[6][..., 3] = math.inf, False
+    result, report = run_grafted(written_out, *copy.deepcopy(tensors), target=target)
+    assert_as_accurate_as_eager(result, written_out, *tensors)
+    assert report.fused == {"decode_attention": 1}
+
+
+def test_a_cache_that_would_be_copied_is_left_by_default():
+    def attention(query, key, value, keys, values, position, sees):
+        keys, values = (
+            keys[:, :, :9].index_copy(2, position, key),
+            values[:, :, :9].index_copy(2, position, value),
+        )
+        return F.scaled_dot_product_attention(query, keys, values, sees[..., :9], enable_gqa=True)
+
+    (site,) = grafted(attention, operands(), policy="profitable").sites
+    assert not site.fused and "would be copied" in site.reason
+    assert grafted(attention, operands()).fused == {"decode_attention": 1}
 
 
 def _rotated(x, cos, sin):
@@ -147,6 +170,22 @@ def sliced(query, key, value, keys, values, position, sees):
     return F.scaled_dot_product_attention(query, keys[:, :, :6], values[:, :, :6], enable_gqa=True)
 
 
+def sliced_and_written_out(query, key, value, keys, values, position, sees):
+    keys[:, :, 5:6], values[:, :, 5:6] = key, value
+    return scores_of(query, keys[:, :, :6]).softmax(-1) @ repeated(values[:, :, :6], query)
+
+
+def rounded_scores(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    scores = scores_of(query, keys)
+    return scores.bfloat16().to(scores.dtype).softmax(-1) @ repeated(values, query)
+
+
+def added_to_the_cache(query, key, value, keys, values, position, sees):
+    keys, values = keys.index_add(2, position, key), values.index_add(2, position, value)
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
 def tiled_heads(query, key, value, keys, values, position, sees):
     write(key, value, keys, values, position)
     keys, values = (c[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2) for c in (keys, values))
@@ -189,10 +228,13 @@ def query_from_the_cache(query, key, value, keys, values, position, sees):
     ("attention", "reason"),
     [
         (concatenated, "grows by concatenation"),
-        (sliced, "written by a slice"),
+        (sliced, "one tensor of positions"),
+        (sliced_and_written_out, "one tensor of positions"),
+        (added_to_the_cache, "one tensor of positions"),
+        (rounded_scores, "rounds to bf16"),
         (tiled_heads, "neighbouring heads"),
         (capped, "no cap"),
-        (softly_hidden, "one mask"),
+        (softly_hidden, "puts -2 in the place"),
         (across_heads, "not a plain softmax"),
         (weights_kept, "another reader"),
         (two_places, "same positions"),
@@ -205,11 +247,6 @@ def test_anything_else_stays_the_hosts_and_says_why(attention, reason):
     assert reason in site.reason
 
 
-def added_to_the_cache(query, key, value, keys, values, position, sees):
-    keys, values = keys.index_add(2, position, key), values.index_add(2, position, value)
-    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
-
-
 def causal(query, key, value, keys, values, position, sees):
     write(key, value, keys, values, position)
     return F.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=True)
@@ -219,7 +256,7 @@ def uncached(query, key, value, keys, values, position, sees):
     return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
 
 
-@pytest.mark.parametrize("attention", [added_to_the_cache, causal, uncached])
+@pytest.mark.parametrize("attention", [causal, uncached])
 def test_no_site(attention):
     assert not grafted(attention, operands(tokens=3)).sites
 

@@ -50,6 +50,12 @@ def test_a_faster_original_is_an_entry_that_only_always_overrides(file):
     assert (forced.selected, forced.params["warps"]) == (True, 8)
 
 
+def test_an_entry_runs_without_what_it_does_not_name(file):
+    sizes = {"tokens": 8, "in_features": 8192, "out_features": 2048}
+    written(file, entry("linear", "h100", sizes, "matrix_units", tile_channels=16))
+    assert [plan(tuning, **sizes).params["split_k"] for tuning in (None, file)] == [4, 1]
+
+
 def test_without_cuda_graphs_a_gain_must_repay_the_call(file):
     written(file, entry("linear", "h100", SIZES, "matrix_units", times=(10, 12)))
     assert plan(file).selected and "does not repay" in plan(file, cuda_graphs=False).reason

@@ -79,13 +79,28 @@ def new_row_from_the_cache(query, key, value, keys, values, position, sees):
     return sdpa(query, keys[:, :, 4:7], value, keys, values, position, sees)
 
 
+def cleared_afterwards(query, key, value, keys, values, position, sees):
+    attended, kept = sdpa(query, key, value, keys, values, position, sees), values.clone()
+    values.zero_()
+    keys.copy_(keys.roll(1, 2))
+    return attended, kept
+
+
 def twice(*tensors):
     return sdpa(sdpa(*tensors), tensors[2], tensors[1], *tensors[3:])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "function", [old_cache_read_later, caches_kept, one_buffer, new_row_from_the_cache, twice]
+    "function",
+    [
+        old_cache_read_later,
+        caches_kept,
+        one_buffer,
+        new_row_from_the_cache,
+        cleared_afterwards,
+        twice,
+    ],
 )
 def test_nobody_can_tell_that_it_writes_in_place(function, device):
     tensors = operands(tokens=3, device=device)
@@ -131,7 +146,8 @@ def test_weights_are_loaded_early_only_where_no_running_kernel_can_write_them(de
     x, *weights = (torch.randn(n, 64, device=device).bfloat16() for n in (1, 64, 64, 64))
     tensors = x, *weights, torch.randn(64, 64, device=device)
     compiled = torch.compile(chain, backend="opgraft", options=STRICT)
-    result, (code,) = run_and_get_code(compiled, *copy.deepcopy(tensors))
+    parameters = [torch.nn.Parameter(tensor.clone(), False) for tensor in tensors]
+    result, (code,) = run_and_get_code(compiled, *parameters)
     calls = [line.split()[1] for line in code.split("extern_kernels.opgraft['")[1:]]
     assert calls == ["fresh", "settled", *["fresh"] * (opgraft.reports()[-1].launches - 2)]
     assert len(calls) > 2

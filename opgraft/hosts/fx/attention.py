@@ -12,7 +12,7 @@ from opgraft.hosts.fx.call import Call, NotCore, by_name, finite
 from opgraft.hosts.fx.types import ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
-from opgraft.ir.types import TensorType, broadcasts_to, type_of, without_unit_dims
+from opgraft.ir.types import Dim, TensorType, may_be_equal, type_of
 
 aten = torch.ops.aten
 
@@ -72,14 +72,18 @@ def put(call: Call) -> Op[Any]:
     ((axis, index),) = given
     shape = (*call.result.shape[:axis], *shape_of(index), *call.result.shape[axis + 1 :])
     rows = call.promoted(update)
-    given_shape = type_of(rows).shape
-    if not broadcasts_to(given_shape, shape) or (
-        without_unit_dims(given_shape) != without_unit_dims(shape)
-    ):
+    padded = (1,) * (len(shape) - type_of(rows).rank) + type_of(rows).shape
+    pairs = zip(padded, shape, strict=False)
+    if len(padded) > len(shape) or not all(_is_not_broadcast(*pair) for pair in pairs):
         raise NotCore
     first = _first_of_consecutive(index)
-    operands = call.tensor(base), call.value(first or index), call.build.reshape(rows, shape)
+    operands = call.tensor(base), call.value(first or index), call.build.reshape(rows, padded)
     return call.make(core.Put, *operands, attrs=core.Place(axis, first is not None))
+
+
+def _is_not_broadcast(size: Dim, place: Dim) -> bool:
+    """torch may leave two names for one dynamic size."""
+    return may_be_equal(size, place) and (size == 1) == (place == 1)
 
 
 def _holds_indices(node: Any, rank: int) -> bool:

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import grafter, importer, locations, strides
+from opgraft.hosts.fx.in_place import are_own_tensors
 from opgraft.hosts.fx.sizes import Sizes
 from opgraft.hosts.fx.types import shape_of
 from opgraft.ir import core
@@ -61,6 +62,10 @@ class FxHost(Host):
     def reorders_result(self, op: FusedOp[Any]) -> bool:
         traced = (self.nodes[id_].meta["val"] for result in op.results for id_ in host_ids(result))
         return any(order != sorted(order) for order in map(strides.memory_order, traced))
+
+    def copies_to_update(self, op: FusedOp[Any]) -> bool:
+        ids = [host_ids(op.named_operands[name]) for name in op.updates.values()]
+        return not (all(ids) and are_own_tensors([self.nodes[first] for first, *_ in ids]))
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
         can_build = all(grafter.can_build(value, self.known_sizes) for value in op.operands)

@@ -32,6 +32,11 @@ SWAPPED = (0, 2, 1, 3)
 """Heads and tokens trade places."""
 HIDDEN, SEEN = -65504.0, -1024.0
 """Kernels skip what has a bias of at most `HIDDEN`, if each query has a key above `SEEN`."""
+ABSORBING = -1e30
+"""In fp32, adding a bias of at most this is the same as putting it in a finite score's place.
+
+Kernels do the latter, so such a bias also hides a score that is not finite.
+"""
 
 
 class DecodeAttentionAttrs(Attrs, frozen=True):

@@ -8,6 +8,12 @@ namespace opgraft {
 
 constexpr float kNothing = -__builtin_inff();
 
+// A bias that would absorb any finite score takes the place of every score.
+OPGRAFT_INLINE Floats biased(Floats scores, Floats bias) {
+  constexpr float kAbsorbing = -1e30f;
+  return bias <= kAbsorbing ? bias : scores + bias;
+}
+
 // Some tokens of a cache.
 struct Extent {
   int64_t first, end;

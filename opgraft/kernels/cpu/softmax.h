@@ -96,7 +96,7 @@ struct Block {
     Floats* scores = weights[query];
     Floats top = gathered.top, totals = {};
     for (int64_t v = 0, start = first; v < vectors; ++v, start += kLanes) {
-      scores[v] = first_lanes(scores[v] * scale + bias.load(start), end - start, kNothing);
+      scores[v] = first_lanes(biased(scores[v] * scale, bias.load(start)), end - start, kNothing);
       top = larger(scores[v], top);
     }
     top = largest(top);

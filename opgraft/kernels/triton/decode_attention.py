@@ -27,7 +27,7 @@ from opgraft.kernels.triton.heads import (
     scatter,
 )
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.masks import NOTHING, bias_at, visible
+from opgraft.kernels.triton.masks import NOTHING, bias_at, biased, visible
 
 _SHORTEST_SIDE = 16
 _SCANNED_PER_WARP = 1024
@@ -172,11 +172,13 @@ def attend(
         seen = Index(batch, group, cached, cached < end)
         some_keys = gather(keys, seen, channel, channel < shape.width)
         some_values = gather(values, seen, value_channel, value_channel < shape.value_width)
-        bias = 0.0
         if shape.attrs.masked:
             bias = bias_at(mask, at, cached[None, :], seen.exist[None, :], shape)
         scores = dot(query, some_keys.T, tl.zeros((tile_tokens, depth), tl.float32))
-        scores = tl.where(seen.exist[None, :], scores * shape.attrs.softmax.scale + bias, NOTHING)
+        scores *= shape.attrs.softmax.scale
+        if shape.attrs.masked:
+            scores = biased(scores, bias)
+        scores = tl.where(seen.exist[None, :], scores, NOTHING)
         higher = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         shift = tl.where(higher == NOTHING, 0.0, higher)
         weights, fade = tl.exp(scores - shift), tl.exp(top - shift)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from opgraft.ir.fused.decode_attention import HIDDEN, SEEN
+from opgraft.ir.fused.decode_attention import ABSORBING, HIDDEN, SEEN
 from opgraft.kernels.triton.heads import Index, View, gather
 
 NOTHING = tl.constexpr(float("-inf"))
-_HIDDEN, _SEEN = tl.constexpr(HIDDEN), tl.constexpr(SEEN)
+_ABSORBING, _HIDDEN, _SEEN = map(tl.constexpr, (ABSORBING, HIDDEN, SEEN))
 
 
 @triton.jit
@@ -22,6 +22,11 @@ def bias_at(
         filled = (values != 0) if fill.where else (values == 0)
         bias = tl.where(filled, NOTHING if fill.number is None else fill.number, 0.0)
     return bias
+
+
+@triton.jit
+def biased(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(bias <= _ABSORBING, bias, scores + bias)
 
 
 @triton.jit

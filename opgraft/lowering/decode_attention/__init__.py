@@ -17,7 +17,7 @@ _WIDEST_HEAD = 512
 
 
 def plan(problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget) -> Plan:
-    cache, gains = cache_of(problem), target.preferences.decode_attention
+    cache = cache_of(problem)
     if (tokens := problem.tokens or 0) > MOST_TOKENS:
         raise CannotRun(f"it has {tokens} tokens, and the kernels are for up to {MOST_TOKENS}")
     if (width := max(cache.width, cache.value_width)) > _WIDEST_HEAD:
@@ -26,13 +26,22 @@ def plan(problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget) 
         variants = by_tokens(problem, partial(cpu.variant, cache, target), MOST_TOKENS)
     else:
         variants = by_tokens(problem, partial(gpu.variant, cache, target), MOST_TOKENS)
-    schedule = Schedule(target.kernels, variants)
+    # Alone, it is timed on made-up masks and on copies of its caches.
+    return _verdict(Schedule(target.kernels, variants), problem, target)._replace(
+        can_be_timed=False
+    )
 
+
+def _verdict(
+    schedule: Schedule, problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget
+) -> Plan:
+    gains = target.preferences.decode_attention
     if problem.tokens is None:
         return Plan(schedule, False, "the token count is not known in advance")
-    dtype = problem.attrs.dtype
+    if problem.copies_to_update:
+        return Plan(schedule, False, "its caches are parts of another tensor, and would be copied")
     if any(problem.operands[name].contiguous_axis != 3 for name in ("keys", "values")):
         return Plan(schedule, False, "the channels of its caches are not contiguous in memory")
     what = "the launches around it and the hidden part of the cache"
-    verdict = weigh(schedule, gains.saved_us[dtype], what, problem.call_overhead_us)
-    return verdict._replace(max_tokens=min(gains.max_tokens, MOST_TOKENS), can_be_timed=False)
+    verdict = weigh(schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us)
+    return verdict._replace(max_tokens=min(gains.max_tokens, MOST_TOKENS))

@@ -18,6 +18,12 @@ from opgraft.lowering.tuning.table import Entry, Tuning, key_of
 
 TUNED = "tuned entry"
 NO_LONGER_LEGAL = "Its tuned schedule is no longer legal"
+_OFF_UNLESS_NAMED = {
+    "matrix_units": {"split_k": 1},
+    "multiply_sum": {"early_load": 0},
+    "split_terms": {"split_first": 0},
+}
+"""An entry that lacks one of these knobs was timed without it."""
 
 
 def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuning: Tuning) -> Plan:
@@ -63,7 +69,8 @@ def _variant(entry: Entry, problem: Problem[Any], ruled: Schedule, target: Targe
     for name, value in knobs.items():
         if name not in space.knobs or value not in space.knobs[name].valid:
             raise CannotRun(f"{kernel} takes no {name!r} of {value}")
-    variant = space.build(space.start | knobs)
+    unused = {n: off for n, off in _OFF_UNLESS_NAMED.get(kernel, {}).items() if n in space.knobs}
+    variant = space.build(space.start | unused | knobs)
     if fault := excess(variant, problem, target, entry.tokens):
         raise CannotRun(fault)
     return variant

@@ -119,6 +119,8 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
     }
     if "split_k" in params:
         knobs["split_k"] = any_size(params["split_k"], _SLICES, _MOST_SLICES)
+    if params.get("split_first"):
+        knobs["split_first"] = one_of(1, (0, 1))
 
     def worth_trying(variant: Variant) -> bool:
         chosen = variant.params
