@@ -17,6 +17,8 @@ from opgraft.runtime.detect_cpu import cpu_features, describe_cpu
 
 GPUS = ("cuda", "xpu")
 """The types of device that Triton runs on. torch calls an AMD GPU `cuda` too."""
+_SUMS_IN_TENSOR_MEMORY = (10, 11)
+"""These major versions multiply as the B200 does, and share its fault in Triton 3.6."""
 
 
 def resolve_target(name: str | Path, devices: Collection[torch.device]) -> Target:
@@ -55,6 +57,8 @@ def describe_gpu(properties: Any) -> GpuTarget:
         architecture = properties.gcnArchName.partition(":")[0]
         alike = (t for t in built_in_targets(GpuTarget) if t.limits.architecture == architecture)
         target = next(alike, replace(target, limits=replace(target.limits, tf32=False)))
+    elif properties.major in _SUMS_IN_TENSOR_MEMORY:
+        target = replace(target, preferences=replace(target.preferences, pipelines_norm=False))
     shared = getattr(properties, "shared_memory_per_block_optin", 0)
     return _as_reported(
         target,

@@ -5,10 +5,18 @@ import pytest
 import torch
 from descriptors import extending
 from entries import entry, written
+from launching import planned
+from real_sized_ops import meta
 
 import opgraft
+from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.lone_ops import LoneFacts
+from opgraft.lower import problem_of
 from opgraft.lowering.catalog import load_target
+from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import load_tuning
+from opgraft.options import Options
 
 SIZES = dict(tokens=4, in_features=1024, out_features=1024)
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -188,3 +196,14 @@ def test_a_bad_file_is_named_with_the_cause(file, change, cause):
 def test_a_file_of_format_1_still_applies(op, target, sizes, kernel):
     tuned = opgraft.plan(op, target=target, tuning=VERSION_1 / "tuning.json", **sizes)
     assert (tuned.rule, tuned.kernel, tuned.params["tile"][1]) == ("tuned entry", kernel, 32)
+
+
+@pytest.mark.parametrize(("target", "tried"), [("h100", 6), ("b200", 1), ("mi355x", 1)])
+def test_stages_that_triton_may_not_compile_are_not_tried_and_stay_valid(target, tried):
+    attrs = LinearAttrs((Layer("bf16", "out_in"),), RmsNormAttrs("bf16", 1e-6))
+    tensors, descriptor = [meta("bf16", 32, 2048), meta("bf16", 8192, 2048)], load_target(target)
+    op = planned(Linear, attrs, tensors, descriptor)
+    problem = problem_of(op, descriptor, Options(), LoneFacts(True))
+    stages = spaces(problem, op.schedule, 32, descriptor)[0].knobs["stages"]
+    assert len(stages.tried) == tried
+    assert stages.start in stages.tried and 4 in stages.valid

@@ -40,6 +40,7 @@ def test_a_cpu_is_described_by_its_features(features, name, lanes, registers, bf
         ("NVIDIA L4", 8, "l4", True, False),
         ("NVIDIA GeForce RTX 4090", 8, "rtx4090", True, False),
         ("NVIDIA B200", 10, "b200", True, True),
+        ("NVIDIA GB300", 10, "NVIDIA GB300", True, True),
         ("NVIDIA L40S", 8, "NVIDIA L40S", True, False),
         ("Tesla T4", 7, "Tesla T4", False, False),
     ],
@@ -54,6 +55,7 @@ def test_a_gpu_is_described_by_what_it_reports(
     assert (limits.matrix_units, limits.dependent_launch) == (matrix_units, dependent_launch)
     assert limits.bandwidth_gb_s is None, "a card with other units does not have the listed rates"
     assert limits.architecture == f"sm_{major}0"
+    assert target.preferences.pipelines_norm == (major != 10)
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,8 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
         "warps": powers(params["warps"], 1, 8),
         "stages": one_of(params["stages"], range(1, 7)),
     }
+    if "chunk" in params and not target.preferences.pipelines_norm:
+        knobs["stages"] = knobs["stages"]._replace(tried=[1])
     if "split_k" in params:
         knobs["split_k"] = any_size(params["split_k"], _SLICES, _MOST_SLICES)
     if params.get("split_first"):
