@@ -52,7 +52,17 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(f"{count} tests were skipped. {reason.split(_TO_INSTALL)[1]}")
 
 
-_MATCHING = [Path(__file__).parent / name for name in ("hosts", "testing", "traps")]
+_MATCHING = [
+    Path(__file__).parent / name
+    for name in (
+        "hosts",
+        "testing",
+        "traps",
+        "test_random_graphs.py",
+        "runtime/test_decode_steps.py",
+        "runtime/test_generate.py",
+    )
+]
 
 
 @pytest.fixture(autouse=True)

@@ -109,6 +109,7 @@ def test_the_onnx_example_from_export_to_greedy_tokens(tmp_path):
         assert ids == expected[0, 3:].tolist()
 
 
+@pytest.mark.exhaustive
 def test_pretrained_logits_are_as_accurate_as_eagers():
     try:
         model = AutoModelForCausalLM.from_pretrained(demo.REPOSITORY, dtype=torch.bfloat16)

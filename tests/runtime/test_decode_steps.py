@@ -33,7 +33,7 @@ def steps_of(forward, model, count, tokens=1):
     ("family", "changes", "tokens"),
     [
         ("qwen3", {}, 1),
-        ("llama", {"attention": "eager"}, 3),
+        pytest.param("llama", {"attention": "eager"}, 3, marks=pytest.mark.exhaustive),
         ("gemma3_text", {"sliding_window": 7, "layer_types": ["sliding_attention"] * 2}, 1),
     ],
 )
