@@ -18,7 +18,7 @@ from opgraft.runtime.detect_cpu import cpu_features, describe_cpu
 GPUS = ("cuda", "xpu")
 """The types of device that Triton runs on. torch calls an AMD GPU `cuda` too."""
 _SUMS_IN_TENSOR_MEMORY = (10, 11)
-"""These major versions multiply as the B200 does, and share its fault in Triton 3.6."""
+"""They multiply as the B200 does. Version 10 has its fault in Triton 3.6; 11 is a precaution."""
 
 
 def resolve_target(name: str | Path, devices: Collection[torch.device]) -> Target:
