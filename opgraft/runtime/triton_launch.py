@@ -80,7 +80,8 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
 
 
 def without_dependent_launch(instance: Instance) -> Instance:
-    """Lets a schedule run where that feature is missing: in the interpreter or on an older GPU."""
+    """Lets a schedule run where that feature is missing: in the interpreter or on another GPU."""
     params = {**instance.variant.params, "dependent_launch": 0}
+    params.pop("most_registers", None)  # Only NVIDIA's compiler takes a cap.
     variant = msgspec.structs.replace(instance.variant, params=params)
     return dataclasses.replace(instance, variant=variant)

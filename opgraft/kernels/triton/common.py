@@ -43,13 +43,15 @@ def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return narrow(values, dtype).to(tl.float32)
 
 
+@triton.constexpr_function
+def type_named(name: str) -> tl.dtype:
+    return {"bf16": tl.bfloat16, "fp16": tl.float16}.get(name, tl.float32)
+
+
 @triton.jit
 def narrow_as(values: tl.tensor, name: tl.constexpr) -> tl.tensor:
     """`narrow`, to a type under its name in the IR."""
-    dtype: tl.constexpr = (
-        tl.bfloat16 if name == "bf16" else tl.float16 if name == "fp16" else tl.float32
-    )
-    return narrow(values, dtype)
+    return narrow(values, type_named(name))
 
 
 @triton.jit

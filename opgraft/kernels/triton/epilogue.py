@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import load_tile, round_as
+from opgraft.ir.fused.linear import Layer
+from opgraft.kernels.triton.common import INTERPRETED, load_tile, narrow_as, type_named
 
 
 @triton.jit
@@ -14,9 +15,7 @@ def _relu6(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    if kind == "relu":
-        y = tl.where(x < 0, 0.0, x)
-    elif kind == "relu6":
+    if kind == "relu6":
         y = _relu6(x)
     elif kind == "hardswish":
         y = x * (_relu6(x + 3) * (1 / 6))
@@ -33,20 +32,48 @@ def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.tensor) -> tl.tensor:
+    """`x` and the result are as narrow as their rounding: a GPU adds two 16-bit values at once."""
     step: tl.constexpr = layer.epilogue[index]
     kind: tl.constexpr = step.kind
-    if kind == "add":
-        y = x + operand.to(tl.float32)
-    elif kind == "sub":
-        y = x - operand.to(tl.float32)
-    elif kind == "mul":
-        y = x * operand.to(tl.float32)
-    elif kind == "over_root":
-        y = x * tl.rsqrt(operand.to(tl.float32) + step.epsilon)
-    else:
-        y = _activated(x, kind)
     dtype: tl.constexpr = step.dtype
-    return round_as(y, dtype)
+    wide = x.to(tl.float32)
+    # The interpreter has no bf16 arithmetic.
+    same = wide if INTERPRETED and x.dtype == tl.bfloat16 else x
+    if kind == "add" and same.dtype == operand.dtype and same.dtype == type_named(dtype):
+        y = same + operand
+    elif kind == "add":
+        y = wide + operand.to(tl.float32)
+    elif kind == "sub":
+        y = wide - operand.to(tl.float32)
+    elif kind == "mul" or kind == "over_root":
+        y = wide * operand.to(tl.float32)
+    elif kind == "relu":
+        y = tl.maximum(same, tl.zeros_like(same), tl.PropagateNan.ALL)
+    else:
+        y = _activated(wide, kind)
+    return narrow_as(y, dtype)
+
+
+@triton.constexpr_function
+def _scales_next(layer: Layer, index: int) -> bool:
+    """BatchNorm's root and its weight make one factor for each channel, as they do in torch."""
+    steps = layer.epilogue[index : index + 2] if index >= 0 else ()
+    return [step.kind for step in steps] == ["over_root", "mul"] and steps[0].dtype == "fp32"
+
+
+@triton.jit
+def _root(variance: tl.tensor, layer: tl.constexpr, index: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(variance.to(tl.float32) + layer.epilogue[index].epsilon)
+
+
+@triton.jit
+def _operand(loaded: tl.tuple, layer: tl.constexpr, index: tl.constexpr) -> tl.tensor:
+    operand = loaded[index + 1]
+    if layer.epilogue[index].kind == "over_root":
+        operand = _root(operand, layer, index)
+    elif _scales_next(layer, index - 1):
+        operand = _root(loaded[index], layer, index - 1) * operand.to(tl.float32)
+    return operand
 
 
 @triton.jit
@@ -85,7 +112,8 @@ def finish(
     if operands[0] is not None:
         values += layer.beta * loaded[0].to(tl.float32)
     dtype: tl.constexpr = layer.dtype
-    values = round_as(values, dtype)
+    values = narrow_as(values, dtype)
     for index in tl.static_range(len(layer.epilogue)):
-        values = _step(values, layer, index, loaded[index + 1])
-    return values
+        if not _scales_next(layer, index):
+            values = _step(values, layer, index, _operand(loaded, layer, index))
+    return values.to(tl.float32)

@@ -50,7 +50,8 @@ class Instance:
             "num_stages": params.get("stages", 1),
             "enable_fp_fusion": True,
             **({"debug": True, "sanitize_overflow": False} if self.asserts else {}),
-            # Only Triton's CUDA backend knows this one.
+            # Only Triton's CUDA backend knows these.
+            **({"maxnreg": params["most_registers"]} if "most_registers" in params else {}),
             **({"launch_pdl": True} if params["dependent_launch"] else {}),
         }
 

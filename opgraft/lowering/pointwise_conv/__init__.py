@@ -7,6 +7,7 @@ from opgraft.ir.schedule import Schedule, Storage, Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.linear.gpu import pipeline
+from opgraft.lowering.pointwise_conv import square
 from opgraft.lowering.problem import (
     MATRIX_TILE,
     CannotRun,
@@ -45,6 +46,8 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
         variant = _on_gpu(
             problem.static_tokens, pixels, inputs, outputs, 2 if same_16_bits else 4, target
         )
+        if problem.static_tokens and x.dtype == weight.dtype == "fp16":
+            variant = square.if_faster(variant, pixels, inputs, outputs, target)
     schedule = Schedule(target.kernels, (variant,))
 
     if problem.node_by_node and isinstance(target, CpuTarget):

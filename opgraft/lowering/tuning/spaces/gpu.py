@@ -134,7 +134,13 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
         in_use = chosen.get("split_k", 1) <= steps and chosen["stages"] <= steps + 1
         return fits and in_use and least <= sums <= 128
 
-    return Space(start.kernel, knobs, lambda values: with_knobs(start, values), worth_trying)
+    def build(values: Knobs) -> Variant:
+        built = with_knobs(start, values)
+        if (built.tile, built.params["warps"]) != (start.tile, params["warps"]):
+            built.params.pop("most_registers", None)  # Other sums may not fit under it.
+        return built
+
+    return Space(start.kernel, knobs, build, worth_trying)
 
 
 def _whole_rows(start: Variant, problem: Problem[Any], tokens: int, target: GpuTarget) -> Space:
