@@ -118,6 +118,7 @@ def test_a_cpp_file_runs_from_its_launch(tmp_path):
 @needs_gpu
 def test_a_cubin_runs_from_its_launch(tmp_path):
     launch, tensors, expected = one_launch(tmp_path, "host", "cuda")
+    tensors["scratch"] = torch.empty(launch["scratch_bytes"], dtype=torch.uint8, device="cuda")
     cuda, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     assert not cuda.cuModuleLoad(ctypes.byref(module), bytes(tmp_path / launch["file"]))
     assert not cuda.cuModuleGetFunction(ctypes.byref(kernel), module, launch["entry"].encode())
