@@ -74,3 +74,10 @@ def test_a_square_tile_under_its_register_cap():
     (variant,) = planned(PointwiseConv, *block, one_unit).schedule.variants
     assert (variant.tile, variant.params["most_registers"]) == ((128, 128), 128)
     assert_like_expansion(PointwiseConv, *block, one_unit)
+
+
+@pytest.mark.parametrize(("sums", "result"), [("fp16", "bf16"), ("bf16", "fp16"), ("fp16", "fp32")])
+def test_a_relu_may_round_to_another_type(sums, result):
+    x, weight = (torch.randint(-8, 9, (n, 32, 1, 1), device=device_of("h100")) for n in (9, 20))
+    attrs = PointwiseConvAttrs(sums, epilogue=(Step("relu", result),))
+    assert_like_expansion(PointwiseConv, attrs, [x.half(), weight.half()], "h100")

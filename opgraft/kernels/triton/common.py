@@ -26,10 +26,10 @@ def index_type(count: int) -> tl.dtype:
 
 @triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round fp32 to `dtype`, to nearest with ties to even."""
+    """Round to `dtype`, to nearest with ties to even."""
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter's own conversion truncates.
-        bits = values.to(tl.uint32, bitcast=True)
+        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         narrowed = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:

@@ -46,7 +46,7 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
         variant = _on_gpu(
             problem.static_tokens, pixels, inputs, outputs, 2 if same_16_bits else 4, target
         )
-        if problem.static_tokens and x.dtype == weight.dtype == "fp16":
+        if problem.static_tokens and square.fits_registers(problem, target):
             variant = square.if_faster(variant, pixels, inputs, outputs, target)
     schedule = Schedule(target.kernels, (variant,))
 
@@ -64,7 +64,7 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
         return Plan(schedule, False, "the host is faster unless the input is channels-last")
     if inputs > gains.max_in_channels:
         return Plan(
-            schedule, False, f"the host is faster past {gains.max_in_channels} input channels"
+            schedule, False, f"the host can be faster past {gains.max_in_channels} input channels"
         )
     if not problem.attrs.epilogue:
         return Plan(schedule, False, "no step follows it, so there is no pass over memory to save")

@@ -1,21 +1,44 @@
 """Tiles twice as tall, with twice the warps, which load a third less for each product.
 
-They pay only while two share a unit, so their registers are capped. Only NVIDIA's compiler takes
-a cap, and only an fp16 epilogue fits under it: bf16 is widened for each step.
+They pay only while two share a unit, so their registers are capped, and a kernel that needs more
+would spill. So they are kept to the architecture and the epilogues that are known to fit.
 """
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
+from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.problem import ceil_div, warps_within
+from opgraft.lowering.problem import Problem, ceil_div, warps_within
 
 _SIDE, _WARPS, _STAGES = 128, 8, 3
 _REGISTERS = 128
 """Two such workgroups then fill the 65,536 of a unit."""
 _FP16_BYTES = 2
+_LIGHT_STEPS = {"sub", "over_root", "mul", "add", "relu"}
+_MOST_VECTORS = 4
+"""Those of a BatchNorm."""
+
+
+def fits_registers(problem: Problem[PointwiseConvAttrs], target: GpuTarget) -> bool:
+    """All in fp16 and channels-last, in whole tiles, with at most BatchNorm, residual and ReLU."""
+    attrs, limits = problem.attrs, target.limits
+    others = [operand for name, operand in problem.operands.items() if name != "weight"]
+    images = [operand for operand in others if len(operand.shape) > 1]
+    outputs, inputs = (size or 1 for size in problem.operands["weight"].shape[:2])
+    types = {attrs.dtype, *(operand.dtype for operand in problem.operands.values())}
+    return (
+        limits.architecture == "sm_90"
+        and (limits.registers_per_thread or _REGISTERS) >= _REGISTERS
+        and types | {step.dtype for step in attrs.epilogue[-1:]} == {"fp16"}
+        and all(step.kind in _LIGHT_STEPS for step in attrs.epilogue)
+        and len(images) <= 2
+        and len(others) - len(images) <= _MOST_VECTORS
+        and all(image.contiguous_axis == 1 for image in images)
+        and outputs % _SIDE == inputs % (_SIDE // 2) == 0
+    )
 
 
 def if_faster(half: Variant, pixels: int, inputs: int, outputs: int, target: GpuTarget) -> Variant:
@@ -31,7 +54,7 @@ def if_faster(half: Variant, pixels: int, inputs: int, outputs: int, target: Gpu
 
     is_half = half.tile == (_SIDE // 2, _SIDE) and inputs > _STAGES * depth
     fits = resident(_SIDE) >= 2 and warps_within(_WARPS, limits) == _WARPS
-    if not (is_half and fits and (limits.architecture or "").startswith("sm_")):
+    if not (is_half and fits):
         return half
     if rows_in_whole_waves(_SIDE) > rows_in_whole_waves(_SIDE // 2):
         return half

@@ -136,8 +136,10 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
 
     def build(values: Knobs) -> Variant:
         built = with_knobs(start, values)
-        if (built.tile, built.params["warps"]) != (start.tile, params["warps"]):
-            built.params.pop("most_registers", None)  # Other sums may not fit under it.
+        if built.tile != start.tile or any(
+            built.params[n] != params[n] for n in ("warps", "depth")
+        ):
+            built.params.pop("most_registers", None)  # It suits one size of workgroup.
         return built
 
     return Space(start.kernel, knobs, build, worth_trying)
