@@ -38,7 +38,7 @@ def launcher(instance: Instance, dtypes: Mapping[str, str], device: torch.device
 
 def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
-        instance = without_dependent_launch(instance)
+        instance = portable(instance)
     names, grid = list(dtypes), (instance.grid, 1, 1)
 
     def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
@@ -79,9 +79,9 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
     return call
 
 
-def without_dependent_launch(instance: Instance) -> Instance:
-    """Lets a schedule run where that feature is missing: in the interpreter or on another GPU."""
+def portable(instance: Instance) -> Instance:
+    """Without dependent launch or a register cap, for the interpreter or another GPU."""
     params = {**instance.variant.params, "dependent_launch": 0}
-    params.pop("most_registers", None)  # Only NVIDIA's compiler takes a cap.
+    params.pop("most_registers", None)
     variant = msgspec.structs.replace(instance.variant, params=params)
     return dataclasses.replace(instance, variant=variant)

@@ -18,7 +18,7 @@ from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.runtime.emit.kernels import Call, Code
-from opgraft.runtime.triton_launch import without_dependent_launch
+from opgraft.runtime.triton_launch import portable
 
 _ANY_DEVICE = GPUTarget("cuda", 80, 32)
 """Triton's own IR comes before all that is particular to a device."""
@@ -65,7 +65,7 @@ def compiled(name: str, call: Call, target: GpuTarget) -> Code:
     files, launches = {}, list[dict[str, Any]]()
     for part in instance.launches:
         if not (device and device.backend == "cuda" and device.arch >= 90):
-            part = without_dependent_launch(part)
+            part = portable(part)
         kernel, arguments = _built(part, pointers)
         stem = f"{name}_{len(launches)}" if launches else name
         suffixes = _SUFFIXES[device.backend] if device else ("ttir",)
