@@ -47,10 +47,11 @@ class Verdict(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         faults = [f"{output.name}: {output.fault}" for output in self.outputs if output.fault]
         findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes]
+        lines = (line for finding in findings if finding for line in finding.split("\n"))
         parts = (
             _table([("input", ""), *_folded(self.inputs)]) if self.inputs else "",
             _table([_HEADINGS, *map(_row, self.outputs)]),
-            "\n".join(filter(None, findings)),
+            "\n".join(map(_escaped, lines)),
             self.summary.capitalize(),
         )
         return "\n\n".join(filter(None, parts))
@@ -72,7 +73,11 @@ def _row(output: Comparison) -> tuple[str, ...]:
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:
-    # A model's own names must not steer the terminal.
-    rows = [tuple(cell if cell.isprintable() else repr(cell) for cell in row) for row in rows]
+    rows = [tuple(map(_escaped, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _escaped(text: str) -> str:
+    """A model's own names must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -66,6 +66,25 @@ def test_the_table_has_a_row_for_each_output_and_points_at_a_renamed_value():
     assert result.exit_code == 1
 
 
+def test_a_models_names_do_not_steer_the_terminal():
+    for name, sign in (("a.onnx", 1), ("b.onnx", -1)):
+        model = layer(w=sign * weight(48, 40))
+        model.graph.output[0].name = model.graph.node[0].output[0] = "\x1b[2Jy"
+        onnx.save(model, name)
+    text = str(opgraft.testing.verify("a.onnx", "b.onnx"))
+    assert "\x1b" not in text and "\n\\x1b[2Jy: its error is" in text
+
+
+def test_a_function_that_is_given_a_graph():
+    text = """g (bool flag) => (float[2] y) {{
+        y = local.Pick<body = b () => (float[2] r) {{ r = Constant<value_floats = {}>() }}>(flag) }}
+    <domain: "local", opset_import: ["" : 18]> Pick<body> (c) => (o) {{
+        o = If<then_branch: graph = @body, else_branch: graph = @body>(c) }}"""
+    first, second = (written(f"{n}.onnx", text.format([1.0, n])) for n in (2.0, 3.0))
+    assert verdict(first, first, status=0)["equivalent"]
+    assert not verdict(first, second, status=1)["equivalent"]
+
+
 def test_what_onnxruntime_has_optimised_agrees():
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "b.onnx"

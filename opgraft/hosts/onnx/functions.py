@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import PassError
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from opgraft.hosts.onnx.nodes import all_graphs, innermost_first, subgraphs
+from opgraft.hosts.onnx.nodes import all_nodes, nodes_within, subgraphs
 
 _ORIGIN = "opgraft.function"
 
@@ -16,8 +16,8 @@ Identifiers = set[ir.OperatorIdentifier]
 
 
 def inlinable(model: ir.Model) -> Identifiers:
-    nodes = [node for graph in all_graphs(model) for node in graph]
-    given_graphs = {node.op_identifier() for node in nodes if list(subgraphs(node))}
+    """Those that no node gives a graph, and whose opsets are the model's."""
+    given_graphs = {node.op_identifier() for node in all_nodes(model) if list(subgraphs(node))}
     return {
         id_
         for id_, function in model.functions.items()
@@ -27,7 +27,7 @@ def inlinable(model: ir.Model) -> Identifiers:
 
 
 def inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
-    """Their definitions stay in the model."""
+    """The definitions of the `chosen` functions stay in the model."""
     if not chosen:
         return
     definitions = dict(model.functions)
@@ -43,7 +43,7 @@ def inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
 def mark(model: ir.Model) -> None:
     """Notes on each node of a function where it is from. Its inlined copies keep the note."""
     for id_, function in model.functions.items():
-        for node in _nodes_of(function):
+        for node in nodes_within(function.graph):
             node.metadata_props[_ORIGIN] = repr(id_)
 
 
@@ -51,11 +51,20 @@ def homes_of(model: ir.Model, nodes: Iterable[ir.Node]) -> Identifiers:
     """The functions that marked `nodes` came from, and those that call them."""
     notes = {node.metadata_props.get(_ORIGIN) for node in nodes}
     homes = {id_ for id_ in model.functions if repr(id_) in notes}
-    callees = {id_: {n.op_identifier() for n in _nodes_of(f)} for id_, f in model.functions.items()}
+    callees = {id_: _called_in(function.graph) for id_, function in model.functions.items()}
     while callers := {id_ for id_ in callees.keys() - homes if callees[id_] & homes}:
         homes |= callers
     return homes
 
 
-def _nodes_of(function: ir.Function) -> list[ir.Node]:
-    return [node for graph in innermost_first(function.graph) for node in graph]
+def in_use(model: ir.Model) -> Identifiers:
+    """The functions that the main graph calls, directly or through others."""
+    found, level = Identifiers(), _called_in(model.graph)
+    while level := (level & model.functions.keys()) - found:
+        found |= level
+        level = {callee for id_ in level for callee in _called_in(model.functions[id_].graph)}
+    return found
+
+
+def _called_in(graph: ir.Graph) -> Identifiers:
+    return {node.op_identifier() for node in nodes_within(graph)}

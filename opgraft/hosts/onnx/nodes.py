@@ -52,10 +52,19 @@ def innermost_first(graph: ir.Graph) -> Iterator[ir.Graph]:
     yield graph
 
 
+def nodes_within(graph: ir.Graph) -> list[ir.Node]:
+    """Unlike onnx-ir's `all_nodes`, it passes over a graph that a function's caller gives."""
+    return [node for inner in innermost_first(graph) for node in inner]
+
+
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     """Those of its functions too."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from innermost_first(graph)
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for graph in all_graphs(model) for node in graph]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

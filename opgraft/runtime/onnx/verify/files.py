@@ -61,7 +61,8 @@ class Pair:
         progress("reading the models")
         self.paths, self.progress, self.is_rewrite = (original, other), progress, is_rewrite
         first, second = (loading.load(path, any_opset=True).model for path in self.paths)
-        _inline_like(first, second)
+        # A rewrite inlines the functions that hold a graft. This gives their values the same names.
+        functions.inline(first, functions.inlinable(first) - functions.in_use(second))
         self.notes: list[str] = []
         self.wrong_site: WrongSite | None = None
         feeds, self.inputs = feeds_for(first, inputs, dims, seed, second, smallest)
@@ -254,18 +255,6 @@ class Pair:
             f"{self.paths[0]} {what}. Its inputs were: {inputs}. "
             "If those are the cause, give others (--dim, --inputs)"
         )
-
-
-def _inline_like(original: ir.Model, other: ir.Model) -> None:
-    """A rewrite inlines the functions that hold a graft. This gives their values the same names."""
-    if original.functions:
-        called, pending = set(), list(other.graph.all_nodes())
-        while pending:
-            id_ = pending.pop().op_identifier()
-            if id_ in other.functions and id_ not in called:
-                called.add(id_)
-                pending += other.functions[id_].graph.all_nodes()
-        functions.inline(original, functions.inlinable(original) - called)
 
 
 def _fed(model: ir.Model, feeds: Mapping[str, Array]) -> list[str]:
