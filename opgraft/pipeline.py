@@ -16,21 +16,33 @@ from opgraft.options import Options
 from opgraft.passes import PASSES
 from opgraft.passes.fusion import fuse
 from opgraft.report import Report, sites_of
+from opgraft.report.recorder import Recorder
 
 _log = logging.getLogger(__name__)
 
 
 def run(host: Host, target: Target, options: Options, every_legal_op: bool = False) -> Report:
-    module = lowered(host, target, options, every_legal_op)
+    module, recorder = host.import_graph(), Recorder(host, target)
+    recorder.imported(module)
+    _transform(module, host, target, options, every_legal_op)
+    recorder.lowered(module)
     host.graft(module)
     sites = sites_of(module, host, options.disable)
     notes = options.tuning.notes(target, host.node_by_node)
-    return Report(target.name, options.policy, sites, notes, len(scheduled_ops(module)))
+    launches, graphs = len(scheduled_ops(module)), [recorder.grafted(module)]
+    return Report(target.name, options.policy, sites, notes, launches, graphs=graphs)
 
 
 def lowered(host: Host, target: Target, options: Options, every_legal_op: bool) -> ModuleOp:
     """With `every_legal_op` the policy decides only what is merged. The tuner times the rest."""
     module = host.import_graph()
+    _transform(module, host, target, options, every_legal_op)
+    return module
+
+
+def _transform(
+    module: ModuleOp, host: Host, target: Target, options: Options, every_legal_op: bool
+) -> None:
     _checkpoint("import", module)
     for graph_pass in PASSES:
         graph_pass().apply(new_context(), module)
@@ -39,7 +51,6 @@ def lowered(host: Host, target: Target, options: Options, every_legal_op: bool) 
     _checkpoint("fuse", module)
     lower(module, target, replace(options, policy="always") if every_legal_op else options, host)
     _checkpoint("lower", module)
-    return module
 
 
 def _checkpoint(step: str, module: ModuleOp) -> None:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 
-from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
-from opgraft.ir.types import ELEMENT_BYTES, type_of
 from opgraft.lone_ops import LoneFacts, lone_op
 from opgraft.lower import plan_for, problem_of, select
 from opgraft.lowering.accumulators import group_sizes
@@ -110,7 +107,7 @@ def plan_on(
         params=_params(op.pattern(), variant, problem, target),
         approximation=variant.approximation,
         resources=uses,
-        roofline=roofline(variant, problem, _result_bytes(op), target),
+        roofline=roofline(op, variant, problem, target),
         notes=notes,
     )
 
@@ -140,11 +137,6 @@ def _params(
             groups = group_sizes(ceil_div(width, bank), channels // bank)
             common |= {"subtiles": rows // subtile, "groups": groups}
     return common | params
-
-
-def _result_bytes(op: FusedOp[Any]) -> int:
-    types = map(type_of, op.results[: len(op.results) - len(op.updates)])
-    return sum(ELEMENT_BYTES[t.dtype] * math.prod(map(int, t.shape)) for t in types)
 
 
 def _text(value: Any) -> str:

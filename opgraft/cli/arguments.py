@@ -23,6 +23,7 @@ StandardOps = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Html = Annotated[Path | None, typer.Option(help="Also write the report as a page, to this file.")]
 Inputs = Annotated[
     Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
 ]
@@ -43,3 +44,15 @@ def parse_dims(command: str, dims: list[str] | None) -> dict[str, int]:
         if sizes.setdefault(name, int(size)) != int(size):
             fail(command, f"--dim gives {name!r} two sizes")
     return sizes
+
+
+def check_page_path(command: str, page: Path | None, *models: Path) -> None:
+    """Before any long work, and so that a page never takes a model's place."""
+    if page is None:
+        return
+    if page.is_dir():
+        fail(command, f"--html {page}: it is a folder. Name a file, such as report.html")
+    if not page.parent.is_dir():
+        fail(command, f"--html {page}: there is no folder {page.parent}")
+    if page.suffix == ".onnx" or page.resolve() in (model.resolve() for model in models):
+        fail(command, f"--html {page}: that is a model's name. Give another, such as report.html")

@@ -10,6 +10,7 @@ import typer
 from opgraft.cli.arguments import (
     Dims,
     Disable,
+    Html,
     Inputs,
     Json,
     Model,
@@ -18,6 +19,7 @@ from opgraft.cli.arguments import (
     StandardOps,
     Target,
     Tuning,
+    check_page_path,
     parse_dims,
 )
 from opgraft.cli.console import working
@@ -31,13 +33,15 @@ def explain(
     tuning: Tuning = None,
     standard_ops: StandardOps = False,
     json: Json = False,
+    html: Html = None,
 ) -> None:
     """Say what `rewrite` would graft, and why it would leave the rest.
 
     \b
     Example:
-      opgraft explain model.onnx --policy always
+      opgraft explain model.onnx --policy always --html report.html
     """
+    check_page_path("explain", html, model)
     with working("explain"):
         from opgraft.options import Options
         from opgraft.runtime.onnx import rewrite as api
@@ -46,6 +50,8 @@ def explain(
             {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
         )
         report = api.explain(model, options, standard_ops)
+        if html:
+            report.to_html(html)
     typer.echo(report.to_json() if json else report)
 
 
@@ -64,6 +70,7 @@ def rewrite(
     dim: Dims = None,
     seed: Seed = 0,
     json: Json = False,
+    html: Html = None,
 ) -> None:
     """Write an ONNX model with fused nodes. It also runs in stock onnxruntime.
 
@@ -71,6 +78,7 @@ def rewrite(
     Example:
       opgraft rewrite model.onnx -o fast.onnx --verify
     """
+    check_page_path("rewrite", html, model, output)
     with working("rewrite") as progress:
         from opgraft.runtime.onnx import rewrite as api
 
@@ -88,6 +96,8 @@ def rewrite(
             seed=seed,
             progress=progress,
         )
+        if html:
+            report.to_html(html)
     typer.echo(report.to_json() if json else report)
 
 

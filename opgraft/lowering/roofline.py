@@ -7,13 +7,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
-from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
+from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.decode_attention.cache import cache_of
+from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.lowering.arithmetic import arithmetic_of, expanded
 from opgraft.lowering.descriptor import Target
-from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import Problem
 
 _ON_MATRIX_UNITS = ("matrix_units", "split_terms", "conv_pixels", "bank_groups", "attend")
@@ -34,30 +32,34 @@ class Roofline(msgspec.Struct, frozen=True):
 
 
 def roofline(
-    variant: Variant, problem: Problem[Any], result_bytes: int, target: Target
+    op: FusedOp[Any], variant: Variant, problem: Problem[Any], target: Target
 ) -> Roofline | None:
-    """None if the descriptor has neither rate."""
-    limits, operands = target.limits, problem.operands
-    sizes = ((o.element_bytes, *(size or 0 for size in o.shape)) for o in operands.values())
-    moved = result_bytes + sum(map(math.prod, sizes))
-    elements = sum(map(math.prod, result_sizes(problem, problem.tokens or 0)))
-    if isinstance(problem.attrs, LinearAttrs):
-        terms = rows_per_channel(problem) * variant.params.get("terms", 1)
-        operations = 2 * elements * terms * (operands["x"].shape[-1] or 0)
-    elif isinstance(problem.attrs, PointwiseConvAttrs):
-        operations = 2 * elements * (operands["weight"].shape[1] or 0)
-    elif isinstance(problem.attrs, DecodeAttentionAttrs):
-        cache = cache_of(problem)
-        queries = elements // cache.value_width
-        operations = 2 * queries * cache.length * (cache.width + cache.value_width)
-    else:
-        operations = _OPERATIONS_PER_ELEMENT * elements
+    """For an op of fixed sizes. None if the descriptor has neither rate."""
+    results = [*map(type_of, op.results[: len(op.results) - len(op.updates)])]
+    elements = [math.prod(map(int, result.shape)) for result in results]
+    sizes = ((o.element_bytes, *(n or 0 for n in o.shape)) for o in problem.operands.values())
+    moved = sum(map(math.prod, sizes))
+    moved += sum(ELEMENT_BYTES[r.dtype] * n for r, n in zip(results, elements, strict=True))
+    with expanded(op) as expansion:
+        products = arithmetic_of(expansion.ops, int).products
+    terms = variant.params.get("terms", 1)
+    operations = products * terms or _OPERATIONS_PER_ELEMENT * sum(elements)
+    on_matrix_units = variant.kernel in _ON_MATRIX_UNITS and suits_matrix_units(op, target)
+    limits = target.limits
+    rate = limits.matrix_tflops if on_matrix_units else limits.fp32_tflops
+    return floor_of(moved, operations, limits.bandwidth_gb_s, rate)
 
-    on_matrix_units = variant.kernel in _ON_MATRIX_UNITS and target.kernels != "cpu"
-    narrow = operands["x"].dtype != "fp32"
-    rate = limits.matrix_tflops if on_matrix_units and narrow else limits.fp32_tflops
-    memory_us = moved / limits.bandwidth_gb_s / 1e3 if limits.bandwidth_gb_s else None
-    arithmetic_us = operations / rate / 1e6 if rate else None
+
+def suits_matrix_units(op: FusedOp[Any], target: Target) -> bool:
+    """Whether the products in it could run at `matrix_tflops`."""
+    return target.kernels != "cpu" and type_of(op.operands[0]).dtype != "fp32"
+
+
+def floor_of(
+    moved: int, operations: int, bandwidth_gb_s: float | None, tflops: float | None
+) -> Roofline | None:
+    memory_us = moved / bandwidth_gb_s / 1e3 if bandwidth_gb_s else None
+    arithmetic_us = operations / tflops / 1e6 if tflops else None
     if memory_us is None and arithmetic_us is None:
         return None
     least_us = max(memory_us or 0, arithmetic_us or 0)

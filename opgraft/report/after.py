@@ -1,0 +1,64 @@
+"""What a fused op costs as one call."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.schedule import Storage
+from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.lowering.arithmetic import Arithmetic, arithmetic_of, expanded
+from opgraft.lowering.descriptor import Target
+from opgraft.lowering.roofline import suits_matrix_units
+from opgraft.report.before import bytes_read
+from opgraft.report.figures import Work
+from opgraft.report.sizes import Sizes
+from opgraft.report.snapshot import Snapshot
+
+
+class FusedCalls:
+    def __init__(self, lowered: Snapshot, target: Target, sizes: Sizes) -> None:
+        self._lowered, self._target, self._sizes = lowered, target, sizes
+        self._expansions: dict[object, tuple[Arithmetic, int]] = {}
+
+    def work(self, op: FusedOp[Any]) -> Work:
+        (products, elementwise), written = self._from_expansion(op)
+        stored = {s.operand: s for s in op.schedule.storage} if op.schedule else {}
+        reads = {value: stored.get(name) for name, value in op.named_operands.items()}
+        moved = written + sum(self._read(*operand) for operand in reads.items())
+        on_matrix_units = bool(products) and suits_matrix_units(op, self._target)
+        return Work(moved, products or elementwise, on_matrix_units)
+
+    def launches(self, op: FusedOp[Any]) -> int:
+        """Another Triton kernel adds up slices, or splits a router's weight beforehand."""
+        if not op.schedule or op.schedule.kernels != "triton":
+            return 1
+        params = op.schedule.variant_for(math.prod(map(self._sizes.of, op.token_dims))).params
+        return 1 + (params.get("split_k", 1) > 1) + params.get("split_first", 0)
+
+    def _read(self, value: SSAValue, storage: Storage | None) -> int:
+        if not storage:
+            return bytes_read(value, self._lowered, self._sizes)
+        shape = [*map(self._sizes.of, type_of(value).shape)]
+        padded = storage.panels.shape_for(shape) if storage.panels else shape
+        return math.prod(padded) * ELEMENT_BYTES[storage.dtype]
+
+    def _from_expansion(self, op: FusedOp[Any]) -> tuple[Arithmetic, int]:
+        """Its arithmetic and the bytes that it writes. Layers repeat, so each is expanded once."""
+        key = op.name, repr(op.attrs), *op.operand_types
+        if key not in self._expansions:
+            with expanded(op) as (ops, results):
+                fresh = len(results) - len(op.updates)
+                parts = [*results[:fresh], *map(_updated_part, results[fresh:])]
+                written = sum(map(self._sizes.bytes, parts))
+                self._expansions[key] = arithmetic_of(ops, self._sizes.of), written
+        return self._expansions[key]
+
+
+def _updated_part(result: SSAValue) -> SSAValue:
+    op = result.owner
+    return op.operands[-1] if isinstance(op, core.Put | core.Scatter) else result

@@ -1,0 +1,79 @@
+"""What a report knows of a graph beyond its sites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from opgraft.lowering.roofline import Roofline, floor_of
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    launches: int = 0
+    bytes: int = 0
+    """Read and written."""
+
+    @classmethod
+    def total(cls, parts: Iterable[Self]) -> Self:
+        parts = list(parts)
+        return cls(sum(part.launches for part in parts), sum(part.bytes for part in parts))
+
+
+class Work(msgspec.Struct, frozen=True):
+    """Of a fused op as one kernel, which reads each operand once and writes each result once."""
+
+    bytes: int
+    operations: int
+    suits_matrix_units: bool
+
+    @property
+    def intensity(self) -> float:
+        return self.operations / self.bytes if self.bytes else 0
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A fused op. If it was left, `after` equals `before`."""
+
+    pattern: str
+    sites: tuple[int, ...]
+    """Indices into the report's."""
+    before: Traffic
+    after: Traffic
+    work: Work
+
+
+class Roof(msgspec.Struct, frozen=True):
+    """A descriptor's peak rates, as far as it has them."""
+
+    target: str
+    bandwidth_gb_s: float | None
+    matrix_tflops: float | None
+    fp32_tflops: float | None
+
+    def floor(self, work: Work) -> Roofline | None:
+        rate = self.matrix_tflops if work.suits_matrix_units else self.fp32_tflops
+        return floor_of(work.bytes, work.operations, self.bandwidth_gb_s, rate)
+
+
+class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
+    roof: Roof
+    calls: list[Call]
+    traced_sizes: dict[str, int]
+    """Of the dynamic dims that the figures depend on."""
+    assumed_dims: list[str]
+    """Those whose size is not known. Each counts as 1."""
+    failures: list[str]
+    """Why figures or IR are missing."""
+    ir: bytes = b""
+    """A packed `Listing`."""
+
+    def shifted(self, sites: int) -> Self:
+        """For a report in which so many sites come before its own."""
+        calls = [replace(c, sites=tuple(index + sites for index in c.sites)) for c in self.calls]
+        return replace(self, calls=calls)
+
+    def __repr__(self) -> str:
+        return f"<Graph for {self.roof.target}, with {len(self.calls)} calls>"

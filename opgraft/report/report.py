@@ -1,0 +1,79 @@
+"""The report that users hold."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from opgraft.report.figures import Graph
+from opgraft.report.sites import Site
+from opgraft.report.text import site_lines
+
+
+class Report(msgspec.Struct, frozen=True):
+    target: str
+    policy: str
+    sites: list[Site]
+    notes: list[str] = []
+    """What holds for the graph as a whole."""
+    launches: int = 0
+    """The number of grafted calls. Several sites can share one."""
+    format: Literal[1] = 1
+    graphs: list[Graph] = []
+    """The figures and the IR of each graph that it covers."""
+
+    @property
+    def found(self) -> Counter[str]:
+        return Counter(site.pattern for site in self.sites if site.problem)
+
+    @property
+    def fused(self) -> Counter[str]:
+        return Counter(site.pattern for site in self.sites if site.fused)
+
+    def without_ir(self) -> Report:
+        """For stored formats, since the IR has no stable one."""
+        return replace(self, graphs=[replace(graph, ir=b"") for graph in self.graphs])
+
+    def to_json(self) -> str:
+        fields = msgspec.structs.asdict(self.without_ir())
+        fields |= {"found": self.found, "fused": self.fused}
+        return msgspec.json.format(msgspec.json.encode(fields).decode())
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no other file and no network. With a `path` it is also written."""
+        from opgraft.report.page import page_of
+
+        page = page_of(self)
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8")
+        return page
+
+    def _repr_html_(self) -> str:
+        from opgraft.report.page import framed
+
+        return framed(self.to_html())
+
+    def __str__(self) -> str:
+        fused = self.fused
+        counts = [f"{fused[name]} of {found} {name}" for name, found in sorted(self.found.items())]
+        summary = f"grafted {', '.join(counts)}" if counts else "found no pattern"
+        if 0 < self.launches < fused.total():
+            summary += f", in {self.launches} launch{'es' * (self.launches > 1)}"
+        head = f"opgraft: {summary} (target {self.target}, policy {self.policy})"
+        return "\n".join([head, *self.notes, *site_lines(self.sites)])
+
+
+def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:
+    parts, sites, graphs = list(reports), list[Site](), list[Graph]()
+    for part in parts:
+        graphs += [graph.shifted(len(sites)) for graph in part.graphs]
+        sites += part.sites
+    unique = dict.fromkeys([*notes, *(note for part in parts for note in part.notes)])
+    launches = sum(part.launches for part in parts)
+    return Report(target, policy, sites, list(unique), launches, graphs=graphs)
