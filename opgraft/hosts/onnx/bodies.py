@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.onnx.emitter import Emitter
 from opgraft.hosts.onnx.nodes import Names
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Operand, Signature, op_type_for
 from opgraft.hosts.onnx.writer import Writer
@@ -25,8 +26,7 @@ def function_for(signature: Signature, opset: int) -> ir.Function:
             return _unpacked(writer, writer.cast(packed, cast.type.dtype), operand)
         return _unpacked(writer, *arguments[value]) if value in arguments else None
 
-    written: dict[SSAValue, ir.Value] = {}
-    outputs = [writer.write(result, written, given) for result in op.results]
+    outputs = [*map(Emitter(writer, given).value, op.results)]
     graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": opset})
     spec = ir.Attr(ATTRIBUTE, ir.AttributeType.STRING, None)
     name = op_type_for(signature.pattern, signature.text)

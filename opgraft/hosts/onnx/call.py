@@ -1,4 +1,4 @@
-"""What a reader of one node has at hand."""
+"""What a reader has at hand to turn one node into `core` ops."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Call:
     shapes: Shapes
     build: CoreBuilder
     value: Callable[[ir.Value], SSAValue]
-    host: Writer
+    writer: Writer
     """Adds nodes to the host's graph. They stay only if a grafted op comes to read them."""
 
     @property
@@ -73,10 +73,11 @@ class Call:
 
     def integers(self, index: int, name: str, default: Sequence[int] | None = None) -> list[int]:
         """An argument that is an attribute in old opsets, and an input in later ones."""
-        given = self.shapes.integers(self.input(index)) if self.has(index) else None
-        found = given if self.has(index) else self.attribute(name, default)
-        require(found is not None)
-        return list(found or ())
+        given = input_of(self.node, index)
+        found = self.attribute(name, default) if given is None else self.shapes.integers(given)
+        if found is None:
+            raise NotCore
+        return list(found)
 
     def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> SSAValue:
         return self.build.add_op(kind.of(operands, [self.result], attrs))

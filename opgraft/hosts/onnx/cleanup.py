@@ -16,7 +16,7 @@ _MOST_WITNESSES = 256
 
 
 def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
-    """Removes those that nothing reads, and then what fed them. No other node is touched."""
+    """Removes the `values` that nothing reads, and what fed them. Returns the nodes that went."""
     pending, removed = list(values), []
     while pending:
         value = pending.pop()
@@ -50,19 +50,21 @@ def release_shapes(
 
     `nodes` are in their order, and `removable` says which of them only compute values.
     """
-    ghosts: dict[ir.Node, None] = {}
+    measured: dict[ir.Node, None] = {}  # Those that are read only for a shape.
     for node in reversed(nodes):
         readers = [use.node for value in node.outputs for use in value.uses()]
         is_output = any(value.is_graph_output() for value in node.outputs)
-        only_measured = all(kind_of(reader) == "Shape" or reader in ghosts for reader in readers)
-        if node in removable and readers and only_measured and not is_output:
-            ghosts[node] = None
+        is_unread = all(kind_of(reader) == "Shape" or reader in measured for reader in readers)
+        if node in removable and readers and is_unread and not is_output:
+            measured[node] = None
 
     released = []
-    for value in (value for node in ghosts for value in node.outputs):
+    for value in (value for node in measured for value in node.outputs):
         for reader in [node for node in value.consumers() if kind_of(node) == "Shape"]:
             asked = slice(attribute(reader, "start"), attribute(reader, "end"))
-            sizes = [_found(size, value, ghosts, shapes) for size in (shapes.sizes_of(value) or [])]
+            sizes = [
+                _source_of(size, value, measured, shapes) for size in (shapes.sizes_of(value) or [])
+            ]
             known = [size for size in sizes[asked] if size is not None]
             if len(known) == len(sizes[asked]) and reader.graph is not None:
                 writer = Writer(like.opset, like.names, reader.graph.append)
@@ -71,8 +73,8 @@ def release_shapes(
     return released
 
 
-def _found(
-    size: Size, value: ir.Value, ghosts: Collection[ir.Node], shapes: Shapes
+def _source_of(
+    size: Size, value: ir.Value, measured: Collection[ir.Node], shapes: Shapes
 ) -> int | tuple[ir.Value, int] | None:
     """The size, or an axis that has it. Only an ancestor is sure to be computed in time."""
     if isinstance(size, int):
@@ -81,7 +83,7 @@ def _found(
     while pending and len(seen) < _MOST_WITNESSES:
         witness = pending.popleft()
         node, sizes = witness.producer(), shapes.sizes_of(witness) or []
-        if node not in ghosts and size in sizes:
+        if node not in measured and size in sizes:
             return witness, sizes.index(size)
         sources = [v for v in (node.inputs if node else ()) if v is not None and v not in seen]
         seen.update(sources)

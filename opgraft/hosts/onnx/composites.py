@@ -100,26 +100,26 @@ def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
 def _rotary_embedding(call: Call) -> SSAValue:
     tables = [call.input(1), call.input(2)]
     if call.has(3):
-        tables = [call.host.node("Gather", table, call.input(3)) for table in tables]
+        tables = [call.writer.node("Gather", table, call.input(3)) for table in tables]
     return _rotated(call, tables, call.attribute("num_heads", 0))
 
 
 def _contrib_rotary_embedding(call: Call) -> SSAValue:
     require(not call.attribute("is_packed_batching") and call.attribute("scale", 1.0) == 1)
-    shape, ids, host = type_of(call.tensor(0)).shape, call.input(1), call.host
+    shape, ids, writer = type_of(call.tensor(0)).shape, call.input(1), call.writer
     if call.shapes.sizes_of(ids) in ([], [1]):
         # One id is the position of the first token.
-        count = host.node(
-            "Gather", host.node("Shape", call.input(0)), host.integers(len(shape) - 2)
-        )
-        ids = host.node("Add", host.node("Range", host.integers(0), count, host.integers(1)), ids)
+        sizes, token_axis = writer.node("Shape", call.input(0)), writer.integers(len(shape) - 2)
+        count = writer.node("Gather", sizes, token_axis)
+        steps = writer.node("Range", writer.integers(0), count, writer.integers(1))
+        ids = writer.node("Add", steps, ids)
     else:
         require(len(call.shapes.sizes_of(ids) or ()) == 2)
     heads, pairs = call.attribute("num_heads", 0), call.float_type(call.input(2)).shape[-1]
     if not call.attribute("rotary_embedding_dim"):
         require(isinstance(shape[-1], int) and isinstance(pairs, int) and pairs)
         heads = int(shape[-1]) // (2 * int(pairs))
-    return _rotated(call, [host.node("Gather", call.input(i), ids) for i in (2, 3)], heads)
+    return _rotated(call, [writer.node("Gather", call.input(i), ids) for i in (2, 3)], heads)
 
 
 def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:

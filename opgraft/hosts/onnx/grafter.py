@@ -10,10 +10,10 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.bodies import function_for
 from opgraft.hosts.onnx.cleanup import take_over
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES
+from opgraft.hosts.onnx.emitter import Emitter
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, static_shape
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
-from opgraft.hosts.onnx.weights import view_of
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
@@ -25,14 +25,14 @@ from opgraft.ir.types import TensorType, type_of
 class Grafter:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.writer = scope, scope.writer
-        self.written: dict[SSAValue, ir.Value] = {}
+        self._emitter = Emitter(self.writer, self._from_host)
         self.replaced: list[ir.Value] = []
 
     def graft(self, op: FusedOp[Any], nodes_for: NodesFor) -> Sequence[ir.Value]:
         """Returns the host values that now hold the op's results."""
         results = nodes_for(self, op)
         for result, value in zip(op.results, results, strict=True):
-            self.written[result] = value
+            self._emitter.written[result] = value
             _state_type(value, type_of(result))
             for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
                 own = self.writer.reshape(value, type_of(result).shape, self.scope.shape_of(id_))
@@ -40,10 +40,11 @@ class Grafter:
         return results
 
     def value(self, value: SSAValue) -> ir.Value:
-        return self.writer.write(value, self.written, self._from_host)
+        return self._emitter.value(value)
 
     def stored(self, value: SSAValue, storage: Storage) -> ir.Value:
-        view, weights = view_of(value, self.scope.values.__getitem__), self.scope.weights
+        """A constant operand, packed or narrowed as its schedule asks."""
+        view, weights = self.scope.view_of(value), self.scope.weights
         assert view is not None
         if storage.panels:
             return weights.packed(view, [*map(int, type_of(value).shape)], storage)
@@ -55,7 +56,7 @@ class Grafter:
             if not isinstance(step, core.Cast):
                 type_ = TensorType.of(step.type.shape, storage.dtype)
                 last = build.add_op(type(step).of([last], [type_], step.attrs))
-        return self.writer.write(last, {root: weights.narrowed(view.root)}, lambda _: None)
+        return Emitter(self.writer, {root: weights.narrowed(view.root)}.get).value(last)
 
     def _from_host(self, value: SSAValue) -> ir.Value | None:
         if not (ids := host_ids(value)):
@@ -96,6 +97,6 @@ def our_node(grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:
 
 
 def _state_type(value: ir.Value, type_: TensorType) -> None:
-    """onnxruntime cannot infer a custom op's shapes. It would take a name for a promise."""
+    """onnxruntime cannot infer a custom op's shapes, and would take named sizes to be equal."""
     value.dtype = ONNX_DTYPES[type_.dtype]
-    value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in type_.shape])
+    value.shape = static_shape(type_.shape)

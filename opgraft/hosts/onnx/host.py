@@ -13,13 +13,13 @@ from xdsl.ir import Operation, SSAValue
 from opgraft.hosts.onnx import cleanup, locations
 from opgraft.hosts.onnx.call import Reader
 from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
+from opgraft.hosts.onnx.emitter import WRITABLE
 from opgraft.hosts.onnx.grafter import Grafter, our_node
 from opgraft.hosts.onnx.importer import Importer
 from opgraft.hosts.onnx.nodes import kind_of, reads
 from opgraft.hosts.onnx.readers import READERS
 from opgraft.hosts.onnx.scope import Scope
-from opgraft.hosts.onnx.weights import view_of
-from opgraft.hosts.onnx.writer import WRITABLE, can_reshape
+from opgraft.hosts.onnx.writer import can_reshape
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp, scheduled_ops
 from opgraft.ir.host import Constant, Host, Location
@@ -36,8 +36,8 @@ class OnnxHost(Host):
     def __init__(self, scope: Scope, kernels: str) -> None:
         """`kernels` is the family that the target runs."""
         self.scope, self.kernels = scope, kernels
-        self.nodes = list(scope.graph)
-        self.positions = {node: position for position, node in enumerate(self.nodes)}
+        self._nodes = list(scope.graph)
+        self._positions = {node: position for position, node in enumerate(self._nodes)}
         self.removed: list[ir.Node] = []
         self.grafts: dict[FusedOp[Any], ir.Node] = {}
         self._origins: dict[str, ir.Node | None] = {}
@@ -64,7 +64,7 @@ class OnnxHost(Host):
         self.removed = cleanup.sweep([*grafter.replaced, *added])
         if grafted:
             released = cleanup.release_shapes(
-                self.nodes, self._understood, scope.shapes, scope.writer
+                self._nodes, self._understood, scope.shapes, scope.writer
             )
             self.removed += cleanup.sweep(released)
         gone = set(self.removed)
@@ -82,7 +82,7 @@ class OnnxHost(Host):
         return locations.locate(self._origins[host_id], host_id)
 
     def constant(self, value: SSAValue) -> Constant | None:
-        view = view_of(value, self.scope.values.__getitem__)
+        view = self.scope.view_of(value)
         return self.scope.weights.describe(view.root) if view else None
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
@@ -122,7 +122,7 @@ class OnnxHost(Host):
     def _needs_own_result(self, op: FusedOp[Any], results: set[ir.Value]) -> bool:
         """The IR does not show what a node reads only to learn a size."""
         first = min((self._position(value) for value in results), default=0)
-        pending, seen = [v for operand in op.operands for v in self.host_values(operand)], set()
+        pending, seen = [v for operand in op.operands for v in self._host_values(operand)], set()
         while pending:
             value = pending.pop()
             if value in results:
@@ -133,19 +133,19 @@ class OnnxHost(Host):
                 pending += reads(node)
         return False
 
-    def host_values(self, value: SSAValue) -> Iterator[ir.Value]:
-        """The nearest ones that it is computed from."""
+    def _host_values(self, value: SSAValue) -> Iterator[ir.Value]:
+        """The nearest host values that `value` is computed from."""
         if ids := host_ids(value):
             yield self.scope.values[ids[0]]
         elif isinstance(value.owner, Operation):
             for operand in value.owner.operands:
-                yield from self.host_values(operand)
+                yield from self._host_values(operand)
 
     def _position(self, value: ir.Value) -> int:
         node = value.producer()
         if node is None or node.graph is not self.scope.graph or kind_of(node) == "Constant":
             return -1
-        return self.positions.get(node, len(self.nodes))
+        return self._positions.get(node, len(self._nodes))
 
 
 class ExportHost(OnnxHost):

@@ -11,7 +11,15 @@ from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
-from opgraft.hosts.onnx.nodes import constant_tensor, home_of, input_of, is_read, kind_of, reads
+from opgraft.hosts.onnx.nodes import (
+    VIEWS,
+    constant_tensor,
+    home_of,
+    input_of,
+    is_read,
+    kind_of,
+    reads,
+)
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
@@ -20,8 +28,6 @@ from opgraft.ir.op import Op, host_ids
 from opgraft.ir.remarks import Remark
 from opgraft.ir.types import may_be_equal, type_of
 
-VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
-"""The nodes that exporters put between a weight and its layer."""
 _SITES = {
     **dict.fromkeys(
         ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"), "linear"
@@ -35,9 +41,9 @@ _SITES = {
 
 class Importer:
     def __init__(
-        self, graph: ir.Graph, shapes: Shapes, readers: Mapping[str, Reader], host: Writer
+        self, graph: ir.Graph, shapes: Shapes, readers: Mapping[str, Reader], writer: Writer
     ) -> None:
-        self.graph, self.shapes, self.readers, self.host = graph, shapes, readers, host
+        self.graph, self.shapes, self.readers, self.writer = graph, shapes, readers, writer
         self.block = Block()
         self.values: dict[ir.Value, SSAValue] = {}
         self.understood: set[ir.Node] = set()
@@ -53,7 +59,7 @@ class Importer:
     def _add(self, node: ir.Node) -> None:
         results = self._core(node)
         if results is None:
-            # Reading a shape is no use: the grafter asks another value, if this one goes.
+            # A `Shape` does not count as a reader: `release_shapes` finds it another value.
             operands = [] if kind_of(node) == "Shape" else [*map(self._value, reads(node))]
             types = [*map(self.shapes.type_of, node.outputs)]
             self.block.add_op(op := core.Opaque.of(operands, types, core.HostOpName(node.op_type)))
@@ -65,7 +71,7 @@ class Importer:
                 self._define(value, result)
 
     def _missed(self, node: ir.Node) -> Remark | None:
-        """For a node that is plainly a site, and could not be read."""
+        """The remark for a node that is plainly a site, and could not be read."""
         pattern, x = _SITES.get(kind_of(node)), input_of(node, 0)
         if not pattern or x is None or kind_of(node) not in (*self.readers, "ConvTranspose"):
             return None
@@ -90,7 +96,9 @@ class Importer:
             return None
         ops: list[Operation] = []
         try:
-            found = reader(Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.host))
+            found = reader(
+                Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.writer)
+            )
             results = [found] if isinstance(found, SSAValue) else list(found)
             for op in ops:
                 op.verify_()

@@ -14,11 +14,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opgraft.hosts.onnx.nodes import all_graphs
+from opgraft.hosts.onnx.nodes import all_graphs, all_nodes
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
 
-OLDEST_OPSET = 11
+_OLDEST_OPSET = 11
 _LFS_POINTER = b"version https://git-lfs"
 _ANY_VERSION = 1000
 """What onnxruntime writes for a library's domain, in each model that it saves."""
@@ -40,7 +40,10 @@ class ModelFile:
 
 
 def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> ModelFile:
-    """Raises `ValueError` or `OSError`, with the file's name."""
+    """Raises `ValueError` or `OSError`, with the file's name.
+
+    With `needs_bodies`, a grafted node that has lost its function is refused.
+    """
     with _naming(path):
         proto = _parsed(path)
         remainder = onnx.ModelProto(training_info=proto.training_info)
@@ -118,7 +121,7 @@ def _decoded(content: bytes) -> onnx.ModelProto:
 
 
 def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    """As in the results of scikit-learn's classifiers."""
+    """onnx-ir cannot read them. The results of scikit-learn's classifiers have such types."""
     taken = {}
     for value in (*graph.input, *graph.output, *graph.value_info):
         if any(t.HasField("map_type") for t in (value.type, value.type.sequence_type.elem_type)):
@@ -138,9 +141,9 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 def _check_opset(model: ir.Model) -> None:
-    if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
+    if (opset := model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
         raise ValueError(
-            f"it has opset {opset}, and opgraft reads {OLDEST_OPSET} and later. "
+            f"it has opset {opset}, and opgraft reads {_OLDEST_OPSET} and later. "
             "Upgrade it with onnx.version_converter"
         )
 
@@ -168,7 +171,7 @@ def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
             if not defined and value.name not in sparse:
                 raise ValueError(f"not a valid ONNX model: nothing defines {value.name!r}")
     model.graph.sort()
-    calls = (node for graph in all_graphs(model) for node in graph if node.domain == DOMAIN)
+    calls = (node for node in all_nodes(model) if node.domain == DOMAIN)
     lost = next((n for n in calls if n.op_identifier() not in model.functions), None)
     if lost and needs_bodies:
         raise ValueError(

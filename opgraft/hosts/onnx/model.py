@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opgraft.hosts.onnx.cleanup import sweep
 from opgraft.hosts.onnx.composites import STANDARD
 from opgraft.hosts.onnx.host import OnnxHost
-from opgraft.hosts.onnx.nodes import Names, innermost_first, kind_of
+from opgraft.hosts.onnx.nodes import Names, innermost_first, kind_of, static_shape
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
@@ -54,7 +54,7 @@ class ModelRewrite:
         for value in (value for node in self.model.graph.all_nodes() for value in node.outputs):
             if isinstance(type_ := self._shapes.type_of(value), TensorType):
                 value.dtype = self._shapes.dtype_of(value) or ir.DataType.UNDEFINED
-                value.shape = ir.Shape([d if isinstance(d, int) else None for d in type_.shape])
+                value.shape = static_shape(type_.shape)
 
     def finish(self, grafted: bool) -> list[str]:
         """Returns notes for the report."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import onnx_ir as ir
@@ -17,10 +17,17 @@ ONNX_DTYPES = {
 }
 assert set(ONNX_DTYPES) == set(FLOAT_DTYPES)
 _NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
+VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
+"""The nodes that exporters put between a weight and its layer."""
 
 
 def dtype_name(dtype: ir.DataType) -> str:
     return _NAMES.get(dtype, dtype.name.lower())
+
+
+def static_shape(sizes: Iterable[object]) -> ir.Shape:
+    """With no name for a dynamic size."""
+    return ir.Shape([size if isinstance(size, int) else None for size in sizes])
 
 
 def kind_of(node: ir.Node | None) -> str:

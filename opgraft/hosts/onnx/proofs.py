@@ -37,12 +37,9 @@ class Proofs:
             node.outputs[0].shape = node.inputs[0].shape
             node.outputs[0].dtype = ir.DataType(attribute(node, "to"))
             return
-        if (
-            kind == "Slice"
-            and (whole := node.inputs[0])
-            and min(self._integers(node, 4) or [1]) < 0
-        ):
-            # It reverses a shape without the first size, so it is not shown the elements.
+        reverses = kind == "Slice" and min(self._integers(node, 4) or [1]) < 0
+        if reverses and (whole := node.inputs[0]):
+            # The library loses the first size of a reversed shape, so it is not shown the elements.
             node.replace_input_with(0, ir.Value(type=whole.type, shape=whole.shape))
         domain, name = ("", _SAME_RULE[kind]) if kind in _SAME_RULE else (node.domain, node.op_type)
         # Whatever a rule trips over, the file's own word on the results still stands.
@@ -128,7 +125,7 @@ class Proofs:
         return ()
 
     def _integers(self, node: ir.Node, index: int) -> list[int] | None:
-        """An input that is left out has none."""
+        """Those of one input: empty if it is left out, and None if they are not known."""
         value = input_of(node, index)
         return [] if value is None else self.integers(value)
 

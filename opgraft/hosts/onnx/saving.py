@@ -26,7 +26,8 @@ from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensor
 
 _ALIGNMENT = 64
 _FIRST_BYTE_OF_A_MODEL = b"\x08"
-_MOST_EMBEDDED_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
+MOST_EMBEDDED_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
+"""Of the weights in one protobuf, which must leave room for the graph."""
 
 Progress = Callable[[str], object]
 
@@ -56,7 +57,7 @@ def save(
         raise ValueError(f"cannot write {destination}: it holds the source's weights")
     with _naming(destination):
         outdated, data = _own_data_files(destination), None
-        if file.data_files or _tensor_bytes(file.model) > _MOST_EMBEDDED_BYTES:
+        if file.data_files or _tensor_bytes(file.model) > MOST_EMBEDDED_BYTES:
             data = _externalize(file.model, destination, staging / "data", progress)
         if data:
             (staging / "data").rename(staging / data.name)

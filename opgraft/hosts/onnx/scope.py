@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import onnx_ir as ir
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.nodes import Names
 from opgraft.hosts.onnx.shapes import Shapes
-from opgraft.hosts.onnx.weights import Weights
+from opgraft.hosts.onnx.weights import View, Weights, view_of
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.types import Shape
 
@@ -21,9 +22,13 @@ class Scope:
         self.values: dict[str, ir.Value] = {}
         """By host id."""
         self.imported_shapes: dict[str, Shape] = {}
+        """By host id, as they were before any graft."""
 
     def shape_of(self, id_: str) -> Shape:
         return self.imported_shapes[id_]
+
+    def view_of(self, value: SSAValue) -> View | None:
+        return view_of(value, self.values)
 
     def _append(self, node: ir.Node) -> None:
         self.graph.append(node)

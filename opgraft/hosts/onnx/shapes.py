@@ -1,8 +1,11 @@
-"""The type of every value of a model, worked out on twins so that the model stays as it is."""
+"""The type of every value of a model.
+
+Inference writes to the values that it runs on, so each has a twin, and the model stays as it is.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
@@ -111,7 +114,8 @@ class Shapes:
     def _control_flow(self, node: ir.Node, given: Mapping[str, ir.Attr]) -> Sequence[ir.Value]:
         graphs = list(subgraphs(node))
         if kind_of(node) == "If" and len(graphs) == 2:
-            return [*map(self._either, *(self._walk(graph, [], given) for graph in graphs))]
+            branches = [self._walk(graph, [], given) for graph in graphs]
+            return [self._either(a, b, set()) for a, b in zip(*branches, strict=False)]
         if kind_of(node) == "Loop":
             return self._loop(node, graphs[0], given)
         for graph in graphs:
@@ -121,39 +125,35 @@ class Shapes:
     def _loop(self, node: ir.Node, body: ir.Graph, given: Mapping[str, ir.Attr]) -> list[ir.Value]:
         """A carried value keeps a size only if a round that starts with it also ends with it."""
         counters = [self._declared(value) for value in body.inputs[:2]]
-        carried = [self._either(value, value) for value in node.inputs[2:] if value is not None]
+        carried = [self._shape_only(value) for value in node.inputs[2:] if value is not None]
         varying: set[Size] = set()
         while True:
             _, *after = self._walk(body, [*counters, *carried], given)
-            widened = [self._either(*pair, varying) for pair in zip(carried, after, strict=False)]
+            widened = [self._either(a, b, varying) for a, b in zip(carried, after, strict=False)]
             if [value.shape for value in widened] == [value.shape for value in carried]:
                 break
             carried = widened
-        finals = [self._either(value, value, forget=varying) for value in carried]
+        finals = [self._shape_only(value, forget=varying) for value in carried]
         return [*finals, *(ir.Value(type=value.type) for value in after[len(carried) :])]
 
-    def _either(
-        self,
-        first: ir.Value,
-        second: ir.Value,
-        varying: set[Size] | None = None,
-        forget: set[Size] | None = None,
-    ) -> ir.Value:
+    def _shape_only(self, value: ir.Value, forget: Collection[Size] = ()) -> ir.Value:
+        """Without what is known of its elements, and with new symbols for those in `forget`."""
+        if value.shape is None:
+            return ir.Value(type=value.type)
+        sizes = [self._dims.fresh() if size in forget else size for size in value.shape]
+        return ir.Value(type=value.type, shape=ir.Shape(sizes))
+
+    def _either(self, first: ir.Value, second: ir.Value, varying: set[Size]) -> ir.Value:
         """What is true of both. `varying` collects the symbols for sizes in which they differ."""
-        value, varying = (
-            ir.Value(type=first.type or second.type),
-            set() if varying is None else varying,
-        )
-        if first.shape is not None and second.shape is not None:
-            if len(first.shape) != len(second.shape):
-                return value
-            sizes = []
-            for one, other in zip(first.shape, second.shape, strict=True):
-                stays = (one == other or one in varying) and one not in (forget or ())
-                sizes.append(one if stays else self._dims.fresh())
-                varying.update(() if stays else sizes[-1:])
-            value.shape = ir.Shape(sizes)
-        return value
+        type_ = first.type or second.type
+        if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+            return ir.Value(type=type_)
+        sizes = list(first.shape)
+        for axis, other in enumerate(second.shape):
+            if sizes[axis] != other and sizes[axis] not in varying:
+                sizes[axis] = self._dims.fresh()
+                varying.add(sizes[axis])
+        return ir.Value(type=type_, shape=ir.Shape(sizes))
 
     def _completed(
         self, result: ir.Value, value: ir.Value, inputs: Sequence[ir.Value | None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -11,14 +11,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx import tensors
 from opgraft.hosts.onnx.cleanup import take_over
-from opgraft.hosts.onnx.importer import VIEWS
-from opgraft.hosts.onnx.nodes import (
-    Names,
-    constant_tensor,
-    dtype_name,
-    home_of,
-    kind_of,
-)
+from opgraft.hosts.onnx.nodes import VIEWS, Names, constant_tensor, dtype_name, home_of, kind_of
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.host import Constant
@@ -28,6 +21,7 @@ from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, type_of, widens
 
 _FOLDED_BYTES = 1 << 30
 """onnxruntime folds no larger constant, so a function body would convert it in every run."""
+_WIDEST_PANEL = 32
 _BF16_OPSET = 13
 _LEAST_NARROWED_BYTES = 1 << 16
 
@@ -56,17 +50,18 @@ class View(NamedTuple):
         return viewed
 
 
-def view_of(value: SSAValue, host_value: Callable[[str], ir.Value]) -> View | None:
+def view_of(value: SSAValue, host_values: Mapping[str, ir.Value]) -> View | None:
+    """None unless `value` is a constant behind static views and casts that lose nothing."""
     steps: list[Op[Any]] = []
     while not isinstance(op := value.owner, core.Input):
-        exact = isinstance(op, core.Cast) and widens(type_of(op.input).dtype, op.type.dtype)
         if not isinstance(op, core.Transpose | core.Slice | core.Reshape | core.Cast):
             return None
-        if (isinstance(op, core.Cast) and not exact) or str in map(type, op.type.shape):
+        rounds = isinstance(op, core.Cast) and not widens(type_of(op.input).dtype, op.type.dtype)
+        if rounds or not all(isinstance(size, int) for size in op.type.shape):
             return None
         steps.insert(0, op)
         value = op.input
-    root = host_value(host_ids(value)[0])
+    root = host_values[host_ids(value)[0]]
     return None if constant_tensor(root) is None else View(root, steps)
 
 
@@ -164,11 +159,9 @@ def _narrowest_dtype(root: ir.Value, opset: int) -> tuple[str, str]:
 
 def _can_be_folded(root: ir.Value) -> bool:
     """With room for the padding of its last panel."""
-    shape = _tensor(root).shape.numpy()
-    padding = 32 * max(shape, default=0)
-    return (
-        bool(shape) and 0 < (_tensor(root).size + padding) * ELEMENT_BYTES["fp32"] < _FOLDED_BYTES
-    )
+    shape = (tensor := _tensor(root)).shape.numpy()
+    padded = tensor.size + _WIDEST_PANEL * max(shape, default=0)
+    return bool(shape) and 0 < padded * ELEMENT_BYTES["fp32"] < _FOLDED_BYTES
 
 
 def _has_one_reader(value: ir.Value) -> bool:
@@ -188,11 +181,10 @@ def _is_worth_narrowing(value: ir.Value) -> bool:
 
 
 def _is_quantised(node: ir.Node) -> bool:
-    """Providers know such a node by its constant operands."""
-    tensors = filter(None, map(constant_tensor, node.inputs))
-    return "uantize" in node.op_type or any(
-        t.dtype.is_integer() and t.dtype.bitwidth <= 8 for t in tensors
-    )
+    """Providers recognise such a node by its constant operands, so no cast may hide them."""
+    dtypes = (tensor.dtype for tensor in filter(None, map(constant_tensor, node.inputs)))
+    has_codes = any(dtype.is_integer() and dtype.bitwidth <= 8 for dtype in dtypes)
+    return "quantize" in node.op_type.lower() or has_codes
 
 
 def _widen_result(node: ir.Node, writer: Writer) -> None:

@@ -1,31 +1,16 @@
-"""Writes ONNX nodes, and `core` ops as such nodes, in any opset from 11 on."""
+"""Writes ONNX nodes, in any opset from 11 on."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from xdsl.ir import Operation, SSAValue
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, Names
-from opgraft.ir import core
-from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused import FusedOp
-from opgraft.ir.types import Shape, type_of
-
-_SAME_NAME = (
-    *(core.Neg, core.Sqrt, core.Exp, core.Tanh, core.Erf, core.Sigmoid),
-    *(core.Add, core.Sub, core.Mul, core.Div, core.Pow, core.Max, core.Min),
-)
-WRITABLE = (
-    *_SAME_NAME,
-    *(core.Constant, core.Cast, core.Reshape, core.Transpose, core.Slice, core.Concat),
-    *(core.Square, core.Rsqrt, core.Mean, core.Matmul, core.Conv, FusedOp),
-)
+from opgraft.ir.types import Shape
 
 
 @dataclass(frozen=True)
@@ -85,80 +70,6 @@ class Writer:
                 sizes.append((value, source.index(dim)) if source.count(dim) == 1 else -1)
         return self.node("Reshape", value, self.vector(sizes))
 
-    def write(self, value: SSAValue, written: dict[SSAValue, ir.Value], given: Lookup) -> ir.Value:
-        """The nodes that compute `value` from those that are `written`, or that `given` finds."""
-
-        def operand(inner: SSAValue) -> ir.Value:
-            return self.write(inner, written, given)
-
-        if value not in written:
-            found, op = given(value), value.owner
-            if found is None and isinstance(op, FusedOp):
-                ops: list[Operation] = []
-                results = op.expand(CoreBuilder(ops.append))
-                written.update(zip(op.results, [*map(operand, results)], strict=True))
-            else:
-                written[value] = self._computed(op, operand) if found is None else found
-        return written[value]
-
-    def _computed(self, op: Any, operand: Callable[[SSAValue], ir.Value]) -> ir.Value:
-        if (familiar := self._as_onnxruntime_fuses(op, operand)) is not None:
-            return familiar
-        inputs = [*map(operand, op.operands)]
-        match op:
-            case core.Constant():
-                return self.number(op.attrs.value, op.type.dtype)
-            case core.Cast():
-                return self.cast(inputs[0], op.type.dtype)
-            case core.Reshape():
-                return self.reshape(inputs[0], type_of(op.input).shape, op.type.shape)
-            case core.Transpose():
-                return self.node("Transpose", *inputs, perm=op.attrs.axes)
-            case core.Slice():
-                part = op.attrs
-                return self.slice(inputs[0], part.axis, part.start, part.stop, part.step)
-            case core.Concat():
-                return self.node("Concat", *inputs, axis=op.attrs.axis) if inputs[1:] else inputs[0]
-            case core.Square():
-                return self.node("Pow", *inputs, self.number(2, op.type.dtype))
-            case core.Rsqrt():
-                return self.node("Reciprocal", self.node("Sqrt", *inputs))
-            case core.Mean():
-                axes = [axis - op.type.rank for axis in op.attrs.axes]
-                if self.opset < 18:
-                    return self.node("ReduceMean", *inputs, axes=axes)
-                return self.node("ReduceMean", *inputs, self.integers(axes))
-            case core.Conv():
-                return self.node("Conv", *inputs, strides=op.attrs.strides)
-            case core.Matmul():
-                result = self._scaled(self.node("MatMul", *inputs[:2]), op.attrs.alpha, op)
-                addends = [self._scaled(addend, op.attrs.beta, op) for addend in inputs[2:]]
-                return self.node("Add", result, *addends) if addends else result
-        assert isinstance(op, _SAME_NAME)
-        return self.node(type(op).__name__, *inputs)
-
-    def _as_onnxruntime_fuses(
-        self, op: Operation, operand: Callable[[SSAValue], ir.Value]
-    ) -> ir.Value | None:
-        """Its optimiser knows one spelling of a norm, of a GELU and of a ReLU."""
-        if not isinstance(op, core.Mul | core.Max):
-            return None
-        other = op.rhs.owner
-        number = other.attrs.value if isinstance(other, core.Constant) else None
-        if isinstance(op, core.Max):
-            return self.node("Relu", operand(op.lhs)) if number == 0 else None
-        if isinstance(other, core.Rsqrt):
-            return self.node("Div", operand(op.lhs), self.node("Sqrt", operand(other.input)))
-        if number == math.sqrt(0.5):
-            return self.node("Div", operand(op.lhs), self.number(math.sqrt(2), op.type.dtype))
-        return None
-
-    def _scaled(self, value: ir.Value, scale: float, op: core.Matmul) -> ir.Value:
-        return value if scale == 1 else self.node("Mul", value, self.number(scale, op.type.dtype))
-
-
-Lookup = Callable[[SSAValue], ir.Value | None]
-
 
 def _stays(source: Shape, shape: Shape, axis: int) -> bool:
     """Two axes of one name can differ in size, so each must be the same one among them."""
@@ -167,6 +78,7 @@ def _stays(source: Shape, shape: Shape, axis: int) -> bool:
 
 
 def can_reshape(source: Shape, shape: Shape) -> bool:
+    """ONNX infers one size at most, and takes a size of 0 to mean a copy."""
     inferred = [
         dim
         for axis, dim in enumerate(shape)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from opgraft.equivalence.compare import Array, is_float
 from opgraft.hosts.onnx.nodes import attribute
+from opgraft.hosts.onnx.saving import MOST_EMBEDDED_BYTES
 from opgraft.hosts.onnx.signature import ATTRIBUTE
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.runtime.detect_cpu import cpu_features, cpu_name
@@ -28,8 +29,6 @@ from opgraft.runtime.onnx.verify.site_pairs import SitePair
 from opgraft.runtime.tuner.search import CannotTune
 from opgraft.runtime.tuner.sites import Bench, Reference, Timer
 from opgraft.runtime.tuner.timers import clock_timer
-
-_MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
 
 
 @contextlib.contextmanager
@@ -99,7 +98,7 @@ def _prefix(copy: int) -> str:
 
 def _save_copies(excerpt: Excerpt, feeds: dict[str, Any], copies: int, path: Path) -> None:
     weights = (v.const_value for node in excerpt.nodes for v in node.inputs if v is not None)
-    if sum(weight.nbytes for weight in weights if weight is not None) > _MOST_BYTES:
+    if sum(weight.nbytes for weight in weights if weight is not None) > MOST_EMBEDDED_BYTES:
         raise CannotTune("its weights are above 1.75 GiB, which is the most that one site may have")
     model = excerpt.as_model(feeds)
     one = onnx.GraphProto()

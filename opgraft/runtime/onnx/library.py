@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ def write_library(
     *,
     target: str | Path = "host",
     tuning: File | None = None,
-    progress: Callable[[str], object] = lambda step: None,
+    progress: saving.Progress = lambda step: None,
 ) -> list[str]:
     """Writes one custom-op library for all of `models`, and returns the names of its ops."""
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [*map(Path, models)]
@@ -111,7 +111,7 @@ def linked(
     features: Collection[str],
     progress: saving.Progress = lambda step: None,
 ) -> Path:
-    """Each kernel is an object of its own, so that models share them in the cache."""
+    """Builds a library. Each kernel is an object of its own, which models share in the cache."""
     kernels = {symbol: source for e in entries.values() for symbol, source in e.kernels.items()}
     objects: list[Path] = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -20,7 +20,7 @@ from opgraft.runtime.onnx.bench import bench_for
 from opgraft.runtime.onnx.library import cpu_target
 from opgraft.runtime.onnx.op_table import stored_problem
 from opgraft.runtime.onnx.rewrite import save_grafted
-from opgraft.runtime.onnx.verify.feeds import GIVEN, Given
+from opgraft.runtime.onnx.verify.feeds import Given
 from opgraft.runtime.onnx.verify.files import Pair
 from opgraft.runtime.onnx.verify.interpreter import Values
 from opgraft.runtime.onnx.verify.site_pairs import SitePair
@@ -45,13 +45,12 @@ def tune(
             rewritten = Path(folder) / "rewritten.onnx"
             save_grafted(source, rewritten, chosen, every_legal_op=True)
             pair = Pair(source, rewritten, inputs, dims, seed=0, is_rewrite=True, smallest=True)
-            made_up.update({n: text for n, text in pair.inputs.items() if not text.endswith(GIVEN)})
+            made_up.update(pair.made_up)
             return _sites_of(pair, target)
 
         report = run(find_sites, options, output, budget)
     if made_up:
-        name, text = next(iter(made_up.items()))
-        first = f"{name} is {text.rpartition('],')[0]}]"
+        first = " is ".join(next(iter(made_up.items())))
         report.notes.append(f"Entries are for exactly the sizes that were timed: {first}.")
     return report
 

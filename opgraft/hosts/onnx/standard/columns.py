@@ -10,7 +10,6 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.nodes import attribute, kind_of
 from opgraft.hosts.onnx.scope import Scope
-from opgraft.hosts.onnx.weights import view_of
 from opgraft.ir import core
 from opgraft.ir.op import host_ids
 from opgraft.ir.types import TensorType, type_of
@@ -34,7 +33,7 @@ class Columns:
 
     def _derived(self, value: SSAValue) -> Labels | None:
         op, width = value.owner, _width(value)
-        if view := view_of(value, self._scope.values.__getitem__):
+        if view := self._scope.view_of(value):
             columns = view.source()().reshape(-1, width).T
             return [hashlib.sha256(c.tobytes()).digest() for c in columns]
         sources = getattr(op, "operands", ())

@@ -19,4 +19,5 @@ def operand_as(grafter: Grafter, value: SSAValue, dtype: str) -> ir.Value:
 
 
 def holding_all(*dtypes: str) -> str:
+    """The narrowest type that holds the values of each."""
     return dtypes[0] if len(set(dtypes)) == 1 else "fp32"

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from opgraft.hosts.onnx.cleanup import take_over
-from opgraft.hosts.onnx.nodes import Names, innermost_first, subgraphs
+from opgraft.hosts.onnx.nodes import Names, nodes_within, static_shape, subgraphs
 from opgraft.hosts.onnx.shapes import Shapes
 
 _OPEN = 2**31 - 1
@@ -30,7 +30,7 @@ def upgrade(model: ir.Model, opset: int, shapes: Shapes, names: Names) -> list[s
     lost = set()
     for owner in (model.graph, *(function.graph for function in model.functions.values())):
         old = owner.opset_imports.get("", opset)
-        for node in [node for graph in innermost_first(owner) for node in graph]:
+        for node in nodes_within(owner):
             if _has_changed(node, old, opset):
                 if _runs_on_cpu(node.op_type, old) and not _runs_on_cpu(node.op_type, opset):
                     lost.add(node.op_type)
@@ -53,11 +53,9 @@ def _runs_on_cpu(op_type: str, opset: int) -> bool:
         for kernel in get_all_opkernel_def()
         if (kernel.op_name, kernel.domain, kernel.provider) == (op_type, "", "CPUExecutionProvider")
     )
+    since = schema.since_version
+    has_body = schema.has_function or schema.has_context_dependent_function
     # An open range holds only the version that it starts with.
-    since, has_body = (
-        schema.since_version,
-        schema.has_function or schema.has_context_dependent_function,
-    )
     return has_body or any(
         since == first or first < since <= last < _OPEN for first, last in ranges
     )
@@ -78,13 +76,8 @@ def _converted(node: ir.Node, old: int, new: int, shapes: Shapes, sized: bool) -
 
     def twin(value: ir.Value, name: str) -> ir.Value:
         sizes = shapes.sizes_of(value) if sized else None
-        return ir.Value(
-            name=name,
-            type=ir.TensorType(shapes.dtype_of(value) or ir.DataType.FLOAT),
-            shape=None
-            if sizes is None
-            else ir.Shape([s if isinstance(s, int) else None for s in sizes]),
-        )
+        type_ = ir.TensorType(shapes.dtype_of(value) or ir.DataType.FLOAT)
+        return ir.Value(name=name, type=type_, shape=None if sizes is None else static_shape(sizes))
 
     inputs = [None if v is None else twin(v, f"in{i}") for i, v in enumerate(node.inputs)]
     outputs = [twin(value, f"out{i}" if value.name else "") for i, value in enumerate(node.outputs)]
@@ -96,8 +89,6 @@ def _converted(node: ir.Node, old: int, new: int, shapes: Shapes, sized: bool) -
         opset_imports={"": old},
         name="node",
     )
-    for given, value in zip(node.outputs, outputs, strict=True):
-        value.name = value.name if given.name else ""
     try:
         if any(attr.is_ref() for attr in node.attributes.values()):
             raise RuntimeError("a function's caller gives its attributes")

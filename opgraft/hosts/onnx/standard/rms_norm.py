@@ -27,9 +27,8 @@ def nodes_for(grafter: Grafter, op: RmsNorm) -> list[ir.Value]:
     width = int(type_of(named["x"]).shape[-1])
     if attrs.residual:
         wide = holding_all(x_dtype, type_of(named["residual"]).dtype, attrs.residual)
-        total = writer.node(
-            "Add", *(operand_as(grafter, named[n], wide) for n in ("x", "residual"))
-        )
+        summands = (operand_as(grafter, named[name], wide) for name in ("x", "residual"))
+        total = writer.node("Add", *summands)
         x, x_dtype = as_dtype(writer, total, wide, attrs.residual), attrs.residual
         sums.append(x)
 
@@ -45,13 +44,10 @@ def nodes_for(grafter: Grafter, op: RmsNorm) -> list[ir.Value]:
     scale = writer.reshape(scale, type_of(named["weight"]).shape, (width,))
     if attrs.one_plus_weight:
         wide = holding_all(scale_dtype, attrs.one_plus_weight)
-        scale = writer.node(
-            "Add", as_dtype(writer, scale, scale_dtype, wide), writer.number(1, wide)
-        )
-        scale, scale_dtype = (
-            as_dtype(writer, scale, wide, attrs.one_plus_weight),
-            attrs.one_plus_weight,
-        )
+        widened = as_dtype(writer, scale, scale_dtype, wide)
+        scale_dtype = attrs.one_plus_weight
+        one_plus = writer.node("Add", widened, writer.number(1, wide))
+        scale = as_dtype(writer, one_plus, wide, scale_dtype)
     dtype = holding_all(x_dtype, scale_dtype, attrs.round_normed, attrs.dtype)
     scale = as_dtype(writer, scale, scale_dtype, dtype)
     if dtype == attrs.round_normed:

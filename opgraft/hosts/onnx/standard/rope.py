@@ -32,10 +32,8 @@ def obstacle(op: Rope, columns: Columns) -> str | None:
 def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
     (x, cos, sin), attrs, (how,) = op.operands, op.attrs, op.attrs.tensors
     writer, pairs, shape = grafter.writer, attrs.pairs, type_of(x).shape
-    dtype, width = (
-        holding_all(how.dtype, *(type_of(v).dtype for v in (x, cos, sin))),
-        int(shape[-1]),
-    )
+    dtype = holding_all(how.dtype, *(type_of(value).dtype for value in (x, cos, sin)))
+    width = int(shape[-1])
     whole = part = operand_as(grafter, x, dtype)
     if how.start:
         part = writer.slice(whole, -1, how.start, width)

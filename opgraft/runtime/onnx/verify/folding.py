@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.hosts.onnx import tensors
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_graphs, kind_of
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_nodes, kind_of
 from opgraft.hosts.onnx.signature import DOMAIN
 
 _FLOATS = [ONNX_DTYPES[name] for name in ("bf16", "fp16", "fp32")]
@@ -28,8 +28,7 @@ def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:
 
 
 def _ops(model: ir.Model) -> Counter[str]:
-    kinds = (kind_of(node) for graph in all_graphs(model) for node in graph)
-    return Counter(kind for kind in kinds if kind != "Constant")
+    return Counter(kind for kind in map(kind_of, all_nodes(model)) if kind != "Constant")
 
 
 def _constants(model: ir.Model) -> list[ir.TensorProtocol]:

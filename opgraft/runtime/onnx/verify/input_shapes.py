@@ -29,53 +29,62 @@ class InputShapes:
 
         With `smallest`, a free axis is that of one token in a batch of one.
         """
-
-        def usual(value: ir.Value, axis: int) -> int:
-            return _usual(value, axis, roles[str(value.name)], smallest)
-
-        axes = [
+        self._inputs, self._roles, self._smallest = inputs, roles, smallest
+        self._axes = [
             (name, value, axis)
             for value in inputs
             for axis, name in enumerate(_dims(value))
             if isinstance(name, str)
         ]
-        names = list(dict.fromkeys(name for name, *_ in axes))
-        self.sizes = {_spelled(name, names): _size(name, size) for name, size in dims.items()}
-        self._asked = dict(self.sizes)
+        self._names = list(dict.fromkeys(name for name, *_ in self._axes))
+        self._asked = {_spelled(name, self._names): _size(name, n) for name, n in dims.items()}
+        self.sizes = dict(self._asked)
         for value in inputs:
             if (array := feeds.get(str(value.name))) is not None:
                 self._learn(value, array)
-        for name, value, axis in axes:
+        for name, value, axis in self._axes:
             fixed = _dims(twins.get(str(value.name), value))[axis : axis + 1]
             if fixed and isinstance(fixed[0], int):
                 self.sizes.setdefault(name, fixed[0])
-
-        def having(*kinds: str) -> list[int | str]:
-            found = (_dims(v) for v in inputs if roles[str(v.name)].kind in kinds)
-            return [shape[-1] for shape in found if len(shape) >= 2]
-
-        # A decoder's mask covers its cache and its new tokens.
-        tokens, masks = having("ids", "positions"), having("mask")
-        caches = (name for name, value, axis in axes if axis > 1 and len(_dims(value)) == 4)
-        cached = [name for name in caches if tokens and name not in (*tokens, *masks)]
-        totals = [name for name in masks if cached and name not in tokens]
-        for name, value, axis in axes:
-            if name not in totals and not _is_formula(name, names):
-                self.sizes.setdefault(name, _PAST if name in cached else usual(value, axis))
-        self.past = self.sizes.get(cached[0], 0) if cached else 0
+        self.past = self._choose_the_rest()
         """How many tokens a cache holds."""
-        for name, value, axis in axes:
-            new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS
-            total = self.past + new if name in totals and isinstance(new, int) else None
-            self.sizes.setdefault(
-                name,
-                _solved(name, self.sizes) or total or usual(value, axis),
-            )
 
     def of(self, value: ir.Value) -> list[int]:
         if value.shape is None:
             raise ValueError(f"the input {value.name!r} has no shape: give it in an .npz file")
         return [dim if isinstance(dim, int) else self.sizes[dim] for dim in _dims(value)]
+
+    def _choose_the_rest(self) -> int:
+        """Returns the length of a decoder's cache. Its mask covers that and its new tokens."""
+        tokens, masks = self._last_dims("ids", "positions"), self._last_dims("mask")
+        caches = (name for name, value, axis in self._axes if axis > 1 and len(_dims(value)) == 4)
+        cached = [name for name in caches if tokens and name not in (*tokens, *masks)]
+        totals = [name for name in masks if cached and name not in tokens]
+        for name, value, axis in self._axes:
+            if name not in totals and not _is_formula(name, self._names):
+                self.sizes.setdefault(name, _PAST if name in cached else self._usual(value, axis))
+        past = self.sizes.get(cached[0], 0) if cached else 0
+        for name, value, axis in self._axes:
+            new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS
+            total = past + new if name in totals and isinstance(new, int) else None
+            size = _solved(name, self.sizes) or total or self._usual(value, axis)
+            self.sizes.setdefault(name, size)
+        return past
+
+    def _last_dims(self, *kinds: str) -> list[int | str]:
+        """Of the batched inputs that have one of these roles."""
+        found = (_dims(v) for v in self._inputs if self._roles[str(v.name)].kind in kinds)
+        return [shape[-1] for shape in found if len(shape) >= 2]
+
+    def _usual(self, value: ir.Value, axis: int) -> int:
+        rank, channels = len(_dims(value)), self._roles[str(value.name)].channels
+        if axis == 0 and rank > 1:
+            return 1 if self._smallest else _BATCH
+        if axis == 1 and channels:
+            return channels
+        if channels or (rank == 4 and axis > 1):
+            return _PIXELS
+        return 1 if self._smallest else _TOKENS
 
     def _learn(self, value: ir.Value, array: Array) -> None:
         dims, given = _dims(value), f"the input {value.name!r} is {type_text(array)}"
@@ -111,17 +120,6 @@ def _size(name: str, size: int) -> int:
     if not isinstance(size, int) or size < 0:
         raise ValueError(f"the size of {name!r} is {size!r}: give an integer from 0 on")
     return size
-
-
-def _usual(value: ir.Value, axis: int, role: Role, smallest: bool) -> int:
-    rank = len(_dims(value))
-    if axis == 0 and rank > 1:
-        return 1 if smallest else _BATCH
-    if axis == 1 and role.channels:
-        return role.channels
-    if role.channels or (rank == 4 and axis > 1):
-        return _PIXELS
-    return 1 if smallest else _TOKENS
 
 
 def _is_formula(name: str, names: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Runs an ONNX graph a node at a time. That shows its inner values, and widens one weight only."""
+"""Runs an ONNX graph a node at a time. So inner values show, and weights widen one by one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.equivalence.compare import Array
-from opgraft.hosts.onnx.importer import VIEWS
-from opgraft.hosts.onnx.nodes import dtype_name, kind_of, reads, subgraphs
+from opgraft.hosts.onnx.nodes import VIEWS, dtype_name, kind_of, reads, subgraphs
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.passes.activations import MEANT
 from opgraft.runtime.onnx.verify import sessions

@@ -18,6 +18,15 @@ _MOVES = (*_ONE_SOURCE, "Concat")
 _ON_THE_WAY_TO_AN_ANGLE = (*_MOVES, "Mul", "MatMul", "Div", "Einsum", "Add")
 _ON_THE_WAY_TO_A_ROW = (*_MOVES, "Where", "Add", "Sub", "Clip", "Max", "Min", "Mod")
 _ON_THE_WAY_TO_A_CONVOLUTION = ("Cast", "Identity", "Pad", "Add", "Sub", "Mul", "Div")
+_TABLES = {
+    ("Gather", 1): 0,
+    ("com.microsoft.GatherBlockQuantized", 1): 0,
+    ("RotaryEmbedding", 3): 1,
+    ("com.microsoft.RotaryEmbedding", 1): 2,
+    ("com.microsoft.EmbedLayerNormalization", 0): 2,
+    ("com.microsoft.EmbedLayerNormalization", 1): 4,
+}
+"""For an op and its input that holds indices, the input that holds the table."""
 _NO_LIMIT = 1 << 15
 
 
@@ -63,11 +72,8 @@ def _role_of(value: ir.Value, model: ir.Model) -> Role:
 
 def _channels(value: ir.Value, model: ir.Model) -> int | None:
     for node, index in _readers(value, model, _ON_THE_WAY_TO_A_CONVOLUTION):
-        if (
-            kind_of(node) == "Conv"
-            and not index
-            and (weight := constant_tensor(node.inputs[1])) is not None
-        ):
+        convolves = kind_of(node) == "Conv" and index == 0
+        if convolves and (weight := constant_tensor(node.inputs[1])) is not None:
             return int(weight.shape.numpy()[1] * attribute(node, "group", 1))
     return None
 
@@ -90,15 +96,7 @@ def _readers(
 
 def _rows(node: ir.Node, index: int) -> int | None:
     """Of the table in which the node looks up its input `index`."""
-    tables = {
-        ("Gather", 1): 0,
-        ("com.microsoft.GatherBlockQuantized", 1): 0,
-        ("RotaryEmbedding", 3): 1,
-        ("com.microsoft.RotaryEmbedding", 1): 2,
-        ("com.microsoft.EmbedLayerNormalization", 0): 2,
-        ("com.microsoft.EmbedLayerNormalization", 1): 4,
-    }
-    if (slot := tables.get((kind_of(node), index))) is None:
+    if (slot := _TABLES.get((kind_of(node), index))) is None:
         return None
     table = node.inputs[slot]
     while table is not None and table.shape is None and (maker := table.producer()) is not None:
@@ -109,4 +107,4 @@ def _rows(node: ir.Node, index: int) -> int | None:
     shape = tensor.shape if tensor is not None else table.shape if table is not None else None
     axis = attribute(node, "axis", 0)
     rows = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
-    return rows if isinstance(rows, int) else 2
+    return rows if isinstance(rows, int) else 2  # For a table of unknown size, 0 and 1 will do.

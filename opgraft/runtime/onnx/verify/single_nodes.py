@@ -19,7 +19,7 @@ from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.sessions import BF16
 
 Attributes = Mapping[str, ir.Attr]
-Types = Mapping[np.dtype[Any], np.dtype[Any]]
+_Conversions = Mapping[np.dtype[Any], np.dtype[Any]]
 
 _FP16, _FP32, _FP64 = map(np.dtype, ("float16", "float32", "float64"))
 FLOATS = (BF16, _FP16, _FP32, _FP64)
@@ -66,7 +66,7 @@ class SingleNodes:
     def in_float64(
         self, node: ir.Node, attributes: Attributes, opsets: Mapping[str, int], inputs: list[Any]
     ) -> list[Any]:
-        """Or in fp32, if it has no kernel for that."""
+        """An op that has no float64 kernel runs in fp32."""
         wide = dict.fromkeys(FLOATS, _FP64)
         try:
             return self._run(node, attributes, opsets, inputs, wide)
@@ -82,7 +82,7 @@ class SingleNodes:
         attributes: Attributes,
         opsets: Mapping[str, int],
         inputs: list[Any],
-        types: Types,
+        types: _Conversions,
     ) -> list[Any]:
         model, feeds = _model_of(node, attributes, opsets, inputs, types)
         key, library = model.SerializeToString(), self.library if node.domain == DOMAIN else None
@@ -98,7 +98,7 @@ def _model_of(
     attributes: Attributes,
     opsets: Mapping[str, int],
     inputs: list[Any],
-    types: Types,
+    types: _Conversions,
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """With no names and no sizes, so that nodes of one kind share a session."""
     names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]
@@ -127,7 +127,7 @@ def _is_packed(value: Any) -> bool:
     return is_special and ir.DataType.from_numpy(value.dtype).bitwidth < 8
 
 
-def _retyped(name: str, attr: ir.Attr, types: Types) -> ir.Attr:
+def _retyped(name: str, attr: ir.Attr, types: _Conversions) -> ir.Attr:
     value = attr.value
     if name in _TYPE_ATTRIBUTES and (dtype := _numpy_type(value)) is not None and dtype in types:
         value = int(ir.DataType.from_numpy(types[dtype]))
@@ -158,7 +158,7 @@ def _arrays(values: Sequence[Any]) -> list[Any]:
     return [array for part in nested for array in part if isinstance(array, np.ndarray)]
 
 
-def _converted(values: Sequence[Any], types: Types) -> list[Any]:
+def _converted(values: Sequence[Any], types: _Conversions) -> list[Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, list):
             return _converted(value, types)

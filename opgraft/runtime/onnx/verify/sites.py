@@ -67,6 +67,7 @@ class SiteChecks:
 
 
 def _is_costly(node: ir.Node) -> bool:
+    """Whether it stands for a layer of its own."""
     return any(word in node.op_type for word in ("MatMul", "Gemm", "Conv", "Reduce", "Norm"))
 
 
