@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-FP32_UNIT = 2.0**-24
+_FP32_UNIT = 2.0**-24
 _WORST_MULTIPLE = 4
 _WORST_FLOORS = 8
 _DRIFT_MULTIPLE = 2
@@ -46,12 +46,12 @@ class Tolerance(NamedTuple):
     """The floor where the original has no fp32 step to excuse."""
 
 
-OUTPUTS = Tolerance(3, 4, 32 * FP32_UNIT, 0.5, 2.0**-16)
+OUTPUTS = Tolerance(3, 4, 32 * _FP32_UNIT, 0.5, 2.0**-16)
 
 
 def site_tolerance(terms: int, on_matrix_units: bool) -> Tolerance:
     """For a kernel that sums `terms` products into each element."""
-    floor = max(16, math.sqrt(terms)) * FP32_UNIT
+    floor = max(16, math.sqrt(terms)) * _FP32_UNIT
     return Tolerance(1.1, 4, 2.0**-15 if on_matrix_units else floor, 0.25, floor)
 
 
@@ -102,7 +102,7 @@ def compare(
 
 
 def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
-    """Where passing says little."""
+    """A note on each comparison whose passing says little."""
 
     def cause(comparison: Comparison) -> str | None:
         if comparison.own_error > UNSTEADY:
@@ -162,7 +162,7 @@ class _Floats:
         self.units = np.maximum(_units(self.exact, self.judged), self.smallest)
         self.errors = self._errors(self.ours)
         # Where only the original overflows, it is taken to be right to its last place.
-        self.own = np.nan_to_num(self._errors(self.original), False, *[self.epsilon] * 3)
+        self.own = _finite(self._errors(self.original), self.epsilon)
         if info.bits == 64 and self._rms(self.own) < tolerance.fp64_floor:
             self.floor = tolerance.fp64_floor * self.slack
 
@@ -240,7 +240,7 @@ class _Floats:
         return f"it is wrong at {where}, whose values are smaller than the rest. {self._at(errors)}"
 
     def _other_formula(self, meaning: Array) -> str | None:
-        gaps = np.nan_to_num(self._errors(meaning), False, 0, 0, 0)
+        gaps = _finite(self._errors(meaning), 0)
         if (gap := self._rms(gaps)) <= self.tolerance.formula * self.slack:
             return None
         worst = np.abs(gaps).argmax()
@@ -269,9 +269,13 @@ def _real(array: Array) -> Array:
     return np.atleast_1d(array).astype(np.float64, copy=False)
 
 
+def _finite(values: Array, otherwise: float) -> Array:
+    return np.where(np.isfinite(values), values, otherwise)
+
+
 def _kinds(values: Array) -> Array:
     """0 for a finite value, and another number for NaN and for each infinity."""
-    return np.nan_to_num(np.where(np.isfinite(values), 0, values), False, 2, 1, -1)
+    return np.nan_to_num(np.where(np.isfinite(values), 0, values), nan=2, posinf=1, neginf=-1)
 
 
 def _units(exact: Array, judged: Array) -> Array:

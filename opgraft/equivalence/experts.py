@@ -16,6 +16,7 @@ from opgraft.equivalence.compare import (
 
 _MULTIPLE = 4
 _SAME_SCORES = 0.25
+"""Scores that are further apart belong to two different calls."""
 
 
 def site_fault(
@@ -26,7 +27,7 @@ def site_fault(
     meaning: Array | None,
     tolerance: Tolerance,
 ) -> str | None:
-    """A router's is put in terms of its experts, if it changes their order."""
+    """What is wrong with a site's result. A router's is told by its experts, if they swap."""
     fault = _misranked(ours, original, exact, tolerance) if pattern == "router" else None
     return fault or compare("", ours, original, exact, tolerance, meaning).fault
 

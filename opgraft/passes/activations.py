@@ -18,9 +18,9 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.types import TensorType, type_of
 from opgraft.passes.values import constant_of
 
-Floats = NDArray[np.float64]
+_Floats = NDArray[np.float64]
 
-_FUNCTIONS: dict[type, Callable[..., Floats]] = {
+_FUNCTIONS: dict[type, Callable[..., _Floats]] = {
     core.Cast: lambda x: x,
     core.Neg: np.negative,
     core.Square: np.square,
@@ -111,15 +111,15 @@ def activation_of(source: SSAValue) -> Found | None:
     return None
 
 
-def _samples(constants: frozenset[float]) -> Floats:
+def _samples(constants: frozenset[float]) -> _Floats:
     """The whole range of fp32, and both sides of every constant, where a clamp would show."""
     near = np.outer(sorted(constants), [0.5, 0.999, 1, 1.001, 2, 16]).ravel()
     return np.concatenate([[0.0], _MAGNITUDES, -_MAGNITUDES, near, -near])
 
 
 @cache
-def _candidates(constants: frozenset[float]) -> dict[Activation, Floats]:
-    def values_of(name: Activation) -> Floats:
+def _candidates(constants: frozenset[float]) -> dict[Activation, _Floats]:
+    def values_of(name: Activation) -> _Floats:
         ops: list[Operation] = []
         source = core.Input.of((), [TensorType.of((), "fp32")]).result
         result = activated(CoreBuilder(ops.append), name, source)
@@ -129,7 +129,7 @@ def _candidates(constants: frozenset[float]) -> dict[Activation, Floats]:
     return {name: values_of(name) for name in ACTIVATIONS}
 
 
-def _evaluated(ops: Iterable[Operation], source: SSAValue, x: Floats) -> dict[SSAValue, Floats]:
+def _evaluated(ops: Iterable[Operation], source: SSAValue, x: _Floats) -> dict[SSAValue, _Floats]:
     values = {source: x}
     for op in ops:
         meant = MEANT.get(type_of(op.results[0]).dtype, {})

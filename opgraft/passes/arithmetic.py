@@ -64,12 +64,10 @@ def scaled_sum(op: core.Mul, build: CoreBuilder) -> SSAValue | None:
     """sum(x) * (1 / count) = mean(x)"""
     for value, factor in either_order(op):
         total = _summed(value)
-        count = _count(total) if total else None
+        if not total or not isinstance(count := _count(total), int) or not count:
+            continue
         # A file holds its constants in fp32 at best.
-        inverses = (
-            (1 / count, float(np.float32(1 / count))) if count and isinstance(count, int) else ()
-        )
-        if total and constant_of(factor) in inverses:
+        if constant_of(factor) in (1 / count, float(np.float32(1 / count))):
             return _as_mean(total, op, build)
     return None
 

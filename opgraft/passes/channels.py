@@ -19,6 +19,8 @@ from opgraft.passes.values import is_narrowing, is_widening, producer, unshaped
 Formulas = NDArray[np.int64]
 """[*channel axes, term, field]. An absent term has the sign 0, an absent factor the source -1."""
 
+FORMULA = (2, 5)
+"""The terms and fields of one channel."""
 SIGN, SOURCES, CHANNELS = 0, slice(1, 3), slice(3, 5)
 """The fields of a term: each factor is one channel of one source."""
 
@@ -73,11 +75,11 @@ class Tracer:
             self.sources.append(source)
         if axes == 1:
             self.views.setdefault(source, value)
-        formulas = np.zeros((source.width, 2, 5), np.int64)
+        formulas = np.zeros((source.width, *FORMULA), np.int64)
         formulas[..., SOURCES] = -1
         formulas[:, 0, :2] = 1, self.sources.index(source)
         formulas[:, 0, CHANNELS.start] = np.arange(source.width)
-        return formulas.reshape((*channels, 2, 5))
+        return formulas.reshape((*channels, *FORMULA))
 
     def _arithmetic(self, value: SSAValue, axes: int, depth: Depth) -> Formulas | None:
         op = value.owner
@@ -114,9 +116,9 @@ class Tracer:
             case core.Cast() if is_narrowing(op) and (op.type.dtype, depth) == (self.dtype, "sums"):
                 return inner if are_products(inner := operands()[0]).all() else None
             case core.Reshape() if kept := _axes_before_reshape(op, leading):
-                return self.trace(op.input, kept, depth).reshape((*channels, 2, 5))
+                return self.trace(op.input, kept, depth).reshape((*channels, *FORMULA))
             case core.Broadcast() if _keeps_leading(op.input, axes, leading):
-                return np.broadcast_to(operands()[0], (*channels, 2, 5))
+                return np.broadcast_to(operands()[0], (*channels, *FORMULA))
             case core.Transpose() if first >= 0 and op.attrs.axes[:first] == (*range(first),):
                 order = [axis - first for axis in op.attrs.axes[first:]]
                 return operands()[0].transpose(*order, axes, axes + 1)

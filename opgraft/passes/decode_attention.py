@@ -116,7 +116,7 @@ def _keys(operand: SSAValue, transposed: bool = False) -> _Cache:
 
 
 def _explain_other_cache(values: SSAValue) -> None:
-    """An attention with no cache is no site at all."""
+    """Raises `NearMiss` for a cache that does not fit. An attention with none is no site."""
     source, is_cast = values, False
     while view := producer(source, (*core.VIEWS, core.Cast)) or _opaque(source, _VIEWS):
         source, is_cast = view.operands[0], is_cast or isinstance(view, core.Cast)
@@ -162,7 +162,7 @@ def _mask(bias: SSAValue) -> tuple[SSAValue, core.Filling | None]:
 
 
 def _readers(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
-    """They, and all that is computed from them."""
+    """`ops`, and all that is computed from them, short of `up_to`."""
     found, pending = set[Operation](), list(ops)
     while pending:
         if (op := pending.pop()) is not up_to and op not in found:

@@ -90,7 +90,7 @@ def _is_per_channel(operand: TensorType, result: Shape, axis: int) -> bool:
 
 
 def _variance_and_epsilon(value: SSAValue) -> tuple[SSAValue, float] | None:
-    """Those of `rsqrt(variance + epsilon)`."""
+    """The two terms of `rsqrt(variance + epsilon)`, as a batch norm has them."""
     root = producer(value, core.Rsqrt)
     total = producer(unshaped(root.input), core.Add) if root else None
     for variance, constant in either_order(total):

@@ -17,6 +17,8 @@ from opgraft.passes.epilogue import epilogue_of
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import kernel_dtype, rounded_result, unwidened
 
+_TO_THE_END = 2**63 - 1
+
 
 @dataclass(frozen=True)
 class MatchPointwiseConv(MatchPass):
@@ -48,5 +50,5 @@ def _subsampled(x: SSAValue, conv: core.Conv, build: CoreBuilder) -> SSAValue:
         if stride > 1:
             shape = (*type_of(x).shape[:axis], conv.type.shape[axis], *type_of(x).shape[axis + 1 :])
             result = TensorType.of(shape, type_of(x).dtype)
-            x = build.add_op(core.Slice.of([x], [result], core.Range(axis, 0, 2**63 - 1, stride)))
+            x = build.add_op(core.Slice.of([x], [result], core.Range(axis, 0, _TO_THE_END, stride)))
     return x

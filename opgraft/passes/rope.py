@@ -12,12 +12,12 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused import FusedOp
-from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated, members
+from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated, Sign, members
 from opgraft.ir.op import Op
 from opgraft.ir.types import Shape, broadcasts_to, type_of
 from opgraft.passes.channels import (
     CHANNELS,
+    FORMULA,
     SIGN,
     SOURCES,
     Formulas,
@@ -28,20 +28,16 @@ from opgraft.passes.channels import (
 )
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
+from opgraft.passes.rope_lookalikes import is_unexplained_partner, joins_two_mixtures
 from opgraft.passes.values import (
     kernel_dtype,
     only_user,
-    producer,
     rounded_result,
-    unshaped,
     unwidened,
-    users,
 )
 
-Integers = NDArray[np.int64]
+_Integers = NDArray[np.int64]
 
-_NEARBY = 8
-_CUTS = ("slice", "split", "getitem")
 _NO_ROTATION = (
     "it is not `x * cos + partner * sin`, with a fixed number of channels that are paired as two "
     "halves or as neighbours"
@@ -51,10 +47,10 @@ _NO_ROTATION = (
 class _Terms(NamedTuple):
     """For each rotated channel, two terms `sign * x[channel] * table[column]`."""
 
-    signs: Integers
-    channels: Integers
-    tables: Integers
-    columns: Integers
+    signs: _Integers
+    channels: _Integers
+    tables: _Integers
+    columns: _Integers
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class MatchRope(MatchPass):
         if not isinstance(anchor, core.Add | core.Sub | core.Concat | core.Scatter):
             return None
         if not may_hold_sums(anchor.result):
-            if isinstance(anchor, core.Concat) and _is_unexplained_partner(anchor):
+            if isinstance(anchor, core.Concat) and is_unexplained_partner(anchor):
                 raise NearMiss(_NO_ROTATION)
             return None
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
@@ -81,57 +77,15 @@ class MatchRope(MatchPass):
                     miss = error
         if miss:
             raise miss
-        if isinstance(anchor, core.Concat) and _joins_two_mixtures(anchor):
+        if isinstance(anchor, core.Concat) and joins_two_mixtures(anchor):
             raise NearMiss(_NO_ROTATION)
         return None
-
-
-def _joins_two_mixtures(concat: Op[Any]) -> bool:
-    """Whether it has two parts, which are sums of products of the same four factors."""
-    factors = []
-    for part in concat.operands:
-        total = producer(unshaped(part), (core.Add, core.Sub))
-        products = [producer(term, core.Mul) for term in (total.operands if total else ())]
-        factors.append({factor for p in products if p for factor in p.operands})
-    return len(factors) == 2 and len(factors[0]) == 4 and factors[0] == factors[1]
-
-
-def _is_unexplained_partner(concat: Op[Any]) -> bool:
-    """Whether it is like `rotate_half`, and feeds a product that no match or remark has taken."""
-    parts = [unshaped(part) for part in concat.operands]
-    negated = {isinstance(part.owner, core.Neg) for part in parts}
-    if len(negated) < 2 or len(set(map(_whole_of, parts))) > 1:
-        return False
-    terms = _readers({concat}, up_to=(core.Add, core.Sub))
-    # A remark past the next product is about another rotation.
-    joins = _readers({op for op in terms if isinstance(op, core.Add | core.Sub)}, up_to=(core.Mul,))
-    is_told = any(r.pattern == "rope" for op in terms | joins for r in op.remarks or ())
-    return not is_told and any(isinstance(op, core.Mul) for op in terms)
-
-
-def _readers(level: set[Op[Any]], up_to: tuple[type, ...]) -> set[Op[Any]]:
-    """The unfused ops shortly after them."""
-    found = set[Op[Any]]()
-    for _ in range(_NEARBY):
-        level = {reader for op in level for value in op.results for reader in users(value, Op)}
-        found |= (level := {op for op in level if not isinstance(op, FusedOp)})
-        level = {op for op in level if not isinstance(op, up_to)}
-    return found
-
-
-def _whole_of(part: SSAValue) -> SSAValue:
-    """A slice along a dynamic axis may be opaque."""
-    while op := producer(part, (*core.VIEWS, core.Neg, core.Cast)):
-        part = op.operands[0]
-    opaque = producer(part, core.Opaque)
-    is_slice = opaque and opaque.operands and opaque.attrs.op.lower().startswith(_CUTS)
-    return _whole_of(opaque.operands[0]) if opaque and is_slice else part
 
 
 def _rotation(value: SSAValue, axes: int, build: CoreBuilder) -> Match | None:
     result = _rounded_through_reshape(value)
     tracer, leading = Tracer(type_of(result).dtype), type_of(value).shape[:-axes]
-    formulas = tracer.trace(value, axes).reshape(-1, 2, 5)
+    formulas = tracer.trace(value, axes).reshape(-1, *FORMULA)
     rotated = np.flatnonzero(are_products(formulas))
     if not len(rotated) or rotated[-1] - rotated[0] + 1 != len(rotated):
         return None
@@ -179,12 +133,11 @@ def _terms_of(x: int, formulas: Formulas) -> _Terms | None:
     fields = (field.reshape(-1, 2) for field in (channels[is_x], sources[~is_x], channels[~is_x]))
     terms = _Terms(formulas[..., SIGN], *fields)
     mixes = (terms.channels[:, 0] != terms.channels[:, 1]).all()
-    return (
-        terms if mixes and (np.unique(terms.channels, return_counts=True)[1] == 2).all() else None
-    )
+    _, reads = np.unique(terms.channels, return_counts=True)
+    return terms if mixes and (reads == 2).all() else None
 
 
-def _copies_the_rest(x: int, formulas: Formulas, rotated: Integers, terms: _Terms) -> bool:
+def _copies_the_rest(x: int, formulas: Formulas, rotated: _Integers, terms: _Terms) -> bool:
     """Whether the other channels are the neighbours that the rotated ones have in `x`."""
     copied = np.delete(np.arange(len(formulas)), rotated)
     copies, offset = formulas[copied, 0], terms.channels.min() - rotated[0]
@@ -208,11 +161,11 @@ def _pairing(terms: _Terms, pairs: int) -> tuple[Pairing, Pairing, _Terms]:
     raise NearMiss("its channels are paired neither as two halves nor as neighbours")
 
 
-def _signs(terms: _Terms, writes: Pairing, pairs: int) -> Any:
+def _signs(terms: _Terms, writes: Pairing, pairs: int) -> tuple[Sign, Sign]:
     first, second = (set(terms.signs[part, 1].tolist()) for part in members(writes, pairs))
     if (terms.signs[:, 0] != 1).any() or len(first) > 1 or len(second) > 1:
         raise NearMiss("its signs are not those of a rotation")
-    return (*first, *second)
+    return first.pop(), second.pop()
 
 
 def _columns(terms: _Terms, term: int, writes: Pairing, pairs: int) -> range:

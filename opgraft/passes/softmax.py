@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 
 def scores_of(weights: SSAValue, build: CoreBuilder) -> Scores:
-    """Those that `weights` are the softmax of. Raises `NearMiss`."""
+    """The scores that `weights` are the softmax of. Raises `NearMiss`."""
     dtype, bias, biased, scale = type_of(weights).dtype, None, None, 1.0
     value = _inside(_softmax_input(weights), dtype)
     if add := producer(value, core.Add):
@@ -49,7 +49,7 @@ def scores_of(weights: SSAValue, build: CoreBuilder) -> Scores:
 
 
 def is_plain_product(op: core.Matmul) -> bool:
-    """Of two batches of matrices, neither of which is broadcast."""
+    """Whether it multiplies two batches of matrices, neither of which is broadcast."""
     alike = type_of(op.lhs).shape[:-2] == type_of(op.rhs).shape[:-2]
     return alike and not op.addend and op.attrs.alpha == 1
 
@@ -66,7 +66,7 @@ def _unconverted(value: SSAValue) -> SSAValue:
 
 
 def _inside(value: SSAValue, dtype: str) -> SSAValue:
-    """Before reshapes and casts, in an attention on tensors of this type."""
+    """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
     while isinstance(op := value.owner, _Step):
         if op.type.dtype not in (dtype, "fp32", "fp64"):
             raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")

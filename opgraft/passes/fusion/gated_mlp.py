@@ -77,9 +77,7 @@ def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
 def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] | None:
     """The two projections and the gate's activation."""
     projections = _projections_behind(product.result)
-    if len(projections) != 2 or any(
-        type_of(p.value).shape != product.type.shape for p in projections
-    ):
+    if [type_of(p.value).shape for p in projections] != [product.type.shape] * 2:
         return None
     chains = [Chain(projection.value) for projection in projections]
     steps: list[Operation] = []
@@ -120,7 +118,7 @@ def _joins_two_layers(product: core.Binary) -> bool:
 
 
 def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | None:
-    """With the slices on the way to it."""
+    """The one layer that `value` is computed from, and the slices on the way."""
     layers, slices, level = set[Operation](), set[Operation](), {value}
     for _ in range(2 * _LONGEST_WALK):
         ops = {step.owner for step in level if isinstance(step.owner, Operation)}
@@ -135,7 +133,7 @@ def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | No
 
 
 def _projections_behind(value: SSAValue) -> list[_Projection]:
-    """Those that elementwise ops lead to. Empty if they lead to anything else but constants."""
+    """Those that it is computed from elementwise. Empty if it reads more than constants too."""
     found: dict[SSAValue, _Projection] = {}
     level = {value: None}
     for _ in range(_LONGEST_WALK):
@@ -172,11 +170,8 @@ def _factors(
     if any(value in chain.values for chain in chains):
         return [[value] if value in chain.values else [] for chain in chains]
     op = producer(value, (core.Mul, core.Cast))
-    if (
-        not op
-        or type_of(value).dtype == "fp64"
-        or (isinstance(op, core.Cast) and not is_widening(op))
-    ):
+    rounds = isinstance(op, core.Cast) and not is_widening(op)
+    if not op or rounds or type_of(value).dtype == "fp64":
         return None
     steps.append(op)
     factors: list[list[SSAValue]] = [[] for _ in chains]

@@ -11,7 +11,7 @@ import msgspec
 
 from opgraft.report import Report
 
-MANIFEST = "launch.json"
+_MANIFEST = "launch.json"
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Emitted(msgspec.Struct, frozen=True):
         return msgspec.json.format(msgspec.json.encode(self).decode())
 
     def __str__(self) -> str:
-        return f"{self.report}\n\nwrote {', '.join([*self.files, MANIFEST])}"
+        return f"{self.report}\n\nwrote {', '.join([*self.files, _MANIFEST])}"
 
 
 class _Earlier(msgspec.Struct):
@@ -62,16 +62,16 @@ class Folder:
         self.path, self._replaceable = path.expanduser(), set[str]()
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"cannot write into {path}: it is not a folder")
-        if (manifest := self.path / MANIFEST).exists():
+        if (manifest := self.path / _MANIFEST).exists():
             try:
                 earlier = msgspec.json.decode(manifest.read_bytes(), type=_Earlier)
             except msgspec.DecodeError:
                 raise FileExistsError(f"{manifest} is not ours: choose another folder") from None
-            self._replaceable = {MANIFEST, *earlier.files}
+            self._replaceable = {_MANIFEST, *earlier.files}
 
     def write(self, files: Mapping[str, bytes], kernels: list[Kernel], report: Report) -> Emitted:
         emitted = Emitted(report.target, list(files), kernels, report)
-        files = {MANIFEST: f"{emitted.to_json()}\n".encode(), **files}
+        files = {_MANIFEST: f"{emitted.to_json()}\n".encode(), **files}
         self.path.mkdir(parents=True, exist_ok=True)
         present = {file.name for file in self.path.iterdir()}
         if foreign := sorted(present.intersection(files) - self._replaceable):

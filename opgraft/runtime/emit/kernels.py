@@ -26,7 +26,7 @@ Code = tuple[dict[str, bytes], list[dict[str, Any]]]
 
 
 class Call(NamedTuple):
-    """One of a fused op, at fixed sizes."""
+    """A call of a fused op, at fixed sizes."""
 
     pattern: str
     attrs: Attrs

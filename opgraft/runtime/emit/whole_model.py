@@ -31,7 +31,7 @@ class WholeModel:
         require("torch_mlir.dialects.torch").register_dialect(self.context)
 
     def name_for(self, op: FusedOp[Any]) -> str:
-        """That of its function, which ops with the same types and schedule share."""
+        """The name of its function, which ops with the same types and schedule share."""
         text = function_for(op, "NAME")
         if text not in self._names:
             self._names[text] = f"opgraft_{op.pattern()}_{self._counts[op.pattern()]}"

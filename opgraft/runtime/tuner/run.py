@@ -53,7 +53,7 @@ def run(
         while tuner.tune_all(sites) and time.monotonic() < tuner.deadline:
             tuning = Tuning().with_entries(site.entry for site in tuner.tuned)
             sites = _worth_timing(find_sites, dataclasses.replace(options, tuning=tuning))
-    add_entries(path, [])
+    add_entries(path, [])  # The file exists even if no site got an entry.
     if hasty := sum(site.timed < _FEW and not site.exhausted for site in tuner.tuned):
         tuner.notes.append(f"{hasty} got under {_FEW} candidates: a larger budget may find more.")
     return TuningReport(
@@ -62,7 +62,7 @@ def run(
 
 
 def _worth_timing(find_sites: FindSites, options: Options) -> list[Site]:
-    """Not those that stay the host's, whatever their time alone."""
+    """Leaves out the sites that would stay the host's, however fast they are alone."""
     sites = find_sites(options)
     return [s for s in sites if s.ruled.can_be_timed or s.ruled.pays or options.policy == "always"]
 

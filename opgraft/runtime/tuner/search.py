@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -99,11 +100,11 @@ def _built(batch: Sequence[Candidate], bench: Bench) -> list[Candidate]:
 
     with ThreadPoolExecutor(bench.builders) as pool:
         verdicts = list((pool.map if len(batch) > 1 else map)(builds, batch))
-    return [candidate for candidate, builds in zip(batch, verdicts, strict=True) if builds]
+    return list(itertools.compress(batch, verdicts))
 
 
 def _relative(timer: Timer, yardstick: Timer, to_beat: float) -> float:
-    """A new best must be one twice, or a moment's noise would lead the search astray."""
+    """A new best must win twice, or a moment's noise would lead the search astray."""
 
     def ratio() -> float:
         before, own = _medians([yardstick, timer], _ROUNDS)

@@ -17,7 +17,7 @@ class TunedSite(msgspec.Struct, frozen=True):
     count: int
     entry: Entry
     timed: int
-    """How many candidates were, the rule's among them."""
+    """How many candidates were timed, the rule's among them."""
     exhausted: bool
     """Whether that was all of them."""
 
