@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from commands import assert_refused
 from typer.testing import CliRunner
 
 from opgraft.cli import app
@@ -66,10 +67,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     ],
 )
 def test_bad_input_gives_one_line_and_exit_2(arguments, text, cause):
-    run = opt(*arguments, text=text)
-    (line,) = run.stderr.splitlines()
-    assert run.exit_code == 2
-    assert cause in line
+    assert_refused(opt(*arguments, text=text), cause)
 
 
 def test_neither_the_package_nor_the_command_imports_a_host():

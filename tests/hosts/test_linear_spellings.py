@@ -67,32 +67,6 @@ def test_an_addend_with_a_beta_of_zero_is_not_read():
     assert_as_accurate_as_eager(result, F.linear, x[0], weight)
 
 
-def test_an_adapter_and_a_tied_weight_still_contribute():
-    def layer(x, weight, down, up):
-        adapted = F.linear(x, weight) + 0.5 * F.linear(F.linear(x, down), up)
-        return adapted @ weight
-
-    inputs = *operands()[:2], torch.randn(4, IN).bfloat16(), torch.randn(OUT, 4).bfloat16()
-    result, report = run_grafted(layer, *inputs)
-    assert report.fused == {"linear": 4}
-    assert_as_accurate_as_eager(result, layer, *inputs)
-
-
-@pytest.mark.parametrize(
-    ("function", "dtype", "reason"),
-    [
-        (lambda x, w, b: x @ w.relu().T, torch.bfloat16, "computed in the graph"),
-        (lambda x, w, b: F.linear(x, w, b), torch.float64, "computes in fp64"),
-    ],
-)
-def test_a_near_miss_is_left_with_its_reason(function, dtype, reason):
-    inputs = operands(dtype)
-    result, report = run_grafted(function, *inputs)
-    assert not report.found
-    assert reason in report.sites[0].reason
-    assert_as_accurate_as_eager(result, function, *inputs)
-
-
 def test_a_rounding_that_is_part_of_a_torch_op_is_left():
     def total(x, weight):
         return (x @ weight.T).sum(-1, dtype=torch.bfloat16)

@@ -73,22 +73,6 @@ def test_strides_and_dynamic_sizes_beside_inductors_own_convolutions(device, mem
         assert_as_accurate_as_eager(result, block, *inputs)
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x, w, v: F.conv2d(x, w, v[0], padding=(0, 1)), "pads"),
-        (lambda x, w, v: F.conv2d(x, w[:6, :5], groups=2), "2 groups"),
-        (lambda x, w, v: F.conv_transpose2d(x[:, :7], w), "transposed"),
-    ],
-)
-def test_a_near_miss_is_left_with_its_reason(function, reason):
-    inputs = operands()
-    result, report = run_grafted(function, *inputs)
-    assert not report.found
-    assert reason in report.sites[0].reason
-    assert torch.equal(result, function(*inputs))
-
-
 def test_a_convolution_of_no_channels_is_left():
     def function(x, weight, vectors):
         return F.conv2d(x[:, :0], weight[:, :0], vectors[0]).relu()

@@ -141,21 +141,17 @@ def test_a_second_run_on_an_fx_graph_changes_nothing():
     assert runs[0][0] > 0 and runs[1] == (0, runs[0][1])
 
 
-def each_pattern(x, w, v, b):
-    normed, pixels = x * root(x), x.transpose(1, 2)
-    return normed, F.silu(x @ w) * (x @ v), rotated(x, b, -b), F.conv1d(pixels, w[..., None])
-
-
 @on_each_host
 def test_float64_is_left_by_every_pattern(host):
-    def without_conv(*arguments, **weights):  # onnxruntime has no float64 convolution.
-        return each_pattern(*arguments, **weights)[: 3 if "onnx" in host else 4]
+    has_conv = "onnx" not in host  # onnxruntime has no float64 convolution.
 
-    report = judged(host, model(without_conv, torch.float64), rows().double(), expect={})
+    def each_pattern(x, w, v, b):
+        results = x * root(x), F.silu(x @ w) * (x @ v), rotated(x, b, -b)
+        return (*results, F.conv1d(x.transpose(1, 2), w[..., None])) if has_conv else results
+
+    report = judged(host, model(each_pattern, torch.float64), rows().double(), expect={})
     left = {site.pattern for site in report.sites if "fp64" in site.reason}
-    assert left == {"rms_norm", "linear", "rope"} | (
-        set() if "onnx" in host else {"pointwise_conv"}
-    )
+    assert left == {"rms_norm", "linear", "rope", *["pointwise_conv"] * has_conv}
 
 
 @on_each_host

@@ -13,6 +13,8 @@ from grafting import assert_as_accurate_as_eager
 from onnx_graphs import BF16, op_types, rewritten, run, with_and_without_library
 from zoo import ZOO
 
+from opgraft.runtime.float64 import array_of
+
 FAMILIES = [family for family in ZOO if family != "llama4"]  # Complex numbers do not export.
 IN_CI = ("llama", "gptj", "gemma4", "deepseek_v3", "resnet")
 
@@ -23,10 +25,6 @@ def cases(families):
 
 def feeds_of(inputs):
     return {f"in{index}": array_of(tensor) for index, tensor in enumerate(inputs)}
-
-
-def array_of(tensor):
-    return tensor.float().numpy().astype(BF16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def tensor_of(array):

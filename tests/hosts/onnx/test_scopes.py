@@ -170,8 +170,6 @@ def test_a_classifier_that_returns_maps(tmp_path):
 
 
 def test_onnxruntimes_own_domain_need_not_be_imported(tmp_path):
-    model = model_of(
-        "g (float[N, 48] x) => (float[N, 40] y) { y = MatMul(x, w) }", w=weight(48, 40)
-    )
+    model = layer()
     model.graph.node[0].domain, model.graph.node[0].op_type = "com.microsoft", "FusedMatMul"
     assert_same_answers(tmp_path, model, {"linear": 1}, X)
