@@ -51,7 +51,7 @@ class HostNodes:
         ops = graph.leading_to([last.result], graph.is_host_value)
         if all(isinstance(op, _FREE) for op in ops) or self._is_folded(last.result):
             return Traffic()
-        written = last.result
+        written: SSAValue = last.result
         if isinstance(last, core.Put | core.Scatter):
             written = graph.operands[last][-1]
         reads = {

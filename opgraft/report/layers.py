@@ -41,6 +41,6 @@ def ranges(numbers: Iterable[int]) -> str:
 def folded(locations: Sequence[str]) -> str:
     """Locations that differ only in their numbers, as one: `layers.[0-29].mlp`."""
     path, space, source = locations[0].partition(" ")
-    columns = zip(*(_LAYER_NUMBER.findall(x.partition(" ")[0]) for x in locations), strict=True)
+    columns = zip(*(_LAYER_NUMBER.findall(x.partition(" ")[0]) for x in locations), strict=False)
     texts = (f"[{ranges(map(int, c))}]" if len(set(c)) > 1 else c[0] for c in columns)
-    return _LAYER_NUMBER.sub(lambda _: next(texts), path) + space + source
+    return _LAYER_NUMBER.sub(lambda number: next(texts, number.group()), path) + space + source

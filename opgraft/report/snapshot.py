@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from opgraft.ir.module import ops_of
-from opgraft.ir.op import Op, host_ids
+from opgraft.ir.op import HostIds, Op, host_ids
 
 
 class Snapshot:
@@ -18,7 +18,7 @@ class Snapshot:
         ops = ops_of(module)
         self.position = {op: index for index, op in enumerate(ops)}
         self.operands = {op: tuple(op.operands) for op in ops}
-        self.ids = {result: host_ids(result) for op in ops for result in op.results}
+        self.ids: dict[SSAValue, HostIds] = {r: host_ids(r) for op in ops for r in op.results}
         self.values: dict[str, list[SSAValue]] = defaultdict(list)
         for value, ids in self.ids.items():
             for id_ in ids:

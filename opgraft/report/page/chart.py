@@ -91,7 +91,7 @@ class Chart:
 
     @property
     def outlines(self) -> list[list[tuple[float, float]]]:
-        return [self.outline(peak) for peak in [c.tflops for c in self.ceilings] or [None]]
+        return [self.outline(c.tflops) for c in self.ceilings] or [self.outline(None)]
 
     @property
     def missing_rates(self) -> list[str]:

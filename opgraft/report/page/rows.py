@@ -19,7 +19,7 @@ class Member(NamedTuple):
     """None for a near miss, and where the figures are missing."""
     roof: Roof | None = None
     graph: int = 0
-    index: int = 0
+    position: int = 0
     """Of the call, in its graph."""
 
     @property
@@ -138,8 +138,8 @@ def sections_of(rows: Sequence[Row]) -> list[Section]:
     }
     rest = Section(None, 0, [])
     for row in rows:
-        prefix = _stack(row.first.lead)
-        (rest if prefix is None else stacks.get(prefix, rest)).rows.append(row)
+        stack = _stack(row.first.lead)
+        (rest if stack is None else stacks.get(stack, rest)).rows.append(row)
     return [section for section in (*stacks.values(), rest) if section.rows]
 
 
