@@ -11,10 +11,10 @@ import msgspec
 
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target, VulkanTarget
 
-TargetT = TypeVar("TargetT", CpuTarget, GpuTarget, VulkanTarget)
+_TargetT = TypeVar("_TargetT", CpuTarget, GpuTarget, VulkanTarget)
 _Files = dict[Path, dict[str, Any]]
 
-DETECTED = ("host", "vulkan")
+_DETECTED = ("host", "vulkan")
 """These names stand for a device of this machine."""
 
 _BUILT_IN = Path(__file__).parent / "targets"
@@ -33,7 +33,7 @@ def load_target(name_or_path: str | Path) -> Target:
 
 def own_files(name_or_path: str | Path) -> list[Path]:
     """The user's files that a target is read from."""
-    if str(name_or_path).lower() in DETECTED:
+    if str(name_or_path).lower() in _DETECTED:
         return []
     files = _lineage(_find(str(name_or_path), Path()))
     return [file for file in files if file.parent != _BUILT_IN]
@@ -46,11 +46,11 @@ def as_toml(target: Target) -> str:
     return msgspec.toml.encode({"format": target.format, **kept}).decode()
 
 
-def built_in_targets(kind: type[TargetT]) -> list[TargetT]:
+def built_in_targets(kind: type[_TargetT]) -> list[_TargetT]:
     return [target for target in map(load_target, built_in_names()) if isinstance(target, kind)]
 
 
-def closest(kind: type[TargetT], reported: Collection[str]) -> TargetT:
+def closest(kind: type[_TargetT], reported: Collection[str]) -> _TargetT:
     """The built-in one for a device. A generic descriptor asks for nothing, so one always fits."""
     fitting = [target for target in built_in_targets(kind) if set(target.detect) <= set(reported)]
     return max(fitting, key=lambda target: len(target.detect))
@@ -70,7 +70,7 @@ def _find(name: str, folder: Path) -> Path:
         raise ValueError("`vulkan` is detected from an adapter: name a built-in descriptor instead")
     file = folder / Path(name).expanduser()
     if not file.is_file():
-        valid = ", ".join([*DETECTED, *built_in_names()])
+        valid = ", ".join([*_DETECTED, *built_in_names()])
         raise ValueError(f"unknown target {name!r}: use one of {valid}, or the path of a TOML file")
     return file.absolute()
 

@@ -30,29 +30,13 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if width > _WIDEST_ROW:
         raise CannotRun(f"its rows have {width} channels, and the kernels take {_WIDEST_ROW}")
     if isinstance(target, CpuTarget):
-        rows_per_task = power_of_two_at_most(
-            target.preferences.task_bytes / (width * element_bytes)
-        )
-        params = {"lanes": target.limits.lanes, "tiles_per_task": rows_per_task}
-        rows = 1
+        schedule = Schedule("cpu", (_on_cpu(width, element_bytes, target),))
+        if problem.node_by_node:
+            pays = target.preferences.onnx.rope
+            return against_nodes(schedule, pays, "one node and one pass over memory do it all")
     else:
-        limits = target.limits
-        # A complex table is read in single elements, which smaller workgroups wait for less.
-        is_complex, preferences = problem.operands["cos"].is_complex, target.preferences
-        warps = warps_within(preferences.narrow_warps if is_complex else preferences.warps, limits)
-        # One full load of each member for each thread.
-        pairs = warps * limits.lanes * VECTOR_BYTES // element_bytes
-        rows = power_of_two_at_most(2 * pairs / power_of_two_at_least(width))
-        if problem.static_tokens and problem.tokens:
-            # Few rows are spread over more compute units.
-            fewer = rows // min(power_of_two_at_most(problem.tokens / limits.compute_units), rows)
-            rows, warps = rows // fewer, max(warps // fewer, 1)
-        params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
-    schedule = Schedule(target.kernels, (Variant("rotate_rows", (rows, width), params),))
+        schedule = Schedule("triton", (_on_gpu(problem, width, element_bytes, target),))
 
-    if problem.node_by_node and isinstance(target, CpuTarget):
-        pays = target.preferences.onnx.rope
-        return against_nodes(schedule, pays, "one node and one pass over memory do it all")
     if any(None in x.shape for x in tensors):
         return Plan(schedule, False, "the token count is not known in advance")
     gains = target.preferences.rope
@@ -69,3 +53,27 @@ def plan_shader(problem: Problem[RopeAttrs], target: VulkanTarget) -> Plan:
     params = {"workgroup_x": threads, **dispatch_limits(target.limits)}
     schedule = Schedule("wgsl", (Variant("rotate_quads", (1, QUAD), params),))
     return Plan(schedule, True, f"a thread for each {QUAD} channels")
+
+
+def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> Variant:
+    rows_per_task = power_of_two_at_most(target.preferences.task_bytes / (width * element_bytes))
+    params = {"lanes": target.limits.lanes, "tiles_per_task": rows_per_task}
+    return Variant("rotate_rows", (1, width), params)
+
+
+def _on_gpu(
+    problem: Problem[RopeAttrs], width: int, element_bytes: int, target: GpuTarget
+) -> Variant:
+    limits, preferences = target.limits, target.preferences
+    # A complex table is read in single elements, which smaller workgroups wait for less.
+    is_complex = problem.operands["cos"].is_complex
+    warps = warps_within(preferences.narrow_warps if is_complex else preferences.warps, limits)
+    # One full load of each member for each thread.
+    pairs = warps * limits.lanes * VECTOR_BYTES // element_bytes
+    rows = power_of_two_at_most(2 * pairs / power_of_two_at_least(width))
+    if problem.static_tokens and problem.tokens:
+        # Few rows are spread over more compute units.
+        fewer = rows // min(power_of_two_at_most(problem.tokens / limits.compute_units), rows)
+        rows, warps = rows // fewer, max(warps // fewer, 1)
+    params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
+    return Variant("rotate_rows", (rows, width), params)

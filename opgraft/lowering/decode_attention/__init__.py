@@ -12,24 +12,23 @@ from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.problem import CannotRun, Plan, Problem, weigh
 from opgraft.lowering.tokens import by_tokens
 
-MOST_TOKENS = 16
+_MOST_TOKENS = 16
 _WIDEST_HEAD = 512
 
 
 def plan(problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget) -> Plan:
     cache = cache_of(problem)
-    if (tokens := problem.tokens or 0) > MOST_TOKENS:
-        raise CannotRun(f"it has {tokens} tokens, and the kernels are for up to {MOST_TOKENS}")
+    if (tokens := problem.tokens or 0) > _MOST_TOKENS:
+        raise CannotRun(f"it has {tokens} tokens, and the kernels are for up to {_MOST_TOKENS}")
     if (width := max(cache.width, cache.value_width)) > _WIDEST_HEAD:
         raise CannotRun(f"its heads have {width} channels, and the kernels take {_WIDEST_HEAD}")
     if isinstance(target, CpuTarget):
-        variants = by_tokens(problem, partial(cpu.variant, cache, target), MOST_TOKENS)
+        variants = by_tokens(problem, partial(cpu.variant, cache, target), _MOST_TOKENS)
     else:
-        variants = by_tokens(problem, partial(gpu.variant, cache, target), MOST_TOKENS)
-    # Alone, it is timed on made-up masks and on copies of its caches.
-    return _verdict(Schedule(target.kernels, variants), problem, target)._replace(
-        can_be_timed=False
-    )
+        variants = by_tokens(problem, partial(gpu.variant, cache, target), _MOST_TOKENS)
+    verdict = _verdict(Schedule(target.kernels, variants), problem, target)
+    # Alone, it would be timed on made-up masks and on copies of its caches.
+    return verdict._replace(can_be_timed=False)
 
 
 def _verdict(
@@ -44,4 +43,4 @@ def _verdict(
         return Plan(schedule, False, "the channels of its caches are not contiguous in memory")
     what = "the launches around it and the hidden part of the cache"
     verdict = weigh(schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us)
-    return verdict._replace(max_tokens=min(gains.max_tokens, MOST_TOKENS))
+    return verdict._replace(max_tokens=min(gains.max_tokens, _MOST_TOKENS))

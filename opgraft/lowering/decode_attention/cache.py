@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
-from opgraft.lowering.problem import Problem
+from opgraft.lowering.problem import Problem, ceil_div
 
 
 class Cache(NamedTuple):
@@ -17,6 +17,10 @@ class Cache(NamedTuple):
     width: int
     value_width: int
     element_bytes: int
+
+    def query_tiles(self, tokens: int, height: int) -> int:
+        """Over all groups. A tile holds queries of only one."""
+        return self.batch * self.groups * ceil_div(self.sharing * tokens, height)
 
 
 def cache_of(problem: Problem[DecodeAttentionAttrs]) -> Cache:

@@ -30,7 +30,7 @@ def variant(cache: Cache, target: CpuTarget, tokens: int) -> Variant:
     depth = min(power_of_two_at_most(limits.l1_bytes / (2 * row_bytes)), _DEEPEST)
     # Each further block of queries takes about as long as reading the row did.
     rows_per_task = ceil_div(target.preferences.task_bytes * register_tokens, row_bytes * tile)
-    tasks = cache.batch * cache.groups * ceil_div(queries, tile)
+    tasks = cache.query_tiles(tokens, tile)
     even = limits.cores // math.gcd(limits.cores, tasks)
     params = {
         "lanes": limits.lanes,

@@ -21,7 +21,7 @@ _UNSPLIT = 64
 
 def variant(cache: Cache, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
-    tiles = cache.batch * cache.groups * ceil_div(cache.sharing * tokens, MATRIX_TILE)
+    tiles = cache.query_tiles(tokens, MATRIX_TILE)
     slices = min(2 * limits.compute_units // tiles, ceil_div(cache.length, _SHALLOWEST))
     slices = min(max(slices, 1), _MOST_SLICES) if cache.length > _UNSPLIT else 1
     # Half of the shared memory is left to the queries and the weights.

@@ -9,9 +9,9 @@ import msgspec
 from opgraft.ir.types import KernelDType
 from opgraft.lowering.descriptor.common import Axes, Count, Descriptor, Limits, Section, Units
 
-GUARANTEED_COUNTS = (65535, 65535, 65535)
+_GUARANTEED_COUNTS = (65535, 65535, 65535)
 """The workgroup counts that both standards promise of every device."""
-GUARANTEED_BUFFER_BYTES = 1 << 27
+_GUARANTEED_BUFFER_BYTES = 1 << 27
 
 
 class VulkanLimits(Limits, frozen=True):
@@ -24,11 +24,11 @@ class VulkanLimits(Limits, frozen=True):
 
     @property
     def safe_counts(self) -> Axes:
-        return self.workgroup_counts or GUARANTEED_COUNTS
+        return self.workgroup_counts or _GUARANTEED_COUNTS
 
     @property
     def safe_buffer_bytes(self) -> int:
-        return self.buffer_bytes or GUARANTEED_BUFFER_BYTES
+        return self.buffer_bytes or _GUARANTEED_BUFFER_BYTES
 
 
 class RowAligned(Section, frozen=True):

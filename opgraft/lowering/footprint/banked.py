@@ -1,4 +1,4 @@
-"""A gated MLP's on an engine with banks. Its grid is the token tiles, which run in turn."""
+"""The footprint of a gated MLP on an engine with banks. Its grid is the token tiles."""
 
 from __future__ import annotations
 

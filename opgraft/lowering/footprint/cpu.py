@@ -1,4 +1,4 @@
-"""A C++ kernel's. Its workgroup is one thread, and its grid is the tiles."""
+"""The footprint of a C++ kernel. Its workgroup is one thread, and its grid is the tiles."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ _WHOLE_ROWS = ("conv_pixels", "norm_rows", "rotate_rows")
 def footprint(variant: Variant, problem: Problem[Any], target: CpuTarget, tokens: int) -> Footprint:
     uses = [Use("vector registers", _registers(variant), target.limits.vector_registers)]
     if variant.kernel == "attend":
-        cache = cache_of(problem)
-        tiles = cache.batch * cache.groups * variant.grid(cache.sharing * tokens, 1)
+        tiles = cache_of(problem).query_tiles(tokens, variant.tile[0])
         return Footprint((1, 1, 1), (tiles * variant.params["split_k"], 1, 1), uses)
     sizes = result_sizes(problem, tokens)
     if variant.kernel in _WHOLE_ROWS:

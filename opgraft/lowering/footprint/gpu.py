@@ -1,4 +1,7 @@
-"""A Triton kernel's. Shared memory is what it stages; the compiler may add a little for layouts."""
+"""The footprint of a Triton kernel.
+
+Its shared memory is what it stages. The compiler may add a little for layouts.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,7 @@ def footprint(variant: Variant, problem: Problem[Any], target: GpuTarget, tokens
     if variant.kernel == "wave_split_k":
         workgroup, grid = (limits.lanes, params["warps"], 1), (params["workgroups"], 1, 1)
     elif variant.kernel == "attend":
-        cache = cache_of(problem)
-        tiles = cache.batch * cache.groups * variant.grid(cache.sharing * tokens, 1)
+        tiles = cache_of(problem).query_tiles(tokens, variant.tile[0])
         workgroup, grid = (threads, 1, 1), (tiles * params["split_k"], 1, 1)
     else:
         whole_rows = variant.kernel in ("norm_rows", "rotate_rows")

@@ -1,4 +1,4 @@
-"""A shader's. Workgroups that their own axis cannot count go on z."""
+"""The footprint of a shader. Workgroups that their own axis cannot count go on z."""
 
 from __future__ import annotations
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget
+from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import (
-    ceil_div,
-    power_of_two_at_most,
-)
-from opgraft.lowering.rms_norm import cpu_accumulators
+from opgraft.lowering.problem import ceil_div, power_of_two_at_most
+
+TALLEST = 16
+"""More tokens get the variant for this many."""
 
 
 def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
@@ -37,7 +37,7 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     channels = equal_share(weight.out_features, widest, register_channels, limits.cores)
     params = {
         "lanes": limits.lanes,
-        **({"accumulators": cpu_accumulators(limits)} if weight.normed else {}),
+        **norm.cpu_params(weight, target),
         "register_tokens": register_tokens,
         "register_channels": register_channels,
         "bf16_dot": int(limits.bf16_dot),
@@ -57,7 +57,7 @@ def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     tile_bytes = channels * weight.row_bytes
     params = {
         "lanes": limits.lanes,
-        **({"accumulators": cpu_accumulators(limits)} if weight.normed else {}),
+        **norm.cpu_params(weight, target),
         "register_rows": limits.vector_registers // 4,
         "tiles_per_task": power_of_two_at_most(preferences.task_bytes / tile_bytes),
     }

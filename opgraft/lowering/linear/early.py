@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget
+from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
@@ -26,7 +27,7 @@ def suits(weight: Weight, target: GpuTarget, tokens: int) -> bool:
     preferences = target.preferences
     enough_rows = weight.out_features >= _rows_at_once(target) / preferences.warps
     long_enough = 4 * weight.row_bytes >= preferences.workgroup_bytes
-    few_tokens = tokens <= 2 - weight.normed
+    few_tokens = tokens <= (1 if weight.normed else 2)
     fits = few_tokens and weight.inputs_touch and enough_rows and long_enough
     return preferences.early_loads and fits
 
@@ -55,9 +56,7 @@ def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         "early_load": int(ceil_div(weight.in_features, depth) <= _MOST_STEPS // tokens),
         "dependent_launch": int(target.limits.dependent_launch),
     }
-    if weight.normed:
-        chunk = params["warps"] * target.limits.lanes * preferences.values_per_thread / 2
-        params["chunk"] = min(power_of_two_at_most(chunk), longest)
+    params |= norm.gpu_params(weight, target, tokens, params["warps"])
     return Variant("multiply_sum", (tokens, rows // weight.rows_per_channel), params)
 
 

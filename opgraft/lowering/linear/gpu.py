@@ -5,7 +5,7 @@ from __future__ import annotations
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.linear import early
+from opgraft.lowering.linear import early, norm
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import (
     MATRIX_TILE,
@@ -16,6 +16,8 @@ from opgraft.lowering.problem import (
     warps_within,
 )
 
+TALLEST = 128
+"""More tokens get the variant for this many."""
 _WIDE_TILE = 64
 _MOST_SLICES = 32
 _MOST_VECTOR_TOKENS = 4
@@ -50,10 +52,8 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     )
     # Too few tiles to fill the device get more warps each, as far as a row has work for them.
     to_fill = limits.compute_units * preferences.warps_per_unit * channels / weight.out_features
-    longest, vector = (
-        power_of_two_at_least(weight.in_features),
-        VECTOR_BYTES // weight.element_bytes,
-    )
+    longest = power_of_two_at_least(weight.in_features)
+    vector = VECTOR_BYTES // weight.element_bytes
     useful = longest / (limits.lanes * min(per_thread, vector))
     warps = warps_within(min(max(warps, to_fill), useful), limits)
     depth = min(per_thread * warps * limits.lanes, longest)
@@ -72,15 +72,8 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         "warps": warps,
         "dependent_launch": int(limits.dependent_launch),
     }
-    params |= _norm_params(weight, target, tokens, warps)
+    params |= norm.gpu_params(weight, target, tokens, warps)
     return Variant("multiply_sum", (tokens, channels // weight.rows_per_channel), params)
-
-
-def _norm_params(weight: Weight, target: GpuTarget, tokens: int, warps: int) -> dict[str, int]:
-    """How much of each row a workgroup reads at once for its sum of squares."""
-    values = warps * target.limits.lanes * target.preferences.values_per_thread / (2 * tokens)
-    chunk = min(power_of_two_at_most(values), power_of_two_at_least(weight.in_features))
-    return {"chunk": chunk} if weight.normed else {}
 
 
 def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
@@ -98,11 +91,15 @@ def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
     return max(power_of_two_at_most(rows), min(tokens, fills_device))
 
 
+def _stage_bytes(target: GpuTarget) -> float:
+    preferences = target.preferences
+    return min(preferences.stage_bytes, target.limits.shared_bytes / preferences.stages)
+
+
 def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]:
     """The depth and stages of a matrix product that loads `step_bytes` for each input channel."""
     limits, preferences = target.limits, target.preferences
-    stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
-    depth = max(power_of_two_at_most(min(stage_bytes / step_bytes, length)), MATRIX_TILE)
+    depth = max(power_of_two_at_most(min(_stage_bytes(target) / step_bytes, length)), MATRIX_TILE)
     return depth, max(min(preferences.stages, limits.shared_bytes // (depth * step_bytes)), 1)
 
 
@@ -113,11 +110,10 @@ def whole_slices(steps: int, most: int) -> int:
 
 def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     limits, preferences = target.limits, target.preferences
-    narrow = MATRIX_TILE * weight.rows_per_channel
+    narrow, wide = MATRIX_TILE * weight.rows_per_channel, _WIDE_TILE * weight.rows_per_channel
     threads = warps_within(preferences.warps, limits) * limits.lanes
     budget = threads * preferences.matrix_values_per_thread // (MATRIX_TILE * narrow)
     tokens = MATRIX_TILE * power_of_two_at_most(min(tokens // MATRIX_TILE, budget))
-    stage_bytes = min(preferences.stage_bytes, limits.shared_bytes / preferences.stages)
 
     def tiled(channels: int, stages: int, warps: int, slices: int = 1) -> Variant:
         step_bytes = (channels + tokens) * weight.element_bytes
@@ -130,24 +126,22 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
             "warps": warps_within(warps, limits),
             "dependent_launch": int(limits.dependent_launch),
         }
-        params |= _norm_params(weight, target, tokens, params["warps"])
+        params |= norm.gpu_params(weight, target, tokens, params["warps"])
         return Variant("matrix_units", (tokens, channels // weight.rows_per_channel), params)
 
     if tokens > MATRIX_TILE:
         # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
         width = power_of_two_at_most(group_width(budget, tokens // MATRIX_TILE))
-        widest = _WIDE_TILE * weight.rows_per_channel
-        return tiled(min(width * narrow, widest), preferences.stages, preferences.warps)
+        return tiled(min(width * narrow, wide), preferences.stages, preferences.warps)
 
     # Few long rows would leave most units idle, so several workgroups share each.
-    wide = _WIDE_TILE * weight.rows_per_channel
     slices = limits.compute_units // ceil_div(weight.out_features, wide)
     if slices > 1 and weight.row_bytes > preferences.unsplit_row_bytes:
         return tiled(wide, preferences.stages, preferences.warps, slices)
 
     # Narrow tiles keep every unit busy, if all fit in shared memory at once with two buffers each
     # and a row is long enough to use them. Wide tiles load the activation less often.
-    narrow_bytes = power_of_two_at_most(stage_bytes)
+    narrow_bytes = power_of_two_at_most(_stage_bytes(target))
     tiles_per_unit = ceil_div(weight.out_features, narrow * limits.compute_units)
     buffers = min(limits.shared_bytes // (tiles_per_unit * narrow_bytes), preferences.stages)
     if buffers >= 2 and weight.inputs_touch and narrow * weight.row_bytes >= narrow_bytes:

@@ -13,7 +13,7 @@ from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.cpu import STRIP_VECTORS
-from opgraft.lowering.linear import cpu
+from opgraft.lowering.linear import cpu, norm
 from opgraft.lowering.linear.weight import Weight, weight_of
 from opgraft.lowering.problem import (
     Operand,
@@ -23,7 +23,6 @@ from opgraft.lowering.problem import (
     ceil_div,
     power_of_two_at_most,
 )
-from opgraft.lowering.rms_norm import cpu_accumulators
 
 _PANEL = Panels(0).width
 _MOST_ROWS = 12
@@ -129,7 +128,7 @@ def _register_rows(target: CpuTarget) -> int:
 def _common(weight: Weight, target: CpuTarget, packed: bool) -> dict[str, int]:
     return {
         "lanes": target.limits.lanes,
-        **({"accumulators": cpu_accumulators(target.limits)} if weight.normed else {}),
+        **norm.cpu_params(weight, target),
         "register_tokens": _register_rows(target),
         "panel_channels": _PANEL,
         "packed": int(packed),

@@ -8,18 +8,41 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraft.ir.schedule import Variant
+from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.descriptor.gpu import WaveSplit, WaveTile
-from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import VECTOR_BYTES, Problem, warps_within
+from opgraft.lowering.linear import gpu
+from opgraft.lowering.linear.weight import Weight, unknown_gain
+from opgraft.lowering.problem import VECTOR_BYTES, Plan, Problem, warps_within
+from opgraft.lowering.tokens import by_tokens
 
 _BF16_BYTES = 2
 _LOAD = VECTOR_BYTES // _BF16_BYTES
 """The input channels that a lane reads at once."""
 
 
-def cannot(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget) -> str | None:
+def plan(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget) -> Plan:
+    """What it cannot run gets the general kernels, which the default policy does not choose."""
+    cannot = _cannot(problem, weight, rule, target)
+
+    def variant_for(tokens: int) -> Variant:
+        tile = next((tile for tile in rule.tiles if tokens <= tile.max_tokens), None)
+        if tile and not cannot:
+            return variant(problem, tile, rule, target)
+        return gpu.variant(weight, target, tokens)
+
+    schedule = Schedule("triton", by_tokens(problem, variant_for, gpu.TALLEST))
+    if doubt := unknown_gain(problem):
+        return Plan(schedule, False, doubt)
+    if fault := cannot or _should_not(weight, rule):
+        return Plan(schedule, False, f"wave-split-K {fault}")
+    reason = f"it is in the range of wave-split-K: up to {rule.max_in_features} input channels"
+    return Plan(schedule, True, reason, rule.tiles[-1].max_tokens)
+
+
+def _cannot(
+    problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget
+) -> str | None:
     """Why the kernel is not able to run the problem, unless it is too many tokens."""
     attrs, operands = problem.attrs, problem.operands
     (layer, *siblings), x, addend = attrs.layers, operands["x"], operands.get("addend")
@@ -43,7 +66,7 @@ def cannot(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTa
     return None
 
 
-def should_not(weight: Weight, rule: WaveSplit) -> str | None:
+def _should_not(weight: Weight, rule: WaveSplit) -> str | None:
     """Why it is not the default for a problem that it can run."""
     if weight.in_features > rule.max_in_features:
         return f"can run it, but the host is faster past {rule.max_in_features} input channels"

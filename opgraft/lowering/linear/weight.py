@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer
+from opgraft.lowering.footprint.results import rows_per_channel
 from opgraft.lowering.problem import CannotRun, Operand, Problem
 
 
@@ -19,7 +19,7 @@ class Weight(NamedTuple):
     """Whether input channels are neighbours in memory, as they are in `nn.Linear`."""
     fits_matrix_units: bool
     rows_per_channel: int = 1
-    """A gated MLP reads a gate row and an up row for each channel of its result."""
+    """2 for a gated MLP."""
     normed: bool = False
 
     @property
@@ -36,9 +36,19 @@ def weight_of(problem: Problem[Any]) -> Weight:
         raise CannotRun("its weights differ in their types or layouts")
     return first._replace(
         out_features=sum(weight.out_features for weight in (first, *others)),
-        rows_per_channel=2 if isinstance(attrs, GatedMlpAttrs) else 1,
+        rows_per_channel=rows_per_channel(problem),
         normed=attrs.norm is not None,
     )
+
+
+def unknown_gain(problem: Problem[Any]) -> str | None:
+    """Why it cannot be said whether a kernel pays, if it cannot."""
+    weights = [problem.operands[names.weight] for names in problem.attrs.names]
+    if not all(weight.static for weight in weights):
+        return "the weight's shape is dynamic"
+    if any(weight.contiguous_axis is None for weight in weights):
+        return "neither axis of the weight is contiguous in memory"
+    return "the token count is not known in advance" if problem.tokens is None else None
 
 
 def _one(layer: Layer, weight: Operand, x_dtype: str) -> Weight:

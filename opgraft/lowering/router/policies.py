@@ -5,18 +5,58 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opgraft.ir.fused.router import RouterAttrs
+from opgraft.ir.schedule import Schedule, Variant
+from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.descriptor.gpu import RouterPolicies
-from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import ceil_div
+from opgraft.lowering.linear.weight import Weight, unknown_gain
+from opgraft.lowering.problem import Plan, Problem, ceil_div, warps_within
+from opgraft.lowering.router import terms
+from opgraft.lowering.tokens import at_each_count
 
 
-class Policy(NamedTuple):
+class _Policy(NamedTuple):
     name: str
     tile_tokens: int
     split_k: int
 
 
-def choose(tokens: int, weight: Weight, rule: RouterPolicies, cores: int) -> Policy:
+def misfit(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies) -> str | None:
+    if [problem.operands[name].dtype for name in ("x", "weight")] != ["bf16", "fp32"]:
+        return "the tile policies take a bf16 activation and an fp32 weight"
+    if weight.out_features % rule.channel_multiple:
+        return f"the tile policies need a multiple of {rule.channel_multiple} output channels"
+    return None
+
+
+def plan(
+    problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies, target: GpuTarget
+) -> Plan:
+    limits, cores = target.limits, target.limits.compute_units
+
+    def variant(tokens: int) -> Variant:
+        _, rows, split_k = _choose(tokens, weight, rule, cores)
+        subgroups = ceil_div(rows, rule.subgroup_tokens) * (rule.channels / rule.subgroup_channels)
+        stage_bytes = rule.depth * (2 * rows + rule.channels * weight.element_bytes)
+        params = {
+            "depth": rule.depth,
+            "split_k": split_k,
+            "stages": max(min(rule.stages, limits.shared_bytes // stage_bytes), 1),
+            "warps": warps_within(subgroups, limits),
+        }
+        return terms.with_terms(problem, target, (rows, rule.channels), params)
+
+    bounds = _bounds(weight, rule, cores)
+    schedule = Schedule("triton", at_each_count(problem, variant, bounds))
+    if doubt := unknown_gain(problem):
+        return Plan(schedule, False, doubt)
+    name, _, split_k = _choose(problem.tokens or 1, weight, rule, cores)
+    split = f"with the input channels split {split_k} ways" if split_k > 1 else "with no split"
+    reason = f"the {name} tile policy, {split}, for {cores} compute units"
+    return Plan(schedule, True, reason, rule=f"{name} tile policy")
+
+
+def _choose(tokens: int, weight: Weight, rule: RouterPolicies, cores: int) -> _Policy:
     def tiles(height: int) -> int:
         return ceil_div(tokens, height) * ceil_div(weight.out_features, rule.channels)
 
@@ -27,13 +67,13 @@ def choose(tokens: int, weight: Weight, rule: RouterPolicies, cores: int) -> Pol
 
     half, medium, small = ceil_div(cores, 2), rule.medium_tokens, rule.small_tokens
     if tiles(rule.default_tokens) >= half:
-        return Policy("default", rule.default_tokens, 1)
+        return _Policy("default", rule.default_tokens, 1)
     if tiles(medium) >= half or (tokens >= rule.default_tokens and tokens % medium == 0):
-        return Policy("medium", medium, _best_net(tiles(medium), splits(medium), cores))
-    return Policy("small", small, _least_filling(tiles(small), splits(small), cores))
+        return _Policy("medium", medium, _best_net(tiles(medium), splits(medium), cores))
+    return _Policy("small", small, _least_filling(tiles(small), splits(small), cores))
 
 
-def bounds(weight: Weight, rule: RouterPolicies, cores: int) -> Iterator[int]:
+def _bounds(weight: Weight, rule: RouterPolicies, cores: int) -> Iterator[int]:
     """The token counts after which the choice can change. It is not monotonic in them."""
     across = ceil_div(weight.out_features, rule.channels)
     last = rule.default_tokens * ceil_div(ceil_div(cores, 2), across)

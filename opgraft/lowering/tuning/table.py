@@ -149,8 +149,5 @@ def _plain(value: Any) -> Any:
         return {field.name: _plain(own) for field, own in pairs if own != field.default}
     if isinstance(value, tuple):
         return [_plain(part) for part in value]
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        else value
-    )
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value

@@ -7,7 +7,6 @@ from typing import Any
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.lowering import router
 from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.descriptor.gpu import WaveTile
@@ -22,11 +21,11 @@ from opgraft.lowering.problem import (
     ceil_div,
     power_of_two_at_least,
 )
+from opgraft.lowering.router import terms
 from opgraft.lowering.tuning.space import Knobs, Space, any_size, one_of, powers, with_knobs
 
 _MOST_VECTOR_TOKENS = 8
 """With more, multiplying and summing is never the faster."""
-_TALLEST = 128
 _SLICES, _MOST_SLICES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 256
 
 
@@ -36,10 +35,10 @@ def alternatives(problem: Problem[Any], tokens: int, target: GpuTarget) -> list[
     weight, rounded = weight_of(problem), power_of_two_at_least(tokens)
     found = [gpu.multiply_sum(weight, target, rounded)] if tokens <= _MOST_VECTOR_TOKENS else []
     if isinstance(problem.attrs, RouterAttrs):
-        if router.may_use_matrix_units(problem, target):
-            found.append(router.split_terms(problem, target, min(rounded, router.LARGEST)))
+        if terms.can_run(problem, target):
+            found.append(terms.variant(problem, target, min(rounded, terms.MOST_TOKENS)))
     elif target.limits.matrix_units and weight.fits_matrix_units:
-        found.append(gpu.matrix_units(weight, target, min(rounded, _TALLEST)))
+        found.append(gpu.matrix_units(weight, target, min(rounded, gpu.TALLEST)))
     return found
 
 
@@ -136,9 +135,8 @@ def _matrix_product(start: Variant, problem: Problem[Any], tokens: int, target: 
 
     def build(values: Knobs) -> Variant:
         built = with_knobs(start, values)
-        if built.tile != start.tile or any(
-            built.params[n] != params[n] for n in ("warps", "depth")
-        ):
+        same_params = all(built.params[name] == params[name] for name in ("warps", "depth"))
+        if built.tile != start.tile or not same_params:
             built.params.pop("most_registers", None)  # It suits one size of workgroup.
         return built
 
