@@ -1,10 +1,19 @@
-"""A pointwise convolution's tensors as those of a matrix product, for every family of kernels."""
+"""A pointwise convolution as a linear layer on its pixels, for every family of kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.ir.fused.epilogue import operand_names
+from opgraft.ir.fused.linear import Layer, LayerNames
+from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.kernels.strided import Strided, with_shared_rows
+
+
+def as_layer(attrs: PointwiseConvAttrs) -> tuple[Layer, LayerNames]:
+    layer = Layer(attrs.dtype, "out_in", attrs.bias, epilogue=attrs.epilogue)
+    bias = "bias" if attrs.bias else None
+    return layer, LayerNames("weight", bias, operand_names(attrs.epilogue), "out")
 
 
 def as_product(tensors: Mapping[str, Strided]) -> dict[str, Strided]:

@@ -2,8 +2,7 @@
 // A strip is two vectors wide. A panel is the same on every CPU, and holds whole strips.
 #pragma once
 
-#include <utility>
-
+#include "lanes.h"
 #include "sums.h"
 
 namespace opgraft {
@@ -16,19 +15,15 @@ struct Ahead {
   int64_t stride;
 };
 
-template <int kHalf, size_t... kLane>
-OPGRAFT_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
-#else
-  return __builtin_shuffle(a, b, Words{(kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...});
-#endif
+template <int kHalf, int... kLane>
+OPGRAFT_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...>(a, b);
 }
 
 // Of `a` and `b`, the lower or the upper halves, lane by lane in turns.
 template <int kHalf>
 OPGRAFT_INLINE Floats interleave(Floats a, Floats b) {
-  return interleave<kHalf>(a, b, std::make_index_sequence<kLanes>{});
+  return interleave<kHalf>(a, b, EachLane{});
 }
 
 OPGRAFT_INLINE void transpose(Floats (&rows)[kLanes]) {
@@ -165,8 +160,8 @@ struct AddPanels : PanelSums<Config> {
   }
 
   template <int kRows, int kStrips, class Weight>
-  __attribute__((noinline)) void add(const Floats* x, const Weight weight, const Tile& tile,
-                                     int64_t t, int64_t c) {
+  OPGRAFT_APART void add(const Floats* x, const Weight weight, const Tile& tile, int64_t t,
+                         int64_t c) {
     if constexpr (kStrips > 1)
       if (c + (kStrips - 1) * kStrip >= tile.channels)
         return add<kRows, kStrips - 1>(x, weight, tile, t, c);
@@ -229,9 +224,8 @@ struct BlockPanels : PanelSums<Config> {
 
   // Between its products it prefetches `fetches` pieces of what lies ahead.
   template <int kRows>
-  static __attribute__((noinline)) void add(const Floats* x, const Floats (*strip)[2],
-                                            int64_t depth, bool goes_on, Floats (*sums)[2],
-                                            Ahead& ahead, int64_t fetches) {
+  static OPGRAFT_APART void add(const Floats* x, const Floats (*strip)[2], int64_t depth,
+                                bool goes_on, Floats (*sums)[2], Ahead& ahead, int64_t fetches) {
     Floats acc[kRows][2] = {};
     Ahead next = ahead;
     for_each_vector(0, depth, [&](int64_t first, int64_t count) OPGRAFT_LAMBDA {

@@ -99,10 +99,8 @@ class _Body:
                     "convolution", *(*operands, None)[:3], ones, zeros, ones, False, zeros, 1
                 )
             case core.Matmul():
-                product, (alpha, beta) = (
-                    aten("matmul", *operands[:2]),
-                    (op.attrs.alpha, op.attrs.beta),
-                )
+                alpha, beta = op.attrs.alpha, op.attrs.beta
+                product = aten("matmul", *operands[:2])
                 product = aten("mul.Scalar", product, alpha) if alpha != 1 else product
                 return aten("add.Tensor", product, operands[2], beta) if op.addend else product
             case core.Binary():

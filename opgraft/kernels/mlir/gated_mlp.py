@@ -201,10 +201,10 @@ class Program:
 
     def _layer(self, index: int, fields: Mapping[str, object], audited: bool) -> str:
         name, out_in = self.attrs.names[index].weight, self.attrs.layers[index].in_axis == 1
-        weight, channels, bank = (
-            self.matrices[name],
-            *(filled(t, **fields) for t in (_CHANNELS, _BANK)),
-        )
+        weight = self.matrices[name]
+        channels, bank = filled(_CHANNELS, **fields), filled(_BANK, **fields)
+        corner = "[%channel, %k]" if out_in else "[%k, %channel]"
+        sizes = "[%channels, %depth]" if out_in else "[%depth, %channels]"
 
         def event(kind: Event, *values: str) -> str:
             arguments = ", ".join([f"%c{kind.value}", *values, *["%c0"] * (4 - len(values))])
@@ -221,9 +221,7 @@ class Program:
             deeper_bank=_indented(bank, 12),
             weight=name,
             weight_type=self.type_of(name),
-            weight_tile="[%channel, %k] [%channels, %depth]"
-            if out_in
-            else "[%k, %channel] [%depth, %channels]",
+            weight_tile=f"{corner} {sizes}",
             stored=_view(weight.dtype, weight.cols),
             load="linalg.transpose" if out_in else "linalg.copy",
             permutation=" permutation = [1, 0]" * out_in,

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from opgraft.kernels.triton.common import round_as
-from opgraft.kernels.triton.sums import Rows
+from opgraft.kernels.triton.merged_norm import inverse_root, weighted
+from opgraft.kernels.triton.rows import Rows
 
 
 class View(NamedTuple):
@@ -47,7 +48,7 @@ def projected(tensors: tl.tuple, strides: tl.tuple) -> Projected:
 
 
 @triton.jit
-def rows_at(view: View, at: Index) -> Rows:
+def _rows_at(view: View, at: Index) -> Rows:
     offsets = at.batch.to(tl.int64) * view.strides[0] + at.head.to(tl.int64) * view.strides[1]
     starts = view.start + offsets + at.token.to(tl.int64) * view.strides[2]
     return Rows(starts[:, None], at.exist[:, None], view.strides[3])
@@ -55,13 +56,13 @@ def rows_at(view: View, at: Index) -> Rows:
 
 @triton.jit
 def gather(view: View, at: Index, channel: tl.tensor, exist: tl.tensor) -> tl.tensor:
-    rows = rows_at(view, at)
+    rows = _rows_at(view, at)
     return tl.load(rows.starts + channel.to(tl.int64) * rows.stride, rows.exist & exist, 0.0)
 
 
 @triton.jit
 def scatter(view: View, at: Index, width: tl.constexpr, values: tl.tensor) -> None:
-    rows, channel = rows_at(view, at), tl.arange(0, values.shape[1])[None, :]
+    rows, channel = _rows_at(view, at), tl.arange(0, values.shape[1])[None, :]
     places = rows.starts + channel.to(tl.int64) * rows.stride
     tl.store(places, values, rows.exist & (channel < width))
 
@@ -80,10 +81,7 @@ def _scaled(
         values *= roots
         if norm.weight:
             offsets = channel.to(tl.int64) * tensor.scale.strides[3]
-            weight = tl.load(tensor.scale.start + offsets, exist, 0.0).to(tl.float32)
-            if norm.one_plus_weight is not None:
-                weight = round_as(weight + 1.0, tl.constexpr(norm.one_plus_weight))
-            values = round_as(values, tl.constexpr(norm.round_normed)) * weight
+            values = weighted(values, tl.load(tensor.scale.start + offsets, exist, 0.0), norm)
         values = round_as(values, tl.constexpr(norm.dtype))
     return values
 
@@ -98,12 +96,8 @@ def prepared(tensor: Projected, at: Index, shape: tl.constexpr, which: tl.conste
     exist, roots = channel < width, 1.0
     if norm is not None:
         raw = gather(tensor.x, at, channel, exist).to(tl.float32)
-        shifted = tl.sum(raw * raw, 1, keep_dims=True) / width
-        if norm.epsilon is None:
-            shifted += tl.load(tensor.epsilon.start).to(tl.float32)
-        else:
-            shifted += norm.epsilon
-        roots = round_as(1.0 / tl.sqrt_rn(shifted), tl.constexpr(norm.round_root))
+        squares = tl.sum(raw * raw, 1, keep_dims=True)
+        roots = inverse_root(squares, tensor.epsilon.start, norm, width)
     if rope is None:
         values = _scaled(tensor, at, channel, exist, roots, norm)
     else:

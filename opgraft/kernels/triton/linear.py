@@ -19,7 +19,8 @@ from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch_block, span
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.sums import Rows, Stored, first_step, sums_of
+from opgraft.kernels.triton.rows import Rows
+from opgraft.kernels.triton.sums import Stored, first_step, sums_of
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,16 @@ class _Work:
     norm: RmsNormAttrs | None
     in_features: int
     across: int
+    """The channel tiles of all results."""
     workgroups: int | None
     """So many persistent ones each take every n-th tile."""
     use_matrix_units: bool
     depth: int
+    """The input channels of one step."""
     fold: int | None
+    """Off the matrix units: how many neighbouring products share one accumulator."""
     chunk: int | None
+    """How much of a row a norm reads at once."""
     early_load: bool
     """Whether the first step's weights are loaded before the wait, and not just prefetched."""
     slices: int

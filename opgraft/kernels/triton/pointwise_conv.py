@@ -5,11 +5,9 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from opgraft.ir.fused.epilogue import operand_names
-from opgraft.ir.fused.linear import Layer
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.pointwise_conv import as_product
+from opgraft.kernels.pointwise_conv import as_layer, as_product
 from opgraft.kernels.strided import Strided
 from opgraft.kernels.triton.common import (
     Tile,
@@ -23,7 +21,7 @@ from opgraft.kernels.triton.common import (
 )
 from opgraft.kernels.triton.epilogue import finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.sums import Rows, load, with_new_axes
+from opgraft.kernels.triton.rows import Rows, load, with_new_axes
 
 
 @triton.jit
@@ -76,7 +74,8 @@ def instantiate(
 ) -> Instance:
     views = as_product(tensors)
     x, weight, out = views["x"], views["weight"], views["out"]
-    names = ("bias" if attrs.bias else None, *operand_names(attrs.epilogue))
+    layer, layer_names = as_layer(attrs)
+    names = (layer_names.addend, *layer_names.steps)
     arguments = {
         "pixels": out.rows,
         "sizes": out.shape[:-1],
@@ -88,7 +87,7 @@ def instantiate(
         "outputs": out.shape[-1],
         "out_stride": weight.strides[0],
         "in_stride": weight.strides[1],
-        "layer": Layer(attrs.dtype, "out_in", attrs.bias, epilogue=attrs.epilogue),
+        "layer": layer,
     }
     pointers: dict[str, Pointers] = {"x": "x", "weight": "weight", "operands": names, "out": "out"}
     return Instance(

@@ -11,7 +11,7 @@ from opgraft.ir.schedule import Variant
 from opgraft.kernels.strided import Strided, with_shared_rows
 from opgraft.kernels.triton.common import await_operands, index_type, narrow, row_offsets, unravel
 from opgraft.kernels.triton.instance import Instance
-from opgraft.kernels.triton.sums import Rows
+from opgraft.kernels.triton.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class _Shape:
     attrs: RopeAttrs
     widths: tuple[int, ...]
     full_cos: bool
+    """Whether the table has a column for each member of a pair, and not one for both."""
     full_sin: bool
 
 
@@ -31,9 +32,8 @@ def _rows(tensor: tl.tensor, index: tl.tuple, strides: tl.tuple, exist: tl.tenso
 @triton.jit
 def _places(rows: Rows, start: tl.constexpr, count: tl.constexpr, block: tl.constexpr) -> tl.tuple:
     channel = tl.arange(0, block)[None, :]
-    return rows.starts + (start + channel).to(tl.int64) * rows.stride, rows.exist & (
-        channel < count
-    )
+    pointers = rows.starts + (start + channel).to(tl.int64) * rows.stride
+    return pointers, rows.exist & (channel < count)
 
 
 @triton.jit
@@ -90,14 +90,10 @@ def _rotate(
     cos_pairing: tl.constexpr = writes if shape.full_cos else "shared"
     sin_pairing: tl.constexpr = writes if shape.full_sin else "shared"
     block: tl.constexpr = triton.next_power_of_2(pairs)
-    out, x = (
-        _rows(tensors[0], index, strides[0], exist),
-        _rows(tensors[1], index, strides[1], exist),
-    )
-    cos, sin = (
-        _rows(tensors[2], index, strides[2], exist),
-        _rows(tensors[3], index, strides[3], exist),
-    )
+    out = _rows(tensors[0], index, strides[0], exist)
+    x = _rows(tensors[1], index, strides[1], exist)
+    cos = _rows(tensors[2], index, strides[2], exist)
+    sin = _rows(tensors[3], index, strides[3], exist)
 
     a, b = _load_pairs(x, start, pairs, reads, block)
     cos_a, cos_b = _load_pairs(cos, 0, pairs, cos_pairing, block)

@@ -16,13 +16,15 @@ from opgraft.kernels.triton.common import Tile, await_operands, dot, narrow, spa
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.triton.linear import operand_strides, place, weight_rows
-from opgraft.kernels.triton.sums import Rows, with_new_axes
+from opgraft.kernels.triton.rows import Rows, with_new_axes
 
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 _TF32_BITS = tl.constexpr(-(1 << 13))
 _LOW_SCALE = tl.constexpr(LOW_SCALE)
 _REDUCED_CHANNELS = 128
+"""The width of a tile of `add_slices`."""
 _SPLIT_AT_ONCE = 2048
+"""The width of a tile of `split_weight`."""
 
 
 @triton.jit
@@ -174,15 +176,11 @@ def add_slices(
     """In the order of the slices, so that a call repeats bit for bit."""
     layer: tl.constexpr = placed.layer
     across: tl.constexpr = (placed.out_features + tile_channels - 1) // tile_channels
-    token, channel = (
-        span(tl.program_id(0) // across, 1),
-        span(tl.program_id(0) % across, tile_channels),
-    )
+    token = span(tl.program_id(0) // across, 1)
+    channel = span(tl.program_id(0) % across, tile_channels)
     tile = Tile((token,), token < tokens, channel, channel < placed.out_features)
-    offsets, mask = (
-        token[:, None] * placed.out_features + channel[None, :],
-        tile.channels_exist[None, :],
-    )
+    offsets = token[:, None] * placed.out_features + channel[None, :]
+    mask = tile.channels_exist[None, :]
     if dependent_launch:
         await_operands()
     sums = tl.zeros((1, tile_channels), tl.float32)
@@ -198,9 +196,8 @@ def instantiate(attrs: RouterAttrs, variant: Variant, matrices: Mapping[str, Mat
         return linear.instantiate(attrs, variant, matrices)
     (layer,), (names,), x, out = attrs.layers, attrs.names, matrices["x"], matrices["out"]
     presplit, slices = attrs.presplit and x.dtype == "bf16", variant.params["split_k"]
-    weight, stored = (
-        ("high", replace(layer, weight_axes="in_out")) if presplit else ("weight", layer)
-    )
+    weight = "high" if presplit else "weight"
+    stored = replace(layer, weight_axes="in_out") if presplit else layer
     placed = place(stored, matrices[weight], variant)
     splits_first = variant.params.get("split_first") and x.dtype == "bf16" and not presplit
     # The pairs of terms follow the slices' sums, at a multiple of 16 bytes.

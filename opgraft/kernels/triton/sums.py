@@ -5,15 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import dot, narrow_as, round_as
-
-
-class Rows(NamedTuple):
-    """A tile's rows of one operand, each running along the input channels."""
-
-    starts: tl.tensor
-    exist: tl.tensor
-    stride: tl.tensor
+from opgraft.kernels.triton.common import dot, narrow_as
+from opgraft.kernels.triton.merged_norm import inverse_root, weighted
+from opgraft.kernels.triton.rows import Rows, load, with_new_axes
 
 
 class Stored(NamedTuple):
@@ -25,19 +19,6 @@ class Stored(NamedTuple):
 
 
 @triton.jit
-def load(rows: Rows, k: tl.tensor, end: tl.constexpr, eviction: tl.constexpr) -> tl.tensor:
-    mask = rows.exist
-    if tl.constexpr(end) % k.numel:
-        mask = mask & (k < end)
-    return tl.load(rows.starts + k.to(tl.int64) * rows.stride, mask, 0.0, eviction_policy=eviction)
-
-
-@triton.jit
-def with_new_axes(rows: Rows, axes: tl.constexpr) -> Rows:
-    return Rows(tl.expand_dims(rows.starts, axes), tl.expand_dims(rows.exist, axes), rows.stride)
-
-
-@triton.jit
 def _squares(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
     tokens = with_new_axes(x, 1)
     squares = tl.zeros((x.starts.numel, chunk), tl.float32)
@@ -45,18 +26,6 @@ def _squares(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
         values = load(tokens, start + tl.arange(0, chunk)[None, :], width, "").to(tl.float32)
         squares += values * values
     return tl.sum(squares, 1)
-
-
-@triton.jit
-def _inverse_root(
-    squares: tl.tensor, epsilon: tl.tensor, norm: tl.constexpr, width: tl.constexpr
-) -> tl.tensor:
-    shifted = squares / width
-    if epsilon is None:
-        shifted += norm.epsilon
-    else:
-        shifted += tl.load(epsilon).to(tl.float32)
-    return round_as(1.0 / tl.sqrt_rn(shifted), tl.constexpr(norm.round_root))
 
 
 @triton.jit
@@ -110,10 +79,7 @@ def _step(
     if norm is not None:
         normed = values.to(tl.float32) * roots
         if norm.weight:
-            scale = stored[2].to(tl.float32)
-            if norm.one_plus_weight is not None:
-                scale = round_as(scale + 1.0, tl.constexpr(norm.one_plus_weight))
-            normed = round_as(normed, tl.constexpr(norm.round_normed)) * scale
+            normed = weighted(normed, stored[2], norm)
         values = narrow_as(normed, tl.constexpr(norm.dtype))
     if work.use_matrix_units:
         sums = dot(stored[0], values.T, sums)
@@ -156,9 +122,9 @@ def sums_of(
     if norm is not None:
         if work.early_load and depth >= end and not work.use_matrix_units:
             wide = values.to(tl.float32)
-            roots = _inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
+            roots = inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
         else:
-            roots = _inverse_root(_squares(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
+            roots = inverse_root(_squares(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
             roots = roots[:, None] if work.use_matrix_units else roots[:, None, None, None]
     if work.early_load:
         sums, ups = _step(sums, ups, early, values, roots, work)

@@ -151,6 +151,7 @@ def _shader(attrs: LinearAttrs, variant: Variant, tensors: Tensors) -> Shader:
             depth=2,
         ),
     )
+    # A bound on one thread's loop iterations: the stretches, the stores, and the norms.
     steps = math.ceil(x.quads / depth) * (2 * math.ceil(depth / lanes) + 3)
     steps += height * (len(attrs.layers) * (lanes + 1) + 2)
     steps += height * norm_loop_steps(x.quads, lanes * rows) if attrs.norm else 0

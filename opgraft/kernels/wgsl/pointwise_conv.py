@@ -10,10 +10,9 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from opgraft.ir.fused.epilogue import operand_names
-from opgraft.ir.fused.linear import Layer, LayerNames
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD, Variant
+from opgraft.kernels.pointwise_conv import as_layer
 from opgraft.kernels.strided import Strided
 from opgraft.kernels.templates import filled
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -112,9 +111,6 @@ def _shader(attrs: PointwiseConvAttrs, variant: Variant, tensors: Tensors) -> Sh
             for p, q in sums
         ),
     )
-    layer = Layer(attrs.dtype, "out_in", attrs.bias, epilogue=attrs.epilogue)
-    bias = "bias" if attrs.bias else None
-    names = LayerNames("weight", bias, operand_names(attrs.epilogue), "out")
-    source = f"\n{sizes}{finishers([(layer, names)], tensors)}{main}"
+    source = f"\n{sizes}{finishers([as_layer(attrs)], tensors)}{main}"
     grid = (along, beside, layers) if wide else (beside, along, layers)
     return Shader(source, (x, y, 1), grid, loop_steps=inputs + 1)

@@ -61,14 +61,13 @@ def norm_functions(attrs: RmsNormAttrs, width: int, prefix: str = "") -> str:
         if attrs.one_plus_weight:
             weight = f"round_{attrs.one_plus_weight}({weight} + 1)"
         normed = f"round_{attrs.round_normed}({normed}) * {weight}"
+    epsilon = f"load_{prefix}epsilon(0u, 0u).x" if attrs.epsilon is None else number(attrs.epsilon)
     return filled(
         _NORM,
         hidden=hidden,
         width=number(width),
         round_root=attrs.round_root,
-        epsilon=f"load_{prefix}epsilon(0u, 0u).x"
-        if attrs.epsilon is None
-        else number(attrs.epsilon),
+        epsilon=epsilon,
         dtype=attrs.dtype,
         normed=normed,
     )
