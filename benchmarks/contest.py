@@ -15,7 +15,7 @@ import torch
 import workers
 from checks import require_cuda_graphs, require_grafted
 from results import Recorder, Row
-from timing import device_seconds, median_seconds, seconds, seconds_between_events
+from timing import device_seconds, medians, seconds, seconds_between_events
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import opgraft
@@ -122,8 +122,10 @@ def in_waves(cases: Sequence[Case], room: float) -> list[list[Case]]:
 
     waves: list[list[Case]] = []
     for case in sorted((case for case in cases if not case.cold), key=size, reverse=True):
-        wave = next((wave for wave in waves if size(*wave, case) <= room), None)
-        wave.append(case) if wave else waves.append([case])
+        if wave := next((wave for wave in waves if size(*wave, case) <= room), None):
+            wave.append(case)
+        else:
+            waves.append([case])
     return [[case] for case in cases if case.cold] + waves
 
 
@@ -145,7 +147,8 @@ def hold(
                     row = case.judge(case.name, _measure(team, detailed))
                     recorder.add(row)
                     print(f"{row.name}: {row.ratio:.2f}x, {row.note}", flush=True)
-                    profiled += [(row, team)] * detailed
+                    if detailed:
+                        profiled.append((row, team))
             # Last, since launches stay slower once a profiler has been attached.
             _count_kernels(profiled, profiles)
             for row, _ in profiled:
@@ -158,7 +161,7 @@ def _measure(team: Mapping[str, workers.Remote], detailed: bool) -> Figures:
     figures = {backend: remote.call("described") for backend, remote in team.items()}
     for clock in ("ms", "gpu_ms") if detailed else ("ms",):
         timers = {backend: partial(remote.call, clock) for backend, remote in team.items()}
-        for backend, time in median_seconds(timers, ROUNDS if clock == "ms" else 3).items():
+        for backend, time in medians(timers, ROUNDS if clock == "ms" else 3).items():
             figures[backend][clock] = time
     return figures
 

@@ -18,6 +18,8 @@ from results import DEFAULT_POLICY_FLOOR, Recorder, Row, Table, argument_parser,
 
 
 class Work(NamedTuple):
+    """`speed_up` and `bandwidth` are its targets."""
+
     model: str
     speed_up: float | None = None
     batch: int = 1
@@ -68,8 +70,8 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
     if work.cold and (tuned := figures.get("max-autotune")):
         share = ours["first_call_seconds"] / tuned["first_call_seconds"]
         row.targets.append(at_most("cold compile", share, MOST_COMPILE_TIME))
-    if device == "cuda":
-        least = min(figures[peer]["peak_bytes"] for peer in peers if peer in figures)
+    if device == "cuda" and (measured := [peer for peer in peers if peer in figures]):
+        least = min(figures[peer]["peak_bytes"] for peer in measured)
         row.targets.append(at_most("peak memory", ours["peak_bytes"] / least, MOST_MEMORY))
     if device == "cuda" and (nominal := decoders.nominal_bytes_a_second()):
         for one in figures.values():
@@ -86,11 +88,12 @@ def case(key: str, arguments: argparse.Namespace) -> contest.Case:
     shape = Model(work.model, device, arguments.tiny)
     size = shape.process_bytes()
     if key in LOOPS:
-        kind, peers = (
-            (decoders.LeanLoop, peers) if key == "loop" else (decoders.Generate, peers[:1])
-        )
+        kind = decoders.LeanLoop if key == "loop" else decoders.Generate
+        backends = [*(peers if key == "loop" else peers[:1]), "opgraft"]
         name, contender = f"{work.model}, {LOOPS[key]}", partial(kind, shape, patterns)
-        return contest.Case(name, contender, [*peers, "opgraft"], size, contest.compared, False)
+        return contest.Case(
+            name, contender, backends, size, contest.compared, on_the_gpu_alone=False
+        )
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
     contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
     judge = partial(judge_step, work, device)

@@ -23,7 +23,9 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from decode_loop import DecodeLoop, static_cache
 
 PROMPT_TOKENS, NEW_TOKENS, LOOP_CACHE = 32, 128, 256
+WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 STALE = 50.0
+"""What the cache holds before a checked step, so that a place it does not write shows."""
 
 
 def in_every_layer(model: Any, patterns: Sequence[str]) -> dict[str, int]:
@@ -130,9 +132,8 @@ class LeanLoop(Generator):
         arguments, capture = compile_arguments(backend, self.device), self.device == "cuda"
         if capture and backend == "opgraft":
             arguments["options"] = {"policy": "always", "strict": True}
-        elif capture:
-            modes = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-            arguments["mode"] = modes[backend]
+        elif capture and backend in WITHOUT_GRAPHS:
+            arguments["mode"] = WITHOUT_GRAPHS[backend]
         compiler = partial(torch.compile, **arguments)
         self.loop = DecodeLoop(self.model, compiler, length=LOOP_CACHE, capture=capture)
         self.check(patterns)

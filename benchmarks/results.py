@@ -18,12 +18,13 @@ from typing import Any
 
 import msgspec
 import torch
+from chart import draw
 from timing import DEFAULT_DEVICE
 
 from opgraft.runtime.detect_cpu import cpu_name
 
 DEFAULT_POLICY_FLOOR = 0.97
-MOST_BARS = 26
+"""The least speed-up over Inductor that counts as no slower."""
 
 
 class Target(msgspec.Struct, omit_defaults=True):
@@ -64,6 +65,11 @@ class Table(msgspec.Struct):
     method: str
     rows: list[Row] = []
     summary: list[Row] = []
+
+    @property
+    def machines(self) -> str:
+        names = (f"{row.machine['device']}, torch {row.machine['torch']}" for row in self.rows)
+        return "; ".join(dict.fromkeys(names))
 
 
 def geometric_mean(name: str, rows: Sequence[Row], needed: int, bound: float | None) -> list[Row]:
@@ -148,56 +154,13 @@ def load(path: Path) -> Table:
     return msgspec.json.decode(path.read_bytes(), type=Table)
 
 
-def _machines(table: Table) -> str:
-    names = (f"{row.machine['device']}, torch {row.machine['torch']}" for row in table.rows)
-    return "; ".join(dict.fromkeys(names))
-
-
 def show(table: Table) -> None:
-    print(f"\n{table.title} ({_machines(table)})")
+    print(f"\n{table.title} ({table.machines})")
     rows = [*table.rows, *table.summary]
     width = max((len(row.name) for row in rows), default=0)
     for row in rows:
         outcome = "FAILED" if row.ratio is None else f"{row.ratio:5.2f}x  {row.note}"
         print(f"{row.name:{width}}  {outcome}", *row.targets, sep=" | ", flush=True)
-
-
-def draw(table: Table, path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    rows = [*table.rows, *table.summary]
-    if len(rows) > MOST_BARS and table.summary:
-        rows = table.summary
-    if not (rows := [row for row in rows if row.ratio]):
-        path.unlink(missing_ok=True)
-        return
-    style = {"svg.fonttype": "none", "svg.hashsalt": "opgraft", "font.size": 9}
-    with matplotlib.rc_context(style):
-        figure = Figure(figsize=(8.5, 1.3 + 0.3 * len(rows)), layout="constrained")
-        axes = figure.subplots()
-        colours = ["#3b7dd8" if row in table.rows else "#1b4079" for row in rows]
-        axes.barh([row.name for row in rows], [row.ratio for row in rows], 0.62, color=colours)
-        axes.axvline(1, color="#444444", linewidth=0.8, linestyle=":")
-        marks = {
-            index: target.at_least
-            for index, row in enumerate(rows)
-            for target in row.targets[:1]
-            if target.value == row.ratio
-        }
-        if marks:
-            axes.plot([*marks.values()], [*marks], "|", ms=16, mew=2, c="#e8890c", label="target")
-            figure.legend(loc="lower right", frameon=False)
-        labels = [f"{row.ratio:.2f}x   {row.note}" for row in rows]
-        right = axes.secondary_yaxis("right")
-        right.set_yticks(range(len(rows)), labels)
-        right.spines[:].set_visible(False)
-        for side in (axes, right):
-            side.tick_params(axis="y", length=0)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set(xlabel=table.axis, ylim=(len(rows) - 0.5, -0.5))
-        figure.suptitle(f"{table.title}\n{_machines(table)}")
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 import archspec.cpu
 import numpy as np
 import onnxruntime
-from timing import median_seconds, seconds
+from timing import medians, seconds
 
 _BURST_SECONDS = 0.4
 _PAUSE_SECONDS = 0.1
@@ -40,7 +40,7 @@ def milliseconds(sessions: Sessions, feeds: dict[str, np.ndarray], rounds: int) 
             times.append(seconds(partial(session.run, None, feeds), "cpu"))
         return statistics.median(times) * 1e3
 
-    return median_seconds({name: partial(burst, s) for name, s in sessions.items()}, rounds)
+    return medians({name: partial(burst, s) for name, s in sessions.items()}, rounds)
 
 
 def errors(sessions: Sessions, feeds: dict[str, np.ndarray]) -> dict[str, float]:

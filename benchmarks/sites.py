@@ -13,7 +13,7 @@ import torch
 import workers
 from checks import in_float64, require_accurate, require_cuda_graphs, require_grafted
 from results import DEFAULT_POLICY_FLOOR, Recorder, Row, at_least
-from timing import Work, device_seconds, median_seconds
+from timing import Work, device_seconds, medians
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -137,7 +137,7 @@ class Contenders:
             name: partial(device_seconds, partial(replayed, work), self.device)
             for name, work in self.works.items()
         }
-        for name, total in median_seconds(timers, ROUNDS).items():
+        for name, total in medians(timers, ROUNDS).items():
             time = total / REPLAYS / len(self.site.calls)
             rates = {"us": time * 1e6, "gb_s": self.bytes_moved / time / 1e9}
             self.figures[name] = {**rates, **self.figures.get(name, {})}

@@ -29,7 +29,7 @@ def seconds(work: Work, device: str) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def medians(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """The first round warms up, and is not counted."""
     times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(one_round[name] for one_round in times) for name in timers}

@@ -20,7 +20,7 @@ import linear
 import pointwise_conv
 import router
 import torch
-from sites import STREAMED_BYTES, sizes
+from sites import sizes, streamed
 from timing import DEFAULT_DEVICE, DTYPES, describe_machine
 from torch import Tensor
 
@@ -30,13 +30,14 @@ Calls = tuple[Callable[..., Any], list[list[Tensor]]]
 """A function, and the arguments of each of its calls."""
 
 CALLS = 8
-ROUTERS = ["192x4096", "128x6144"]
+MOST_WEIGHTS = 64
+"""The most that the tuner cycles through."""
 CONVOLUTIONS = ["32x64x256x56", "32x256x64x56", "32x128x512x28", "32x1024x256x14"]
 CONVOLUTIONS += ["32x512x2048x7", "1x64x256x56", "1x2048x512x7", "32x24x144x56"]
 SIZES = {
     "cuda": {
         "linear": (linear.SHAPES, [1, 2, 4, 16]),
-        "router": (ROUTERS, [1, 4, 16, 256, 4096, 16384]),
+        "router": (router.SHAPES, [1, 4, 16, 256, 4096, 16384]),
         "pointwise_conv": (CONVOLUTIONS, ["fp16"]),
         "rms_norm": (["1x2048", "16x4096", "512x2048", "4096x4096", "32768x128"], ["bf16"]),
         "rope": (["full", "partial", "complex"], [1, 512, 8192]),
@@ -44,7 +45,7 @@ SIZES = {
     },
     "cpu": {
         "linear": (["576x576", "2048x2048", "8192x2048"], [1, 4, 16]),
-        "router": (ROUTERS[:1], [1, 16, 256]),
+        "router": (router.SHAPES[:1], [1, 16, 256]),
         "pointwise_conv": (["1x64x256x56", "1x1024x256x14"], ["fp32"]),
         "rms_norm": (["1x2048", "512x2048", "4096x4096"], ["bf16"]),
         "rope": (["full", "partial", "complex"], [512]),
@@ -57,14 +58,10 @@ def bf16(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16).fill_(0.1)
 
 
-def streamed(weight_bytes: int) -> range:
-    """As many calls as `linear.py` makes, up to the most that the tuner cycles through."""
-    return range(min(max(round(STREAMED_BYTES / weight_bytes), 2), 64))
-
-
 def linear_calls(shape: str, tokens: int) -> Calls:
     outputs, inputs = sizes(shape)
-    calls = [[bf16(tokens, inputs), bf16(outputs, inputs)] for _ in streamed(2 * outputs * inputs)]
+    copies = streamed(2 * outputs * inputs, MOST_WEIGHTS)
+    calls = [[bf16(tokens, inputs), bf16(outputs, inputs)] for _ in copies]
     return torch.nn.functional.linear, calls
 
 
@@ -73,7 +70,7 @@ def gated_mlp_calls(shape: str, tokens: int) -> Calls:
         return torch.nn.functional.silu(x @ gate.T) * (x @ up.T)
 
     outputs, inputs = sizes(shape)
-    copies = streamed(4 * outputs * inputs)
+    copies = streamed(4 * outputs * inputs, MOST_WEIGHTS)
     return gated, [[bf16(rows, inputs) for rows in (tokens, outputs, outputs)] for _ in copies]
 
 
@@ -104,22 +101,27 @@ def rope_calls(kind: str, tokens: int) -> Calls:
         rotated = [bf16(tokens, heads, bandwidth.HEAD_DIM) for heads in bandwidth.HEADS]
         if kind == "complex":
             return [*rotated, torch.ones(tokens, 1, bandwidth.HEAD_DIM // 2, dtype=torch.complex64)]
-        width = bandwidth.HEAD_DIM if kind == "full" else 32
+        width = bandwidth.HEAD_DIM if kind == "full" else bandwidth.PARTIAL_DIM
         return [*rotated, bf16(tokens, 1, width), bf16(tokens, 1, width)]
 
-    return bandwidth.as_complex if kind == "complex" else bandwidth.halves, [
-        arguments() for _ in range(CALLS)
-    ]
+    function = bandwidth.as_complex if kind == "complex" else bandwidth.halves
+    return function, [arguments() for _ in range(CALLS)]
+
+
+MAKERS = {
+    "linear": linear_calls,
+    "router": router_calls,
+    "pointwise_conv": pointwise_conv_calls,
+    "rms_norm": rms_norm_calls,
+    "rope": rope_calls,
+    "gated_mlp": gated_mlp_calls,
+}
 
 
 def cases(device: str, patterns: list[str]) -> Iterator[tuple[str, str, Callable[[], Calls]]]:
     for pattern in patterns:
         for shape, variant in itertools.product(*SIZES[device][pattern]):
-            yield (
-                pattern,
-                f"{shape}, {variant}",
-                partial(globals()[f"{pattern}_calls"], shape, variant),
-            )
+            yield pattern, f"{shape}, {variant}", partial(MAKERS[pattern], shape, variant)
 
 
 def tuned(calls: Calls, output: Path, budget: float) -> Any:
@@ -138,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
     parser.add_argument("--budget", type=float, default=40, help="seconds for each shape")
-    parser.add_argument("--patterns", nargs="+", default=[*SIZES["cpu"]], choices=SIZES["cpu"])
+    parser.add_argument("--patterns", nargs="+", default=[*MAKERS], choices=MAKERS)
     arguments = parser.parse_args()
 
     print(describe_machine(arguments.device))

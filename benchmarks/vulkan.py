@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
-from timing import DTYPES, describe_machine, median_seconds, relative_error, seconds
+from timing import DTYPES, describe_machine, medians, relative_error, seconds
 
 from opgraft.ir.schedule import Schedule
 from opgraft.lone_ops import LoneFacts, lone_op
@@ -89,7 +89,7 @@ def compare_workgroups(shapes: list[str], targets: list[str], dtype: str) -> Non
             planned = site.schedule(target)
             schedules = [planned, *(with_workgroup(planned, *group) for group in PLAIN)]
             timers = {str(i): site.shader_timer(schedule) for i, schedule in enumerate(schedules)}
-            ours, *plain = median_seconds(timers, ROUNDS).values()
+            ours, *plain = medians(timers, ROUNDS).values()
             gains[target].append([theirs / ours for theirs in plain])
             (variant,) = planned.variants
             group = f"{variant.params['workgroup_x']} x {variant.params['workgroup_y']}"
@@ -114,7 +114,7 @@ def compare_copies(dtype: str) -> None:
             "call": functools.partial(seconds, site.whole_call(schedule), "cpu"),
             "torch": functools.partial(seconds, on_cpu, "cpu"),
         }
-        cells = (f"{1e3 * taken:.3f}" for taken in median_seconds(timers, ROUNDS).values())
+        cells = (f"{1e3 * taken:.3f}" for taken in medians(timers, ROUNDS).values())
         error = relative_error(site.tensors[2], on_cpu())
         print(site.op.describe(), *cells, f"{error:.1e}", sep=" | ")
 

@@ -39,8 +39,8 @@ class Remote:
         self.built.result()
         return self._worker.submit(_call, id(self), method)
 
-    def call(self, method: str, patience: float = SECONDS_TO_ANSWER) -> Any:
-        return self.start(method).result(patience)
+    def call(self, method: str) -> Any:
+        return self.start(method).result(SECONDS_TO_ANSWER)
 
 
 @contextlib.contextmanager

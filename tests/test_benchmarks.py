@@ -114,6 +114,13 @@ def test_a_gpu_step_is_held_to_the_faster_and_the_smaller_peer(bench, monkeypatc
     ]
 
 
+def test_a_gpu_step_beside_other_peers_is_held_to_none_of_inductors_targets(bench, monkeypatch):
+    monkeypatch.setattr(bench.decoders, "nominal_bytes_a_second", lambda: None)
+    figures = {"eager": {"ms": 9, "peak_bytes": 100}, "opgraft": {"ms": 3, "peak_bytes": 100}}
+    row = bench.decode.judge_step(bench.decode.STEPS["qwen3"], "cuda", "Qwen3", figures)
+    assert (row.ratio, row.targets) == (3, [])
+
+
 def test_cases_share_the_gpu_as_far_as_they_fit(bench):
     cases = [bench.contest.Case(str(size), None, "ab", size, None) for size in (1, 4, 2, 9)]
     waves = bench.contest.in_waves(cases, room=10)
@@ -134,10 +141,8 @@ def test_rows_merge_into_an_earlier_run_and_are_drawn(bench, recorder, tmp_path)
     saved = json.loads((tmp_path / "table-cpu.json").read_text("utf-8"))
     assert [(row["name"], row["ratio"]) for row in saved["rows"]] == [("a", 1), ("b", 4)]
     assert saved["rows"][1]["machine"]["torch"] == torch.__version__
-    assert [row["targets"][0]["met"] for row in (saved["rows"][0], *saved["summary"])] == [
-        False,
-        True,
-    ]
+    judged = (saved["rows"][0], *saved["summary"])
+    assert [row["targets"][0]["met"] for row in judged] == [False, True]
     texts = set(ElementTree.parse(tmp_path / "table-cpu.svg").getroot().itertext())
     assert {"a", "b", "Mean", "target"} <= texts
 
