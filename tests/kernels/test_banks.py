@@ -47,10 +47,8 @@ def test_banks_are_drained_in_groups_and_each_weight_tile_is_loaded_once(
 ):
     """`live_banks` has the gate's groups and then the up projection's, for each token tile."""
     sizes = dict(tokens=tokens, hidden=hidden, intermediate=intermediate, dtype=dtype)
-    audit, plan = (
-        audited("trainium2", **sizes),
-        opgraft.plan("gated_mlp", target="trainium2", **sizes),
-    )
+    audit = audited("trainium2", **sizes)
+    plan = opgraft.plan("gated_mlp", target="trainium2", **sizes)
     assert audit.groups == live_banks and audit.most_live == max(live_banks) <= 8
     planned_banks = [plan.params["subtiles"] * width for width in plan.params["groups"]]
     assert live_banks[: len(planned_banks)] == planned_banks

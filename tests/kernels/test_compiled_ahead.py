@@ -79,9 +79,10 @@ def assert_compiles_and_fits(call, tensors, architecture):
             assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
 
 
-@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize("architecture", [name for name in TARGETS if name != "sm_90"])
 @pytest.mark.parametrize("group", [group for group in KERNELS if group != "merged"])
 def test_each_kernel_compiles_and_fits(group, architecture):
+    """At one size. The next test has sm_90 at all of them."""
     first = {}
     for call, tensors in calls_of(group, TARGETS[architecture]):
         first.setdefault(call.variant.kernel, (call, tensors))

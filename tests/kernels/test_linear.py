@@ -1,9 +1,10 @@
 import pytest
 import torch
 from devices import DTYPES, WEBGPU, device_of
+from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, examples, laid_out, layouts, one_layer, run_expansion, run_kernel
+from launching import dtypes, examples, one_layer, run_expansion, run_kernel
 
 from opgraft.ir.fused.linear import Linear
 from opgraft.runtime.detect import resolve_target
@@ -35,8 +36,7 @@ def assert_rounded_once(result, attrs, tensors):
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(shape, dtype):
-        values = torch.randn(shape).to(device_of(target), DTYPES[dtype])
-        return laid_out(values, data.draw(layouts))
+        return draw_tensor(data, target, shape, dtype, torch.randn(shape))
 
     leading = data.draw(st.sampled_from([(), (1,), (2,), (3,), (2, 3), (16,), (3, 1, 7)]))
     inputs = data.draw(st.sampled_from([257, 64, 33, 7, 1, 600]))

@@ -71,10 +71,8 @@ def test_a_persistent_grid_covers_sliced_rows_and_adds_the_addend(outputs, token
     x, weight, addend = tensors = [tensor[:, :-8] for tensor in wider]
     attrs = one_layer("bf16", "out_in", addend=True, alpha=2.0, beta=0.5)
     op = planned(Linear, attrs, [x[:4], weight, addend[:4]], target)
-    assert (op.schedule.variants[0].kernel, op.schedule.variants[0].params["workgroups"]) == (
-        "wave_split_k",
-        units,
-    )
+    (variant,) = op.schedule.variants
+    assert (variant.kernel, variant.params["workgroups"]) == ("wave_split_k", units)
     assert_near_expansion(run_planned(op, tensors), op, tensors)
 
 

@@ -3,9 +3,10 @@ import itertools
 import pytest
 import torch
 from devices import DTYPES, WEBGPU, device_of
+from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, examples, laid_out, layouts, run_expansion, run_kernel
+from launching import dtypes, examples, run_expansion, run_kernel
 
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 
@@ -28,8 +29,7 @@ def assert_like_expansion(attrs, tensors, target, planned_for=None):
 @given(data=st.data())
 def test_any_shape_layout_and_rounding(target, data):
     def tensor(shape):
-        values = torch.randn(shape).to(device_of(target), DTYPES[data.draw(dtypes)])
-        return laid_out(values, data.draw(layouts))
+        return draw_tensor(data, target, shape, values=torch.randn(shape))
 
     leading = data.draw(st.sampled_from([(3,), (), (1,), (2, 5), (2, 1, 19)]))
     width = data.draw(st.sampled_from([200, 64, 33, 1, 1025]))

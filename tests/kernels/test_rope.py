@@ -1,9 +1,10 @@
 import pytest
 import torch
-from devices import DTYPES, WEBGPU, device_of
+from devices import WEBGPU, device_of
+from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import dtypes, examples, laid_out, layouts, run_expansion, run_kernel
+from launching import dtypes, examples, run_expansion, run_kernel
 
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 
@@ -12,10 +13,8 @@ pairings = st.sampled_from(["halves", "interleaved"])
 
 def assert_like_expansion(attrs, tensors, target):
     """A fused multiply-add moves a sum by an fp32 unit, which can flip its rounding."""
-    results, expected = (
-        run_kernel(Rope, attrs, tensors, target),
-        run_expansion(Rope, attrs, tensors),
-    )
+    results = run_kernel(Rope, attrs, tensors, target)
+    expected = run_expansion(Rope, attrs, tensors)
     for result, truth, rotated in zip(results, expected, attrs.tensors, strict=True):
         torch.testing.assert_close(result, truth, rtol=torch.finfo(truth.dtype).eps, atol=2e-6)
         for copied in (slice(rotated.start), slice(rotated.start + 2 * attrs.pairs, None)):
@@ -27,8 +26,7 @@ def assert_like_expansion(attrs, tensors, target):
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(*shape):
-        values = torch.randn(shape).to(device_of(target), DTYPES[data.draw(dtypes)])
-        return laid_out(values, data.draw(layouts))
+        return draw_tensor(data, target, shape, values=torch.randn(shape))
 
     leading = data.draw(st.sampled_from([(2, 3, 5), (), (1,), (70,), (2, 1, 3, 2, 2)]))
     pairs = data.draw(st.sampled_from([16, 1, 3, 21, 64]))

@@ -1,13 +1,13 @@
 import pytest
 import torch
 from devices import DTYPES, HAS_GPU, TRITON_DEVICE, WEBGPU, device_of, needs_gpu
+from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import (
     dtypes,
     examples,
     laid_out,
-    layouts,
     planned,
     run_expansion,
     run_kernel,
@@ -47,14 +47,11 @@ def assert_within_the_published_tolerances(result, x, weight):
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(shape, dtype):
-        values = torch.randn(shape).to(device_of(target), DTYPES[dtype])
-        return laid_out(values, data.draw(layouts))
+        return draw_tensor(data, target, shape, dtype, torch.randn(shape))
 
     leading = data.draw(st.sampled_from([(5,), (1,), (4,), (2, 9), (129,), (300,)]))
-    width, experts = (
-        data.draw(st.sampled_from([1100, 64, 7, 512])),
-        data.draw(st.sampled_from([70, 8, 1])),
-    )
+    width = data.draw(st.sampled_from([1100, 64, 7, 512]))
+    experts = data.draw(st.sampled_from([70, 8, 1]))
     axes, has_bias = data.draw(st.sampled_from(["out_in", "in_out"])), data.draw(st.booleans())
     x = tensor((*leading, width), data.draw(st.sampled_from(["bf16", "fp16"])))
     weight = tensor((experts, width), data.draw(st.just("fp32") | dtypes))
@@ -65,10 +62,8 @@ def test_any_shape_layout_and_type(target, data):
     ]
     attrs = RouterAttrs((Layer("fp32", axes, has_bias, alpha=0.5),))
 
-    (result,), (expected,) = (
-        run_kernel(Router, attrs, tensors, target),
-        run_expansion(Router, attrs, tensors),
-    )
+    (result,) = run_kernel(Router, attrs, tensors, target)
+    (expected,) = run_expansion(Router, attrs, tensors)
 
     # Two terms keep 16 bits of each weight.
     terms = x.float().abs() @ weight.float().abs().T
@@ -76,11 +71,11 @@ def test_any_shape_layout_and_type(target, data):
     assert ((result - expected).abs() <= 2**-17 * terms + 2**-22 * expected.abs()).all()
 
 
-@pytest.mark.parametrize("target", ["host", "h100", WEBGPU])
+@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_the_published_tolerances(target, tokens):
     tensors = operands(target, tokens, 128, 3072)
-    (result,) = run_kernel(Router, PLAIN, tensors, "x86-avx2" if target == "host" else target)
+    (result,) = run_kernel(Router, PLAIN, tensors, target)
     assert_within_the_published_tolerances(result, *tensors)
 
 

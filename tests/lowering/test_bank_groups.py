@@ -68,10 +68,8 @@ def test_a_model_gets_the_groups_for_each_count_and_no_other_op():
     def mlp(x, gate, up, down):
         return (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
 
-    x, weights = (
-        torch.ones(300, 64),
-        [torch.ones(4096, 64), torch.ones(4096, 64), torch.ones(64, 4096)],
-    )
+    x = torch.ones(300, 64)
+    weights = [torch.ones(4096, 64), torch.ones(4096, 64), torch.ones(64, 4096)]
     torch._dynamo.mark_dynamic(x, 0)
     report = opgraft.explain(mlp, x, *weights, target="trainium2")
     assert report.fused == {"gated_mlp": 1, "linear": 2}

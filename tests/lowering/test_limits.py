@@ -152,6 +152,12 @@ def assert_covered_once(corners, tile, rows, channels):
     )
 
 
+def assert_can_be_dispatched(plan, limits):
+    assert math.prod(plan.workgroup) <= limits.threads_per_workgroup
+    assert all(np.less_equal(plan.workgroup, limits.workgroup_size))
+    assert all(np.less_equal(plan.grid, limits.workgroup_counts))
+
+
 def corners_of(numbers, tile, channels):
     across = math.ceil(channels / tile[1])
     return [(number // across * tile[0], number % across * tile[1]) for number in numbers]
@@ -160,10 +166,8 @@ def corners_of(numbers, tile, channels):
 @many
 @given(gpus(), any_op, st.none() | st.integers(1, 300))
 def test_on_any_gpu(target, problem, cap):
-    plan, limits = (
-        planned(target, problem, ["workgroups on x", "shared memory"], cap),
-        target.limits,
-    )
+    plan = planned(target, problem, ["workgroups on x", "shared memory"], cap)
+    limits = target.limits
     params, (rows, channels), (workgroups, _, _) = plan.params, result_of(problem[1]), plan.grid
     tile, slices = params["tile"][:2], params.get("split_k", 1)
     assert (
@@ -190,7 +194,8 @@ def test_on_any_gpu(target, problem, cap):
         numbers = range(workgroups // slices)
     assert_covered_once(corners_of(numbers, tile, channels), tile, rows, channels)
     if slices > 1:
-        steps = math.ceil(problem[1]["in_features"] / params["depth"])
+        inputs = problem[1]["hidden" if problem[0] == "gated_mlp" else "in_features"]
+        steps = math.ceil(inputs / params["depth"])
         assert (slices - 1) * math.ceil(steps / slices) < steps, "a slice is empty"
 
 
@@ -210,9 +215,7 @@ def test_on_any_cpu(target, problem):
 @given(phones(), convs)
 def test_on_any_vulkan_device(target, problem):
     plan, limits, sizes = planned(target, problem, ["workgroups on"]), target.limits, problem[1]
-    assert math.prod(plan.workgroup) <= limits.threads_per_workgroup
-    assert all(np.less_equal(plan.workgroup, limits.workgroup_size))
-    assert all(np.less_equal(plan.grid, limits.workgroup_counts))
+    assert_can_be_dispatched(plan, limits)
 
     pixel_axis = int(plan.kernel == "narrow_tiles")
     threads = np.multiply(plan.workgroup, plan.grid)
@@ -236,9 +239,7 @@ def test_on_any_vulkan_device(target, problem):
 def test_rows_on_any_vulkan_device(target, problem):
     plan, limits = planned(target, problem, ["workgroups on", "bytes of a buffer"]), target.limits
     (rows, channels), tile = result_of(problem[1]), plan.params["tile"]
-    assert math.prod(plan.workgroup) <= limits.threads_per_workgroup
-    assert all(np.less_equal(plan.workgroup, limits.workgroup_size))
-    assert all(np.less_equal(plan.grid, limits.workgroup_counts))
+    assert_can_be_dispatched(plan, limits)
 
     tiles = math.ceil(rows / tile[0]) * math.ceil(channels / tile[1])
     if plan.kernel == "rotate_quads":

@@ -132,11 +132,8 @@ def test_a_dynamic_count_gets_a_row_for_each_entry(file):
         entry("linear", "h100", SIZES | {"tokens": n}, "matrix_units", warps=8) for n in (5, 40)
     ]
     layer = torch.nn.Linear(1024, 1024, bias=False).bfloat16()
-
-    x, given = (
-        torch.ones(1, 40, 1024).bfloat16(),
-        dict(target="h100", policy="always", dynamic=True),
-    )
+    x = torch.ones(1, 40, 1024).bfloat16()
+    given = dict(target="h100", policy="always", dynamic=True)
     tuned, ruled = (
         opgraft.explain(layer, x, tuning=tuning, **given).sites[0].schedule
         for tuning in (written(file, *rows), None)
