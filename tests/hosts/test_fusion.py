@@ -33,6 +33,10 @@ LAUNCHES = {
     "a layer as its sibling's addend": (2, lambda x, v, w: torch.addmm((y := x[0]) @ v, y, v.T)),
     "the sum of two layers": (2, lambda x, v, w: F.linear(x, v) + x @ v),
     "layouts that differ": (2, lambda x, v, w: (F.linear(x, w), x @ v)),
+    "a sibling with one head": (
+        1,
+        lambda x, v, w: (F.linear(n := norm(x), v), F.linear(n, w).unsqueeze(1)),
+    ),
     "six siblings": (2, lambda x, v, w: [F.linear(x, part) for part in w.chunk(6)]),
 }
 

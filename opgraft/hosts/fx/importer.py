@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Graph, Node
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region, SSAValue
 
 from opgraft.hosts.fx.attention import is_pure
+from opgraft.hosts.fx.barriers import barrier_at, stream_of
 from opgraft.hosts.fx.call import Call, NotCore
 from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.types import ir_type
@@ -32,7 +32,9 @@ class _Importer:
         self.block = Block()
         self.build = CoreBuilder(self.block.add_op)
         self.values: dict[Node, SSAValue] = {}
-        self.before_write: dict[Node, SSAValue] = {}
+        self.behind: dict[Node, tuple[SSAValue, str]] = {}
+        """Values from before a barrier, with what that was."""
+        self.stream: int | None = None
         self.pure: list[SSAValue] = []
 
     def add(self, node: Node) -> None:
@@ -40,24 +42,33 @@ class _Importer:
             self.block.add_op(core.Output.of(self._inputs(node), ()))
         elif node.op != "call_function":
             self._define(node, self._input(node))
-        elif is_mutation_op(node):
+        elif barrier := barrier_at(node):
             self._define(node, self._opaque(node))
-            # A write may reach any earlier value, so no pattern may look through them any more.
-            self.before_write |= self.values
-            self.values = {}
+            self._hide_values(barrier)
         else:
-            try:
-                self._define(node, self._core(node))
-            except NotCore:
-                value = self._define(node, self._opaque(node))
-                if node.users and is_pure(node):
-                    self.pure.append(value)
+            if stream_of(node) != self.stream:
+                self.stream = stream_of(node)
+                self._hide_values("a change of stream")
+            self._compute(node)
 
     def drop_absorbed(self) -> None:
         """What reads a split or a complex product looks through it, so it is no reader itself."""
         for value in reversed(self.pure):
             if not value.uses and isinstance(value.owner, core.Opaque):
                 self.block.erase_op(value.owner)
+
+    def _hide_values(self, barrier: str) -> None:
+        """Later ops read opaque stand-ins, through which no pattern can look."""
+        self.behind |= {node: (value, barrier) for node, value in self.values.items()}
+        self.values = {}
+
+    def _compute(self, node: Node) -> None:
+        try:
+            self._define(node, self._core(node))
+        except NotCore:
+            value = self._define(node, self._opaque(node))
+            if node.users and is_pure(node):
+                self.pure.append(value)
 
     def _define(self, node: Node, op: Op[Any]) -> SSAValue:
         op.host = ((node.name,),)
@@ -70,8 +81,8 @@ class _Importer:
             return self.values[node]
         if node.op != "call_function":
             return self._define(node, self._input(node))
-        earlier = self.before_write[node]
-        carried = core.Opaque.of([earlier], [earlier.type], core.HostOpName("an in-place write"))
+        earlier, barrier = self.behind[node]
+        carried = core.Opaque.of([earlier], [earlier.type], core.HostOpName(barrier))
         return self._define(node, carried)
 
     def _inputs(self, node: Node) -> list[SSAValue]:

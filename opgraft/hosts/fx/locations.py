@@ -18,6 +18,9 @@ _KEY = re.compile(r"""(?:\.?_(?:modules|parameters|buffers))?\[['"]?(.*?)['"]?\]
 
 
 def locate(node: Node) -> Location:
+    """A view has that of the op whose result it shows."""
+    while _is_view(node) and isinstance(source := node.args[0], Node) and source.stack_trace:
+        node = source
     return Location(_module_path(node), _source_line(node))
 
 
@@ -31,9 +34,15 @@ def _dotted(path: str) -> str:
     return _KEY.sub(r".\1", _ROOT.sub("", path)).lstrip(".")
 
 
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten.clone.default
+
+
 def _module_path(node: Node) -> str:
+    """A library may wrap a function in a global module, whose path says nothing of the layer."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return _dotted(paths[-1]) if paths else ""
+    own = [path for path in paths if not path.startswith("G['__import_")]
+    return _dotted(own[-1]) if own else ""
 
 
 def _source_line(node: Node) -> str:

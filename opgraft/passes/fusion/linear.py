@@ -13,11 +13,11 @@ from opgraft.ir.fused.gated_mlp import GatedMlp
 from opgraft.ir.fused.linear import Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.op import Op
-from opgraft.ir.types import type_of
+from opgraft.ir.types import type_of, without_unit_dims
 from opgraft.passes.draft import Draft, Match
 from opgraft.passes.epilogue import epilogue_of
 from opgraft.passes.fusion.merge import Veto, merge
-from opgraft.passes.values import is_stored, only_user, producer, users
+from opgraft.passes.values import is_stored, only_user, producer, unreshaped, users
 
 _MOST_SIBLINGS = 4
 """Each has its own copy of the kernel's code."""
@@ -65,16 +65,33 @@ def merge_siblings(first: Op[Any], veto: Veto) -> None:
     """Layers that read one activation. All else that they read is stored, so none needs another."""
     if not isinstance(first, Linear) or not _is_sibling(first):
         return
-    x = first.operands[0]
-    # Uses are listed newest first.
-    others = [op for op in reversed(users(x, Linear)) if op is not first and op.operands[0] is x]
-    for other in filter(_is_sibling, others):
+    for other in _beside(first):
         layers = first.attrs.layers + other.attrs.layers
         if len(layers) <= _MOST_SIBLINGS and other.parent:
             operands = [*first.operands, *other.operands[1:]]
             match = Match(Linear, LinearAttrs(layers), operands, [*first.results, *other.results])
             with Draft() as draft:
                 first = merge(draft, match, [first, other], veto) or first
+
+
+def _beside(first: Linear) -> list[Linear]:
+    """A layer with one head, as a rank's share of the keys often is, sees more axes of size 1."""
+    x = first.operands[0]
+    source, shape = unreshaped(x), type_of(x).shape
+
+    def fits(other: Linear) -> bool:
+        theirs = type_of(other.operands[0]).shape
+        if unreshaped(other.operands[0]) is not source or theirs[-1] != shape[-1]:
+            return False
+        # A stored addend with a row for each token has the shape of its own layer's result.
+        has_matrices = sum(type_of(value).rank > 1 for value in other.operands[1:])
+        is_like = without_unit_dims(theirs) == without_unit_dims(shape)
+        return theirs == shape or (is_like and has_matrices == len(other.attrs.layers))
+
+    # Uses are listed newest first.
+    forms = [source, *(view.result for view in reversed(users(source, core.Reshape)))]
+    readers = dict.fromkeys(op for form in forms for op in reversed(users(form, Linear)))
+    return [op for op in readers if op is not first and _is_sibling(op) and fits(op)]
 
 
 def _is_sibling(linear: Linear) -> bool:
