@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from opgraft.runtime.program_loading import register_ops_when_needed
+
 if TYPE_CHECKING:
-    from opgraft import functional, testing
+    from opgraft import extend, functional, testing
     from opgraft.planning import Plan
     from opgraft.report import Report, Site
     from opgraft.runtime.backend import reports
@@ -14,8 +16,8 @@ if TYPE_CHECKING:
     from opgraft.runtime.emit.folder import Emitted
     from opgraft.runtime.explain import explain
     from opgraft.runtime.onnx.library import inference_session, write_library
-    from opgraft.runtime.onnx.rewrite import rewrite
     from opgraft.runtime.plan import plan
+    from opgraft.runtime.rewrite import rewrite
     from opgraft.runtime.tune import tune
     from opgraft.runtime.tuner.summary import TuningReport
 
@@ -27,6 +29,7 @@ __all__ = [
     "TuningReport",
     "emit",
     "explain",
+    "extend",
     "functional",
     "inference_session",
     "plan",
@@ -50,13 +53,13 @@ _HOMES = {
     "explain": "opgraft.runtime.explain",
     "reports": "opgraft.runtime.backend",
     "inference_session": "opgraft.runtime.onnx.library",
-    "rewrite": "opgraft.runtime.onnx.rewrite",
+    "rewrite": "opgraft.runtime.rewrite",
     "write_library": "opgraft.runtime.onnx.library",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("functional", "testing"):
+    if name in ("extend", "functional", "testing"):
         return importlib.import_module(f"opgraft.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
@@ -65,3 +68,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+register_ops_when_needed()

@@ -13,9 +13,11 @@ from xdsl.passes import ModulePass
 
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.host import Facts
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size, type_of
+from opgraft.lowering import custom
 from opgraft.lowering.catalog import load_target
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.planners import plan_by_rule
@@ -87,6 +89,8 @@ class Lower(_WithoutHost):
 
 def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tuning) -> Plan:
     """A tuned entry for the exact problem, or else the descriptor's rule. Raises `CannotRun`."""
+    if isinstance(op, CustomOp):
+        return custom.plan(op, problem, target)
     return tuned(op.pattern(), problem, target, plan_by_rule(op.pattern(), problem, target), tuning)
 
 

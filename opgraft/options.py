@@ -67,3 +67,9 @@ def require_known(what: str, given: Iterable[object], valid: Iterable[str]) -> N
     for name in given:
         if name not in names:
             raise ValueError(f"unknown {what} {name!r}: use one of {', '.join(names)}")
+
+
+def refuse_unless_for(kind: str, **arguments: object) -> None:
+    """Raises if any of the arguments is given."""
+    for name in filter(arguments.get, arguments):
+        raise ValueError(f"{name} is for {kind}")

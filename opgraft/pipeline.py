@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
-from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.fused import custom_ops, scheduled_ops
 from opgraft.ir.host import Host
 from opgraft.ir.module import new_context, verify
 from opgraft.lower import lower, veto
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.passes import PASSES
+from opgraft.passes.canonicalize import Canonicalize
+from opgraft.passes.custom import match_custom
 from opgraft.passes.fusion import fuse
 from opgraft.report import Report, sites_of
 from opgraft.report.recorder import Recorder
@@ -29,6 +31,8 @@ def run(host: Host, target: Target, options: Options, every_legal_op: bool = Fal
     host.graft(module)
     sites = sites_of(module, host, options.disable)
     notes = options.tuning.notes(target, host.node_by_node)
+    if not host.calls_python and (names := ", ".join(kind.pattern() for kind in custom_ops())):
+        notes.append(f"Only graphs that torch runs are searched for {names}.")
     launches, graphs = len(scheduled_ops(module)), [recorder.grafted(module)]
     return Report(target.name, options.policy, sites, notes, launches, graphs=graphs)
 
@@ -47,6 +51,9 @@ def _transform(
     for graph_pass in PASSES:
         graph_pass().apply(new_context(), module)
         _checkpoint(graph_pass.name, module)
+        if graph_pass is Canonicalize and host.calls_python and custom_ops():
+            match_custom(module, veto(target, options, host))
+            _checkpoint("match-custom", module)
     fuse(module, veto(target, options, host))
     _checkpoint("fuse", module)
     lower(module, target, replace(options, policy="always") if every_legal_op else options, host)

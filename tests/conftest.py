@@ -59,6 +59,8 @@ _MATCHING = [
         "testing",
         "traps",
         "test_random_graphs.py",
+        "test_extend.py",
+        "runtime/test_programs.py",
         "runtime/test_decode_steps.py",
         "runtime/test_generate.py",
     )

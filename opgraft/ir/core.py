@@ -326,6 +326,31 @@ class Sigmoid(Elementwise):
     name = "core.sigmoid"
 
 
+class Abs(Elementwise):
+    name = "core.abs"
+
+
+class Log(Elementwise):
+    name = "core.log"
+
+
+class Sin(Elementwise):
+    name = "core.sin"
+
+
+class Cos(Elementwise):
+    name = "core.cos"
+
+
+class Variance(Unary[Attrs]):
+    """`mean(square(x - mean(x)))` over the last axis, which stays with size 1."""
+
+    name = "core.variance"
+
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        return (*source[:-1], 1)
+
+
 class Reduction(Unary[Axes]):
     """Reduced axes count from the front and stay in the result, with size 1."""
 
@@ -449,7 +474,7 @@ CORE = Dialect(
         *(Input, Output, Opaque, Constant, Size, Cast),
         *VIEWS,
         *(Reverse, Parts, Concat, Scatter, Put, Fill),
-        *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid),
+        *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
     ],
     [TensorType, UnknownType, LiteralAttr],

@@ -46,6 +46,9 @@ class Facts:
     own_ops: bool = False
     """Whether ops become fused ops of the host's own, and not calls of our kernels."""
 
+    calls_python: bool = False
+    """Whether a grafted op may be a Python function, as a user's kernel is."""
+
     def constant(self, value: SSAValue) -> Constant | None:
         return None
 

@@ -12,6 +12,9 @@ from opgraft.ir.types import KernelDType
 QUAD, QUAD_BYTES = 4, 16
 """The channels that a WGSL thread takes at once, and their size as fp32."""
 
+UNTILED = (0, 0)
+"""The tile of a user's kernel, which divides its work as it likes."""
+
 
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One kernel with its tiling, for token counts up to `max_tokens` (None: any count)."""
@@ -36,7 +39,8 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def __str__(self) -> str:
         params = "".join(f", {name} {value}" for name, value in self.params.items())
         mark = f" (approximate: {self.approximation})" if self.approximation else ""
-        return f"{self.kernel}, tile {self.tile[0]} x {self.tile[1]}{params}{mark}"
+        tile = "" if self.tile == UNTILED else f", tile {self.tile[0]} x {self.tile[1]}"
+        return f"{self.kernel}{tile}{params}{mark}"
 
 
 class Panels(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -45,7 +45,7 @@ class MatchPass(ModulePass):
                     if match := self.match(anchor, draft.build):
                         _replace(anchor, match, draft)
             except NearMiss as miss:
-                add_remark(anchor, Remark(self.pattern, str(miss), _place_of(anchor)))
+                add_remark(anchor, Remark(self.pattern, str(miss), place_of(anchor)))
         restore_order(op)
 
 
@@ -54,7 +54,7 @@ def add_remark(op: Op[Any], remark: Remark) -> None:
     op.remarks = (*(r for r in op.remarks or () if r.pattern != remark.pattern), remark)
 
 
-def _place_of(op: Operation) -> str | None:
+def place_of(op: Operation) -> str | None:
     """A step inside one of the host's nodes has no id, but leads to that node's result."""
     while not (place := first_host_id(op.results)):
         if not (users := [use.operation for result in op.results for use in result.uses]):
@@ -73,6 +73,6 @@ def _replace(anchor: Op[Any], match: Match, draft: Draft) -> None:
         fused = draft.add(match)
     except VerifyException as error:
         raise NearMiss(str(error).removeprefix(f"{match.kind.name}: ")) from None
-    at = first_host_id([anchor.result, *match.replaces]) or _place_of(anchor)
+    at = first_host_id([anchor.result, *match.replaces]) or place_of(anchor)
     fused.remarks = tuple(replace(remark, at=at) for remark in fused.site_remarks())
     draft.commit(fused.results, match.replaces)

@@ -36,8 +36,12 @@ direct_calls.install()
 
 
 def reports() -> list[Report]:
-    """One report for each graph that torch.compile has given us, oldest first."""
+    """One report for each graph that torch.compile has given us, and each rewritten program."""
     return list(_reports)
+
+
+def keep_report(report: Report) -> None:
+    _reports.append(report)
 
 
 def backend(
@@ -53,7 +57,7 @@ def backend(
     require_runner(target, chosen.emulate)
     if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
         warn_once(note)
-        _reports.append(Report(target.name, chosen.policy, [], [note]))
+        keep_report(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)
     try:
         return _with_our_pass(graph, inputs, chosen, target, dict(settings))
@@ -69,7 +73,7 @@ def backend(
     compiled = compile_fx(graph, inputs, config_patches=settings)
     warn_of_failure(cause, "a graph is left to Inductor")
     note = f"opgraft failed, so this graph is left to Inductor. {type(cause).__name__}: {cause}"
-    _reports.append(Report(target.name, chosen.policy, [], [note]))
+    keep_report(Report(target.name, chosen.policy, [], [note]))
     return compiled
 
 
@@ -98,7 +102,7 @@ def _with_our_pass(
     outcomes = take_outcomes()
     build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
-    _reports.append(report)
+    keep_report(report)
     for note in report.notes if report.found else ():
         warn_once(note)
     if report.launches and (stand_in := stand_in_note(target, device_type)):

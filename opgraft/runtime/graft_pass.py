@@ -21,6 +21,7 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.in_place import update_in_place
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks
+from opgraft.ir.fused import custom_ops
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
@@ -72,8 +73,15 @@ class GraftPass(CustomGraphPass):
         counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(outcome).decode()] += 1
 
     def uuid(self) -> str | None:
-        """None keeps the graph out of the cache: its checks are held in memory."""
-        return None if self.options.verify else _digest(repr((_package_digest(), self)))
+        """None keeps the graph out of the cache.
+
+        Checks are held in memory, and we cannot see all that a user's planner depends on.
+        """
+        patterns = [(kind.pattern(), kind.definition) for kind in custom_ops()]
+        if self.options.verify or any(own.version is None for _, own in patterns):
+            return None
+        versions = [(name, own.formula, [*own.kernels], own.version) for name, own in patterns]
+        return _digest(repr((_package_digest(), self, versions)))
 
 
 @dataclass(frozen=True)

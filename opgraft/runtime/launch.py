@@ -18,13 +18,21 @@ from xdsl.utils.exceptions import VerifyException
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
 from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
+from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Schedule, Spec
 from opgraft.ir.types import TensorType, static_size
 from opgraft.kernels.instances import Views, instantiate
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
-from opgraft.runtime import cpu_launch, mlir_launch, triton_launch, triton_process, wgsl_launch
+from opgraft.runtime import (
+    cpu_launch,
+    custom_launch,
+    mlir_launch,
+    triton_launch,
+    triton_process,
+    wgsl_launch,
+)
 from opgraft.runtime.detect import GPUS
 from opgraft.runtime.expansion import run_expansion
 from opgraft.runtime.warn import warn_of_failure
@@ -35,7 +43,7 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
     """It writes to no operand."""
-    if not (count := len(FUSED_OPS[pattern].updates)):
+    if not (count := len(_kind(pattern).updates)):
         return run_in_place(pattern, operands, spec)
     copies = _new_updates(pattern, spec, *layouts_of(operands))()
     for copy, operand in zip(copies, operands[-count:], strict=True):
@@ -48,6 +56,23 @@ def _new_updates(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[],
     op, spec, fresh = prepared(pattern, spec_text, layouts)
     results = op.result_shapes(op.attrs, [shape for shape, *_ in layouts])
     return _allocator(allocate(results, spec, torch.device("meta"))[len(fresh) :], layouts[0][3])
+
+
+def fake(pattern: str, operands: Tensors, spec: str) -> Tensors:
+    kind = _kind(pattern)
+    attrs, decoded = decode(kind, spec)
+    results = kind.result_shapes(attrs, [operand.shape for operand in operands])
+    return allocate(results, decoded, operands[0].device)
+
+
+def _kind(pattern: str) -> type[FusedOp[Any]]:
+    if pattern not in FUSED_OPS:
+        raise ValueError(f"the pattern {pattern} is not registered")
+    return FUSED_OPS[pattern]
+
+
+def forget() -> None:
+    _bound.cache_clear()
 
 
 def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -176,15 +201,19 @@ def bind(
     device, family = layouts[0][3], spec.schedule.kernels
     if device.type != device_type_for(family, [device.type], emulate=True):
         raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
-    if family == "triton" and device.type == "cpu" and not _triton_interprets():
+    elsewhere = family == "triton" and device.type == "cpu" and not _triton_interprets()
+    if elsewhere and not isinstance(op, CustomOp):
         return functools.partial(_interpreted_elsewhere, pattern, spec_text)
     new_results = _allocator(like, device)
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
-
-    to_copy = [_view(op, layout) is None for layout in layouts]
-    views = views_of(op, [*layouts, *layouts_of(like)])
-    launch = _launcher(op, spec.schedule, views, device, settled and not any(to_copy))
+    launch: Callable[[Tensors], object]
+    if isinstance(op, CustomOp):
+        to_copy, launch = [], custom_launch.launcher(op, spec.schedule, device, elsewhere)
+    else:
+        to_copy = [_view(op, layout) is None for layout in layouts]
+        views = views_of(op, [*layouts, *layouts_of(like)])
+        launch = _launcher(op, spec.schedule, views, device, settled and not any(to_copy))
 
     def call(operands: Tensors) -> Tensors:
         outputs = new_results()

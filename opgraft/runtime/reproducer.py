@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from opgraft.ir.fused import custom_ops
 from opgraft.options import Options
 
 _SCRIPT = '''\
@@ -21,7 +22,7 @@ from pathlib import Path
 import torch
 from torch import device
 
-import opgraft
+{imports}
 
 
 {code}
@@ -47,5 +48,9 @@ def write_reproducer(
     if options.max_compute_units:
         chosen["max_compute_units"] = options.max_compute_units
     script = folder / "reproduce.py"
-    script.write_text(_SCRIPT.format(code=original.code.strip() + "\n", options=chosen), "utf-8")
+    # The module of a user's planner most likely registers the pattern.
+    modules = {"opgraft", *(kind.definition.planner.__module__ for kind in custom_ops())}
+    imports = "\n".join(f"import {name}" for name in sorted(modules - {"__main__"}))
+    code = original.code.strip() + "\n"
+    script.write_text(_SCRIPT.format(imports=imports, code=code, options=chosen), "utf-8")
     return shlex.join(["python", str(script)])

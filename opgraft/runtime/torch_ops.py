@@ -6,6 +6,8 @@ Inductor treats them as opaque calls. An op with `updates` also has the mutable 
 
 from __future__ import annotations
 
+import functools
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,48 +15,50 @@ from typing import Any
 import torch
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime import site_checks
-from opgraft.runtime.launch import Tensors, allocate, decode, run, run_in_place
 
 _LIBRARY = torch.library.Library("opgraft", "DEF")
 _TAGS = (torch.Tag.flexible_layout,)
 """Kernels read strides at launch, so Inductor need not copy an operand into any layout."""
 
-
-def _fake(pattern: str, operands: Tensors, spec: str) -> Tensors:
-    kind = FUSED_OPS[pattern]
-    attrs, decoded = decode(kind, spec)
-    results = kind.result_shapes(attrs, [operand.shape for operand in operands])
-    return allocate(results, decoded, operands[0].device)
+_defined: set[str] = set()
 
 
-def _joined(
-    call: Callable[[Tensors, str], Tensors], operands: Tensors, written: Tensors, spec: str
-) -> torch.Tensor:
-    return call([*operands, *written], spec)[0]
-
-
-def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = _LIBRARY.define(schema, tags=_TAGS)
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opgraft::{name}", fake, lib=_LIBRARY)
-
-
-for _pattern, _kind in FUSED_OPS.items():
-    _register(
-        f"{_pattern}(Tensor[] operands, str spec) -> Tensor[]",
-        partial(run, _pattern),
-        partial(_fake, _pattern),
+def register() -> None:
+    """Those that are not yet known to torch."""
+    run, run_in_place, fake = (_late(f"launch:{name}") for name in ("run", "run_in_place", "fake"))
+    for pattern, kind in FUSED_OPS.items():
+        schema = f"{pattern}(Tensor[] operands, str spec) -> Tensor[]"
+        _define(schema, partial(run, pattern), partial(fake, pattern))
+        if kind.updates:
+            _define(
+                f"{pattern}_in_place(Tensor[] operands, Tensor(a!)[] written, str spec) -> Tensor",
+                partial(_joined, run_in_place, pattern),
+                partial(_joined, fake, pattern),
+            )
+    _define(
+        "checked(Tensor[] operands, str spec, str pattern, Tensor[] tensors, SymInt[] sizes, "
+        "int number) -> Tensor[]",
+        _late("site_checks:run"),
+        lambda operands, spec, pattern, *_: fake(pattern, operands, spec),
     )
-    if _kind.updates:
-        _register(
-            f"{_pattern}_in_place(Tensor[] operands, Tensor(a!)[] written, str spec) -> Tensor",
-            partial(_joined, partial(run_in_place, _pattern)),
-            partial(_joined, partial(_fake, _pattern)),
-        )
-_register(
-    "checked(Tensor[] operands, str spec, str pattern, Tensor[] tensors, SymInt[] sizes, "
-    "int number) -> Tensor[]",
-    site_checks.run,
-    lambda operands, spec, pattern, *_: _fake(pattern, operands, spec),
-)
+
+
+def _late(name: str) -> Callable[..., Any]:
+    """This module may be loaded in the middle of one of torch's imports, and the rest may not."""
+    function = functools.cache(partial(pkgutil.resolve_name, f"opgraft.runtime.{name}"))
+    return lambda *arguments: function()(*arguments)
+
+
+def _joined(call: Callable[..., Any], pattern: str, operands: Any, written: Any, spec: str) -> Any:
+    return call(pattern, [*operands, *written], spec)[0]
+
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    if schema not in _defined:
+        name = _LIBRARY.define(schema, tags=_TAGS)
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"opgraft::{name}", fake, lib=_LIBRARY)
+        _defined.add(schema)
+
+
+register()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opgraft.options import Options
+from opgraft.options import Options, refuse_unless_for
 from opgraft.runtime.tuner.summary import TuningReport
 
 
@@ -46,8 +46,7 @@ def tune(
     if not callable(model):
         kind = type(model).__name__
         raise TypeError(f"tune takes a module, a function or an ONNX file's path, not {kind}")
-    if dims:
-        raise ValueError("dims is for ONNX files")
+    refuse_unless_for("ONNX files", dims=dims)
     from opgraft.runtime import tune_torch
 
     return tune_torch.tune(model, inputs, kwargs or {}, options, dynamic, output, budget)

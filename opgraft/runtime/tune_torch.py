@@ -16,6 +16,7 @@ from opgraft import pipeline
 from opgraft.hosts.fx.excerpts import excerpts, snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.fused.custom import CustomOp
 from opgraft.lower import problem_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.planners import plan_by_rule
@@ -83,7 +84,7 @@ def _sites_of(
     for graft, excerpt in zip(host.grafts, excerpts(before, graph, host.grafts), strict=True):
         op, problem = graft.op, problems[graft.op]
         sizes = (size for operand in problem.operands.values() for size in operand.shape)
-        if problem.tokens and all(sizes):
+        if problem.tokens and all(sizes) and not isinstance(op, CustomOp):
             ruled = plan_by_rule(op.pattern(), problem, target)
             location = str(host.locate_op(op))
             bench = functools.partial(bench_for, traced, graft, excerpt, settings)

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from opgraft.equivalence.errors import NotEquivalent, WrongSite
 from opgraft.equivalence.verdict import Verdict
-from opgraft.options import Options
+from opgraft.options import Options, refuse_unless_for
 from opgraft.report import Report
+from opgraft.runtime.sources import is_program
 from opgraft.testing.expectations import Expectation
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from opgraft.runtime.onnx.verify.feeds import Given
 
 __all__ = ["NotEquivalent", "Verdict", "assert_equivalent", "verify"]
@@ -22,7 +25,7 @@ _File = str | os.PathLike[str]
 
 
 def assert_equivalent(
-    model: Callable[..., Any] | _File,
+    model: Callable[..., Any] | ExportedProgram | _File,
     /,
     *inputs: Any,
     kwargs: dict[str, Any] | None = None,
@@ -42,8 +45,9 @@ def assert_equivalent(
 ) -> Report:
     """Grafts `model`, runs it, and checks each grafted site and the outputs against the original.
 
-    `model` is a module, a function, or the path of an ONNX file that is not rewritten yet. A file's
-    inputs go in order or by name, and any that are missing are made up from `dims` and `seed`.
+    `model` is a module, a function, an exported program, or the path of an ONNX file that is not
+    rewritten yet. A file's inputs go in order or by name, and any that are missing are made up from
+    `dims` and `seed`. A program with no inputs runs on its own example.
 
     Raises `NotEquivalent`, an `AssertionError`, at the first wrong site or output, if nothing was
     grafted, or if a pattern in `expect` was grafted another number of times. For a wrong site it
@@ -58,12 +62,18 @@ def assert_equivalent(
     )
     expected = Expectation(expect or {})
     try:
+        if is_program(model):
+            from opgraft.testing import programs
+
+            refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
+            refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
+            return programs.check(model, inputs, kwargs or {}, options, expected)
         if isinstance(model, str | os.PathLike):
             from opgraft.runtime.detect_cpu import target_or_this_cpu
             from opgraft.runtime.onnx.verify.feeds import given_inputs
             from opgraft.testing import onnx_files
 
-            _refuse("modules and functions", mode=mode, dynamic=dynamic)
+            refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
             feeds = given_inputs(inputs, kwargs or {})
             call = Path(model), feeds, dims or {}, seed, options
             named = target_or_this_cpu(target)
@@ -74,10 +84,10 @@ def assert_equivalent(
             return onnx_on_devices.check(*call, named, expected)
         if not callable(model):
             kind = type(model).__name__
-            raise TypeError(f"give a module, a function or an ONNX file's path, not {kind}")
+            raise TypeError(f"give a module, a function, a program or a file's path, not {kind}")
         from opgraft.testing import torch_models
 
-        _refuse("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
+        refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
         return torch_models.check(model, inputs, kwargs or {}, options, dynamic, expected)
     except WrongSite as wrong:
         advice = "Pass reproducer=FOLDER for a case that needs no model"
@@ -102,8 +112,3 @@ def verify(
     from opgraft.runtime.onnx.verify.files import Pair
 
     return Pair(Path(original), Path(other), inputs, dims or {}, seed).verdict()
-
-
-def _refuse(kind: str, **arguments: object) -> None:
-    for name in filter(arguments.get, arguments):
-        raise ValueError(f"{name} is for {kind}")

@@ -22,6 +22,10 @@ _WITHOUT_ATTRIBUTES: dict[type, Callable[..., Any]] = {
     core.Tanh: aten.tanh.default,
     core.Erf: aten.erf.default,
     core.Sigmoid: aten.sigmoid.default,
+    core.Abs: aten.abs.default,
+    core.Log: aten.log.default,
+    core.Sin: aten.sin.default,
+    core.Cos: aten.cos.default,
     core.Max: aten.clamp_min,
     core.Min: aten.clamp_max,
     core.Sqrt: aten.sqrt.default,
@@ -88,6 +92,8 @@ def emit(
             return call(convolve, x, weight, bias, *window, conv.transposed, zeros, conv.groups)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
+        case core.Variance():
+            return call(aten.var.dim, *operands, [-1], False, True)
         case core.Reduction():
             return call(_REDUCTIONS[type(op)], *operands, list(op.attrs.axes), True)
         case core.Matmul():

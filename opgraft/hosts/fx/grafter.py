@@ -24,7 +24,8 @@ from opgraft.ir.types import Dim, Shape, type_of
 
 aten = torch.ops.aten
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+"""`custom` holds the stream."""
 
 
 class Graft(NamedTuple):
@@ -38,7 +39,7 @@ def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]], fallback: bool) -> li
     """`fallback` goes into each call's spec."""
     grafter = _Grafter(graph, fallback)
     grafts = [grafter.graft(op) for op in scheduled]
-    _erase_if_dead(graph, grafter.replaced)
+    erase_if_dead(graph, grafter.replaced)
     stable_topological_sort(graph)
     graph.lint()
     return grafts
@@ -62,7 +63,10 @@ def can_reshape(source: Shape, shape: Shape, known: Collection[Dim]) -> bool:
 
 
 def size_inputs(graph: Graph) -> dict[Dim, Node]:
-    inputs = {node: node.meta.get("val") for node in graph.find_nodes(op="placeholder")}
+    """An exported graph has none, and reads them off its input tensors."""
+    read = graph.find_nodes(op="call_function", target=aten.sym_size.int)
+    nodes = [node for node in read if node.all_input_nodes[0].op == "placeholder"]
+    inputs = {node: node.meta.get("val") for node in (*nodes, *graph.find_nodes(op="placeholder"))}
     return {dim_of(size): node for node, size in inputs.items() if isinstance(size, torch.SymInt)}
 
 
@@ -81,12 +85,12 @@ class _Grafter:
         ids = [id_ for result in op.results for id_ in host_ids(result)]
         heirs = {}
         last = self.nodes[max(ids, key=self.positions.__getitem__)]
-        self.provenance = {key: last.meta[key] for key in _PROVENANCE if key in last.meta}
+        self.provenance = {key: last.meta[key] for key in PROVENANCE if key in last.meta}
         # Ahead of every reader, so that no node with an effect has to move.
         with self.graph.inserting_before(self.nodes[min(ids, key=self.positions.__getitem__)]):
             target = getattr(torch.ops.opgraft, op.pattern()).default
             orders = [self._order(result) for result in op.results] if op.strided else []
-            results = self._call(target, self._operands(op), op.spec(orders, self.fallback))
+            results = self._call(target, self._operands(op, last), op.spec(orders, self.fallback))
             for index, result in enumerate(op.results):
                 self.emitted[result] = node = self._call(operator.getitem, results, index)
                 for position, id_ in enumerate(host_ids(result)):
@@ -127,10 +131,10 @@ class _Grafter:
             node if source == shape else self._call(aten.reshape.default, node, [*map(size, shape)])
         )
 
-    def _operands(self, op: FusedOp[Any]) -> list[Node]:
+    def _operands(self, op: FusedOp[Any], result: Node) -> list[Node]:
         """torch lets a CPU scalar join tensors on any device. A kernel does not."""
         operands = [self._node(operand) for operand in op.operands]
-        device = operands[0].meta["val"].device
+        device = result.meta["val"].device
         move = torch.ops.prims.device_put.default
         return [
             node if node.meta["val"].device == device else self._call(move, node, device, True)
@@ -166,7 +170,7 @@ class _Grafter:
         self.nodes[id_] = node
 
 
-def _erase_if_dead(graph: Graph, nodes: list[Node]) -> None:
+def erase_if_dead(graph: Graph, nodes: list[Node]) -> None:
     """Touches only what fed `nodes`: other unused nodes may be there for their effects."""
     while nodes:
         node = nodes.pop()

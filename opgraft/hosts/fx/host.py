@@ -21,14 +21,22 @@ from opgraft.ir.types import Dim, type_of
 
 
 class FxHost(Host):
+    calls_python = True
+
     def __init__(
-        self, graph: Graph, *, device_type: str | None, replayed: bool, fallback: bool = False
+        self,
+        graph: Graph,
+        *,
+        device_type: str | None,
+        replayed: bool,
+        fallback: bool = False,
+        may_guard: bool = True,
     ) -> None:
         """The target's kernels run on `device_type`. None plans for it, and grafts nothing."""
         self.fallback, self.grafts = fallback, list[grafter.Graft]()
         self.graph, self.device_type, self.replayed = graph, device_type, replayed
         self.nodes = {node.name: node for node in graph.nodes}
-        self.sizes, self.known_sizes = Sizes(graph), grafter.size_inputs(graph)
+        self.sizes, self.known_sizes = Sizes(graph, may_guard), grafter.size_inputs(graph)
 
     def import_graph(self) -> ModuleOp:
         return importer.import_graph(self.graph)

@@ -10,7 +10,7 @@ from torch.fx import Node
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import attention
-from opgraft.hosts.fx.call import Call, NotCore, Reader, finite, integers
+from opgraft.hosts.fx.call import Call, NotCore, Reader, by_name, finite, integers
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
@@ -155,6 +155,8 @@ def _item(call: Call) -> Op[Any]:
     whole = Call(call.build, call.value, split, call.result)
     if kind in attention.KERNELS and index == 0:
         return attention.attended(whole)
+    if kind is aten.var_mean:
+        return _variance(whole, mean=index == 1)
     if kind is aten.unbind:
         return _selected(call, whole.argument(0), whole.argument(1), index)
     if kind not in (aten.split, aten.split_with_sizes):
@@ -201,6 +203,21 @@ def _reduction(kind: type[core.Reduction]) -> Reader:
     return read
 
 
+def _variance(call: Call, mean: bool = False) -> Op[Any]:
+    """Of a LayerNorm, or else its `mean`."""
+    named = by_name(call.node.target, call.node.args, call.node.kwargs)
+    source = call.promoted(named["self"])
+    last = type_of(source).rank - 1
+    is_biased = named.get("correction") == 0 or named.get("unbiased") is False
+    if last < 0 or not is_biased or list(named.get("dim") or ()) not in ([-1], [last]):
+        raise NotCore
+    if not named["keepdim"]:
+        raise NotCore
+    if mean:
+        return call.make(core.Mean, source, attrs=core.Axes((last,)))
+    return call.make(core.Variance, source)
+
+
 def _matmul(call: Call) -> Op[Any]:
     return call.make(core.Matmul, *(call.promoted(call.argument(index)) for index in (0, 1)))
 
@@ -241,6 +258,11 @@ READERS: dict[object, Reader] = {
     aten.tanh: _unary(core.Tanh),
     aten.erf: _unary(core.Erf),
     aten.sigmoid: _unary(core.Sigmoid),
+    aten.abs: _unary(core.Abs),
+    aten.log: _unary(core.Log),
+    aten.sin: _unary(core.Sin),
+    aten.cos: _unary(core.Cos),
+    aten.var: _variance,
     aten.relu: _relu,
     **dict.fromkeys((aten.clamp_min, aten.maximum), _binary(core.Max)),
     **dict.fromkeys((aten.clamp_max, aten.minimum), _binary(core.Min)),

@@ -17,7 +17,9 @@ _SMALLEST_DYNAMIC_SIZE = 2
 
 
 class Sizes:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, may_guard: bool) -> None:
+        """An exported graph may not: nothing would trace it again for the other sizes."""
+        self._may_guard = may_guard
         values = (node.meta.get("val") for node in graph.nodes)
         tensors = (v for v in values if isinstance(v, torch.Tensor) and not v.is_nested)
         self.by_name = {dim_of(size): size for tensor in tensors for size in tensor.shape}
@@ -33,17 +35,19 @@ class Sizes:
         product = self._product(dims)
         if statically_known_true(product <= bound):
             return True
-        if isinstance(product, int) or product.node.hint is None or _forbids(product, bound):
+        if isinstance(product, int) or product.node.hint is None or not self._may_guard:
             return False
-        return bool(product <= bound)
+        return not _forbids(product, bound) and bool(product <= bound)
 
     def set_apart(self, dims: Sequence[Dim], counts: Sequence[int]) -> bool:
         """Not for a size that the user has marked, which no guard may pin to one value."""
         product = self._product(dims)
         if isinstance(product, int):
             return True
+        if product.node.hint is None or not self._may_guard:
+            return False
         symbols = product.node.expr.free_symbols
-        if product.node.hint is None or any(own & symbols for own, _ in _marked_sizes(product)):
+        if any(own & symbols for own, _ in _marked_sizes(product)):
             return False
         self._apart += [(product, count) for count in counts]
         return True

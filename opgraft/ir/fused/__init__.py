@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect
 
 from opgraft.ir.fused.base import FusedOp
+from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.fused.decode_attention import DecodeAttention
 from opgraft.ir.fused.gated_mlp import GatedMlp
 from opgraft.ir.fused.linear import Linear
@@ -20,9 +21,15 @@ FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
     op.pattern(): op
     for op in (Linear, RmsNorm, Rope, Router, PointwiseConv, GatedMlp, DecodeAttention)
 }
+"""Ours, and then those that users have registered."""
+
 FUSED = Dialect("fused", list(FUSED_OPS.values()))
 
-__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "scheduled_ops"]
+__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "custom_ops", "scheduled_ops"]
+
+
+def custom_ops() -> list[type[CustomOp]]:
+    return [kind for kind in FUSED_OPS.values() if issubclass(kind, CustomOp)]
 
 
 def scheduled_ops(module: ModuleOp) -> list[FusedOp[Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opgraft.options import Options
+from opgraft.options import Options, refuse_unless_for
 from opgraft.runtime.emit.folder import Emitted
 
 
@@ -49,8 +49,7 @@ def emit(
     if not callable(model):
         kind = type(model).__name__
         raise TypeError(f"emit takes a module, a function or an ONNX file's path, not {kind}")
-    if dims:
-        raise ValueError("dims is for ONNX files")
+    refuse_unless_for("ONNX files", dims=dims)
     from opgraft.runtime.emit import torch_models
 
     call = model, inputs, kwargs or {}

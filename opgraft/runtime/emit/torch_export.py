@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch._inductor.decomposition import select_decomp_table
@@ -11,10 +11,10 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 from opgraft.runtime.extras import require
 from opgraft.runtime.graphs import parts_of
+from opgraft.runtime.programs import functional
 
 _AS_INDUCTOR_DOES = ("clamp", "gelu", "hardsigmoid", "hardswish", "hardtanh", "silu")
 """Our matchers know these by Inductor's spelling. torch-mlir cannot lower all its other rules."""
-_TYPE_CHECK = torch.ops.aten._assert_tensor_metadata.default
 _WHOLE = ("addmm", "bmm", "clamp_max", "clamp_min", "mm")
 
 
@@ -40,17 +40,14 @@ def exported(
         nodes = (node for part in parts_of(program.graph_module) for node in part.graph.nodes)
         if not any(_writes(node.target) for node in nodes):
             view_to_reshape(program.graph_module)
-        program = program.run_decompositions(table)
-    # Each would count as a reader of its tensor.
-    for node in program.graph.find_nodes(op="call_function", target=_TYPE_CHECK):
-        program.graph.erase_node(node)
+    program = functional(program, table)
     # torch-mlir lowers only a sorted top-k, and any order serves for an unsorted one.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
         node.args, node.kwargs = (
             node.args[:4],
             {k: v for k, v in node.kwargs.items() if k != "sorted"},
         )
-    return cast(torch.export.ExportedProgram, program)
+    return program
 
 
 def _writes(target: Any) -> bool:

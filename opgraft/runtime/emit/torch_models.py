@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
 from opgraft import pipeline
@@ -32,6 +31,7 @@ from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
 from opgraft.runtime.graphs import NO_GRAPH, parts_of
 from opgraft.runtime.prebuild import traced_calls
+from opgraft.runtime.programs import name_outputs
 from opgraft.runtime.whole_matmuls import trace_for
 
 _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
@@ -54,6 +54,7 @@ def emit(
     def grafted(graph: Graph) -> tuple[FxHost, Report]:
         view_to_reshape(graph.owning_module)
         host = FxHost(graph, device_type=device_type, replayed=True)
+        host.calls_python = False
         return host, pipeline.run(host, target, options)
 
     if dialect is not None:
@@ -107,12 +108,7 @@ def _whole_model(
 ) -> Emitted:
     for graft in host.grafts:
         graft.call.update_arg(1, whole.name_for(graft.op))
-    (results,) = program.graph.output_node().args
-    for spec, result in zip(
-        program.graph_signature.output_specs, tree_leaves(results), strict=True
-    ):
-        if isinstance(result, Node):
-            spec.arg = dataclasses.replace(spec.arg, name=result.name)
+    name_outputs(program)
 
     def placeholder(op: Any) -> tuple[str, list[Any], list[Any]] | None:
         if not op.attributes["name"].value.startswith("torch.opgraft."):

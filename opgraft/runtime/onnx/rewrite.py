@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from opgraft import pipeline
@@ -20,35 +19,20 @@ from opgraft.runtime.onnx.verify.files import Pair
 
 
 def rewrite(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
-    *,
-    target: str | Path = "host",
-    policy: str = "profitable",
-    disable: Iterable[str] = (),
-    tuning: str | os.PathLike[str] | None = None,
-    standard_ops: bool = False,
-    verify: bool = False,
-    inputs: Given = None,
-    dims: Mapping[str, int] | None = None,
-    seed: int = 0,
-    progress: Callable[[str], object] = lambda step: None,
+    source: Path,
+    destination: Path,
+    options: Options,
+    standard_ops: bool,
+    inputs: Given,
+    dims: Mapping[str, int],
+    seed: int,
+    progress: saving.Progress,
 ) -> Report:
-    """Writes `source` to `destination` with fused nodes, and says what was grafted and why.
-
-    With `standard_ops` it gets RMSNormalization and RotaryEmbedding, and nothing of ours.
-    With `verify` it is checked as `opgraft.testing.verify` does, with `inputs`, `dims` and `seed`,
-    before it is put in place, and a difference raises `opgraft.testing.NotEquivalent`.
-    A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
-    """
-    options = Options.parse(
-        {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
-    )
-    if not verify and (inputs is not None or dims or seed):
+    if not options.verify and (inputs is not None or dims or seed):
         raise ValueError("inputs, dims and a seed are for verifying, which is not turned on")
 
     def check(staged: Path) -> None:
-        pair = Pair(Path(source), staged, inputs, dims or {}, seed, progress, True, options)
+        pair = Pair(source, staged, inputs, dims, seed, progress, True, options)
         verdict = pair.verdict()
         if not verdict.equivalent:
             raise NotEquivalent(f"{destination} was not written.\n{verdict}")
@@ -56,8 +40,8 @@ def rewrite(
 
     reminder = "A file holds no tiles: `inference_session` and `library` need the tuning too."
     notes = [reminder] if options.tuning.entries and not standard_ops else []
-    checked = check if verify else lambda _: None
-    report = save_grafted(Path(source), Path(destination), options, standard_ops, progress, checked)
+    checked = check if options.verify else lambda _: None
+    report = save_grafted(source, destination, options, standard_ops, progress, checked)
     report.notes.extend(notes)
     return report
 

@@ -1,0 +1,126 @@
+"""Puts a `torch.export` program through the pipeline."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from opgraft import pipeline
+from opgraft.hosts.fx.composites import put_back, spell_out
+from opgraft.hosts.fx.excerpts import snapshot
+from opgraft.hosts.fx.host import FxHost
+from opgraft.options import Options
+from opgraft.report import Report, merged
+from opgraft.runtime import backend, site_checks
+from opgraft.runtime.graphs import parts_of, require_runner, target_for
+from opgraft.runtime.launch import device_type_for
+from opgraft.runtime.whole_matmuls import without_matmul_rules
+
+_TYPE_CHECK = torch.ops.aten._assert_tensor_metadata.default
+
+
+def explain(program: ExportedProgram, options: Options) -> Report:
+    return grafted(program, options, only_plan=True)[1]
+
+
+def rewrite(program: ExportedProgram, options: Options) -> tuple[ExportedProgram, Report]:
+    """`program` stays as it is, and shares its weights with the new one."""
+    if options.verify:
+        _run_example(grafted(program, options)[0])
+    rewritten, report = grafted(program, dataclasses.replace(options, verify=False))
+    if options.verify and report.launches:
+        report.notes.append("Verified: each grafted call agrees with the nodes that it replaced.")
+    backend.keep_report(report)
+    # A functional graph copies what the original writes in place, which only a graft can repay.
+    return rewritten if report.launches else copy.copy(program), report
+
+
+def grafted(
+    program: ExportedProgram, options: Options, only_plan: bool = False
+) -> tuple[ExportedProgram, Report]:
+    """With the option `verify` its calls check themselves, and it cannot be saved."""
+    plain, reports = functional(program), []
+    values = (node.meta.get("val") for node in plain.graph.find_nodes(op="placeholder"))
+    inputs = [value for value in values if isinstance(value, torch.Tensor)]
+    target, present, device_type = (
+        target_for(options, inputs),
+        [t.device.type for t in inputs],
+        None,
+    )
+    if not only_plan:
+        require_runner(target, options.emulate)
+        present = [tensor.device.type for tensor in inputs]
+        device_type = device_type_for(target.kernels, present, options.emulate)
+    for part in parts_of(plain.graph_module):
+        composites = spell_out(part.graph, without_matmul_rules())
+        before = snapshot(part.graph) if options.verify else None
+        fallback = not (options.strict or options.verify)
+        host = FxHost(
+            part.graph, device_type=device_type, replayed=False, fallback=fallback, may_guard=False
+        )
+        reports.append(pipeline.run(host, target, options))
+        if before:
+            site_checks.install(before, host, options)
+        put_back(part.graph, composites, host.grafts)
+        part.recompile()
+    name_outputs(plain)
+    plain.validate()
+    return plain, merged(reports, target.name, options.policy, [])
+
+
+def opened(source: Any) -> ExportedProgram:
+    if isinstance(source, ExportedProgram):
+        return source
+    with Path(source).open("rb") as file:
+        try:
+            return torch.export.load(file)
+        except (RuntimeError, zipfile.BadZipFile) as error:
+            raise ValueError(f"torch.export cannot load {source}: {error}") from None
+
+
+def save(program: ExportedProgram, path: Path) -> None:
+    """A failure leaves `path` as it was."""
+    with tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=path.parent) as folder:
+        torch.export.save(program, staged := Path(folder, "program.pt2"))
+        staged.replace(path)
+
+
+def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
+    """A new program that writes nothing in place, as our passes need it."""
+    with torch.no_grad():
+        plain: ExportedProgram = program.run_decompositions({} if rules is None else rules)
+    # Each would count as a reader of its tensor.
+    for part in parts_of(plain.graph_module):
+        for node in part.graph.find_nodes(op="call_function", target=_TYPE_CHECK):
+            part.graph.erase_node(node)
+    return plain
+
+
+def name_outputs(program: ExportedProgram) -> None:
+    """Its signature names the nodes that it returns, and a graft may have replaced them."""
+    results = tree_leaves(program.graph.output_node().args)
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if isinstance(result, Node):
+            spec.arg = dataclasses.replace(spec.arg, name=result.name)
+
+
+def example_of(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if program.example_inputs is None:
+        raise ValueError("the program has no example_inputs to be checked on")
+    return cast(tuple[tuple[Any, ...], dict[str, Any]], program.example_inputs)
+
+
+def _run_example(program: ExportedProgram) -> None:
+    """Its graph alone is run, which writes to no buffer."""
+    inputs = program._graph_module_flat_inputs(*example_of(program))
+    with torch.no_grad():
+        program.graph_module(*inputs)
