@@ -1,13 +1,15 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
+INSTALLED := .venv/with-torch-$(TORCH)
 BIN := .venv/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 
 .PHONY: demo test sanitize-cpu sanitize-gpu
 
-demo: .venv/installed
+demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed
+test: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -15,7 +17,7 @@ test: .venv/installed
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
 
 # The C++ kernels, in torch and in onnxruntime. Python's own leaks are not ours to report.
-sanitize-cpu: .venv/installed
+sanitize-cpu: $(INSTALLED)
 	CXX="$(CURDIR)/tests/support/sanitizing_cxx" OPGRAFT_CACHE_DIR="$(CURDIR)/build/sanitized" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
@@ -25,13 +27,14 @@ sanitize-cpu: .venv/installed
 # Without torch's own allocator, each tensor has bounds that the tool can see.
 # The tests that compile ahead launch nothing, and take minutes under it.
 sanitize-gpu: TOOL ?= memcheck
-sanitize-gpu: .venv/installed
+sanitize-gpu: $(INSTALLED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		--target-processes all --kernel-name-exclude kns=native \
 		$(BIN)/pytest -q --numprocesses auto --dist worksteal $(KERNEL_TESTS) \
 		-k "not x86 and not cpu and not replay and not ahead and not vulkan and not mlir"
 
-.venv/installed: pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
+	rm -f .venv/with-torch-*
 	touch $@
