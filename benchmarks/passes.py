@@ -21,7 +21,7 @@ from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
 from opgraft.runtime.graphs import target_for
-from opgraft.runtime.whole_matmuls import trace_for
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 
 OPTIONS = Options(policy="always")
 

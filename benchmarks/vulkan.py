@@ -23,7 +23,8 @@ from opgraft.lone_ops import LoneFacts, lone_op
 from opgraft.lower import problem_of
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
-from opgraft.runtime import adapter, launch, wgsl_launch
+from opgraft.runtime import adapter, launch, specs
+from opgraft.runtime.launchers import wgsl_launch
 
 SHAPES = ["64x128x378x504", "128x256x189x252", "256x64x56x56", "512x512x14x14"]
 PLAIN = ((8, 8), (64, 1))
@@ -37,7 +38,7 @@ class Site:
         self.op = lone_op(pattern, {"dtype": dtype, **sizes})
         made = [torch.randn(t.shape) / 8 for t in (*self.op.operand_types, *self.op.result_types)]
         self.tensors = [tensor.to(DTYPES[dtype]) for tensor in made]
-        self.views = launch.views_of(self.op, launch.layouts_of(self.tensors))
+        self.views = specs.views_of(self.op, specs.layouts_of(self.tensors))
 
     def schedule(self, name: str) -> Schedule:
         target = adapter.named_or_adapter(name)

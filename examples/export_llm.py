@@ -1,7 +1,11 @@
-"""Exports one step of a causal language model to ONNX, with a KV cache and dynamic axes."""
+"""Exports one step of a causal language model to ONNX, with a KV cache and dynamic axes.
+
+python examples/export_llm.py HuggingFaceTB/SmolLM2-135M model.onnx
+"""
 
 from __future__ import annotations
 
+import argparse
 from pathlib import Path
 
 import torch
@@ -44,3 +48,10 @@ def export(name: str, path: Path) -> None:
         opset_version=18,
         verbose=False,
     )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="A model of Llama's kind, on the hub or in a folder.")
+    parser.add_argument("path", type=Path, help="The file to write.")
+    export(**vars(parser.parse_args()))

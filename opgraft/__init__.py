@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
+_SUBMODULES = ("extend", "functional", "testing")
 _HOMES = {
     "Emitted": "opgraft.runtime.emit.folder",
     "emit": "opgraft.runtime.emit.api",
@@ -59,7 +60,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("extend", "functional", "testing"):
+    if name in _SUBMODULES:
         return importlib.import_module(f"opgraft.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'opgraft' has no attribute {name!r}")

@@ -14,7 +14,8 @@ from opgraft.ir.fused.custom import CustomOp, Definition
 from opgraft.lowering.custom import Choice, Operand, Problem
 from opgraft.lowering.problem import CannotRun
 from opgraft.options import require_known
-from opgraft.runtime import direct_calls, launch, torch_ops
+from opgraft.runtime import launch, torch_ops
+from opgraft.runtime.inductor import direct_calls
 
 __all__ = ["CannotRun", "Choice", "Operand", "Problem", "register_pattern", "remove_pattern"]
 

@@ -16,9 +16,11 @@ from opgraft.lowering.descriptor import BankedTarget, GpuTarget, Target
 from opgraft.lowering.footprint import footprint
 from opgraft.lowering.footprint.base import Extent, Use
 from opgraft.lowering.footprint.results import result_sizes
-from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, CannotRun, Problem, ceil_div
+from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, CannotRun, Problem
 from opgraft.lowering.roofline import Roofline, roofline
+from opgraft.lowering.rounding import ceil_div
 from opgraft.options import Options
+from opgraft.printing import as_json
 
 _RULES = {
     "multiply_sum": "multiply and sum, for few tokens",
@@ -59,7 +61,7 @@ class Plan(msgspec.Struct, frozen=True):
     format: Literal[1] = 1
 
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self).decode())
+        return as_json(self)
 
     def __str__(self) -> str:
         verdict = "selected" if self.selected else "not selected" if self.legal else "cannot run"

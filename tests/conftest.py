@@ -60,6 +60,7 @@ _MATCHING = [
         "traps",
         "test_random_graphs.py",
         "test_extend.py",
+        "test_manual.py",
         "runtime/test_programs.py",
         "runtime/test_decode_steps.py",
         "runtime/test_generate.py",

@@ -1,6 +1,4 @@
-import re
 from functools import partial
-from pathlib import Path
 
 import demo
 import onnx_llm
@@ -10,38 +8,9 @@ import torch
 from decode_loop import STEPS_BETWEEN_SYNCS, DecodeLoop, sample
 from grafting import assert_as_accurate_as_eager, run_grafted
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 from zoo import ZOO
 
 import opgraft
-from opgraft.cli import app
-
-ROOT = Path(__file__).parents[1]
-
-
-def code_in(page, language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
-
-
-def test_the_readmes_example(capsys):
-    exec(code_in("README.md", "python"), {})
-    assert capsys.readouterr().out.count("grafted 1 of 1 linear") == 2
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"), [("targets", "medium tile policy"), ("tuning", "tuned 1 problem")]
-)
-def test_the_manuals_examples(page, printed, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(code_in(f"docs/{page}.md", "python"), {})
-    assert printed in capsys.readouterr().out
-
-
-def test_the_manuals_ir_and_descriptor(tmp_path):
-    (tmp_path / "card.toml").write_text(code_in("docs/targets.md", "toml"))
-    passes = f'match-linear,lower{{target="{tmp_path}/card.toml" replayed=true}}'
-    text = code_in("docs/architecture.md", "mlir")
-    assert "multiply_sum" in CliRunner().invoke(app, ["opt", "-p", passes], input=text).stdout
 
 
 def test_without_the_hub_the_demo_says_so_and_uses_seeded_weights(tmp_path, monkeypatch, capsys):

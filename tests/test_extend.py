@@ -66,7 +66,7 @@ def test_the_example_in_gemma_2(example):
     for tokens, reason in ((1, "the logits are capped"), (2, "it has 2 tokens")):
         ids = torch.ones(1, tokens, dtype=torch.int64)
         report = opgraft.explain(model, ids, kwargs={"use_cache": False}, target="h100")
-        (site,) = (site for site in report.sites if site.pattern == "capped_head")
+        (site,) = (site for site in report.sites if site.pattern == "capped_head" and site.problem)
         assert (site.fused, site.reason[: len(reason)]) == (tokens == 1, reason)
         assert "modeling_gemma2.py" in site.location
         # A site that is left is still open to the built-in patterns.
@@ -75,7 +75,9 @@ def test_the_example_in_gemma_2(example):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_examples_triton_kernel(example, dtype):
-    judged("fx h100", *head(capped, dtype), expect={"capped_head": 1}, dynamic=False)
+    report = judged("fx h100", *head(capped, dtype), expect={"capped_head": 1})
+    assert "capped_head, rows 8, depth 64" in report.to_html()
+    assert [(len(graph.calls), graph.failures) for graph in report.graphs] == [(1, [])]
 
 
 def test_a_triton_kernel_is_emulated_where_triton_compiles(example, monkeypatch):
@@ -196,7 +198,7 @@ def test_a_site_that_is_left_says_why(example, options, reason):
 
 def test_a_wrong_kernel_is_caught_at_its_site():
     register(snake, scale=1.002)
-    with pytest.raises(NotEquivalent, match=r"from mine at test_extend\.py:\d+: .* too large"):
+    with pytest.raises(NotEquivalent, match=r"from mine at test_extend\.py:\d+: .*its error is"):
         judged("fx", Model(snake), torch.randn(40, 40), torch.rand(40) + 1, expect={"mine": 1})
 
 
@@ -235,7 +237,8 @@ def test_onnx_files_and_the_tuner_pass_it_by(example, tmp_path):
     assert (
         "Only graphs that torch runs are searched for capped_head." in opgraft.explain(file).notes
     )
-    assert not opgraft.tune(model, x, output=tmp_path / "tuning.json", budget=1).sites
+    with pytest.raises(ValueError, match="has no site that the tuner can time"):
+        opgraft.tune(model, x, output=tmp_path / "tuning.json", policy="always")
 
 
 def numbers_alone(x, cap: float):

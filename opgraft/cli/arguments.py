@@ -54,5 +54,6 @@ def check_page_path(command: str, page: Path | None, *models: Path) -> None:
         fail(command, f"--html {page}: it is a folder. Name a file, such as report.html")
     if not page.parent.is_dir():
         fail(command, f"--html {page}: there is no folder {page.parent}")
-    if page.suffix == ".onnx" or page.resolve() in (model.resolve() for model in models):
+    is_model = page.suffix.lower() in (".onnx", ".pt2")
+    if is_model or page.resolve() in (model.resolve() for model in models):
         fail(command, f"--html {page}: that is a model's name. Give another, such as report.html")

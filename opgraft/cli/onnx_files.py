@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+import opgraft
 from opgraft.cli.arguments import (
     Dims,
     Disable,
     Html,
     Inputs,
     Json,
-    Model,
     Policy,
     Seed,
     StandardOps,
@@ -24,9 +24,11 @@ from opgraft.cli.arguments import (
 )
 from opgraft.cli.console import working
 
+Rewritable = Annotated[Path, typer.Argument(help="An ONNX file, or a .pt2 file from torch.export.")]
+
 
 def explain(
-    model: Model,
+    model: Rewritable,
     target: Target = "host",
     policy: Policy = "profitable",
     disable: Disable = None,
@@ -43,20 +45,21 @@ def explain(
     """
     check_page_path("explain", html, model)
     with working("explain"):
-        from opgraft.options import Options
-        from opgraft.runtime.onnx import rewrite as api
-
-        options = Options.parse(
-            {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
+        report = opgraft.explain(
+            model,
+            target=target,
+            policy=policy,
+            disable=disable or (),
+            tuning=tuning,
+            standard_ops=standard_ops,
         )
-        report = api.explain(model, options, standard_ops)
         if html:
             report.to_html(html)
     typer.echo(report.to_json() if json else report)
 
 
 def rewrite(
-    model: Model,
+    model: Rewritable,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     target: Target = "host",
     policy: Policy = "profitable",
@@ -72,7 +75,7 @@ def rewrite(
     json: Json = False,
     html: Html = None,
 ) -> None:
-    """Write an ONNX model with fused nodes. It also runs in stock onnxruntime.
+    """Write a model with fused ops. An ONNX file still runs in stock onnxruntime.
 
     \b
     Example:
@@ -80,9 +83,7 @@ def rewrite(
     """
     check_page_path("rewrite", html, model, output)
     with working("rewrite") as progress:
-        from opgraft.runtime.onnx import rewrite as api
-
-        report = api.rewrite(
+        report = opgraft.rewrite(
             model,
             output,
             target=target,
@@ -136,7 +137,8 @@ def library(
       opgraft library fast.onnx -o libfast.so --target x86-avx2
     """
     with working("library") as progress:
+        from opgraft.printing import counted
         from opgraft.runtime.onnx.library import write_library
 
         ops = write_library(models, output, target=target, tuning=tuning, progress=progress)
-    typer.echo(f"wrote {output}, with {len(ops)} op{'s' * (len(ops) > 1)}")
+    typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")

@@ -30,14 +30,13 @@ def targets(
       opgraft targets h100 > my-card.toml
     """
     with exit_statuses("targets"):
-        import msgspec
-
         from opgraft.lowering.catalog import as_toml
+        from opgraft.printing import as_json
         from opgraft.runtime.plan import named_or_detected
 
         shown: Any = _rows() if name is None else named_or_detected(name)
     if json:
-        typer.echo(msgspec.json.format(msgspec.json.encode(shown).decode()))
+        typer.echo(as_json(shown))
     else:
         typer.echo(_table(shown) if name is None else as_toml(shown).rstrip())
 

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from opgraft.equivalence.compare import Comparison
+from opgraft.printing import as_json, counted, escaped
 
 _HEADINGS = ("output", "type", "largest difference", "error", "original's error", "")
 
@@ -36,13 +37,13 @@ class Verdict(msgspec.Struct, frozen=True):
     def summary(self) -> str:
         if not self.equivalent:
             return "the models differ."
-        nodes = f"{self.sites} grafted node{'s' * (self.sites > 1)}"
+        nodes = counted(self.sites, "grafted node")
         sites = f", in {nodes} and" if self.sites else ""
         return f"the models agree up to rounding{sites} in every output."
 
     def to_json(self) -> str:
         fields = {"equivalent": self.equivalent, **msgspec.structs.asdict(self)}
-        return msgspec.json.format(msgspec.json.encode(fields).decode())
+        return as_json(fields)
 
     def __str__(self) -> str:
         faults = [f"{output.name}: {output.fault}" for output in self.outputs if output.fault]
@@ -51,7 +52,7 @@ class Verdict(msgspec.Struct, frozen=True):
         parts = (
             _table([("input", ""), *_folded(self.inputs)]) if self.inputs else "",
             _table([_HEADINGS, *map(_row, self.outputs)]),
-            "\n".join(map(_escaped, lines)),
+            "\n".join(map(escaped, lines)),
             self.summary.capitalize(),
         )
         return "\n\n".join(filter(None, parts))
@@ -73,11 +74,6 @@ def _row(output: Comparison) -> tuple[str, ...]:
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:
-    rows = [tuple(map(_escaped, row)) for row in rows]
+    rows = [tuple(map(escaped, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _escaped(text: str) -> str:
-    """A model's own names must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -20,7 +20,7 @@ from opgraft.ir.op import Attrs
 from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
 from opgraft.lower import lower
 from opgraft.options import Options, require_known
-from opgraft.runtime import launch
+from opgraft.runtime import launch, specs
 from opgraft.runtime.detect import GPUS, resolve_target
 
 
@@ -67,7 +67,7 @@ def _call(
     if first.device.type not in ("cpu", *GPUS):
         raise ValueError(f"{first_name} is on {first.device}: the kernels take cpu, cuda and xpu")
     operands = [tensor.resolve_neg() for tensor in given.values()]
-    spec = _spec(kind, attrs, tuple(given), approximate, *launch.layouts_of(operands))
+    spec = _spec(kind, attrs, tuple(given), approximate, *specs.layouts_of(operands))
     return launch.run(kind.pattern(), operands, spec)
 
 
@@ -81,10 +81,10 @@ def _spec(
     attrs: Attrs,
     names: Sequence[str],
     approximate: bool,
-    *layouts: launch.Layout,
+    *layouts: specs.Layout,
 ) -> str:
     try:
-        op = launch.checked_op(kind, attrs, layouts)
+        op = specs.checked_op(kind, attrs, layouts)
     except ValueError as error:
         theirs = dict(zip(kind.operand_names(attrs), names, strict=True))
         message = str(error).removeprefix(f"{kind.name}: ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, TypeVar
 
@@ -12,6 +13,9 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 T = TypeVar("T")
+
+_fields = functools.cache(msgspec.structs.fields)
+"""Resolving the annotations is most of the time that printing takes."""
 
 
 @irdl_attr_definition
@@ -52,7 +56,7 @@ def print_literal(printer: Printer, value: object) -> None:
 
 def changed_fields(struct: msgspec.Struct) -> dict[str, object]:
     """Those that differ from their defaults."""
-    pairs = zip(msgspec.structs.fields(struct), msgspec.structs.astuple(struct), strict=True)
+    pairs = zip(_fields(type(struct)), msgspec.structs.astuple(struct), strict=True)
     return {field.name: value for field, value in pairs if value != field.default}
 
 

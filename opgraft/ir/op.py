@@ -136,3 +136,10 @@ def host_ids(value: SSAValue) -> HostIds:
     assert isinstance(value, OpResult)
     ids = cast(Op[Any], value.op).host
     return ids[value.index] if ids else ()
+
+
+def add_host_ids(value: SSAValue, ids: HostIds) -> None:
+    assert isinstance(value, OpResult)
+    if ids:
+        op = cast(Op[Any], value.op)
+        op.host = tuple(host_ids(result) + ids * (result is value) for result in op.results)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused import FusedOp
 from opgraft.ir.types import Dim, type_of
 
 SizeOf = Callable[[Dim], int]
@@ -22,22 +19,6 @@ class Arithmetic(NamedTuple):
     """Of matmuls, convolutions and attentions. A multiply-add counts as two operations."""
     elementwise: int
     """One for each element that a step computes or sums. Casts and copies count as none."""
-
-
-class Expansion(NamedTuple):
-    ops: Sequence[Operation]
-    results: Sequence[SSAValue]
-
-
-@contextlib.contextmanager
-def expanded(op: FusedOp[Any]) -> Iterator[Expansion]:
-    """The new ops read the graph's own values, so they are dropped again."""
-    ops: list[Operation] = []
-    try:
-        yield Expansion(ops, op.expand(CoreBuilder(ops.append)))
-    finally:
-        while ops:
-            ops.pop().erase()
 
 
 def arithmetic_of(ops: Iterable[Operation], size_of: SizeOf) -> Arithmetic:
@@ -54,7 +35,7 @@ def arithmetic_of(ops: Iterable[Operation], size_of: SizeOf) -> Arithmetic:
             case core.Attention():
                 query, keys = op.operands[:2]
                 products += 2 * (count(query) + count(op.result)) * count(keys, slice(2, 3))
-            case core.Reduction():
+            case core.Reduction() | core.Variance():
                 elementwise += count(op.input)
             case core.Elementwise() | core.Binary():
                 elementwise += count(op.result)

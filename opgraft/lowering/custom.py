@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     dtype: str
     """Of the result."""
     tokens: int | None
-    """The product of the first operand's leading axes, as it was traced."""
+    """The product of the result's leading axes, as it was traced."""
     call_overhead_us: float
     stands_alone: bool
     """Whether Inductor could not have merged the site into a neighbour's kernel."""

@@ -12,7 +12,8 @@ from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import BankedTarget
 from opgraft.lowering.footprint.banked import buffer_bytes
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import CannotRun, Plan, Problem, ceil_div
+from opgraft.lowering.problem import CannotRun, Plan, Problem
+from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.tokens import at_each_count
 
 

@@ -11,6 +11,7 @@ from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import OPERAND_BYTES
 from opgraft.lowering.descriptor import GpuLimits
+from opgraft.lowering.rounding import power_of_two_at_most
 
 VECTOR_BYTES = 16
 """The widest load of one GPU thread."""
@@ -102,15 +103,3 @@ def warps_within(wanted: float, limits: GpuLimits) -> int:
     return power_of_two_at_most(
         min(wanted, limits.threads_per_workgroup / limits.lanes, _MOST_WARPS)
     )
-
-
-def power_of_two_at_most(size: float) -> int:
-    return 1 << (max(int(size), 1).bit_length() - 1)
-
-
-def power_of_two_at_least(size: int) -> int:
-    return 1 << (max(size, 1) - 1).bit_length()
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)

@@ -13,13 +13,11 @@ from opgraft.lowering.problem import (
     Plan,
     Problem,
     against_nodes,
-    ceil_div,
     left_to_merge,
-    power_of_two_at_least,
-    power_of_two_at_most,
     warps_within,
     weigh,
 )
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.lowering.shaders import dispatch_limits, threads_within
 
 

@@ -10,7 +10,7 @@ import msgspec
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
 from opgraft.ir.types import ELEMENT_BYTES, type_of
-from opgraft.lowering.arithmetic import arithmetic_of, expanded
+from opgraft.lowering.arithmetic import arithmetic_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.problem import Problem
 
@@ -40,8 +40,8 @@ def roofline(
     sizes = ((o.element_bytes, *(n or 0 for n in o.shape)) for o in problem.operands.values())
     moved = sum(map(math.prod, sizes))
     moved += sum(ELEMENT_BYTES[r.dtype] * n for r, n in zip(results, elements, strict=True))
-    with expanded(op) as expansion:
-        products = arithmetic_of(expansion.ops, int).products
+    with op.expanded() as (steps, _):
+        products = arithmetic_of(steps, int).products
     terms = variant.params.get("terms", 1)
     operations = products * terms or _OPERATIONS_PER_ELEMENT * sum(elements)
     on_matrix_units = variant.kernel in _ON_MATRIX_UNITS and suits_matrix_units(op, target)

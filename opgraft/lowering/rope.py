@@ -14,11 +14,10 @@ from opgraft.lowering.problem import (
     Problem,
     against_nodes,
     left_to_merge,
-    power_of_two_at_least,
-    power_of_two_at_most,
     warps_within,
     weigh,
 )
+from opgraft.lowering.rounding import power_of_two_at_least, power_of_two_at_most
 from opgraft.lowering.shaders import dispatch_limits, threads_within
 
 _WIDEST_ROW = 8192

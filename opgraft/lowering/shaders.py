@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opgraft.lowering.descriptor.vulkan import VulkanLimits
-from opgraft.lowering.problem import power_of_two_at_most
+from opgraft.lowering.rounding import power_of_two_at_most
 
 
 def threads_within(wanted: int, limits: VulkanLimits) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.problem import Problem, power_of_two_at_least
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.rounding import power_of_two_at_least
 
 
 def by_tokens(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import (
     GreedyRewritePatternApplier,
@@ -21,7 +21,7 @@ from xdsl.rewriter import Rewriter
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of
-from opgraft.ir.op import Op, host_ids
+from opgraft.ir.op import Op, add_host_ids, host_ids
 from opgraft.passes import arithmetic, views
 
 Rule = Callable[[Any, CoreBuilder], SSAValue | None]
@@ -62,7 +62,7 @@ class _ApplyRules(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         for rule in _RULES.get(type(op), ()):
             if simpler := rule(op, CoreBuilder(rewriter.insert)):
-                _inherit_host_ids(simpler, op.results[0])
+                add_host_ids(simpler, host_ids(op.results[0]))
                 rewriter.replace(op, [], [simpler])
                 return
 
@@ -76,11 +76,5 @@ def _merge_duplicates(module: ModuleOp) -> None:
             operands = frozenset(op.operands) if commutes else tuple(op.operands)
             first = seen.setdefault((op.name, op.attrs, op.type, operands), op)
             if first is not op:
-                _inherit_host_ids(first.result, op.result)
+                add_host_ids(first.result, host_ids(op.result))
                 Rewriter.replace_op(op, [], [first.result])
-
-
-def _inherit_host_ids(heir: SSAValue, value: SSAValue) -> None:
-    if inherited := host_ids(value):
-        owner = cast(Op[Any], cast(OpResult, heir).op)
-        owner.host = tuple(host_ids(r) + (inherited if r is heir else ()) for r in owner.results)

@@ -65,7 +65,8 @@ def _try(kind: type[CustomOp], anchor: Op[Any], veto: Veto) -> _Outcome | None:
                 return None
             left = Remark(kind.pattern(), reason, at, op.describe())
             refusals.append(_Outcome(left, overlay.ops))
-    steps, matched = len({t for t in root.walk() if t.operands}), len(unifier.closest.terms)
+    steps = len({t for t in root.walk() if t.operands and t.kind != "transpose"})
+    matched = len(unifier.closest.terms)
     if not refusals and matched >= max(2, steps / 2):
         return _Outcome(Remark(kind.pattern(), unifier.why_not, at), unifier.closest.ops)
     return next(iter(refusals), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -12,13 +12,13 @@ from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.formula import TERM_OPS, Term, squared_deviation
 from opgraft.ir.types import type_of, widens
 from opgraft.passes.activations import Chain
-from opgraft.passes.values import constant_of, producer, unwidened
+from opgraft.passes.values import constant_of, producer, unreshaped, unwidened
 
 _MOST_SOURCES = 32
 """How many values before an activation's result are tried as its argument."""
 
-_Place = SSAValue | core.Matmul
-"""A matmul stands for its product, before its addend."""
+_Place = SSAValue | Operation
+"""An op stands for the product of its matmul, before the addend."""
 
 
 class Overlay(NamedTuple):
@@ -132,12 +132,12 @@ class Unifier:
 
     def _op_at(self, place: _Place) -> Operation:
         """Before any widening, and any rounding to the result's type."""
-        while isinstance(place, SSAValue) and (cast := producer(place, core.Cast)):
-            source, dtype = type_of(cast.input).dtype, cast.type.dtype
+        while isinstance(place, SSAValue) and (op := producer(place, core.Cast)):
+            source, dtype = type_of(op.input).dtype, op.type.dtype
             if not widens(source, dtype) and (source, dtype) != ("fp32", self.result_dtype):
                 break
-            place = cast.input
-        return place if isinstance(place, Operation) else place.owner  # type: ignore[return-value]
+            place = op.input
+        return place if isinstance(place, Operation) else cast(Operation, place.owner)
 
     def _differs(self, term: Term, place: _Place, so_far: Overlay) -> None:
         wanted = f"the number {term.leaf:g}" if term.kind == "constant" else f"`{term.kind}`"
@@ -160,13 +160,14 @@ def _flattened(term: Term) -> list[Term]:
 
 def _operands_as(kind: str, op: Operation, place: _Place) -> Sequence[_Place] | None:
     """None unless the op is a step of this kind."""
+    if product := _matmul_of(op):
+        *factors, addend = product
+        if addend and place is not op:
+            return (op, addend) if kind == "add" else None
+        return factors if kind == "matmul" else None
     match op:
         case core.Square() if kind == "mul":
             return op.input, op.input
-        case core.Matmul() if op.attrs == core.Scales():
-            if op.addend and place is not op:
-                return (op, op.addend) if kind == "add" else None
-            return (op.lhs, op.rhs) if kind == "matmul" else None
         case core.Reshape() if kind == "transpose":
             shape = type_of(op.input).shape
             is_vector = len(shape) == 2 and 1 in shape and op.type.shape == shape[::-1]
@@ -178,6 +179,19 @@ def _operands_as(kind: str, op: Operation, place: _Place) -> Sequence[_Place] | 
         case core.Reduction() if op.attrs.axes != (op.type.rank - 1,):
             return None
     return op.operands if type(op) is TERM_OPS[kind] else None
+
+
+def _matmul_of(op: Operation) -> tuple[SSAValue, SSAValue, SSAValue | None] | None:
+    """Its factors and addend, also through the flattening of tokens that torch puts around it."""
+    if isinstance(op, core.Matmul):
+        return (op.lhs, op.rhs, op.addend) if op.attrs == core.Scales() else None
+    inner = producer(op.input, core.Matmul) if isinstance(op, core.Reshape) else None
+    if not inner or inner.attrs != core.Scales() or type_of(inner.rhs).rank != 2:
+        return None
+    x, shape = unreshaped(inner.lhs), type_of(op.results[0]).shape
+    is_bias = not inner.addend or type_of(inner.addend).rank <= 1
+    is_undone = type_of(x).shape == (*shape[:-1], type_of(inner.lhs).shape[-1])
+    return (x, inner.rhs, inner.addend) if is_undone and is_bias else None
 
 
 def _called(op: Operation) -> str:

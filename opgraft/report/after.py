@@ -11,7 +11,7 @@ from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Storage
 from opgraft.ir.types import ELEMENT_BYTES, type_of
-from opgraft.lowering.arithmetic import Arithmetic, arithmetic_of, expanded
+from opgraft.lowering.arithmetic import Arithmetic, arithmetic_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.roofline import suits_matrix_units
 from opgraft.report.before import bytes_read
@@ -51,7 +51,7 @@ class FusedCalls:
         """Its arithmetic and the bytes that it writes. Layers repeat, so each is expanded once."""
         key = op.name, repr(op.attrs), *op.operand_types
         if key not in self._expansions:
-            with expanded(op) as (ops, results):
+            with op.expanded() as (ops, results):
                 fresh = len(results) - len(op.updates)
                 parts = [*results[:fresh], *map(_updated_part, results[fresh:])]
                 written = sum(map(self._sizes.bytes, parts))

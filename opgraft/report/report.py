@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from opgraft.printing import as_json, counted, escaped
 from opgraft.report.figures import Graph
 from opgraft.report.sites import Site
 from opgraft.report.text import site_lines
@@ -43,7 +44,7 @@ class Report(msgspec.Struct, frozen=True):
     def to_json(self) -> str:
         fields = msgspec.structs.asdict(self.without_ir())
         fields |= {"found": self.found, "fused": self.fused}
-        return msgspec.json.format(msgspec.json.encode(fields).decode())
+        return as_json(fields)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One page that needs no other file and no network. With a `path` it is also written."""
@@ -64,9 +65,10 @@ class Report(msgspec.Struct, frozen=True):
         counts = [f"{fused[name]} of {found} {name}" for name, found in sorted(self.found.items())]
         summary = f"grafted {', '.join(counts)}" if counts else "found no pattern"
         if 0 < self.launches < fused.total():
-            summary += f", in {self.launches} launch{'es' * (self.launches > 1)}"
+            summary += f", in {counted(self.launches, 'launch')}"
         head = f"opgraft: {summary} (target {self.target}, policy {self.policy})"
-        return "\n".join([head, *self.notes, *site_lines(self.sites)])
+        notes = (line for note in self.notes for line in note.splitlines())
+        return "\n".join(map(escaped, [head, *notes, *site_lines(self.sites)]))
 
 
 def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:

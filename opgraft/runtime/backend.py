@@ -15,9 +15,6 @@ from torch.fx import GraphModule
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime import direct_calls
-from opgraft.runtime.file_guards import guard_files
-from opgraft.runtime.graft_pass import GraftPass, PassChain, context_digest, take_outcomes
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
@@ -26,10 +23,13 @@ from opgraft.runtime.graphs import (
     stand_in_note,
     target_for,
 )
+from opgraft.runtime.inductor import direct_calls
+from opgraft.runtime.inductor.file_guards import guard_files
+from opgraft.runtime.inductor.graft_pass import GraftPass, PassChain, context_digest, take_outcomes
+from opgraft.runtime.inductor.prebuild import build_kernels
+from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
-from opgraft.runtime.prebuild import build_kernels
 from opgraft.runtime.warn import forget, warn_of_failure, warn_once
-from opgraft.runtime.whole_matmuls import without_matmul_rules
 
 _reports: list[Report] = []
 direct_calls.install()

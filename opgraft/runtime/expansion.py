@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.emitter import emit
-from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.op import Op
 
 
 def run_expansion(
@@ -20,10 +18,7 @@ def run_expansion(
     call: Callable[..., Any] = lambda target, *arguments: target(*arguments),
 ) -> list[Tensor]:
     values: dict[SSAValue, Any] = dict(zip(op.operands, operands, strict=True))
-    steps: list[Operation] = []
-    results = op.expand(CoreBuilder(steps.append))
-    for step in cast(list[Op[Any]], steps):
-        values[step.result] = emit(step, [values[value] for value in step.operands], call, int)
-    while steps:
-        steps.pop().erase()  # Each is a use of the op's operands, which outlive this call.
+    with op.expanded() as (steps, results):
+        for step in steps:
+            values[step.result] = emit(step, [values[value] for value in step.operands], call, int)
     return [values[result] for result in results]

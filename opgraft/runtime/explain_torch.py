@@ -14,7 +14,6 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.graphs import (
     NO_GRAPH,
@@ -23,7 +22,8 @@ from opgraft.runtime.graphs import (
     setting_in_the_way,
     target_for,
 )
-from opgraft.runtime.whole_matmuls import trace_for
+from opgraft.runtime.inductor.call_once import call_once, refuse_meta
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 
 
 def explain(

@@ -8,24 +8,19 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import msgspec
 import torch
-from xdsl.utils.exceptions import VerifyException
 
-from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
-from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.fused.custom import CustomOp
-from opgraft.ir.op import Attrs
-from opgraft.ir.schedule import Schedule, Spec
-from opgraft.ir.types import TensorType, static_size
+from opgraft.ir.schedule import Schedule
+from opgraft.ir.types import static_size
 from opgraft.kernels.instances import Views, instantiate
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
-from opgraft.runtime import (
+from opgraft.runtime.detect import GPUS
+from opgraft.runtime.expansion import run_expansion
+from opgraft.runtime.launchers import (
     cpu_launch,
     custom_launch,
     mlir_launch,
@@ -33,12 +28,18 @@ from opgraft.runtime import (
     triton_process,
     wgsl_launch,
 )
-from opgraft.runtime.detect import GPUS
-from opgraft.runtime.expansion import run_expansion
+from opgraft.runtime.specs import (
+    Layout,
+    Tensors,
+    allocate,
+    checked_op,
+    decode,
+    layouts_of,
+    prepared,
+    view_of,
+    views_of,
+)
 from opgraft.runtime.warn import warn_of_failure
-
-Tensors = list[torch.Tensor]
-Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -87,25 +88,6 @@ def launcher_for(
     return _bound(pattern, spec, settled, *layouts_of(operands))
 
 
-def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
-    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-
-
-def decode(kind: type[FusedOp[Any]], text: str) -> tuple[Attrs, Spec]:
-    spec = msgspec.json.decode(text, type=Spec)
-    return msgspec.convert(spec.attrs, kind.attrs_type), spec
-
-
-def allocate(
-    results: Mapping[str, tuple[Sequence[Any], str]], spec: Spec, device: torch.device
-) -> Tensors:
-    orders = spec.orders or [tuple(range(len(shape))) for shape, _ in results.values()]
-    return [
-        torch.empty_permuted(shape, order, dtype=TORCH_DTYPES[dtype], device=device)
-        for (shape, dtype), order in zip(results.values(), orders, strict=True)
-    ]
-
-
 def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:
     """Where the tensors of a family of kernels must be, in a graph with these types of device."""
     if kernels != "triton" or _triton_interprets():
@@ -117,39 +99,9 @@ def _triton_interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]) -> FusedOp[Any]:
-    """Kernels trust their operands, so hold the real ones to the op's own verifier."""
-    if len(devices := {str(device) for *_, device in layouts}) > 1:
-        raise ValueError(f"{kind.name}: the operands are on {' and '.join(sorted(devices))}")
-    types = [TensorType.of(shape, dtype_name(dtype)) for shape, _, dtype, _ in layouts]
-    operands = [core.Input.of((), [type_]).result for type_ in types]
-    try:
-        kind.of(operands, (), attrs).check_operands()
-    except VerifyException as error:
-        raise ValueError(str(error)) from None
-    return kind.from_operands(attrs, operands)
-
-
-def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
-    """`layouts` are those of the operands and then of the results that are not `updates`."""
-    shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
-    results = (name for name in op.result_shapes(op.attrs, shapes) if name not in op.updates)
-    names = (*op.operand_names(op.attrs), *results)
-    return {
-        name: _view(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
-        for name, layout in zip(names, layouts, strict=True)
-    }
-
-
 def instance_for(op: FusedOp[Any], schedule: Schedule, views: Views) -> Any:
     variant = schedule.variant_for(static_size(op.token_dims) or 0)
     return instantiate(schedule.kernels, op.pattern(), op.attrs, variant, views)
-
-
-def _view(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
-    """None if the tensor must be copied first."""
-    shape, strides, dtype, _ = layout
-    return (Strided if op.strided else Matrix.fold)(dtype_name(dtype), tuple(shape), strides)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -181,18 +133,6 @@ def _written_back(pattern: str, operands: Tensors, results: Tensors) -> Tensors:
     return results
 
 
-def prepared(
-    pattern: str, spec_text: str, layouts: Sequence[Layout]
-) -> tuple[FusedOp[Any], Spec, Tensors]:
-    """The op on these operands, its spec, and its fresh results on the meta device."""
-    kind = FUSED_OPS[pattern]
-    attrs, spec = decode(kind, spec_text)
-    op = checked_op(kind, attrs, layouts)
-    results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
-    like = allocate(results, spec, torch.device("meta"))
-    return op, spec, like[: len(like) - len(kind.updates)]
-
-
 def bind(
     pattern: str, spec_text: str, layouts: Sequence[Layout], settled: bool = False
 ) -> Callable[[Tensors], Tensors]:
@@ -211,7 +151,7 @@ def bind(
     if isinstance(op, CustomOp):
         to_copy, launch = [], custom_launch.launcher(op, spec.schedule, device, elsewhere)
     else:
-        to_copy = [_view(op, layout) is None for layout in layouts]
+        to_copy = [view_of(op, layout) is None for layout in layouts]
         views = views_of(op, [*layouts, *layouts_of(like)])
         launch = _launcher(op, spec.schedule, views, device, settled and not any(to_copy))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any, cast
@@ -20,10 +19,12 @@ from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime import backend, site_checks
+from opgraft.runtime import backend
+from opgraft.runtime.checks import site_checks
 from opgraft.runtime.graphs import parts_of, require_runner, target_for
+from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
-from opgraft.runtime.whole_matmuls import without_matmul_rules
+from opgraft.staging import staging_folder
 
 _TYPE_CHECK = torch.ops.aten._assert_tensor_metadata.default
 
@@ -51,11 +52,7 @@ def grafted(
     plain, reports = functional(program), []
     values = (node.meta.get("val") for node in plain.graph.find_nodes(op="placeholder"))
     inputs = [value for value in values if isinstance(value, torch.Tensor)]
-    target, present, device_type = (
-        target_for(options, inputs),
-        [t.device.type for t in inputs],
-        None,
-    )
+    target, device_type = target_for(options, inputs), None
     if not only_plan:
         require_runner(target, options.emulate)
         present = [tensor.device.type for tensor in inputs]
@@ -87,11 +84,12 @@ def opened(source: Any) -> ExportedProgram:
             raise ValueError(f"torch.export cannot load {source}: {error}") from None
 
 
-def save(program: ExportedProgram, path: Path) -> None:
-    """A failure leaves `path` as it was."""
-    with tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=path.parent) as folder:
-        torch.export.save(program, staged := Path(folder, "program.pt2"))
-        staged.replace(path)
+def rewrite_to(source: Any, destination: Path, options: Options) -> tuple[ExportedProgram, Report]:
+    with staging_folder(destination) as staging:
+        program, report = rewrite(opened(source), options)
+        torch.export.save(program, staged := staging / "program.pt2")
+        staged.replace(destination)
+    return program, report
 
 
 def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:

@@ -69,7 +69,7 @@ def rewrite(  # type: ignore[misc]
 
     refuse_unless_for("ONNX files", standard_ops=standard_ops, inputs=inputs, dims=dims, seed=seed)
     progress("rewriting the program")
-    program, report = programs.rewrite(programs.opened(source), options)
-    if destination is not None:
-        programs.save(program, Path(destination))
+    if destination is None:
+        return programs.rewrite(programs.opened(source), options)[0]
+    program, report = programs.rewrite_to(source, Path(destination), options)
     return report if is_file else program

@@ -38,7 +38,7 @@ def register() -> None:
     _define(
         "checked(Tensor[] operands, str spec, str pattern, Tensor[] tensors, SymInt[] sizes, "
         "int number) -> Tensor[]",
-        _late("site_checks:run"),
+        _late("checks.site_checks:run"),
         lambda operands, spec, pattern, *_: fake(pattern, operands, spec),
     )
 

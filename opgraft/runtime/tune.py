@@ -47,6 +47,6 @@ def tune(
         kind = type(model).__name__
         raise TypeError(f"tune takes a module, a function or an ONNX file's path, not {kind}")
     refuse_unless_for("ONNX files", dims=dims)
-    from opgraft.runtime import tune_torch
+    from opgraft.runtime.tuner import tune_torch
 
     return tune_torch.tune(model, inputs, kwargs or {}, options, dynamic, output, budget)

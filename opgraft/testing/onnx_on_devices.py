@@ -16,13 +16,14 @@ from opgraft.hosts.onnx import saving
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
+from opgraft.runtime.checks.node_kernels import NodeKernels
 from opgraft.runtime.detect import present_devices
 from opgraft.runtime.graphs import require_runner, stand_in_note
 from opgraft.runtime.launch import device_type_for
-from opgraft.runtime.node_kernels import NodeKernels
 from opgraft.runtime.onnx import exporting
 from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
 from opgraft.runtime.onnx.verify.files import Pair
+from opgraft.staging import staging_folder
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.onnx_files import require_equivalent
 
@@ -56,7 +57,7 @@ def check(
     kernels = NodeKernels(grafts, device_type)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
         rewritten = Path(folder) / "rewritten.onnx"
-        with saving.staging_folder(rewritten) as staging:
+        with staging_folder(rewritten) as staging:
             saving.save(file, rewritten, staging, lambda step: None, lambda staged: None)
         pair = Pair(
             source, rewritten, inputs, dims, seed, is_rewrite=True, smallest=True, kernels=kernels

@@ -15,10 +15,10 @@ from opgraft.equivalence.experts import Choices
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import backend
-from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.extras import Unavailable
 from opgraft.runtime.graphs import inductor_settings, require_runner
+from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
 from opgraft.testing.expectations import Expectation
 from opgraft.testing.torch_outputs import check_outputs
 from opgraft.testing.torch_runs import Observed, Recorder, Subject

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from opgraft.equivalence.compare import Array
 from opgraft.equivalence.experts import Choices
 from opgraft.hosts.fx.strides import memory_order
-from opgraft.runtime.float64 import array_of, call_in_float64, written_by
+from opgraft.runtime.checks.float64 import array_of, call_in_float64, written_by
 from opgraft.testing.model_state import ModelState, leaves
 
 aten = torch.ops.aten

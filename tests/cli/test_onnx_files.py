@@ -24,7 +24,7 @@ def test_explain_says_what_rewrite_does_and_writes_nothing(source):
     assert invoke("rewrite", source, "-o", "out.onnx").stdout == explained.stdout
     assert explained.stdout.strip() == str(opgraft.explain(source))
     assert invoke("library", "out.onnx", "-o", "lib.so").stdout == "wrote lib.so, with 1 op\n"
-    assert "1 nodes were grafted before" in invoke("explain", "out.onnx").stdout
+    assert "grafted 1 node already" in invoke("explain", "out.onnx").stdout
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer
 from opgraft.kernels.mlir import gated_mlp
 from opgraft.lone_ops import lone_op
-from opgraft.runtime import launch, mlir_launch
+from opgraft.runtime import launch, specs
+from opgraft.runtime.launchers import mlir_launch
 
 pytestmark = pytest.mark.mlir
 
@@ -26,7 +27,7 @@ def audited(target, **sizes):
     tensors = operands_for(lone, target)
     op = planned(GatedMlp, lone.attrs, tensors, str(target))
     out = tensors[0].new_full((sizes["tokens"], sizes["intermediate"]), torch.nan)
-    views = launch.views_of(op, launch.layouts_of([*tensors, out]))
+    views = specs.views_of(op, specs.layouts_of([*tensors, out]))
     audit = mlir_launch.launcher(launch.instance_for(op, op.schedule, views))([*tensors, out])
     assert_near_expansion([out], op, tensors)
     return audit

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from opgraft.lowering.catalog import load_target
 from opgraft.runtime.emit.kernels import Call, code_for
-from opgraft.runtime.launch import layouts_of, views_of
+from opgraft.runtime.specs import layouts_of, views_of
 
 TARGETS = {
     "sm_80": "a100",

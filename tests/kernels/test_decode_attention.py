@@ -17,7 +17,7 @@ from opgraft.lowering.catalog import load_target
 from opgraft.lowering.decode_attention import cpu
 from opgraft.lowering.decode_attention.cache import Cache
 from opgraft.runtime import launch
-from opgraft.runtime.float64 import array_of, call_in_float64, same_bits
+from opgraft.runtime.checks.float64 import array_of, call_in_float64, same_bits
 
 aten = torch.ops.aten
 families = pytest.mark.parametrize("family", ["cpu", "triton"])

@@ -20,7 +20,7 @@ from opgraft.lowering.catalog import built_in_names, load_target
 from opgraft.lowering.footprint import footprint
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
-from opgraft.runtime import launch
+from opgraft.runtime import launch, specs
 from opgraft.runtime.tuner.candidates import Candidates
 from opgraft.runtime.tuner.sites import Site
 
@@ -37,7 +37,7 @@ def test_a_gpus_schedule_is_right_and_launches_what_its_plan_says(target, patter
     assert_near_expansion(results, op, tensors)
 
     instance = launch.instance_for(
-        op, op.schedule, launch.views_of(op, launch.layouts_of(tensors + results))
+        op, op.schedule, specs.views_of(op, specs.layouts_of(tensors + results))
     )
     plan = opgraft.plan(pattern, target=target, policy="always", **PROBLEMS[pattern])
     assert (instance.grid, 1, 1) == plan.grid

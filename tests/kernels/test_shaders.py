@@ -10,8 +10,9 @@ from lone_problems import PROBLEMS, assert_near_expansion, operands_for
 
 import opgraft
 from opgraft.lone_ops import lone_op
-from opgraft.runtime import adapter, launch, wgsl_launch
+from opgraft.runtime import adapter, launch
 from opgraft.runtime.extras import Unavailable
+from opgraft.runtime.launchers import wgsl_launch
 
 pytestmark = pytest.mark.vulkan
 

@@ -11,7 +11,8 @@ from grafting import assert_as_accurate_as_eager
 
 import opgraft
 from opgraft.lowering.catalog import as_toml, load_target
-from opgraft.runtime import direct_calls, launch
+from opgraft.runtime import launch
+from opgraft.runtime.inductor import direct_calls
 
 SIZES = dict(tokens=1, in_features=2048, out_features=24)
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from grafting import run_compiled
 
-from opgraft.runtime import cpu_launch
 from opgraft.runtime.cpp_build import BuildError, build_library
 from opgraft.runtime.detect_cpu import cpu_features
+from opgraft.runtime.launchers import cpu_launch
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
 

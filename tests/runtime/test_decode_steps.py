@@ -11,7 +11,7 @@ from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._inductor.utils import run_and_get_code
 
 import opgraft
-from opgraft.runtime.float64 import call_in_float64
+from opgraft.runtime.checks.float64 import call_in_float64
 from opgraft.testing import assert_equivalent
 
 PROMPTS = [[0, 0, 11, 57, 8], [90, 41, 7, 33, 20]]

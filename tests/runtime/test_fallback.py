@@ -11,7 +11,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config
 
 from opgraft.passes.linear import MatchLinear
-from opgraft.runtime import cpp_build, cpu_launch, launch, triton_launch
+from opgraft.runtime import cpp_build, launch
+from opgraft.runtime.launchers import cpu_launch, triton_launch
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 

@@ -12,8 +12,9 @@ from zoo import ZOO
 
 import opgraft
 from opgraft.lowering.tuning.table import load_tuning
-from opgraft.runtime import launch, torch_bench
+from opgraft.runtime import launch
 from opgraft.runtime.detect_cpu import cpu_features
+from opgraft.runtime.tuner import torch_bench
 from opgraft.runtime.tuner.candidates import Candidates
 
 

@@ -16,7 +16,7 @@ from functorch.compile import make_boxed_func
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 import opgraft
-from opgraft.runtime.whole_matmuls import trace_for
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 
 QUICK = ["fx", "onnx bodies"]
 FULL = ["inductor", "onnx", *["inductor h100"] * HAS_GPU]

@@ -12,7 +12,7 @@ from transformers import DynamicCache, StaticCache
 from zoo import ZOO
 
 from opgraft.runtime import backend
-from opgraft.runtime.graft_pass import GraftPass
+from opgraft.runtime.inductor.graft_pass import GraftPass
 from opgraft.testing import NotEquivalent, assert_equivalent
 
 

@@ -282,7 +282,7 @@ def test_the_option_verify_checks_a_graphs_first_call(device, mode):
     torch.compiler.reset()
     compiled = torch.compile(model, backend="opgraft", options=options)
     compiled(x)
-    with mock.patch("opgraft.runtime.site_checks.site_fault") as check_again:
+    with mock.patch("opgraft.runtime.checks.site_checks.site_fault") as check_again:
         for _ in range(3):
             torch.testing.assert_close(compiled(x.normal_()), model(x))
     assert opgraft.reports()[-1].fused == {"rms_norm": 1} and not check_again.called

@@ -9,9 +9,9 @@ import opgraft
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.options import Options
-from opgraft.runtime.call_once import call_once
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.whole_matmuls import trace_for
+from opgraft.runtime.inductor.call_once import call_once
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 
 
 def root(x):

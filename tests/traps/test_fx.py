@@ -10,7 +10,7 @@ from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._dynamo.utils import counters
 
 import opgraft
-from opgraft.runtime import graft_pass
+from opgraft.runtime.inductor import graft_pass
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 

@@ -19,8 +19,8 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.runtime.checks.float64 import array_of, call_in_float64
 from opgraft.runtime.detect_cpu import cpu_features
-from opgraft.runtime.float64 import array_of, call_in_float64
 
 LAYER, NORM = Layer("bf16", "out_in"), RmsNormAttrs("bf16", 1e-6, weight=True)
 GATE = Layer("bf16", "out_in", epilogue=(Step("silu", "bf16"),))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import onnx_ir as ir
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
@@ -24,7 +24,7 @@ from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.op import Op, host_ids
+from opgraft.ir.op import Op, add_host_ids
 from opgraft.ir.remarks import Remark
 from opgraft.ir.types import may_be_equal, type_of
 
@@ -112,7 +112,7 @@ class Importer:
         last = results[0].owner if results[0] else None
         # A pattern may end just before the node's own last reshape.
         if isinstance(last, core.Reshape) and last.input.owner in ops:
-            _add_host_id(last.input, str(node.outputs[0].name))
+            add_host_ids(last.input, (str(node.outputs[0].name),))
         return results
 
     def _check(self, node: ir.Node, results: Sequence[SSAValue | None]) -> None:
@@ -143,12 +143,7 @@ class Importer:
 
     def _define(self, value: ir.Value, result: SSAValue) -> None:
         self.values[value] = result
-        _add_host_id(result, str(value.name))
-
-
-def _add_host_id(value: SSAValue, id_: str) -> None:
-    op = cast(Op[Any], cast(OpResult, value).op)
-    op.host = tuple(host_ids(r) + ((id_,) if r is value else ()) for r in op.results)
+        add_host_ids(result, (str(value.name),))
 
 
 def _is_view_of_stored(value: ir.Value | None) -> bool:

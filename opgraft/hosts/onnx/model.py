@@ -17,6 +17,7 @@ from opgraft.hosts.onnx.standard import opsets
 from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
 from opgraft.hosts.onnx.weights import Weights
 from opgraft.ir.types import TensorType
+from opgraft.printing import counted
 
 _IR_WITH_DEFAULTS = 4
 """From here on, an initializer that is also an input can be fed."""
@@ -56,18 +57,19 @@ class ModelRewrite:
                 value.dtype = self._shapes.dtype_of(value) or ir.DataType.UNDEFINED
                 value.shape = static_shape(type_.shape)
 
-    def finish(self, grafted: bool) -> list[str]:
+    def finish(self, grafted: bool, narrow_weights: bool = True) -> list[str]:
         """Returns notes for the report."""
         model, notes = self.model, self._blind_spots
         if self._standard_ops:
             _drop_our_functions(model)
             if self._standard_before:
-                notes.append(f"{self._standard_before} nodes were standard ops before.")
+                notes.append(f"The file has {counted(self._standard_before, 'such node')} already.")
             if grafted and model.opset_imports[""] < OPSET:
                 notes += opsets.upgrade(model, OPSET, self._shapes, self._names)
                 model.ir_version = max(model.ir_version, _IR_OF_STANDARD_OPS)
         elif self._kernels == "cpu":
-            sweep(self._weights.drop_wide_copies())
+            if narrow_weights:
+                sweep(self._weights.drop_wide_copies())
             notes += self._weights.summary()
             if grafted:
                 model.opset_imports[DOMAIN] = DOMAIN_VERSION

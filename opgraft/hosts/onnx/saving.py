@@ -13,7 +13,6 @@ import mmap
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
@@ -23,6 +22,7 @@ import onnx_ir as ir
 
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
+from opgraft.staging import errors_naming
 
 _ALIGNMENT = 64
 _FIRST_BYTE_OF_A_MODEL = b"\x08"
@@ -30,19 +30,6 @@ MOST_EMBEDDED_BYTES = onnx.checker.MAXIMUM_PROTOBUF * 7 // 8
 """Of the weights in one protobuf, which must leave room for the graph."""
 
 Progress = Callable[[str], object]
-
-
-@contextlib.contextmanager
-def staging_folder(destination: Path) -> Iterator[Path]:
-    """Beside the destination. Entered before any long work, it shows whether we may write there."""
-    if destination.is_dir():
-        raise IsADirectoryError(f"cannot write {destination}: it is a folder")
-    if destination.exists() and not (destination.is_file() and os.access(destination, os.W_OK)):
-        raise PermissionError(f"cannot write {destination}: it is read-only, or no plain file")
-    with _naming(destination):
-        folder = tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=destination.parent)
-    with folder as name:
-        yield Path(name)
 
 
 def save(
@@ -55,7 +42,7 @@ def save(
     """`check` gets the finished model while it is still staged, and may stop it by raising."""
     if destination.resolve() in file.data_files:
         raise ValueError(f"cannot write {destination}: it holds the source's weights")
-    with _naming(destination):
+    with errors_naming(destination):
         outdated, data = _own_data_files(destination), None
         if file.data_files or _tensor_bytes(file.model) > MOST_EMBEDDED_BYTES:
             data = _externalize(file.model, destination, staging / "data", progress)
@@ -64,7 +51,7 @@ def save(
         with _durable(staging / "model") as output:
             output.write(_proto_of(file).SerializeToString(deterministic=True))
     check(staging / "model")
-    with _naming(destination):
+    with errors_naming(destination):
         for staged in staging.iterdir() if destination.exists() else ():
             shutil.copymode(destination, staged)
         if data and not data.exists():
@@ -181,13 +168,3 @@ def _durable(path: Path) -> Iterator[IO[bytes]]:
         yield output
         output.flush()
         os.fsync(output.fileno())
-
-
-@contextlib.contextmanager
-def _naming(destination: Path) -> Iterator[None]:
-    """An error should speak of the destination, not of a temporary file."""
-    try:
-        yield
-    except OSError as error:
-        cause = "its folder does not exist" if not destination.parent.exists() else error.strerror
-        raise type(error)(f"cannot write {destination}: {cause or error}") from None

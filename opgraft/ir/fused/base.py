@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar, Self, TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 from xdsl.ir import SSAValue
@@ -61,6 +62,16 @@ class FusedOp(Op[AttrsT]):
     @abstractmethod
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         """The op's meaning, as `core` ops on its operands."""
+
+    @contextlib.contextmanager
+    def expanded(self) -> Iterator[tuple[list[Op[Any]], Sequence[SSAValue]]]:
+        """Its steps and results. They are uses of its operands, so they are dropped afterwards."""
+        steps: list[Any] = []
+        try:
+            yield steps, self.expand(CoreBuilder(steps.append))
+        finally:
+            while steps:
+                steps.pop().erase()
 
     @abstractmethod
     def describe(self) -> str:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.formula import Formula
 from opgraft.ir.fused.base import FusedOp, SizeT
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import Dim, KernelDType, TensorType, type_of
+from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, type_of
 
 
 class Definition(NamedTuple):
@@ -50,13 +50,14 @@ class CustomOp(FusedOp[CustomAttrs]):
         return {"out": (sizes, attrs.dtype)}
 
     @property
+    def token_dims(self) -> Shape:
+        return self.type.shape[:-1]
+
+    @property
     def terms(self) -> Dim:
-        steps: list[Operation] = []
-        self.expand(CoreBuilder(steps.append))
-        sums = (step for step in steps if isinstance(step, core.Matmul | core.Reduction))
-        lengths = [type_of(step.operands[0]).shape[-1] for step in sums]
-        while steps:
-            steps.pop().erase()
+        with self.expanded() as (steps, _):
+            sums = (step for step in steps if isinstance(step, core.Matmul | core.Reduction))
+            lengths = [type_of(step.operands[0]).shape[-1] for step in sums]
         return sum(length for length in lengths if isinstance(length, int)) or 1
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:

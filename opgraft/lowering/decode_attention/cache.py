@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
-from opgraft.lowering.problem import Problem, ceil_div
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.rounding import ceil_div
 
 
 class Cache(NamedTuple):

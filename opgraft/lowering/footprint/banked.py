@@ -9,7 +9,8 @@ from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.lowering.descriptor import BankedTarget
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes
-from opgraft.lowering.problem import Problem, ceil_div
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.rounding import ceil_div
 
 
 def footprint(

@@ -9,7 +9,8 @@ from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
-from opgraft.lowering.problem import Problem, ceil_div
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.rounding import ceil_div
 
 STRIP_VECTORS = 2
 """The width of the strips that a panel is multiplied in."""

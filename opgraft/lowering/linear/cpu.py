@@ -7,7 +7,7 @@ from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import ceil_div, power_of_two_at_most
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
 
 TALLEST = 16
 """More tokens get the variant for this many."""

@@ -10,13 +10,8 @@ from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import (
-    VECTOR_BYTES,
-    ceil_div,
-    power_of_two_at_least,
-    power_of_two_at_most,
-    warps_within,
-)
+from opgraft.lowering.problem import VECTOR_BYTES, warps_within
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 
 _MOST_STEPS = 7
 """For one token. A longer loop runs faster whole, with its first step only prefetched."""

@@ -7,14 +7,8 @@ from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import early, norm
 from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import (
-    MATRIX_TILE,
-    VECTOR_BYTES,
-    ceil_div,
-    power_of_two_at_least,
-    power_of_two_at_most,
-    warps_within,
-)
+from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, warps_within
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 
 TALLEST = 128
 """More tokens get the variant for this many."""

@@ -15,14 +15,8 @@ from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.cpu import STRIP_VECTORS
 from opgraft.lowering.linear import cpu, norm
 from opgraft.lowering.linear.weight import Weight, weight_of
-from opgraft.lowering.problem import (
-    Operand,
-    Plan,
-    Problem,
-    against_nodes,
-    ceil_div,
-    power_of_two_at_most,
-)
+from opgraft.lowering.problem import Operand, Plan, Problem, against_nodes
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
 
 _PANEL = Panels(0).width
 _MOST_ROWS = 12

@@ -6,13 +6,8 @@ from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear.gpu import pipeline
-from opgraft.lowering.problem import (
-    MATRIX_TILE,
-    ceil_div,
-    power_of_two_at_least,
-    power_of_two_at_most,
-    warps_within,
-)
+from opgraft.lowering.problem import MATRIX_TILE, warps_within
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 
 _TALLEST = 128
 _SHORT_STEP = 64

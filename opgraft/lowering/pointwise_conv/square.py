@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.problem import Problem, ceil_div, warps_within
+from opgraft.lowering.problem import Problem, warps_within
+from opgraft.lowering.rounding import ceil_div
 
 _SIDE, _WARPS, _STAGES = 128, 8, 3
 _REGISTERS = 128

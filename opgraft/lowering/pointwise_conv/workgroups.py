@@ -13,7 +13,8 @@ from opgraft.ir.schedule import QUAD, Schedule, Variant
 from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.descriptor.vulkan import RowAligned, VulkanLimits
 from opgraft.lowering.footprint.vulkan import Image, image_of
-from opgraft.lowering.problem import CannotRun, Plan, Problem, ceil_div, power_of_two_at_least
+from opgraft.lowering.problem import CannotRun, Plan, Problem
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
 from opgraft.lowering.shaders import dispatch_limits
 
 _WIDE, _NARROW = (4, 2 * QUAD), (2, QUAD)

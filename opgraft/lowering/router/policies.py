@@ -10,7 +10,8 @@ from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.descriptor.gpu import RouterPolicies
 from opgraft.lowering.linear.weight import Weight, unknown_gain
-from opgraft.lowering.problem import Plan, Problem, ceil_div, warps_within
+from opgraft.lowering.problem import Plan, Problem, warps_within
+from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.router import terms
 from opgraft.lowering.tokens import at_each_count
 

@@ -8,14 +8,8 @@ from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import (
-    MATRIX_TILE,
-    Problem,
-    ceil_div,
-    power_of_two_at_least,
-    power_of_two_at_most,
-    warps_within,
-)
+from opgraft.lowering.problem import MATRIX_TILE, Problem, warps_within
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 
 MOST_TOKENS = 16384
 """More get the variant for this many."""

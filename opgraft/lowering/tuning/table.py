@@ -15,6 +15,7 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import Operand, Problem
+from opgraft.printing import as_json
 
 Host = Literal["torch", "onnxruntime"]
 Time = Annotated[float, msgspec.Meta(gt=0)]
@@ -84,7 +85,7 @@ class Tuning(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         return [f"The tuning file is not used: this is {own}, and it is for {'; '.join(others)}."]
 
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self).decode()) + "\n"
+        return as_json(self) + "\n"
 
     @functools.cached_property
     def _index(self) -> dict[bytes, dict[int, Entry]]:

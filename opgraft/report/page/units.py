@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from opgraft.printing import counted
+
 _PREFIXES = dict(enumerate(("p", "n", "µ", "m", "", "k", "M", "G", "T", "P", "E"), start=-4))
 
 
@@ -20,11 +22,6 @@ def scaled(number: float, unit: str) -> str:
     power = math.floor(math.log10(rounded) / 3) if rounded else 0
     power = min(max(power, min(_PREFIXES)), max(_PREFIXES))
     return f"{figure(rounded / 1000**power)} {_PREFIXES[power]}{unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    plural = "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def percent(part: float, whole: float) -> str:

@@ -18,8 +18,8 @@ from opgraft.kernels.mlir.gated_mlp import ENTRY
 from opgraft.kernels.wgsl.buffers import buffer_bytes
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.report import Report
-from opgraft.runtime import triton_process
 from opgraft.runtime.emit.folder import Emitted, Folder, Kernel, Site
+from opgraft.runtime.launchers import triton_process
 
 Code = tuple[dict[str, bytes], list[dict[str, Any]]]
 """Files by name, and launches."""

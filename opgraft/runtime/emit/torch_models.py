@@ -20,8 +20,7 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.locations import input_name
 from opgraft.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime import launch, torch_ops  # noqa: F401 (registers the ops)
-from opgraft.runtime.call_once import call_once, refuse_meta, uncompiled
+from opgraft.runtime import launch, specs, torch_ops  # noqa: F401 (registers the ops)
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.emit.folder import Emitted, Folder, Site
 from opgraft.runtime.emit.kernels import Call, write_kernels
@@ -30,9 +29,10 @@ from opgraft.runtime.emit.torch_export import exported
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
 from opgraft.runtime.graphs import NO_GRAPH, parts_of
-from opgraft.runtime.prebuild import traced_calls
+from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
+from opgraft.runtime.inductor.prebuild import traced_calls
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 from opgraft.runtime.programs import name_outputs
-from opgraft.runtime.whole_matmuls import trace_for
 
 _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
 
@@ -92,9 +92,9 @@ def _calls_of(host: FxHost, names: list[str]) -> Iterator[tuple[Call | None, Sit
     for graft in host.grafts:
         call = None
         for traced in traced_calls([graft]):
-            op, spec, like = launch.prepared(traced.pattern, traced.spec, traced.layouts)
+            op, spec, like = specs.prepared(traced.pattern, traced.spec, traced.layouts)
             op.schedule = spec.schedule
-            views = launch.views_of(op, [*traced.layouts, *launch.layouts_of(like)])
+            views = specs.views_of(op, [*traced.layouts, *specs.layouts_of(like)])
             call = Call.of(op, views) if any(result.numel() for result in like) else None
         yield call, site_of(graft.op, host, name_of)
 

@@ -18,7 +18,7 @@ from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.strided import Strided
 from opgraft.lowering.descriptor import GpuTarget
 from opgraft.runtime.emit.kernels import Call, Code
-from opgraft.runtime.triton_launch import portable
+from opgraft.runtime.launchers.triton_launch import portable
 
 _ANY_DEVICE = GPUTarget("cuda", 80, 32)
 """Triton's own IR comes before all that is particular to a device."""

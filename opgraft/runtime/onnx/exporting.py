@@ -38,5 +38,5 @@ def graft(
     for host in edit.hosts(kind):
         hosts.append(host)
         reports.append(pipeline.run(host, target, options))
-    notes = edit.finish(grafted=any(host.grafts for host in hosts))
+    notes = edit.finish(any(host.grafts for host in hosts), narrow_weights=kind is OnnxHost)
     return Grafted(edit, hosts, merged(reports, target.name, options.policy, notes))

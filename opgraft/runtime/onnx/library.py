@@ -21,6 +21,7 @@ from opgraft.runtime.cpp_build import build_library, build_object, used_features
 from opgraft.runtime.detect_cpu import cpu_features, features_of, target_or_this_cpu
 from opgraft.runtime.onnx.op_table import Entry, entry_for
 from opgraft.runtime.warn import warn_once
+from opgraft.staging import staging_folder
 
 File = str | os.PathLike[str]
 
@@ -74,7 +75,7 @@ def write_library(
     files = (loading.load(path, needs_bodies=False) for path in paths)
     if any(Path(destination).resolve() in file.data_files for file in files):
         raise ValueError(f"cannot write {destination}: it holds the weights of a model")
-    with saving.staging_folder(Path(destination)) as staging:
+    with staging_folder(Path(destination)) as staging:
         nodes = {path: loading.grafted_nodes(path) for path in paths}
         if not (entries := _entries(nodes, descriptor, tuned)):
             names = ", ".join(map(str, paths))

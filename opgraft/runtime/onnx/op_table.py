@@ -8,11 +8,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
 from opgraft.hosts.onnx.signature import Signature, op_type_for
-from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
 from opgraft.ir.schedule import Schedule
@@ -158,13 +157,13 @@ def _view(op: FusedOp[Any], dtype: str, shape: list[int], packed: bool = False) 
 
 def _sources(op: FusedOp[Any]) -> Iterator[list[int]]:
     """For each result, the operands that it is computed from."""
-    steps: list[Operation] = []
-    for result in op.expand(CoreBuilder(steps.append)):
-        needed = {result}
-        for step in reversed(steps):
-            if needed.intersection(step.results):
-                needed.update(step.operands)
-        yield [index for index, operand in enumerate(op.operands) if operand in needed]
+    with op.expanded() as (steps, results):
+        for result in results:
+            needed = {result}
+            for step in reversed(steps):
+                if needed.intersection(step.results):
+                    needed.update(step.operands)
+            yield [index for index, operand in enumerate(op.operands) if operand in needed]
 
 
 def _listed(items: Any) -> str:

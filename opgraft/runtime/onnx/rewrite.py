@@ -12,10 +12,12 @@ from opgraft.hosts.onnx.model import ModelRewrite
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
+from opgraft.printing import counted
 from opgraft.report import Report, merged
 from opgraft.runtime.detect_cpu import target_or_this_cpu
 from opgraft.runtime.onnx.verify.feeds import Given
 from opgraft.runtime.onnx.verify.files import Pair
+from opgraft.staging import staging_folder
 
 
 def rewrite(
@@ -56,7 +58,7 @@ def save_grafted(
     every_legal_op: bool = False,
 ) -> Report:
     target = target_or_this_cpu(options.target)
-    with saving.staging_folder(destination) as staging:
+    with staging_folder(destination) as staging:
         file, report = _grafted(source, target, options, standard_ops, progress, every_legal_op)
         progress("writing the model")
         saving.save(file, destination, staging, progress, check)
@@ -86,11 +88,11 @@ def _grafted(
     theirs, notes, left = functions.inlinable(file.model) - ours, [], list[Report]()
     if closed := len(file.model.functions) - len(ours) - len(theirs):
         notes.append(
-            f"{closed} functions take a graph or have another opset, and were not searched."
+            f"Not searched: {counted(closed, 'function')} with another opset or a graph attribute."
         )
     if ours and not standard_ops:
         earlier = sum(node.domain == DOMAIN for node in file.model.graph.all_nodes())
-        notes.append(f"{earlier} nodes were grafted before, and stay as they are.")
+        notes.append(f"An earlier rewrite has grafted {counted(earlier, 'node')} already.")
     undone = ours if standard_ops else set()
 
     progress("finding patterns")

@@ -43,7 +43,7 @@ def run(
     ) as bar:
         task = bar.add_task("finding the sites", total=None)
         if not (sites := _worth_timing(find_sites, options)):
-            raise ValueError("the model has no site that could be grafted: `explain` says why")
+            raise ValueError("the model has no site that the tuner can time: `explain` says why")
 
         def show(step: str, spent: float) -> None:
             bar.update(task, description=step, completed=spent, total=budget)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import filelock
 
-from opgraft.hosts.onnx.saving import staging_folder
 from opgraft.lowering.tuning.table import Entry, Tuning, load_tuning
 from opgraft.runtime.cpp_build import cache_folder
+from opgraft.staging import staging_folder
 
 
 def check_writable(path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from opgraft.lowering.tuning.table import Entry
+from opgraft.printing import as_json, counted
 
 
 class TunedSite(msgspec.Struct, frozen=True):
@@ -25,7 +26,7 @@ class TunedSite(msgspec.Struct, frozen=True):
         entry, pattern = self.entry, self.entry.problem.pattern
         original = f"{entry.original_us:.4g} us" if entry.original_us else "does not run"
         times = f"untuned {entry.untuned_us:.4g} us, tuned {entry.tuned_us:.4g} us"
-        tried = f"{'all ' * self.exhausted}{self.timed} candidate{'s' * (self.timed > 1)}"
+        tried = f"{'all ' * self.exhausted}{counted(self.timed, 'candidate')}"
         winner = "opgraft" if entry.faster == "opgraft" else "the original"
         return (
             f"{self.count} x {pattern} at {self.location}\n    {self.problem}\n"
@@ -42,9 +43,9 @@ class TuningReport(msgspec.Struct, frozen=True):
     format: Literal[1] = 1
 
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self).decode())
+        return as_json(self)
 
     def __str__(self) -> str:
-        count = f"{len(self.sites)} problem{'s' * (len(self.sites) != 1)}"
+        count = counted(len(self.sites), "problem")
         head = f"opgraft: tuned {count} in {self.seconds:.0f} s, into {self.output}"
         return "\n\n".join(["\n".join([head, *self.notes]), *map(str, self.sites)])

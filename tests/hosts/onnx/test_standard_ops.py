@@ -83,4 +83,4 @@ def test_the_report_says_whether_the_new_opset_loads(tmp_path, node):
     warned = "will not load" in str(report)
     with pytest.raises(Exception, match=node[:-3]) if warned else contextlib.nullcontext():
         onnxruntime.InferenceSession(path)
-    assert "1 nodes were standard ops before" in str(opgraft.explain(path, standard_ops=True))
+    assert "has 1 such node already" in str(opgraft.explain(path, standard_ops=True))

@@ -10,7 +10,8 @@ from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.results import result_sizes
 from opgraft.lowering.linear import panels
-from opgraft.lowering.problem import Problem, ceil_div
+from opgraft.lowering.problem import Problem
+from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.tuning.space import Knob, Knobs, Space, any_size, one_of, powers, with_knobs
 
 _WIDEST = 1 << 16

@@ -14,13 +14,8 @@ from opgraft.lowering.footprint.gpu import live_sums
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.linear import gpu, wave_split
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import (
-    MATRIX_TILE,
-    VECTOR_BYTES,
-    Problem,
-    ceil_div,
-    power_of_two_at_least,
-)
+from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, Problem
+from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
 from opgraft.lowering.router import terms
 from opgraft.lowering.tuning.space import Knobs, Space, any_size, one_of, powers, with_knobs
 

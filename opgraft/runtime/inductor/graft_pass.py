@@ -25,10 +25,10 @@ from opgraft.ir.fused import custom_ops
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
-from opgraft.runtime import site_checks
+from opgraft.runtime.checks import site_checks
 from opgraft.runtime.graphs import parts_of
-from opgraft.runtime.prebuild import TracedCall, traced_calls
-from opgraft.runtime.whole_matmuls import apply_matmul_rules, pad_matmuls
+from opgraft.runtime.inductor.prebuild import TracedCall, traced_calls
+from opgraft.runtime.inductor.whole_matmuls import apply_matmul_rules, pad_matmuls
 
 _REPORT_PREFIX = "opgraft report "
 """On a cache hit Inductor skips our pass, but adds the counters that it had added the first time.

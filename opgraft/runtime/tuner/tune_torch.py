@@ -21,14 +21,14 @@ from opgraft.lower import problem_of
 from opgraft.lowering.descriptor import Target
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
-from opgraft.runtime.call_once import call_once, refuse_meta
 from opgraft.runtime.detect import is_here, resolve_target
 from opgraft.runtime.graphs import inductor_settings, parts_of, setting_in_the_way, target_for
-from opgraft.runtime.torch_bench import bench_for
+from opgraft.runtime.inductor.call_once import call_once, refuse_meta
+from opgraft.runtime.inductor.whole_matmuls import trace_for
 from opgraft.runtime.tuner.run import run
 from opgraft.runtime.tuner.sites import Site
 from opgraft.runtime.tuner.summary import TuningReport
-from opgraft.runtime.whole_matmuls import trace_for
+from opgraft.runtime.tuner.torch_bench import bench_for
 
 _REAL_DEVICES = {"cpu": "cpu", "triton": "cuda"}
 

@@ -13,7 +13,8 @@ from torch.fx import Node
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.sizes import hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
-from opgraft.runtime.launch import Layout, bind
+from opgraft.runtime.launch import bind
+from opgraft.runtime.specs import Layout
 
 
 class TracedCall(NamedTuple):

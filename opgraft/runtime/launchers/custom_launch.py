@@ -11,8 +11,8 @@ import torch
 
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.schedule import Schedule
-from opgraft.runtime import triton_process
 from opgraft.runtime.extras import Unavailable
+from opgraft.runtime.launchers import triton_process
 
 
 def launcher(
@@ -22,15 +22,20 @@ def launcher(
     kernel = op.definition.kernels[schedule.kernels]
     if elsewhere:
         kernel = partial(_through_interpreter, _importable_name(kernel))
+    # The interpreter truncates to bf16, where a GPU rounds.
+    rounds_here = (schedule.kernels, device.type, op.attrs.dtype) == ("triton", "cpu", "bf16")
     names, scalars = op.operand_names(op.attrs), op.attrs.numbers | schedule.variants[0].params
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
-        *operands, out = tensors
+        *operands, result = tensors
+        out = torch.empty_like(result, dtype=torch.float32) if rounds_here else result
         named = {name: t.detach().contiguous() for name, t in zip(names, operands, strict=True)}
         with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
             returned = kernel(**named, **scalars, out=out)
         if isinstance(returned, torch.Tensor) and returned.data_ptr() != out.data_ptr():
             raise TypeError(f"the kernel of {op.pattern()} returned a tensor: write it into `out`")
+        if rounds_here:
+            result.copy_(out)
 
     return call
 

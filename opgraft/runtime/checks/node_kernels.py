@@ -14,7 +14,7 @@ from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.hosts.onnx.signature import Signature
 from opgraft.ir.fused import FusedOp
 from opgraft.runtime import launch
-from opgraft.runtime.float64 import array_of
+from opgraft.runtime.checks.float64 import array_of
 
 
 class NodeKernels:

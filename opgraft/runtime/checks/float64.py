@@ -18,7 +18,7 @@ from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.runtime.expansion import run_expansion
-from opgraft.runtime.launch import checked_op, decode, layouts_of
+from opgraft.runtime.specs import checked_op, decode, layouts_of
 
 aten = torch.ops.aten
 

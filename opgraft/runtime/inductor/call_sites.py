@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.runtime.launch import decode
+from opgraft.runtime.specs import decode
 
 _LOAD_EARLY = ("linear", "gated_mlp")
 

@@ -22,8 +22,11 @@ from torch._inductor.virtualized import V
 from torch.autograd import profiler
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime import call_sites, site_checks, torch_ops  # noqa: F401 (registers the ops)
-from opgraft.runtime.launch import Tensors, launcher_for, run
+from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime.checks import site_checks
+from opgraft.runtime.inductor import call_sites
+from opgraft.runtime.launch import launcher_for, run
+from opgraft.runtime.specs import Tensors
 
 _ANY_LAYOUTS = "dynamic"
 

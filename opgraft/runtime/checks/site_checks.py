@@ -22,11 +22,11 @@ from opgraft.hosts.fx.host import FxHost
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.host import Location
 from opgraft.options import Options
-from opgraft.runtime import launch
-from opgraft.runtime.float64 import array_of, same_bits
-from opgraft.runtime.fx_runs import EagerRun, Float64Run, compact_copy
-from opgraft.runtime.launch import Tensors
-from opgraft.runtime.reproducer import write_reproducer
+from opgraft.runtime import launch, specs
+from opgraft.runtime.checks.float64 import array_of, same_bits
+from opgraft.runtime.checks.fx_runs import EagerRun, Float64Run, compact_copy
+from opgraft.runtime.checks.reproducer import write_reproducer
+from opgraft.runtime.specs import Tensors
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def run(
 
 def _tolerance(pattern: str, spec: str, operands: Tensors) -> Tolerance:
     kind = FUSED_OPS[pattern]
-    attrs, decoded = launch.decode(kind, spec)
-    op = launch.checked_op(kind, attrs, launch.layouts_of(operands))
+    attrs, decoded = specs.decode(kind, spec)
+    op = specs.checked_op(kind, attrs, specs.layouts_of(operands))
     variant = decoded.schedule.variant_for(math.prod(map(int, op.token_dims)))
     return site_tolerance(int(op.terms), on_matrix_units=variant.kernel == "split_terms")

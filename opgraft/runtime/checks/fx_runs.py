@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter
 
-from opgraft.runtime.float64 import array_of, call_in_float64
+from opgraft.runtime.checks.float64 import array_of, call_in_float64
 
 
 def compact_copy(tensor: torch.Tensor) -> torch.Tensor:

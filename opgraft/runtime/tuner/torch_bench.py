@@ -19,10 +19,11 @@ from opgraft.hosts.fx.excerpts import Excerpt
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.sizes import hints
 from opgraft.ir.schedule import Spec, Variant
-from opgraft.runtime import direct_calls, launch
+from opgraft.runtime import launch, specs
+from opgraft.runtime.checks.fx_runs import EagerRun, Float64Run, compact_copy
 from opgraft.runtime.detect_cpu import cpu_name
-from opgraft.runtime.fx_runs import EagerRun, Float64Run, compact_copy
-from opgraft.runtime.launch import Tensors
+from opgraft.runtime.inductor import direct_calls
+from opgraft.runtime.specs import Tensors
 from opgraft.runtime.tuner.sites import Bench, Reference, Timer
 from opgraft.runtime.tuner.timers import clock_timer
 
@@ -70,7 +71,7 @@ class _Bench:
         self._operands = [self._operands_from(inputs) for inputs in self._inputs]
 
     def build(self, variant: Variant) -> Callable[[Tensors], Tensors]:
-        layouts = launch.layouts_of(self._operands[0])
+        layouts = specs.layouts_of(self._operands[0])
         return launch.bind(self._graft.op.pattern(), self._spec_with(variant), layouts)
 
     def results(self, variant: Variant) -> Sequence[Array]:

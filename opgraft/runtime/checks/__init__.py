@@ -1,0 +1,1 @@
+"""Runs grafted calls beside what they replaced, in torch."""

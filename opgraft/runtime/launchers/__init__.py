@@ -1,0 +1,1 @@
+"""Each family's way to run a kernel on torch tensors."""

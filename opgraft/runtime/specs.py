@@ -1,0 +1,84 @@
+"""Reads the spec of a call, holds its operands to the op, and lays out its results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from xdsl.utils.exceptions import VerifyException
+
+from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
+from opgraft.ir import core
+from opgraft.ir.fused import FUSED_OPS, FusedOp
+from opgraft.ir.op import Attrs
+from opgraft.ir.schedule import Spec
+from opgraft.ir.types import TensorType
+from opgraft.kernels.instances import Views
+from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.strided import Strided
+
+Tensors = list[torch.Tensor]
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+
+
+def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
+    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+
+
+def decode(kind: type[FusedOp[Any]], text: str) -> tuple[Attrs, Spec]:
+    spec = msgspec.json.decode(text, type=Spec)
+    return msgspec.convert(spec.attrs, kind.attrs_type), spec
+
+
+def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]) -> FusedOp[Any]:
+    """Kernels trust their operands, so hold the real ones to the op's own verifier."""
+    if len(devices := {str(device) for *_, device in layouts}) > 1:
+        raise ValueError(f"{kind.name}: the operands are on {' and '.join(sorted(devices))}")
+    types = [TensorType.of(shape, dtype_name(dtype)) for shape, _, dtype, _ in layouts]
+    operands = [core.Input.of((), [type_]).result for type_ in types]
+    try:
+        kind.of(operands, (), attrs).check_operands()
+    except VerifyException as error:
+        raise ValueError(str(error)) from None
+    return kind.from_operands(attrs, operands)
+
+
+def allocate(
+    results: Mapping[str, tuple[Sequence[Any], str]], spec: Spec, device: torch.device
+) -> Tensors:
+    orders = spec.orders or [tuple(range(len(shape))) for shape, _ in results.values()]
+    return [
+        torch.empty_permuted(shape, order, dtype=TORCH_DTYPES[dtype], device=device)
+        for (shape, dtype), order in zip(results.values(), orders, strict=True)
+    ]
+
+
+def prepared(
+    pattern: str, spec_text: str, layouts: Sequence[Layout]
+) -> tuple[FusedOp[Any], Spec, Tensors]:
+    """The op on these operands, its spec, and its fresh results on the meta device."""
+    kind = FUSED_OPS[pattern]
+    attrs, spec = decode(kind, spec_text)
+    op = checked_op(kind, attrs, layouts)
+    results = kind.result_shapes(attrs, [shape for shape, *_ in layouts])
+    like = allocate(results, spec, torch.device("meta"))
+    return op, spec, like[: len(like) - len(kind.updates)]
+
+
+def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
+    """`layouts` are those of the operands and then of the results that are not `updates`."""
+    shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
+    results = (name for name in op.result_shapes(op.attrs, shapes) if name not in op.updates)
+    names = (*op.operand_names(op.attrs), *results)
+    return {
+        name: view_of(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
+        for name, layout in zip(names, layouts, strict=True)
+    }
+
+
+def view_of(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
+    """None if the tensor must be copied first."""
+    shape, strides, dtype, _ = layout
+    return (Strided if op.strided else Matrix.fold)(dtype_name(dtype), tuple(shape), strides)
