@@ -22,8 +22,13 @@ def made_up(dtype, shape):
 
 @pytest.mark.parametrize("call", map(json.loads, LINES), ids=lambda call: call["op"])
 def test_a_call_of_version_1(call):
-    device = "cpu" if call["spec"]["schedule"]["kernels"] == "cpu" else TRITON_DEVICE
+    kernels = call["spec"]["schedule"]["kernels"]
+    device = "cpu" if kernels == "cpu" else TRITON_DEVICE
     operands = [made_up(*operand).to(device) for operand in call["operands"]]
     kind, spec = FUSED_OPS[call["op"]], json.dumps(call["spec"] | {"fallback": False})
     results = getattr(torch.ops.opgraft, call["op"])(operands, spec)
-    torch.testing.assert_close(results, run_expansion(kind, decode(kind, spec)[0], operands))
+    expected = run_expansion(kind, decode(kind, spec)[0], operands)
+    # On a GPU each of the softmax's weights is rounded to bf16, and they add up to 1.
+    rounds_weights = call["op"] == "decode_attention" and kernels == "triton"
+    bounds = {"atol": 2**-8 * float(operands[-1].abs().max()), "rtol": 2**-7}
+    torch.testing.assert_close(results, expected, **(bounds if rounds_weights else {}))
