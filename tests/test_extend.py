@@ -153,7 +153,7 @@ NEAR_MISSES = {
     "cap is 30 in one place, and 50 in another|cap is 50": lambda y: torch.tanh(y / 30) * 50,
     "it has `mul` where the formula has `div`": lambda y: torch.tanh(y * 0.1) * 10,
     "cap is a tensor here": lambda y: torch.tanh(y / (cap := y.detach().amax())) * cap,
-    "a cast to fp16": lambda y: torch.tanh(y.half().float() / 30) * 30,
+    "a cast to fp16": lambda y: torch.tanh((y / 30).half()).float() * 30,
 }
 
 

@@ -142,7 +142,8 @@ def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:
     """The heads that share their keys may have come as more rows of one matrix."""
     rows, axis = type_of(query).shape[-2], keys.put.attrs.axis
     written = type_of(keys.put.operands[2]).shape
-    batch, groups, tokens, width = (written[index] for index in (0, 3 - axis, axis, _CHANNELS))
+    groups, tokens, width = (written[index] for index in (3 - axis, axis, _CHANNELS))
+    batch = keys.put.type.shape[0]  # torch 2.11 may leave the new keys' batch another name.
     stacked = 1 if rows == tokens else None
     if isinstance(rows, int) and isinstance(tokens, int) and tokens and not rows % tokens:
         stacked = rows // tokens

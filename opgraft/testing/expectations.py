@@ -32,4 +32,4 @@ class Expectation:
 
 def warn_of(blind_spots: Iterable[str]) -> None:
     for blind_spot in blind_spots:
-        warnings.warn(f"opgraft: {blind_spot}", stacklevel=1)
+        warnings.warn(f"opgraft: {blind_spot}", stacklevel=4)

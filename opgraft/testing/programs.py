@@ -12,7 +12,7 @@ from opgraft.equivalence.experts import Choices
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import programs
-from opgraft.testing.expectations import Expectation
+from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_outputs import check_outputs
 from opgraft.testing.torch_runs import Observed, Recorder, Subject
 
@@ -41,5 +41,5 @@ def check(
 
     original = subject.eagerly()
     plain = partial(run, program, Choices())
-    check_outputs(subject, run(rewritten, choices), original, choices, plain)
+    warn_of(check_outputs(subject, run(rewritten, choices), original, choices, plain))
     return report

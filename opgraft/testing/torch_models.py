@@ -19,7 +19,7 @@ from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.extras import Unavailable
 from opgraft.runtime.graphs import inductor_settings, require_runner
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
-from opgraft.testing.expectations import Expectation
+from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_outputs import check_outputs
 from opgraft.testing.torch_runs import Observed, Recorder, Subject
 
@@ -63,5 +63,5 @@ def check(
     expected.check(report := merged(reports, target, options.policy, []))
 
     plain = partial(compiled_by, lambda graph, examples: compile_fx(graph, examples))
-    check_outputs(subject, ours, original, choices, plain)
+    warn_of(check_outputs(subject, ours, original, choices, plain))
     return report

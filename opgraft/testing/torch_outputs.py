@@ -14,7 +14,6 @@ from opgraft.equivalence.compare import (
 )
 from opgraft.equivalence.errors import NotEquivalent
 from opgraft.equivalence.experts import Choices
-from opgraft.testing.expectations import warn_of
 from opgraft.testing.torch_runs import Observed, Subject
 
 
@@ -24,8 +23,8 @@ def check_outputs(
     original: Observed,
     choices: Choices,
     without_grafts: Callable[[], Observed],
-) -> None:
-    """`without_grafts` is run only to tell our differences from the host's own."""
+) -> list[str]:
+    """Returns its doubts. `without_grafts` tells our differences from the host's own."""
     if choices.calls:
         original = subject.eagerly(choices=choices)
     try:
@@ -47,8 +46,8 @@ def check_outputs(
             'be put back. To check its sites alone, compile it with options={"verify": True}'
         )
     if faults or ours.orders != original.orders:
-        _blame(ours, original, without_grafts(), faults)
-    warn_of(doubts)
+        doubts += _blame(ours, original, without_grafts(), faults)
+    return doubts
 
 
 def _repeats(again: Observed, original: Observed) -> bool:
@@ -67,7 +66,7 @@ def _is_near(one: Observed, other: Observed, fault: Comparison) -> bool:
 
 def _blame(
     ours: Observed, original: Observed, plain: Observed, faults: Sequence[Comparison]
-) -> None:
+) -> list[str]:
     """Raises, except for the small differences that Inductor makes without us too."""
     theirs = [fault for fault in faults if _is_near(ours, plain, fault)]
     theirs = [fault for fault in theirs if not _is_near(plain, original, fault)]
@@ -89,7 +88,7 @@ def _blame(
                 'only in `topk`, and options={"verify": True} checks the sites alone.'
             )
         raise NotEquivalent("\n".join([*lines, hint]))
-    warn_of(f"Inductor alone moves {c.name} from eager's as far: {c.fault}" for c in theirs)
+    return [f"Inductor alone moves {c.name} from eager's as far: {c.fault}" for c in theirs]
 
 
 def _compared(

@@ -2,11 +2,13 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from grafting import run_compiled
 
+from opgraft.runtime import cpp_build
 from opgraft.runtime.cpp_build import BuildError, build_library
 from opgraft.runtime.detect_cpu import cpu_features
 from opgraft.runtime.launchers import cpu_launch
@@ -76,9 +78,10 @@ def test_a_failed_build_shows_the_compilers_words_and_leaves_no_library(cache):
     assert not list(cache.rglob("*.so"))
 
 
-def test_without_a_compiler_the_backend_says_what_to_install(tmp_path, monkeypatch):
+def test_without_a_compiler_the_backend_says_what_to_install(monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    # Not an empty PATH: beside a GPU, torch itself has Triton build a helper first.
+    monkeypatch.setattr(cpp_build, "shutil", mock.Mock(which=lambda name: None))
     cpu_launch._load.cache_clear()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"apt install g\+\+"):
         run_compiled(torch.nn.Linear(8, 8), torch.ones(1, 8))

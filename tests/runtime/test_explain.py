@@ -90,7 +90,7 @@ def test_bad_arguments_are_named():
         opgraft.explain(lambda number: number + 1, 2)
     with pytest.raises(ValueError, match="meta device"):
         opgraft.explain(torch.nn.Linear(8, 8, device="meta"), torch.ones(1, 8, device="meta"))
-    with pytest.raises(TypeError, match="a function or an ONNX file's path, not int"):
+    with pytest.raises(TypeError, match="a program or a path, not int"):
         opgraft.explain(3)
     with pytest.raises(ValueError, match=r"unknown target 'tpu'.*h100"):
         opgraft.explain(torch.relu, torch.ones(1), target="tpu")

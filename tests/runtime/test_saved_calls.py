@@ -20,7 +20,7 @@ def made_up(dtype, shape):
     return values.to(TORCH_DTYPES[dtype])
 
 
-@pytest.mark.parametrize("call", map(json.loads, LINES), ids=lambda call: call["op"])
+@pytest.mark.parametrize("call", [*map(json.loads, LINES)], ids=lambda call: call["op"])
 def test_a_call_of_version_1(call):
     kernels = call["spec"]["schedule"]["kernels"]
     device = "cpu" if kernels == "cpu" else TRITON_DEVICE

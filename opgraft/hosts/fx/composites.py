@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
@@ -83,7 +84,7 @@ def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
     if not mode or not mode.shape_env:
         return None
     # A guard would narrow the program's sizes behind its back.
-    with mode, mode.shape_env.suppress_guards():
+    with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
         # The tracer would take two nodes that share a fake tensor for one.
         apart = [value.detach() if torch.is_tensor(value) else value for value in values]
         try:

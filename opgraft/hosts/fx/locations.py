@@ -19,8 +19,10 @@ _KEY = re.compile(r"""(?:\.?_(?:modules|parameters|buffers))?\[['"]?(.*?)['"]?\]
 
 def locate(node: Node) -> Location:
     """A view has that of the op whose result it shows."""
-    while _is_view(node) and isinstance(source := node.args[0], Node) and source.stack_trace:
-        node = source
+    source = node
+    while _is_view(source):
+        source = source.all_input_nodes[0]
+        node = source if source.stack_trace and source.op != "placeholder" else node
     return Location(_module_path(node), _source_line(node))
 
 

@@ -46,7 +46,7 @@ class Emitted(msgspec.Struct, frozen=True):
     format: Literal[1] = 1
 
     def to_json(self) -> str:
-        return as_json(self)
+        return as_json(msgspec.structs.replace(self, report=self.report.without_ir()))
 
     def __str__(self) -> str:
         return f"{self.report}\n\nwrote {', '.join([*self.files, _MANIFEST])}"
@@ -71,7 +71,7 @@ class Folder:
             self._replaceable = {_MANIFEST, *earlier.files}
 
     def write(self, files: Mapping[str, bytes], kernels: list[Kernel], report: Report) -> Emitted:
-        emitted = Emitted(report.target, list(files), kernels, report.without_ir())
+        emitted = Emitted(report.target, list(files), kernels, report)
         files = {_MANIFEST: f"{emitted.to_json()}\n".encode(), **files}
         self.path.mkdir(parents=True, exist_ok=True)
         present = {file.name for file in self.path.iterdir()}
@@ -84,4 +84,4 @@ class Folder:
                 (self.path / name).unlink()
             for name in files:
                 Path(staging, name).replace(self.path / name)
-        return msgspec.structs.replace(emitted, report=report)
+        return emitted
