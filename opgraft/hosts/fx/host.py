@@ -36,6 +36,8 @@ class FxHost(Host):
         self.fallback, self.grafts = fallback, list[grafter.Graft]()
         self.graph, self.device_type, self.replayed = graph, device_type, replayed
         self.nodes = {node.name: node for node in graph.nodes}
+        # Found now, since a node that a graft erases forgets its arguments.
+        self._origins = {name: locations.origin_of(node) for name, node in self.nodes.items()}
         self.sizes, self.known_sizes = Sizes(graph, may_guard), grafter.size_inputs(graph)
 
     def import_graph(self) -> ModuleOp:
@@ -47,7 +49,7 @@ class FxHost(Host):
         self.sizes.guard_counts()
 
     def locate(self, host_id: str) -> Location:
-        return locations.locate(self.nodes[host_id])
+        return locations.locate(self._origins[host_id])
 
     def typical_size(self, dims: Sequence[Dim]) -> int | None:
         return self.sizes.typical(dims)

@@ -17,12 +17,16 @@ _ROOT = re.compile(r"^L\['(?:self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
 _KEY = re.compile(r"""(?:\.?_(?:modules|parameters|buffers))?\[['"]?(.*?)['"]?\]""")
 
 
-def locate(node: Node) -> Location:
-    """A view has that of the op whose result it shows."""
+def origin_of(node: Node) -> Node:
+    """A view is placed at the op whose result it shows."""
     source = node
     while _is_view(source):
         source = source.all_input_nodes[0]
         node = source if source.stack_trace and source.op != "placeholder" else node
+    return node
+
+
+def locate(node: Node) -> Location:
     return Location(_module_path(node), _source_line(node))
 
 
