@@ -34,7 +34,7 @@ def register_pattern(
 ) -> None:
     """From now on, torch graphs are searched for `formula` before the built-in patterns.
 
-    Its arguments are tensors, except those annotated as `float`. `planner(problem, target)` returns
+    Its arguments are tensors, except those declared as `float`. `planner(problem, target)` returns
     a `Choice` or raises `CannotRun`. `kernels` has a function for `"cpu"`, `"triton"` or both,
     which gets the formula's arguments, the choice's `params` and `out` by name.
 

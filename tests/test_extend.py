@@ -135,9 +135,18 @@ SPELLINGS = {
     "an activation": (gated, lambda x, v, w: gated(v, x)),
     "an activation by hand": (gated, lambda x, v, w: v * tanh_gelu(x)),
     "three layers": (adapter, lambda x, v, w: adapter(x, w, w[:8], w[:, :8], 0.25)),
+    "a scale of 1": (adapter, lambda x, v, w: adapter(x, w, w[:8], w[:, :8], 1.0)),
+    "a power of 2": (lambda x, p=3.0: (x**p).cos(), lambda x, v, w: (x**2).cos()),
+    "batches of matrices": (
+        lambda q, k: (q @ k).tanh(),
+        lambda x, v, w: ((q := x.unflatten(-1, (4, 10)).transpose(1, 2)) @ q.mT).tanh(),
+    ),
     "a bias inside": (dense, lambda x, v, w: dense(x, w, v)),
     "a bias after": (dense, lambda x, v, w: (v + x @ w.T).abs().clamp(min=0.5).clamp(max=3)),
 }
+
+
+DYNAMIC = ("in another order", "three layers")
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -146,7 +155,7 @@ def test_spellings(name):
     register(formula)
     v, w = (torch.rand(shape).add(0.5).bfloat16() for shape in ((40,), (40, 40)))
     x = torch.randn(3, 5, 40).bfloat16()
-    judged("fx", Model(function, v=v, w=w), x, expect={"mine": 1}, dynamic="order" in name)
+    judged("fx", Model(function, v=v, w=w), x, expect={"mine": 1}, dynamic=name in DYNAMIC)
 
 
 NEAR_MISSES = {
@@ -226,9 +235,32 @@ def test_an_exported_program_holds_it_to_its_formula():
     torch.export.save(fast, file := io.BytesIO())
     module = torch.export.load(io.BytesIO(file.getvalue())).module()
     torch.testing.assert_close(module(*inputs), snake(*inputs))
-    register(lambda x, alpha: (x * alpha).cos())
-    with pytest.raises(ValueError, match="registered formula is not the one"):
-        module(*inputs)
+    for formula, version in ((lambda x, alpha: (x * alpha).cos(), None), (snake, "2")):
+        register(formula, version=version)
+        with pytest.raises(ValueError, match="made for another formula or version"):
+            module(*inputs)
+
+
+def test_a_planner_learns_that_an_inner_value_has_another_reader():
+    def normed_layer(x, weight):
+        return F.linear(F.rms_norm(x, x.shape[-1:], eps=0.1), weight)
+
+    def shared(x, weight):
+        return F.linear(normed := F.rms_norm(x, x.shape[-1:], eps=0.1), weight), normed.sin()
+
+    register(normed_layer, lambda problem, _: Choice({}, not problem.recomputes, "once"))
+    inputs = torch.randn(2, 3, 8).bfloat16(), torch.randn(8, 8).bfloat16()
+    assert [opgraft.explain(f, *inputs).fused["mine"] for f in (normed_layer, shared)] == [1, 0]
+
+
+def test_the_search_among_a_long_sums_orders_ends():
+    def terms(*tensors):
+        return sum((tensor.sin() for tensor in tensors[1:]), tensors[0].sin())
+
+    register(lambda a, b, c, d, e, f, g, h, i, j: terms(a, b, c, d, e, f, g, h, i) + j.cos())
+    report = opgraft.explain(terms, *map(torch.clone, torch.randn(10, 4)))
+    assert not report.found
+    assert any("too many orders" in site.reason for site in report.sites)
 
 
 def test_onnx_files_and_the_tuner_pass_it_by(example, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -76,10 +75,6 @@ class Formula(NamedTuple):
     root: Term
     tensors: tuple[str, ...]
     numbers: tuple[str, ...]
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
 
     def build(self, build: CoreBuilder, leaves: Mapping[str, SSAValue | float]) -> SSAValue:
         """As `core` ops in fp32."""

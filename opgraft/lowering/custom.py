@@ -32,6 +32,8 @@ class Problem(NamedTuple):
     call_overhead_us: float
     stands_alone: bool
     """Whether Inductor could not have merged the site into a neighbour's kernel."""
+    recomputes: bool
+    """Whether something else reads an inner value, which is then computed twice."""
 
 
 class Choice(NamedTuple):
@@ -52,7 +54,7 @@ def plan(op: CustomOp, problem: ours.Problem[Any], target: Target) -> ours.Plan:
         key: Operand(o.dtype, op.attrs.operands[key], o.shape, _is_dense(o))
         for key, o in problem.operands.items()
     }
-    costs = problem.tokens, problem.call_overhead_us, problem.stands_alone
+    costs = problem.tokens, problem.call_overhead_us, problem.stands_alone, op.attrs.recomputes
     choice = definition.planner(Problem(operands, op.attrs.numbers, op.attrs.dtype, *costs), target)
     if not isinstance(choice, Choice):
         raise TypeError(f"the planner of {name} returned {choice!r}, and not a Choice")

@@ -6,12 +6,14 @@ A site is taken only if it would be scheduled, so that ours can still have the p
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
+from opgraft.ir.formula import Term
 from opgraft.ir.fused import custom_ops
 from opgraft.ir.fused.custom import CustomAttrs, CustomOp
 from opgraft.ir.module import ops_of, restore_order
@@ -65,11 +67,14 @@ def _try(kind: type[CustomOp], anchor: Op[Any], veto: Veto) -> _Outcome | None:
                 return None
             left = Remark(kind.pattern(), reason, at, op.describe())
             refusals.append(_Outcome(left, overlay.ops))
-    steps = len({t for t in root.walk() if t.operands and t.kind != "transpose"})
-    matched = len(unifier.closest.terms)
+    steps, matched = (_count_steps(terms) for terms in (root.walk(), unifier.closest.terms))
     if not refusals and matched >= max(2, steps / 2):
         return _Outcome(Remark(kind.pattern(), unifier.why_not, at), unifier.closest.ops)
     return next(iter(refusals), None)
+
+
+def _count_steps(terms: Iterable[Term]) -> int:
+    return len({term for term in terms if term.operands and term.kind != "transpose"})
 
 
 def _match(kind: type[CustomOp], overlay: Overlay, result: SSAValue) -> Match:
@@ -87,13 +92,34 @@ def _match(kind: type[CustomOp], overlay: Overlay, result: SSAValue) -> Match:
 
     planned = (tuple(dim if isinstance(dim, int) else None for dim in shape) for shape in shapes)
     attrs = CustomAttrs(
-        formula.digest,
+        kind.definition.digest,
         dict(zip(formula.tensors, planned, strict=True)),
         {name: overlay.leaves[name] for name in formula.numbers},
         kernel_dtype(result),
         tuple(map(size, type_of(result).shape)),
+        any(_is_read_outside(op.results[0], overlay, result) for op in _work_in(overlay)),
     )
     return Match(kind, attrs, operands, [result])
+
+
+def _work_in(overlay: Overlay) -> list[Operation]:
+    return [op for op in overlay.ops if not isinstance(op, core.Transpose | core.Cast)]
+
+
+def _is_read_outside(value: SSAValue, overlay: Overlay, result: SSAValue) -> bool:
+    readers = (use.operation for use in value.uses if use.operation not in overlay.ops)
+    return value is not result and any(
+        _is_read_outside(op.result, overlay, result)
+        if isinstance(op, core.Cast | core.Reshape)
+        else not _leads_to(op, overlay)
+        for op in readers
+    )
+
+
+def _leads_to(op: Operation, overlay: Overlay) -> bool:
+    """A matmul between two reshapes is covered as the second of them."""
+    user = op.results[0].get_user_of_unique_use() if isinstance(op, core.Matmul) else None
+    return isinstance(user, core.Reshape) and user in overlay.ops
 
 
 def _worth_telling(outcomes: list[_Outcome | None]) -> list[Remark]:

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.export import ExportedProgram
-from torch.fx import Node
-from torch.utils._pytree import tree_leaves
+from torch.fx import GraphModule
 
 from opgraft import pipeline
 from opgraft.hosts.fx.composites import put_back, spell_out
 from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.programs import following_signatures, functional
+from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import backend
@@ -25,8 +27,6 @@ from opgraft.runtime.graphs import parts_of, require_runner, target_for
 from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
 from opgraft.staging import staging_folder
-
-_TYPE_CHECK = torch.ops.aten._assert_tensor_metadata.default
 
 
 def explain(program: ExportedProgram, options: Options) -> Report:
@@ -49,7 +49,7 @@ def grafted(
     program: ExportedProgram, options: Options, only_plan: bool = False
 ) -> tuple[ExportedProgram, Report]:
     """With the option `verify` its calls check themselves, and it cannot be saved."""
-    plain, reports = functional(program), []
+    plain = functional(program)
     values = (node.meta.get("val") for node in plain.graph.find_nodes(op="placeholder"))
     inputs = [value for value in values if isinstance(value, torch.Tensor)]
     target, device_type = target_for(options, inputs), None
@@ -57,21 +57,27 @@ def grafted(
         require_runner(target, options.emulate)
         present = [tensor.device.type for tensor in inputs]
         device_type = device_type_for(target.kernels, present, options.emulate)
-    for part in parts_of(plain.graph_module):
-        composites = spell_out(part.graph, without_matmul_rules())
-        before = snapshot(part.graph) if options.verify else None
-        fallback = not (options.strict or options.verify)
-        host = FxHost(
-            part.graph, device_type=device_type, replayed=False, fallback=fallback, may_guard=False
-        )
-        reports.append(pipeline.run(host, target, options))
-        if before:
-            site_checks.install(before, host, options)
-        put_back(part.graph, composites, host.grafts)
-        part.recompile()
-    name_outputs(plain)
+    with following_signatures(plain):
+        reports = [_graft(p, target, options, device_type) for p in parts_of(plain.graph_module)]
     plain.validate()
     return plain, merged(reports, target.name, options.policy, [])
+
+
+def _graft(part: GraphModule, target: Target, options: Options, device_type: str | None) -> Report:
+    graph, fallback = part.graph, not (options.strict or options.verify)
+    composites = spell_out(graph, without_matmul_rules())
+    before = snapshot(graph) if options.verify else None
+    host = FxHost(
+        graph, device_type=device_type, replayed=False, fallback=fallback, may_guard=False
+    )
+    report = pipeline.run(host, target, options)
+    if before:
+        site_checks.install(before, host, options)
+    put_back(graph, composites, host.grafts)
+    # torch has turned reshapes into views, which take only the traced strides.
+    view_to_reshape(part)
+    part.recompile()
+    return report
 
 
 def opened(source: Any) -> ExportedProgram:
@@ -90,25 +96,6 @@ def rewrite_to(source: Any, destination: Path, options: Options) -> tuple[Export
         torch.export.save(program, staged := staging / "program.pt2")
         staged.replace(destination)
     return program, report
-
-
-def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
-    """A new program that writes nothing in place, as our passes need it."""
-    with torch.no_grad():
-        plain: ExportedProgram = program.run_decompositions({} if rules is None else rules)
-    # Each would count as a reader of its tensor.
-    for part in parts_of(plain.graph_module):
-        for node in part.graph.find_nodes(op="call_function", target=_TYPE_CHECK):
-            part.graph.erase_node(node)
-    return plain
-
-
-def name_outputs(program: ExportedProgram) -> None:
-    """Its signature names the nodes that it returns, and a graft may have replaced them."""
-    results = tree_leaves(program.graph.output_node().args)
-    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
-        if isinstance(result, Node):
-            spec.arg = dataclasses.replace(spec.arg, name=result.name)
 
 
 def example_of(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:

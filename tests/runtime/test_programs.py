@@ -132,6 +132,46 @@ def test_a_buffer_is_still_written():
         torch.testing.assert_close(fast(x), (calls * model.layer(x)).relu())
 
 
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T.T], ids=["whole", "a view"])
+def test_a_buffer_that_takes_over_from_another(view):
+    class Delayed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.now, self.before = (torch.nn.Buffer(torch.randn(1, 300)) for _ in range(2))
+            self.layer = torch.nn.Linear(32, 300)
+
+        def forward(self, x):
+            change = self.now - self.before
+            self.before.copy_(view(self.now))
+            self.now.copy_(self.layer(x))
+            return change
+
+    assert_equivalent(export(Delayed(), (torch.randn(1, 32),)), expect={"linear": 1})
+
+
+def test_a_written_buffer_with_two_names_is_refused_with_the_remedy():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = self.alias = torch.nn.Buffer(torch.zeros(4))
+
+        def forward(self, x):
+            return self.total.add_(x) * self.alias
+
+    with pytest.raises(ValueError, match="strict=True"):
+        opgraft.rewrite(export(Twice(), (torch.ones(4),)))
+
+
+def test_preserved_signatures_and_other_strides():
+    layers = torch.nn.Conv2d(4, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 8), torch.nn.ReLU()
+    model, x = torch.nn.Sequential(*layers), torch.randn(2, 4, 4, 4)
+    program = export(model, (x,), preserve_module_call_signature=("2",))
+    fast = reloaded(opgraft.rewrite(program, policy="always"))
+    assert opgraft.reports()[-1].fused == {"linear": 1}
+    torch.testing.assert_close(fast.module()(x.to(memory_format=torch.channels_last)), model(x))
+    torch.testing.assert_close(torch.export.unflatten(fast)(x), model(x))
+
+
 def test_the_branches_of_a_condition():
     def block(x, weight):
         return torch.cond(x.sum() > 0, lambda: F.linear(x, weight), lambda: -F.linear(x, weight))

@@ -25,4 +25,5 @@ def barrier_at(node: Node) -> str | None:
 
 def stream_of(node: Node) -> int | None:
     """Dynamo's number for the stream of a `with` block inside the compiled code."""
-    return node.meta.get("custom", {}).get("stream") or None
+    stream: int | None = node.meta.get("custom", {}).get("stream")
+    return stream

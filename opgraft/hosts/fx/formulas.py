@@ -25,7 +25,8 @@ def read_formula(function: Callable[..., Any]) -> Formula:
     parameters = inspect.signature(function).parameters
     if any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters.values()):
         raise ValueError("a formula takes plain arguments, with no * or /")
-    numbers = tuple(name for name, p in parameters.items() if p.annotation in (float, "float"))
+    is_float = {name: p.annotation in (float, "float") for name, p in parameters.items()}
+    numbers = tuple(n for n, p in parameters.items() if is_float[n] or type(p.default) is float)
     tensors = tuple(name for name in parameters if name not in numbers)
     try:
         graph = symbolic_trace(function).graph
@@ -72,11 +73,8 @@ def _step(kind: str, *operands: Any) -> Term:
     return term(kind, *terms)
 
 
-def _unary(kind: str, x: Any) -> Term:
-    return _step(kind, x)
-
-
 def _binary(kind: str, x: Any, other: Any) -> Term:
+    """A third argument, such as `alpha`, is refused."""
     return _step(kind, x, other)
 
 
@@ -154,13 +152,13 @@ _BINARY = ("add", "sub", "mul", "div", "pow", "matmul")
 _ALIASES = {"truediv": "div", "maximum": "max", "minimum": "min"}
 
 _READERS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_unary, name) for name in _UNARY},
+    **{name: partial(_step, name) for name in _UNARY},
     **{name: partial(_binary, _ALIASES.get(name, name)) for name in (*_BINARY, *_ALIASES)},
     **{name: partial(_activation, name) for name in ("relu", "relu6", "silu", "hardswish")},
     **{name: partial(_reduction, name) for name in ("sum", "mean", "amax")},
     "square": lambda x: _step("mul", x, x),
     "reciprocal": lambda x: _step("div", ONE, x),
-    "t": partial(_unary, "transpose"),
+    "t": partial(_step, "transpose"),
     "gelu": _gelu,
     "var": _var,
     "clamp": _clamp,

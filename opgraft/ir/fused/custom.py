@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -22,9 +23,13 @@ class Definition(NamedTuple):
     """By family."""
     version: str | None
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.formula, self.version)).encode()).hexdigest()[:16]
+
 
 class CustomAttrs(Attrs, frozen=True):
-    formula: str
+    definition: str
     """Its digest. A saved program may meet another pattern of the same name."""
     operands: dict[str, tuple[int | None, ...]]
     """The shape that each was planned for. None is a dynamic size."""
@@ -32,6 +37,7 @@ class CustomAttrs(Attrs, frozen=True):
     dtype: KernelDType
     shape: tuple[int | tuple[int, int], ...]
     """Of the result. A dynamic size is given as the operand and the axis that have it too."""
+    recomputes: bool = False
 
 
 class CustomOp(FusedOp[CustomAttrs]):
@@ -61,8 +67,8 @@ class CustomOp(FusedOp[CustomAttrs]):
         return sum(length for length in lengths if isinstance(length, int)) or 1
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
-        is_same = self.attrs.formula == self.definition.formula.digest
-        self.require(is_same, "the registered formula is not the one that this call was made for")
+        is_same = self.attrs.definition == self.definition.digest
+        self.require(is_same, "this call was made for another formula or version of it")
         for name, planned in self.attrs.operands.items():
             shape = types[name].shape
             pairs = zip(planned, shape, strict=False)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.locations import input_name
+from opgraft.hosts.fx.programs import following_signatures
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import launch, specs, torch_ops  # noqa: F401 (registers the ops)
@@ -32,7 +33,6 @@ from opgraft.runtime.graphs import NO_GRAPH, parts_of
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.inductor.prebuild import traced_calls
 from opgraft.runtime.inductor.whole_matmuls import trace_for
-from opgraft.runtime.programs import name_outputs
 
 _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
 
@@ -60,7 +60,9 @@ def emit(
     if dialect is not None:
         whole = WholeModel(dialect)
         program = exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
-        return _whole_model(program, *grafted(program.graph), whole, folder)
+        with following_signatures(program):
+            host, report = grafted(program.graph)
+        return _whole_model(program, host, report, whole, folder)
 
     calls, reports = list[tuple[Call | None, Site]](), list[Report]()
 
@@ -108,7 +110,6 @@ def _whole_model(
 ) -> Emitted:
     for graft in host.grafts:
         graft.call.update_arg(1, whole.name_for(graft.op))
-    name_outputs(program)
 
     def placeholder(op: Any) -> tuple[str, list[Any], list[Any]] | None:
         if not op.attributes["name"].value.startswith("torch.opgraft."):

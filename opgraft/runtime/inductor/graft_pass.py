@@ -80,7 +80,7 @@ class GraftPass(CustomGraphPass):
         patterns = [(kind.pattern(), kind.definition) for kind in custom_ops()]
         if self.options.verify or any(own.version is None for _, own in patterns):
             return None
-        versions = [(name, own.formula, [*own.kernels], own.version) for name, own in patterns]
+        versions = [(name, own.digest, [*own.kernels]) for name, own in patterns]
         return _digest(repr((_package_digest(), self, versions)))
 
 
