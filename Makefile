@@ -1,7 +1,9 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
-INSTALLED := .venv/with-torch-$(TORCH)
-BIN := .venv/bin
+# Inductor cannot link against a torch whose path has a space.
+VENV ?= $(if $(word 2,$(CURDIR)),$(HOME)/.cache/opgraft-venv-$(shell pwd | cksum | tr -dc 0-9),.venv)
+INSTALLED := $(VENV)/with-torch-$(TORCH)
+BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 
 .PHONY: demo test sanitize-cpu sanitize-gpu
@@ -34,7 +36,7 @@ sanitize-gpu: $(INSTALLED)
 		-k "not x86 and not cpu and not replay and not ahead and not vulkan and not mlir"
 
 $(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
-	rm -f .venv/with-torch-*
+	rm -f $(VENV)/with-torch-*
 	touch $@

@@ -54,4 +54,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="A model of Llama's kind, on the hub or in a folder.")
     parser.add_argument("path", type=Path, help="The file to write.")
-    export(**vars(parser.parse_args()))
+    arguments = parser.parse_args()
+    print("Exporting, which takes some minutes.", flush=True)
+    export(arguments.name, arguments.path)
+    print(f"Wrote {arguments.path}.")

@@ -100,6 +100,8 @@ def rewrite(
         if html:
             report.to_html(html)
     typer.echo(report.to_json() if json else report)
+    if verify and not json:  # A long report has scrolled its own note away.
+        typer.echo(f"\nVerified, and written to {output}.")
 
 
 def verify(

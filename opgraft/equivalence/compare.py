@@ -108,7 +108,8 @@ def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
         if comparison.own_error > UNSTEADY:
             return (
                 f"the original itself is {comparison.own_error:.2g} from its float64 run. "
-                "It may be random or quantised, or overflow"
+                "It may magnify its roundings, be random or quantised, or overflow. Any grafted "
+                "sites were still checked, each on its own inputs"
             )
         if comparison.nothing_finite:
             return "it has no finite element"

@@ -18,6 +18,7 @@ from opgraft.report import Report, merged
 from opgraft.runtime.graphs import (
     gradients_in_the_way,
     inductor_settings,
+    refuse_torch_in_a_spaced_path,
     require_runner,
     setting_in_the_way,
     stand_in_note,
@@ -64,9 +65,10 @@ def backend(
     except (RestartAnalysis, SkipFrame):
         raise  # Dynamo steers by these.
     except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        refuse_torch_in_a_spaced_path(cause)
         if chosen.strict:
             raise
-        cause = getattr(error, "inner_exception", error)
 
     # Under another cache key, so that a mended machine grafts again. If this raises too, the
     # failure was not ours.

@@ -45,7 +45,7 @@ def explain(
         from opgraft.runtime import programs
 
         refuse_unless_for("ONNX files", standard_ops=standard_ops)
-        return programs.explain(programs.opened(model), options)
+        return programs.explain(model, options)
     if isinstance(model, str | os.PathLike):
         from opgraft.runtime.onnx import rewrite
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
+from torch._inductor.exc import CppCompileError
 from torch.fx import GraphModule
 
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options, require_known
 from opgraft.runtime import adapter
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.extras import require
+from opgraft.runtime.extras import Unavailable, require
 
 NO_GRAPH = "torch.compile found no graph: the call does no tensor work that it traces"
 _NEEDED_SETTINGS = {
@@ -40,6 +42,16 @@ def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
             change = f"turn {'on' if needed else 'off'} torch._inductor.config.{name}"
             return f"{otherwise}, so this graph is left to it. For opgraft's kernels, {change}."
     return None
+
+
+def refuse_torch_in_a_spaced_path(failure: BaseException) -> None:
+    """Inductor's own error is a page of the linker's, which does not say what to do."""
+    folder = str(Path(torch.__file__).parent)
+    if isinstance(failure, CppCompileError) and " " in folder and "-ltorch" in failure.output:
+        raise Unavailable(
+            f"Inductor cannot link its CPU code, since torch's path has a space in it: {folder}. "
+            "Install torch into an environment whose path has none"
+        ) from None
 
 
 def parts_of(module: GraphModule) -> list[GraphModule]:

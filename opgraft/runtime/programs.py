@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import zipfile
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,15 +25,17 @@ from opgraft.runtime.checks import site_checks
 from opgraft.runtime.graphs import parts_of, require_runner, target_for
 from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
+from opgraft.runtime.program_files import opened
 from opgraft.staging import staging_folder
 
 
-def explain(program: ExportedProgram, options: Options) -> Report:
-    return grafted(program, options, only_plan=True)[1]
+def explain(source: Any, options: Options) -> Report:
+    return grafted(opened(source), options, only_plan=True)[1]
 
 
-def rewrite(program: ExportedProgram, options: Options) -> tuple[ExportedProgram, Report]:
-    """`program` stays as it is, and shares its weights with the new one."""
+def rewrite(source: Any, options: Options) -> tuple[ExportedProgram, Report]:
+    """`source` stays as it is, and shares its weights with the new program."""
+    program = opened(source)
     if options.verify:
         _run_example(grafted(program, options)[0])
     rewritten, report = grafted(program, dataclasses.replace(options, verify=False))
@@ -80,19 +81,9 @@ def _graft(part: GraphModule, target: Target, options: Options, device_type: str
     return report
 
 
-def opened(source: Any) -> ExportedProgram:
-    if isinstance(source, ExportedProgram):
-        return source
-    with Path(source).open("rb") as file:
-        try:
-            return torch.export.load(file)
-        except (RuntimeError, zipfile.BadZipFile) as error:
-            raise ValueError(f"torch.export cannot load {source}: {error}") from None
-
-
 def rewrite_to(source: Any, destination: Path, options: Options) -> tuple[ExportedProgram, Report]:
     with staging_folder(destination) as staging:
-        program, report = rewrite(opened(source), options)
+        program, report = rewrite(source, options)
         torch.export.save(program, staged := staging / "program.pt2")
         staged.replace(destination)
     return program, report

@@ -70,6 +70,6 @@ def rewrite(  # type: ignore[misc]
     refuse_unless_for("ONNX files", standard_ops=standard_ops, inputs=inputs, dims=dims, seed=seed)
     progress("rewriting the program")
     if destination is None:
-        return programs.rewrite(programs.opened(source), options)[0]
+        return programs.rewrite(source, options)[0]
     program, report = programs.rewrite_to(source, Path(destination), options)
     return report if is_file else program

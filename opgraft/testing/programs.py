@@ -12,6 +12,7 @@ from opgraft.equivalence.experts import Choices
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import programs
+from opgraft.runtime.program_files import opened
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_outputs import check_outputs
 from opgraft.testing.torch_runs import Observed, Recorder, Subject
@@ -24,7 +25,7 @@ def check(
     options: Options,
     expected: Expectation,
 ) -> Report:
-    program = programs.opened(source)
+    program = opened(source)
     if not (inputs or kwargs):
         inputs, kwargs = programs.example_of(program)
     rewritten, report = programs.grafted(program, options)

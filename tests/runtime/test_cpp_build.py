@@ -2,6 +2,7 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -94,3 +95,11 @@ def test_a_wrong_cxx_is_named(monkeypatch, cxx, cause):
     monkeypatch.setenv("CXX", cxx)
     with pytest.raises(BuildError, match=cause):
         build_library(SOURCE, ())
+
+
+def test_a_space_in_torchs_path_is_named(monkeypatch):
+    failure = torch._inductor.exc.CppCompileError(["g++"], "/usr/bin/ld: cannot find -ltorch")
+    monkeypatch.setattr("opgraft.runtime.backend.compile_fx", mock.Mock(side_effect=failure))
+    monkeypatch.setattr("opgraft.runtime.graphs.Path", lambda _: Path("/my env/torch/__init__.py"))
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="a space in it: /my env"):
+        torch.compile(torch.sin, backend="opgraft")(torch.ones(4))

@@ -1,3 +1,4 @@
+import collections
 import io
 import subprocess
 import sys
@@ -6,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from both_hosts import Model
+from commands import invoke
 from devices import DEVICES
 from grafting import assert_as_accurate_as_eager
 from six_patterns import model_and_inputs
 from torch.export import Dim, export
+from torch.utils import _pytree as pytree
 from zoo import ZOO
 
 import opgraft
@@ -197,6 +200,17 @@ def test_verify_stops_a_wrong_kernel(monkeypatch, tmp_path):
     with pytest.raises(NotEquivalent, match="wrong result from linear"):
         opgraft.rewrite(program, tmp_path / "fast.pt2", policy="always", verify=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_cannot_be_loaded_gives_torchs_real_cause_in_one_line(tmp_path, capfd):
+    outputs = collections.namedtuple("Outputs", "y")
+    pytree._register_namedtuple(outputs, serialized_type_name="elsewhere.Outputs")
+    program = export(Model(lambda x: outputs(x.sin())), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "own.pt2")
+    pytree._deregister_pytree_node(outputs)
+    result = invoke("explain", tmp_path / "own.pt2")
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert "elsewhere.Outputs" in result.stderr and "Traceback" not in capfd.readouterr().err
 
 
 def test_bad_input(tmp_path):
