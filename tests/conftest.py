@@ -62,6 +62,7 @@ _MATCHING = [
         "test_extend.py",
         "test_manual.py",
         "runtime/test_programs.py",
+        "runtime/test_saved_calls.py",
         "runtime/test_decode_steps.py",
         "runtime/test_generate.py",
     )

@@ -98,7 +98,8 @@ def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsy
     if any("model.onnx" in text for _, text in blocks):
         run_shell(f"python examples/export_llm.py {small_model} model.onnx", small_model)
     try:
-        with contextlib.nullcontext() if page in ("README", "tuning") else without_codegen():
+        # Inductor's own code takes long to compile. Only the tuner needs it.
+        with contextlib.nullcontext() if page == "tuning" else without_codegen():
             run(blocks, small_model, names)
     finally:
         for kind in custom_ops():

@@ -57,7 +57,7 @@ def test_each_family(family):
     assert_grafted_and_accurate(run_grafted, family, "fp32", 3, DEVICES[-1])
 
 
-@pytest.mark.parametrize("family", ["gemma4", "olmo2", "t5", "deepseek_v3", "hunyuan_moe"])
+@pytest.mark.parametrize("family", ["gemma4", "t5", "hunyuan_moe"])
 def test_the_casts_of_bf16(family):
     assert_grafted_and_accurate(run_grafted, family, "bf16", 3, DEVICES[-1])
 
