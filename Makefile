@@ -37,6 +37,6 @@ sanitize-gpu: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile 'torch==$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
 	rm -f $(VENV)/with-torch-*
 	touch $@
