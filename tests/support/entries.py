@@ -3,7 +3,8 @@
 from opgraft.lone_ops import LoneFacts, lone_op
 from opgraft.lower import problem_of
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.lowering.tuning.table import Choice, Entry, Tuning, key_of
+from opgraft.lowering.tuning.key import key_of
+from opgraft.lowering.tuning.table import Choice, Entry, Tuning
 from opgraft.options import Options
 from opgraft.runtime.plan import named_or_detected
 

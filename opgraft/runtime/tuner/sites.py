@@ -13,7 +13,7 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.lowering.problem import Plan, Problem
-from opgraft.lowering.tuning.table import Key, key_of
+from opgraft.lowering.tuning.key import Key, key_of
 
 Timer = Callable[[], float]
 """Each call measures the seconds that one run takes."""

@@ -1,0 +1,73 @@
+"""What makes two problems the same one to the tuner."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.schedule import Schedule
+from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
+from opgraft.lowering.problem import Operand, Problem
+
+Host = Literal["torch", "onnxruntime"]
+_EPSILON = "epsilon"
+"""It is no part of a key. It costs no time, and with dynamic shapes it becomes an operand."""
+
+
+class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """All of a problem but its token count. It holds no name from the model."""
+
+    target: str
+    units: int
+    """Its cores or compute units. The best tiles for one count can leave those of another idle."""
+    host: Host
+    pattern: str
+    attrs: dict[str, Any]
+    operands: dict[str, str]
+
+    @property
+    def text(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
+
+def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: Target) -> Key:
+    """`schedule` is the rule's, which says how constants are stored."""
+    attrs, storage = problem.attrs, {stored.operand: stored for stored in schedule.storage}
+    weights = [names.weight for names in attrs.names] if isinstance(attrs, LinearAttrs) else []
+
+    def describe(name: str, operand: Operand) -> str:
+        stored, rank = storage.get(name), len(operand.shape)
+        sizes = [str("?" if size is None else size) for size in operand.shape]
+        axis = operand.contiguous_axis
+        if name not in weights and not FUSED_OPS[pattern].strided:
+            # These kernels fold the leading axes, so only their product matters.
+            sizes = ["tokens"] * (rank > 1 or name == "x") + sizes[-1:]
+        layout = "" if axis == rank - 1 or not rank else ", strided"
+        if layout and axis is not None and len(sizes) == rank:
+            layout = f", contiguous along axis {axis}"
+        layout += ", packed" * bool(stored and stored.panels) + ", complex" * operand.is_complex
+        return f"{(stored or operand).dtype}[{', '.join(sizes)}]{layout}"
+
+    operands = {n: describe(n, o) for n, o in problem.operands.items() if not n.endswith(_EPSILON)}
+    return Key(*place_of(target, problem.node_by_node), pattern, _plain(attrs), operands)
+
+
+def place_of(target: Target, node_by_node: bool) -> tuple[str, int, Host]:
+    units = target.limits.compute_units if isinstance(target, GpuTarget) else 1
+    units = target.limits.cores if isinstance(target, CpuTarget) else units
+    return target.name.lower(), units, "onnxruntime" if node_by_node else "torch"
+
+
+def _plain(value: Any) -> Any:
+    """One spelling for equal values. Without defaults, a key outlives the addition of a field."""
+    if isinstance(value, msgspec.Struct):
+        fields = (f for f in msgspec.structs.fields(value) if f.name != _EPSILON)
+        pairs = ((field, getattr(value, field.name)) for field in fields)
+        return {field.name: _plain(own) for field, own in pairs if own != field.default}
+    if isinstance(value, tuple):
+        return [_plain(part) for part in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
