@@ -1,3 +1,4 @@
+import functools
 import importlib
 import io
 import os
@@ -288,6 +289,7 @@ BAD_FORMULAS = {
     "can cast only": lambda x: x.to(torch.float16).sin(),
     "not sizes": lambda x: x / x.shape[-1],
     "numbers alone": numbers_alone,
+    "more than 200 terms": lambda x: functools.reduce(lambda y, _: y * y, range(60), x),
     "`out` is the name": lambda out: out.sin(),
 }
 

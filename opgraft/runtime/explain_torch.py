@@ -11,17 +11,12 @@ from torch.fx import GraphModule
 
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import (
-    NO_GRAPH,
-    inductor_settings,
-    parts_of,
-    setting_in_the_way,
-    target_for,
-)
+from opgraft.runtime.graphs import NO_GRAPH, inductor_settings, setting_in_the_way, target_for
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta
 from opgraft.runtime.inductor.whole_matmuls import trace_for
 

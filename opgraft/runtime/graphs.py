@@ -54,11 +54,6 @@ def refuse_torch_in_a_spaced_path(failure: BaseException) -> None:
         ) from None
 
 
-def parts_of(module: GraphModule) -> list[GraphModule]:
-    """Itself, and the branches and bodies inside it."""
-    return [child for child in module.modules() if isinstance(child, GraphModule)]
-
-
 def require_runner(target: Target, emulate: bool) -> None:
     """Raises `Unavailable` if this machine lacks what runs the target's kernels."""
     if target.kernels == "wgsl":

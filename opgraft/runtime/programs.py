@@ -16,13 +16,14 @@ from opgraft import pipeline
 from opgraft.hosts.fx.composites import put_back, spell_out
 from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.hosts.fx.programs import following_signatures, functional
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import backend
 from opgraft.runtime.checks import site_checks
-from opgraft.runtime.graphs import parts_of, require_runner, target_for
+from opgraft.runtime.graphs import require_runner, target_for
 from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
 from opgraft.runtime.program_files import opened

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def read_formula(function: Callable[..., Any]) -> Formula:
     root = map_arg(graph.output_node().args[0], values.__getitem__)
     if not isinstance(root, Term) or not root.operands:
         raise ValueError("a formula returns one tensor that it has computed")
-    if next((True for count, _ in enumerate(root.walk()) if count >= _MOST_TERMS), False):
+    if len(list(islice(root.walk(), _MOST_TERMS + 1))) > _MOST_TERMS:
         raise ValueError(f"the formula has more than {_MOST_TERMS} terms")
     if unused := [leaf.leaf for leaf in leaves if leaf not in root.walk()]:
         raise ValueError(f"the formula does not use {', '.join(unused)}")

@@ -11,7 +11,8 @@ import torch
 from torch._inductor.fx_utils import get_node_storage
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import GraphModule
+
+from opgraft.hosts.fx.parts import parts_of
 
 aten = torch.ops.aten
 
@@ -28,10 +29,9 @@ def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
         ) from error
     # Each would count as a reader of its tensor.
     check = aten._assert_tensor_metadata.default
-    for part in plain.graph_module.modules():
-        if isinstance(part, GraphModule):
-            for node in part.graph.find_nodes(op="call_function", target=check):
-                part.graph.erase_node(node)
+    for part in parts_of(plain.graph_module):
+        for node in part.graph.find_nodes(op="call_function", target=check):
+            part.graph.erase_node(node)
     with following_signatures(plain):
         _copy_inputs_that_become_state(plain)
     return plain

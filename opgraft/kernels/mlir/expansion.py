@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of
@@ -37,16 +36,16 @@ _Value = tuple[str, str]
 
 def function_for(op: FusedOp[Any], name: str) -> str:
     assert op.schedule is not None
-    body, steps = _Body(), list[Operation]()
+    body = _Body()
     # Operands of its own: the graph's may repeat, and must not gain uses.
     own = type(op).from_operands(
         op.attrs, [core.Input.of((), [t]).result for t in op.operand_types]
     )
     values = {v: (f"%{n}", _tensor_type(v)) for n, v in own.named_operands.items()}
     arguments = ", ".join(": ".join(value) for value in values.values())
-    results = own.expand(CoreBuilder(steps.append))
-    for step in cast(list[Op[Any]], steps):
-        values[step.result] = body.write(step, [values[operand] for operand in step.operands])
+    with own.expanded() as (steps, results):
+        for step in steps:
+            values[step.result] = body.write(step, [values[operand] for operand in step.operands])
     names, types = (", ".join(part) for part in zip(*map(values.__getitem__, results), strict=True))
     schedule = schedule_attribute(op.schedule)
     return "\n".join(

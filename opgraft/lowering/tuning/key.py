@@ -8,6 +8,7 @@ import msgspec
 
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.literals import changed_fields
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import Operand, Problem
@@ -64,9 +65,8 @@ def place_of(target: Target, node_by_node: bool) -> tuple[str, int, Host]:
 def _plain(value: Any) -> Any:
     """One spelling for equal values. Without defaults, a key outlives the addition of a field."""
     if isinstance(value, msgspec.Struct):
-        fields = (f for f in msgspec.structs.fields(value) if f.name != _EPSILON)
-        pairs = ((field, getattr(value, field.name)) for field in fields)
-        return {field.name: _plain(own) for field, own in pairs if own != field.default}
+        fields = changed_fields(value)
+        return {name: _plain(own) for name, own in fields.items() if name != _EPSILON}
     if isinstance(value, tuple):
         return [_plain(part) for part in value]
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53

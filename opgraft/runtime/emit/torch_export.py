@@ -9,9 +9,9 @@ import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.hosts.fx.programs import functional
 from opgraft.runtime.extras import require
-from opgraft.runtime.graphs import parts_of
 
 _AS_INDUCTOR_DOES = ("clamp", "gelu", "hardsigmoid", "hardswish", "hardtanh", "silu")
 """Our matchers know these by Inductor's spelling. torch-mlir cannot lower all its other rules."""

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.locations import input_name
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.hosts.fx.programs import following_signatures
 from opgraft.options import Options
 from opgraft.report import Report, merged
@@ -29,7 +30,7 @@ from opgraft.runtime.emit.sites import site_of
 from opgraft.runtime.emit.torch_export import exported
 from opgraft.runtime.emit.whole_model import WholeModel
 from opgraft.runtime.extras import require
-from opgraft.runtime.graphs import NO_GRAPH, parts_of
+from opgraft.runtime.graphs import NO_GRAPH
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
 from opgraft.runtime.inductor.prebuild import traced_calls
 from opgraft.runtime.inductor.whole_matmuls import trace_for

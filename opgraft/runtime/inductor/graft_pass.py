@@ -20,13 +20,13 @@ from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
 from opgraft.hosts.fx.in_place import update_in_place
 from opgraft.hosts.fx.locations import locate
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.hosts.fx.sizes import describe_marks
 from opgraft.ir.fused import custom_ops
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime.checks import site_checks
-from opgraft.runtime.graphs import parts_of
 from opgraft.runtime.inductor.prebuild import TracedCall, traced_calls
 from opgraft.runtime.inductor.whole_matmuls import apply_matmul_rules, pad_matmuls
 

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from opgraft import pipeline
 from opgraft.hosts.fx.excerpts import excerpts, snapshot
 from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.parts import parts_of
 from opgraft.ir.fused import scheduled_ops
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.lower import problem_of
@@ -22,7 +23,7 @@ from opgraft.lowering.descriptor import Target
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.options import Options
 from opgraft.runtime.detect import is_here, resolve_target
-from opgraft.runtime.graphs import inductor_settings, parts_of, setting_in_the_way, target_for
+from opgraft.runtime.graphs import inductor_settings, setting_in_the_way, target_for
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta
 from opgraft.runtime.inductor.whole_matmuls import trace_for
 from opgraft.runtime.tuner.run import run
