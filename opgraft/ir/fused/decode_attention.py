@@ -30,8 +30,9 @@ from opgraft.ir.types import (
 
 SWAPPED = (0, 2, 1, 3)
 """Heads and tokens trade places."""
-HIDDEN, SEEN = -65504.0, -1024.0
-"""Kernels skip what has a bias of at most `HIDDEN`, if each query has a key above `SEEN`."""
+SEEN = -1024.0
+"""Kernels skip the keys that a mask hides, if each query has one with a bias above this."""
+_LOWEST_FP16 = -65504.0
 ABSORBING = -1e30
 """In fp32, adding a bias of at most this is the same as putting it in a finite score's place.
 
@@ -58,6 +59,10 @@ class DecodeAttentionAttrs(Attrs, frozen=True):
     def norms(self) -> dict[str, RmsNormAttrs | None]:
         """By the operand that each scales."""
         return {"x": self.query_norm, "key": self.key_norm}
+
+    def hidden(self, mask_dtype: str) -> float:
+        """The highest bias that hides a key. Above it, a large score could still win."""
+        return _LOWEST_FP16 if (self.dtype if self.fill else mask_dtype) == "fp16" else ABSORBING
 
     def norm_names(self, operand: str) -> dict[str, str]:
         """The norm's own name for each of its operands, with ours."""

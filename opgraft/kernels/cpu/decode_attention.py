@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from opgraft.ir.fused.decode_attention import HIDDEN, SEEN, DecodeAttentionAttrs
+from opgraft.ir.fused.decode_attention import SEEN, DecodeAttentionAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.attention import on_four_axes
 from opgraft.kernels.cpu import rope
@@ -51,4 +51,5 @@ def _mask(attrs: DecodeAttentionAttrs, views: Mapping[str, Strided]) -> Call:
     biases = {True: 0.0, False: 0.0}
     if fill := attrs.fill:
         biases[fill.where] = -math.inf if fill.number is None else fill.number
-    return Call("mask", [tensor(views, "mask"), biases[True], biases[False], HIDDEN, SEEN])
+    hidden = attrs.hidden(views["mask"].dtype)
+    return Call("mask", [tensor(views, "mask"), biases[True], biases[False], hidden, SEEN])

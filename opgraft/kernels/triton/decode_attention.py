@@ -52,6 +52,7 @@ class _Shape:
     token_block: int
     mask_heads: int
     """How many of a group's heads have a mask of their own."""
+    hidden: float
     scanned: int
     """How much of a row of the mask is read at once."""
     scans_once: bool
@@ -246,6 +247,7 @@ def instantiate(
         full_sin=full[1],
         token_block=token_block,
         mask_heads=sharing if attrs.masked and views["mask"].strides[1] else 1,
+        hidden=attrs.hidden(views["mask"].dtype) if attrs.masked else 0,
         scanned=min(scanned, triton.next_power_of_2(length)),
         scans_once=length <= scanned,
     )

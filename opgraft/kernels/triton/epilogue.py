@@ -1,10 +1,22 @@
 """Applies an op's elementwise steps to a tile of [rows, channels]."""
 
+import itertools
+from collections.abc import Iterable
+
 import triton
 import triton.language as tl
 
 from opgraft.ir.fused.linear import Layer
 from opgraft.kernels.triton.common import INTERPRETED, load_tile, narrow_as, type_named
+
+
+def allows_fp_fusion(layers: Iterable[Layer]) -> bool:
+    """The compiler multiplies 16-bit values in 16 bits, and would then fuse the rounding away."""
+    return not any(
+        first.kind == "mul" and first.dtype != "fp32" and second.kind in ("add", "sub")
+        for layer in layers
+        for first, second in itertools.pairwise(layer.epilogue)
+    )
 
 
 @triton.jit

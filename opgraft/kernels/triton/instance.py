@@ -25,6 +25,8 @@ class Instance:
     """A kernel to launch after this one."""
     asserts: bool = False
     """Whether its `device_assert`s are compiled in."""
+    fp_fusion: bool = True
+    """Whether a product and the sum after it may become one multiply-add."""
 
     def bind(self, tensors: Mapping[str, object]) -> list[object]:
         """The kernel's arguments in order."""
@@ -48,7 +50,7 @@ class Instance:
         return {
             "num_warps": params["warps"],
             "num_stages": params.get("stages", 1),
-            "enable_fp_fusion": True,
+            "enable_fp_fusion": self.fp_fusion,
             **({"debug": True, "sanitize_overflow": False} if self.asserts else {}),
             # Only Triton's CUDA backend knows these.
             **({"maxnreg": params["most_registers"]} if "most_registers" in params else {}),

@@ -6,6 +6,7 @@ The weights' sizes and strides are compile-time constants. The token count is no
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -17,7 +18,7 @@ from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch_block, span
-from opgraft.kernels.triton.epilogue import finish
+from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.rows import Rows
 from opgraft.kernels.triton.sums import Stored, first_step, sums_of
@@ -333,8 +334,9 @@ def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Mat
         "adds_slices": False,
     }
     tiles = variant.grid(x.rows, 1) * work.across
+    instance = partial(Instance, linear, variant, fp_fusion=allows_fp_fusion(attrs.layers))
     if work.slices == 1:
-        return Instance(linear, variant, work.workgroups or tiles, pointers, arguments)
-    adding = Instance(linear, variant, tiles, pointers, {**arguments, "adds_slices": True})
+        return instance(work.workgroups or tiles, pointers, arguments)
+    adding = instance(tiles, pointers, {**arguments, "adds_slices": True})
     scratch = tiles * work.slices * (1 + gated) * math.prod(variant.tile)
-    return Instance(linear, variant, tiles * work.slices, pointers, arguments, scratch, adding)
+    return instance(tiles * work.slices, pointers, arguments, scratch, adding)

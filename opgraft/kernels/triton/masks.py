@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from opgraft.ir.fused.decode_attention import ABSORBING, HIDDEN, SEEN
+from opgraft.ir.fused.decode_attention import ABSORBING, SEEN
 from opgraft.kernels.triton.heads import Index, View, gather
 
 NOTHING = tl.constexpr(float("-inf"))
-_ABSORBING, _HIDDEN, _SEEN = map(tl.constexpr, (ABSORBING, HIDDEN, SEEN))
+_ABSORBING, _SEEN = map(tl.constexpr, (ABSORBING, SEEN))
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def visible(
         for start in range(0, shape.scanned if shape.scans_once else length, shape.scanned):
             cached = start + tl.arange(0, shape.scanned)[None, :]
             bias = bias_at(mask, at, cached, cached < length, shape)
-            counts = exist[:, None] & (cached < length) & ~(bias <= _HIDDEN)
+            counts = exist[:, None] & (cached < length) & ~(bias <= shape.hidden)
             lowest, highest, seen = tl.reduce(
                 (
                     tl.where(counts, cached, length),

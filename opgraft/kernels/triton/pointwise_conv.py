@@ -19,7 +19,7 @@ from opgraft.kernels.triton.common import (
     span,
     unravel,
 )
-from opgraft.kernels.triton.epilogue import finish, per_channel
+from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.rows import Rows, load, with_new_axes
 
@@ -90,6 +90,5 @@ def instantiate(
         "layer": layer,
     }
     pointers: dict[str, Pointers] = {"x": "x", "weight": "weight", "operands": names, "out": "out"}
-    return Instance(
-        conv_pixels, variant, variant.grid(out.rows, out.shape[-1]), pointers, arguments
-    )
+    grid, fp_fusion = variant.grid(out.rows, out.shape[-1]), allows_fp_fusion([layer])
+    return Instance(conv_pixels, variant, grid, pointers, arguments, fp_fusion=fp_fusion)
