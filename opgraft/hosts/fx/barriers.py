@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch._inductor.pattern_matcher import is_mutation_op
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
@@ -15,12 +15,19 @@ def barrier_at(node: Node) -> str | None:
     # Ranks with uneven shards may graft differently, and must still communicate in one order.
     if namespace in _COLLECTIVES:
         return "a collective"
-    is_ordering = isinstance(node.target, torch._ops.HigherOrderOperator) and (
-        node.target.name() == "control_deps"
-    )
-    if namespace == "streams" or is_ordering:
+    if _orders_streams(node):
         return "a wait between streams"
     return "an in-place write" if is_mutation_op(node) else None
+
+
+def has_streams(graph: Graph) -> bool:
+    return any(stream_of(node) is not None or _orders_streams(node) for node in graph.nodes)
+
+
+def _orders_streams(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return str(node.target.name()) == "control_deps"
+    return getattr(node.target, "namespace", None) == "streams"
 
 
 def stream_of(node: Node) -> int | None:
