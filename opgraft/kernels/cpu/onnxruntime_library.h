@@ -71,16 +71,23 @@ inline bool has_entry(const ort::SessionOptions* options, const std::string& key
   return found;
 }
 
+inline std::string address_of(const void* pointer) { return std::to_string(uintptr_t(pointer)); }
+
 // onnxruntime refuses two domains of one name, and one set of options often serves several models.
 // So the first of our libraries leaves the address of its domain in the options, for the others.
+// A session's copy of its options has those entries and no domain, so each names its owner too.
 inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& name) {
-  const std::string key = name + ".domain";
-  if (has_entry(options, key)) {
-    char address[32];
-    size_t size = sizeof address;
-    check(ort::get_entry(options, key.c_str(), address, &size));
-    return reinterpret_cast<ort::Domain*>(std::stoull(address));
+  const std::string owner = address_of(options) + " ";
+  std::string key, latest;
+  for (int copies = 0; has_entry(options, key = name + ".domain." + std::to_string(copies));
+       ++copies) {
+    char entry[64];
+    size_t size = sizeof entry;
+    check(ort::get_entry(options, key.c_str(), entry, &size));
+    latest = entry;
   }
+  if (latest.compare(0, owner.size(), owner) == 0)
+    return reinterpret_cast<ort::Domain*>(std::stoull(latest.substr(owner.size())));
   // It must outlive every session, so it lives as long as the library.
   static std::list<std::unique_ptr<ort::Domain, decltype(ort::release_domain)>> domains;
   static std::mutex mutex;
@@ -89,7 +96,7 @@ inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& n
   check(ort::create_domain(name.c_str(), &domain));
   domains.emplace_back(domain);
   check(ort::add_domain(options, domain));
-  check(ort::add_entry(options, key.c_str(), std::to_string(uintptr_t(domain)).c_str()));
+  check(ort::add_entry(options, key.c_str(), (owner + address_of(domain)).c_str()));
   return domain;
 }
 
@@ -104,8 +111,9 @@ ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lac
       throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
     static const std::vector<Offered> offered(ops.begin(), ops.end());
     ort::Domain* domain = domain_of(options, name);
+    const std::string prefix = std::string(name) + "." + address_of(domain) + ".";
     for (const Offered& one : offered)
-      if (const auto key = std::string(name) + "." + one.op->name; !has_entry(options, key)) {
+      if (const auto key = prefix + one.op->name; !has_entry(options, key)) {
         check(ort::add_to_domain(domain, &one));
         check(ort::add_entry(options, key.c_str(), "1"));
       }

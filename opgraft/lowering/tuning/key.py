@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
@@ -16,6 +18,10 @@ from opgraft.lowering.problem import Operand, Problem
 Host = Literal["torch", "onnxruntime"]
 _EPSILON = "epsilon"
 """It is no part of a key. It costs no time, and with dynamic shapes it becomes an operand."""
+_OPERAND = re.compile(
+    r"(bf16|fp16|fp32|bool|int32|int64)\[((\d+|\?|tokens)(, (?!])|(?=])))*]"
+    r"(, strided|, contiguous along axis \d+)?(, packed)?(, complex)?"
+)
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -54,6 +60,25 @@ def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: Targ
 
     operands = {n: describe(n, o) for n, o in problem.operands.items() if not n.endswith(_EPSILON)}
     return Key(*place_of(target, problem.node_by_node), pattern, _plain(attrs), operands)
+
+
+def as_written(key: Key) -> Key:
+    """As `key_of` spells it. Raises `ValueError` for one that no site could ever have."""
+    pattern = key.pattern.strip().lower()
+    if pattern not in FUSED_OPS:
+        raise ValueError(f"there is no pattern {key.pattern!r}: use one of {', '.join(FUSED_OPS)}")
+    kind, operands = FUSED_OPS[pattern], {}
+    attrs = msgspec.json.decode(msgspec.json.encode(key.attrs).lower(), type=kind.attrs_type)
+    for name, text in key.operands.items():
+        tight = re.sub(r" ?([][,]) ?", r"\1", " ".join(text.lower().split()))
+        operands[name.lower()] = spelled = tight.replace(",", ", ")
+        if not _OPERAND.fullmatch(spelled):
+            raise ValueError(f"the operand {name!r} is {text!r}: write it as in bf16[tokens, 64]")
+    names = [name for name in kind.operand_names(attrs) if not name.endswith(_EPSILON)]
+    if set(operands) != set(names):
+        raise ValueError(f"this {pattern} takes {', '.join(names)}, not {', '.join(operands)}")
+    target = key.target.strip().lower()
+    return replace(key, target=target, pattern=pattern, attrs=_plain(attrs), operands=operands)
 
 
 def place_of(target: Target, node_by_node: bool) -> tuple[str, int, Host]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from opgraft.lowering.descriptor import Target
-from opgraft.lowering.tuning.key import Key, place_of
+from opgraft.lowering.tuning.key import Key, as_written, place_of
 from opgraft.printing import as_json
 
 Time = Annotated[float, msgspec.Meta(gt=0)]
@@ -87,6 +88,12 @@ def load_tuning(path: str | os.PathLike[str]) -> Tuning:
         text = file.read_text(encoding="utf-8-sig")
         if msgspec.json.decode(text, type=_Versioned).format != 1:
             raise ValueError(f'{file}: this release reads tuning files that say "format": 1')
-        return msgspec.json.decode(text, type=Tuning)
+        entries = list(msgspec.json.decode(text, type=Tuning).entries)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{file}: not a valid tuning file: {error}") from None
+    for index, entry in enumerate(entries):
+        try:
+            entries[index] = replace(entry, problem=as_written(entry.problem))
+        except (ValueError, msgspec.DecodeError) as error:
+            raise ValueError(f"{file}: not a valid tuning file: entry {index}: {error}") from None
+    return Tuning(entries=tuple(entries))
