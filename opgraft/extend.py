@@ -11,7 +11,7 @@ import torch
 from opgraft.hosts.fx.formulas import read_formula
 from opgraft.ir.fused import FUSED_OPS, custom_ops
 from opgraft.ir.fused.custom import CustomOp, Definition
-from opgraft.lowering.custom import Choice, Operand, Problem
+from opgraft.lowering.custom import Choice, Operand, Problem, require_takes
 from opgraft.lowering.problem import CannotRun
 from opgraft.options import require_known
 from opgraft.runtime import launch, torch_ops
@@ -54,6 +54,10 @@ def register_pattern(
     read = read_formula(formula)
     if "out" in (*read.tensors, *read.numbers):
         raise ValueError("`out` is the name of the kernel's result: rename the formula's argument")
+    require_takes(f"the planner of {name}", planner, positional=("problem", "target"))
+    for family, kernel in kernels.items():
+        named = (*read.tensors, *read.numbers, "out")
+        require_takes(f"the {family} kernel of {name}", kernel, named=named, and_more=True)
 
     if name in FUSED_OPS:
         remove_pattern(name)

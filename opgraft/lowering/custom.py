@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.schedule import UNTILED, Schedule, Variant
 from opgraft.lowering import problem as ours
 from opgraft.lowering.descriptor import Target
+
+
+class PatternError(TypeError):
+    """A user's planner or kernel breaks its contract. The message names the pattern."""
 
 
 class Operand(NamedTuple):
@@ -55,16 +60,48 @@ def plan(op: CustomOp, problem: ours.Problem[Any], target: Target) -> ours.Plan:
         for key, o in problem.operands.items()
     }
     costs = problem.tokens, problem.call_overhead_us, problem.stands_alone, op.attrs.recomputes
-    choice = definition.planner(Problem(operands, op.attrs.numbers, op.attrs.dtype, *costs), target)
+    try:
+        choice = definition.planner(
+            Problem(operands, op.attrs.numbers, op.attrs.dtype, *costs), target
+        )
+    except ours.CannotRun:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise PatternError(f"the planner of {name} raised {cause}") from error
     if not isinstance(choice, Choice):
-        raise TypeError(f"the planner of {name} returned {choice!r}, and not a Choice")
+        raise PatternError(f"the planner of {name} returned {choice!r}, and not a Choice")
     for key, value in choice.params.items():
         if key in (*operands, *op.attrs.numbers, "out"):
-            raise ValueError(f"the planner of {name} gave a param the name of an argument: {key}")
+            raise PatternError(f"the planner of {name} gave a param an argument's name: {key}")
         if type(value) is not int:
-            raise TypeError(f"the planner of {name} gave {key} as {value!r}: params are integers")
+            raise PatternError(f"the planner of {name} gave {key} as {value!r}, not an integer")
+    named = (*operands, *op.attrs.numbers, *choice.params, "out")
+    kernel = definition.kernels[target.kernels]
+    require_takes(f"the {target.kernels} kernel of {name}", kernel, named=named)
     schedule = Schedule(target.kernels, (Variant(name, UNTILED, dict(choice.params)),))
     return ours.Plan(schedule, bool(choice.pays), choice.reason or "no reason", choice.max_tokens)
+
+
+def require_takes(
+    subject: str,
+    function: Callable[..., object],
+    positional: Sequence[str] = (),
+    named: Sequence[str] = (),
+    and_more: bool = False,
+) -> None:
+    """`and_more` is for a kernel whose `params` are not known yet."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return  # It is written in C.
+    try:
+        (signature.bind_partial if and_more else signature.bind)(
+            *positional, **dict.fromkeys(named)
+        )
+    except TypeError as error:
+        given = ", ".join((*positional, *named))
+        raise PatternError(f"{subject} is given {given}, and takes {signature}: {error}") from None
 
 
 def _is_dense(operand: ours.Operand) -> bool:

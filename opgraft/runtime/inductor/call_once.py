@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.exc import BackendCompilerFailed
+
+from opgraft.lowering.custom import PatternError
+from opgraft.runtime.extras import Unavailable
 
 
 def call_once(
@@ -23,9 +27,14 @@ def call_once(
     # Dynamo's limits on recompiling a function would hide graphs from us.
     no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     with torch.no_grad(), _leaving_no_compiled_code(), torch._dynamo.config.patch(no_limits):
-        return torch.compile(_call, backend=backend, dynamic=dynamic)(
-            uncompiled(model), inputs, kwargs
-        )
+        compiled = torch.compile(_call, backend=backend, dynamic=dynamic)
+        try:
+            return compiled(uncompiled(model), inputs, kwargs)
+        except BackendCompilerFailed as error:
+            # These are for the user, who never named the backend that Dynamo would blame.
+            if isinstance(cause := error.inner_exception, PatternError | Unavailable):
+                raise cause from cause.__cause__
+            raise
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
