@@ -20,7 +20,7 @@ from transformers import CompileConfig
 from opgraft.runtime.detect import resolve_target
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from decode_loop import DecodeLoop, static_cache
+from decode_loop import DecodeLoop, cache_argument, static_cache
 
 PROMPT_TOKENS, NEW_TOKENS, LOOP_CACHE = 32, 128, 256
 WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -48,7 +48,8 @@ class Step(Contender):
         model = shape.build()
         self.cache, self.ids = static_cache(model, length), random_tokens(model, batch, tokens)
         torch._dynamo.mark_static_address(self.ids)
-        model(random_tokens(model, batch, length), past_key_values=self.cache, logits_to_keep=1)
+        (self.keyword,) = cache_argument(model, self.cache)
+        model(random_tokens(model, batch, length), **{self.keyword: self.cache}, logits_to_keep=1)
         self._rewind(self.cache)
         with ModelInFloat64():
             exact = self._results(model, _widened(self.cache))
@@ -63,7 +64,7 @@ class Step(Contender):
         return self._logits(self.forward, self.cache)
 
     def _logits(self, forward: Any, cache: Any) -> Tensor:
-        logits = forward(self.ids, past_key_values=cache, logits_to_keep=1).logits
+        logits = forward(self.ids, **{self.keyword: cache}, logits_to_keep=1).logits
         self._rewind(cache)
         return logits
 
@@ -147,7 +148,8 @@ class Generate(Generator):
     def __init__(self, shape: Model, patterns: Sequence[str], backend: str) -> None:
         super().__init__(shape, backend)
         self.cache = static_cache(self.model, LOOP_CACHE)
-        self.options = {"do_sample": False, "eos_token_id": None, "past_key_values": self.cache}
+        self.options = {"do_sample": False, "eos_token_id": None}
+        self.options |= cache_argument(self.model, self.cache)
         if backend != "eager":
             config = CompileConfig(**{"mode": None, **compile_arguments(backend, self.device)})
             config._compile_all_devices = True

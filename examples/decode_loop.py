@@ -6,6 +6,7 @@ own token and leaves it on the device, so the host only has to launch the next s
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,12 @@ def static_cache(model: Any, length: int) -> StaticCache:
     cache = StaticCache(model.config, max_cache_len=length)
     cache.layers = [StaticLayer(length) if layer.is_sliding else layer for layer in cache.layers]
     return cache
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """transformers is renaming it, and `forward` would drop the wrong name without an error."""
+    is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 def sample(logits: Tensor, temperature: float) -> Tensor:
@@ -57,6 +64,7 @@ class DecodeLoop:
         capture: bool = False,
     ) -> None:
         self.model, self.temperature, self.cache = model, temperature, static_cache(model, length)
+        self.with_cache = cache_argument(model, self.cache)
         self.tokens = torch.zeros(batch, length, dtype=torch.int64, device=model.device)
         self.newest, self.position = self.tokens.new_zeros(batch, 1), self.tokens.new_zeros(1)
         for state in (self.tokens, self.newest, self.position):
@@ -98,7 +106,7 @@ class DecodeLoop:
         self._advance(self.newest)
 
     def _advance(self, ids: Tensor) -> None:
-        logits = self.model(ids, past_key_values=self.cache, logits_to_keep=1).logits
+        logits = self.model(ids, **self.with_cache, logits_to_keep=1).logits
         token = sample(logits[:, -1], self.temperature)
         self.newest.copy_(token)
         self.tokens.index_copy_(1, self.position, token)

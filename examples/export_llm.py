@@ -23,9 +23,8 @@ class Step(torch.nn.Module):
         cache = DynamicCache(config=self.model.config)
         for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(key, value, layer)
-        logits = self.model(
-            input_ids, attention_mask, position_ids, past_key_values=cache, use_cache=True
-        ).logits
+        # The cache goes by position, since transformers is renaming that argument.
+        logits = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True).logits
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
@@ -36,7 +35,9 @@ def export(name: str, path: Path) -> None:
     cached = [f"{layer}.{part}" for layer in layers for part in ("key", "value")]
     # Sizes of 0 and 1 would be taken for constants.
     ids, positions = torch.ones(2, 3, dtype=torch.int64), torch.arange(5, 8).repeat(2, 1)
-    past = [torch.zeros(2, config.num_key_value_heads, 5, config.head_dim) for _ in cached]
+    with torch.no_grad():
+        model(torch.ones(2, 5, dtype=torch.int64), None, None, cache := DynamicCache(config=config))
+    past = [tensor.clone() for layer in cache.layers for tensor in (layer.keys, layer.values)]
     new = {0: "batch", 1: "tokens"}
     torch.onnx.export(
         Step(model).eval(),

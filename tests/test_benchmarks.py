@@ -85,10 +85,11 @@ def test_a_step_stays_at_the_last_position(bench, monkeypatch, name):
 
 def test_a_step_that_leaves_the_cache_unwritten_is_never_timed(bench, monkeypatch):
     def forgetful(model, **_):
-        def forward(ids, past_key_values, **options):
-            before = past_key_values.layers[-1].values.clone()
-            output = model(ids, past_key_values=past_key_values, **options)
-            past_key_values.layers[-1].values.copy_(before)
+        def forward(ids, logits_to_keep, **with_cache):
+            (cache,) = with_cache.values()
+            before = cache.layers[-1].values.clone()
+            output = model(ids, logits_to_keep=logits_to_keep, **with_cache)
+            cache.layers[-1].values.copy_(before)
             return output
 
         return forward

@@ -7,7 +7,7 @@ import pytest
 import torch
 from decode_loop import STEPS_BETWEEN_SYNCS, DecodeLoop, sample
 from grafting import assert_as_accurate_as_eager, run_grafted
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen2Config
 from zoo import ZOO
 
 import opgraft
@@ -91,3 +91,13 @@ def test_pretrained_logits_are_as_accurate_as_eagers():
     logits, report = run_grafted(wrapped, *inputs)
     assert report.fused == {"linear": 211, "rms_norm": 61, "gated_mlp": 30, "rope": 60}
     assert_as_accurate_as_eager(logits, wrapped, *inputs, exact_dtype=torch.float32)
+
+
+def test_the_export_of_a_model_whose_config_has_no_head_size(tmp_path):
+    sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, vocab_size=50)
+    config = Qwen2Config(**sizes, num_key_value_heads=2, num_hidden_layers=1)
+    model, prompt = AutoModelForCausalLM.from_config(config).eval(), [5, 17, 40]
+    model.save_pretrained(tmp_path / "tiny")
+    session = onnxruntime.InferenceSession(onnx_llm.exported(str(tmp_path / "tiny"), tmp_path))
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)
+    assert onnx_llm.generate(session, prompt, 5) == expected[0, 3:].tolist()

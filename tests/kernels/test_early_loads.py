@@ -3,6 +3,7 @@
 import pytest
 import torch
 from attentions import decoder, prefilled
+from decode_loop import cache_argument
 from descriptors import extending
 from devices import TRITON_DEVICE, needs_gpu
 from grafting import run_compiled
@@ -75,7 +76,8 @@ def test_a_whole_decode_step_has_the_same_bits_without_dependent_launch(tmp_path
         options = {"target": target, "mode": "reduce-overhead", "strict": True}
         step = torch.compile(model, backend="opgraft", options=options)
         tokens = ids.T[:50, :, None].contiguous()
-        return torch.stack([step(t, mask, past_key_values=cache).logits.clone() for t in tokens])
+        with_cache = cache_argument(model, cache)
+        return torch.stack([step(t, mask, **with_cache).logits.clone() for t in tokens])
 
     plain = extending(tmp_path, "h100", {"limits.dependent_launch": False})
     assert torch.equal(logits("h100"), logits(plain))

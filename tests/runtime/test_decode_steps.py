@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attentions import decoder, operands, prefilled, repeated, sdpa
+from decode_loop import cache_argument
 from devices import DEVICES
 from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._inductor.utils import run_and_get_code
@@ -22,7 +23,7 @@ def steps_of(forward, model, count, tokens=1):
     ids = torch.tensor(PROMPTS, device=model.device)
     cache, mask = prefilled(model, ids)
     logits = [
-        forward(ids[:, -tokens:] + step, mask, past_key_values=cache).logits.clone()
+        forward(ids[:, -tokens:] + step, mask, **cache_argument(model, cache)).logits.clone()
         for step in range(count)
     ]
     return logits, [(layer.keys, layer.values) for layer in cache.layers]
@@ -51,7 +52,7 @@ def test_a_layer_is_five_calls_and_copies_no_cache(device):
     ids = torch.tensor(PROMPTS[1:], device=device)
     cache, mask = prefilled(model, ids)
     compiled = torch.compile(model, backend="opgraft", options=STRICT)
-    _, (code,) = run_and_get_code(compiled, ids[:, -1:], mask, past_key_values=cache)
+    _, (code,) = run_and_get_code(compiled, ids[:, -1:], mask, **cache_argument(model, cache))
     assert opgraft.reports()[-1].launches == 2 * 5 + 1
     assert code.count("opgraft['decode_attention_in_place") == 2
     assert f"empty_strided_{device}({tuple(cache.layers[0].keys.shape)}" not in code
@@ -120,7 +121,7 @@ def test_the_equivalence_checks_cover_it(device):
     model = decoder("qwen3", torch.bfloat16, device)
     ids = torch.tensor(PROMPTS, device=device)
     cache, mask = prefilled(model, ids)
-    kwargs, expect = {"past_key_values": cache}, {"decode_attention": 2}
+    kwargs, expect = cache_argument(model, cache), {"decode_attention": 2}
     assert_equivalent(model, ids[:, -1:], mask, kwargs=kwargs, expect=expect)
 
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from decode_loop import cache_argument
 from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
 LENGTH = 27
@@ -66,5 +67,5 @@ def prefilled(model, ids, length=LENGTH):
     """Token 0 is padding. Returns the cache and a mask for all of its length."""
     cache = StaticCache(model.config, max_cache_len=length)
     mask = F.pad(ids != 0, (0, length - ids.shape[1]), value=True)
-    model(ids, mask, past_key_values=cache)
+    model(ids, mask, **cache_argument(model, cache))
     return cache, mask

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from both_hosts import without_codegen
+from decode_loop import cache_argument
 from devices import DEVICES, DTYPES
 from transformers import DynamicCache, StaticCache
 from zoo import ZOO
@@ -181,8 +182,8 @@ def test_a_result_is_compared_wherever_it_is_put(quick):
 def test_a_decode_step_with_its_cache(quick, static):
     model = ZOO["llama"].build(torch.bfloat16).model
     cache = StaticCache(model.config, 16) if static else DynamicCache()
-    model(torch.randint(50, (1, 5)), past_key_values=cache)
-    step = {"past_key_values": cache, "use_cache": True}
+    model(torch.randint(50, (1, 5)), **cache_argument(model, cache))
+    step = {**cache_argument(model, cache), "use_cache": True}
     assert_equivalent(model, torch.randint(50, (1, 1)), kwargs=step, expect={"rope": 4})
     assert cache.get_seq_length() == 5
 
