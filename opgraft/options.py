@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.ir.fused import FUSED_OPS
+from opgraft.lowering.catalog import own_files
 from opgraft.lowering.tuning.table import Tuning, load_tuning
 
 POLICIES = ("profitable", "always")
@@ -35,14 +36,18 @@ class Options:
     """Given as the path of a file that the tuner wrote."""
     max_compute_units: int | None = None
     """The most that a persistent grid may hold, which leaves the rest to other streams."""
+    tuning_file: Path | None = field(default=None, repr=False, compare=False)
+    """Where `tuning` was read from. It is no option."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        require_known("option", given, [option.name for option in fields(cls)])
+        require_known("option", given, [option.name for option in fields(cls) if option.compare])
         disable = given.get("disable") or ()
         listed = isinstance(disable, Iterable) and not isinstance(disable, str)
         patterns, tuning = tuple(disable) if listed else (disable,), _tuning(given.get("tuning"))
-        options = cls(**{**given, "disable": patterns, "tuning": tuning})
+        is_file = isinstance(given.get("tuning"), str | os.PathLike)
+        file = Path(given["tuning"]).expanduser().absolute() if is_file else None
+        options = cls(**{**given, "disable": patterns, "tuning": tuning, "tuning_file": file})
         require_known("policy", [options.policy], POLICIES)
         require_known("pattern", options.disable, FUSED_OPS)
         for name in ("approximate", "verify", "strict", "emulate"):
@@ -52,6 +57,17 @@ class Options:
         if cap is not None and (type(cap) is not int or cap < 1):
             raise ValueError(f"max_compute_units is {cap!r}: use an integer from 1 on, or None")
         return options
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """As `parse` takes them."""
+        return {o.name: getattr(self, o.name) for o in fields(self) if o.compare}
+
+    @property
+    def files(self) -> dict[Path, str]:
+        """Those that they name, which no output may replace."""
+        tuning = {self.tuning_file: "it is the tuning file"} if self.tuning_file else {}
+        return dict.fromkeys(own_files(self.target), "it is the target's descriptor") | tuning
 
 
 def _tuning(given: object) -> Tuning:

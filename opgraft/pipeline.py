@@ -34,7 +34,9 @@ def run(host: Host, target: Target, options: Options, every_legal_op: bool = Fal
     if not host.calls_python and (names := ", ".join(kind.pattern() for kind in custom_ops())):
         notes.append(f"Only graphs that torch runs are searched for {names}.")
     launches, graphs = len(scheduled_ops(module)), [recorder.grafted(module)]
-    return Report(target.name, options.policy, sites, notes, launches, graphs=graphs)
+    report = Report(target.name, options.policy, sites, notes, launches, graphs=graphs)
+    report.files.update(options.files)
+    return report
 
 
 def lowered(host: Host, target: Target, options: Options, every_legal_op: bool) -> ModuleOp:

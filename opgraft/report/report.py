@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -15,9 +16,10 @@ from opgraft.printing import as_json, counted, escaped
 from opgraft.report.figures import Graph
 from opgraft.report.sites import Site
 from opgraft.report.text import site_lines
+from opgraft.staging import write_files
 
 
-class Report(msgspec.Struct, frozen=True):
+class Report(msgspec.Struct, frozen=True, dict=True):
     target: str
     policy: str
     sites: list[Site]
@@ -37,6 +39,11 @@ class Report(msgspec.Struct, frozen=True):
     def fused(self) -> Counter[str]:
         return Counter(site.pattern for site in self.sites if site.fused)
 
+    @functools.cached_property
+    def files(self) -> dict[Path, str]:
+        """Those that it is about, which its page may not replace. No stored format holds them."""
+        return {}
+
     def without_ir(self) -> Report:
         """For stored formats, since the IR has no stable one."""
         return replace(self, graphs=[replace(graph, ir=b"") for graph in self.graphs])
@@ -52,7 +59,9 @@ class Report(msgspec.Struct, frozen=True):
 
         page = page_of(self)
         if path is not None:
-            Path(path).write_text(page, encoding="utf-8")
+            # Through a link, as any editor would.
+            place = Path(path).resolve() if Path(path).is_symlink() else Path(path)
+            write_files({place: page.encode()}, self.files)
         return page
 
     def _repr_html_(self) -> str:
@@ -78,4 +87,6 @@ def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[
         sites += part.sites
     unique = dict.fromkeys([*notes, *(note for part in parts for note in part.notes)])
     launches = sum(part.launches for part in parts)
-    return Report(target, policy, sites, list(unique), launches, graphs=graphs)
+    report = Report(target, policy, sites, list(unique), launches, graphs=graphs)
+    report.files.update(file for part in parts for file in part.files.items())
+    return report

@@ -104,6 +104,7 @@ def _with_our_pass(
     outcomes = take_outcomes()
     build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
+    report.files.update(options.files)  # Inductor's cache does not hold them.
     keep_report(report)
     for note in report.notes if report.found else ():
         warn_once(note)

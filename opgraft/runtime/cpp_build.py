@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import filelock
 import platformdirs
 
 from opgraft.kernels.cpu.instance import HEADERS
+from opgraft.staging import staging_for, write_files
 
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
 _FEATURE_FLAGS = {
@@ -26,6 +28,7 @@ _FEATURE_FLAGS = {
     "avx512vl": "-mavx512vl",
     "avx512_bf16": "-mavx512bf16",
 }
+_ARM_FEATURES = ("asimd", "asimdhp", "asimddp", "neon", "sve", "sve2")
 _HOW_TO_INSTALL = (
     "Install g++ or clang++ (Debian and Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`; "
     "macOS: `xcode-select --install`), or set CXX to the path of one."
@@ -40,6 +43,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("OPGRAFT_CACHE_DIR") or platformdirs.user_cache_path("opgraft"))
 
 
+@contextlib.contextmanager
+def writing_to_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"opgraft cannot write to its cache, {cache_folder()}: {error.strerror or error}. "
+            "Set OPGRAFT_CACHE_DIR to a folder that it may write to"
+        ) from None
+
+
 def find_compiler() -> str:
     chosen = os.environ.get("CXX")
     names = [chosen] if chosen else ["g++", "clang++", "c++"]
@@ -47,6 +61,19 @@ def find_compiler() -> str:
         return path
     cause = f"CXX is {chosen!r}, which is not a program" if chosen else "none is on PATH"
     raise BuildError(f"opgraft's CPU kernels need a C++17 compiler, and {cause}. {_HOW_TO_INSTALL}")
+
+
+def require_compiler_for(features: Collection[str], target: str) -> None:
+    """Raises unless the compiler builds for the architecture that has these instruction sets."""
+    is_arm = any(feature in features for feature in _ARM_FEATURES)
+    if not is_arm and not used_features(features):
+        return
+    names = ("aarch64", "arm64") if is_arm else ("x86_64", "amd64")
+    if not (machine := _machine(compiler := find_compiler())).startswith(names):
+        raise BuildError(
+            f"{target} is an {names[0]} CPU, and {compiler} builds for {machine}. Build on such a "
+            f"machine, or set CXX to a cross-compiler such as {names[0]}-linux-gnu-g++"
+        )
 
 
 def used_features(features: Collection[str]) -> list[str]:
@@ -72,20 +99,25 @@ def _build(source: str, features: Collection[str], arguments: list[str], suffix:
     if _is_whole(built):
         return built
 
-    built.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(built.with_suffix(".lock")):
-        if not _is_whole(built):
-            # The compiler of a process that was killed may still be writing its own.
-            unfinished = built.with_suffix(f".{os.getpid()}.tmp")
-            written.write_text(source)
-            # Hidden symbols keep one library's instances of a template from serving another's.
-            flags += ["-fvisibility=hidden", f"-I{HEADERS}"]
-            if "avx2" in features and not suffix.endswith(".gch"):
-                flags += _precompiled_intrinsics(features)
-            _run([compiler, *flags, *arguments, str(written), f"-o{unfinished}"])
-            built.with_suffix(".sha256").write_bytes(_checksum(unfinished))
-            unfinished.replace(built)
+    # Hidden symbols keep one library's instances of a template from serving another's.
+    flags += ["-fvisibility=hidden", f"-I{HEADERS}"]
+    if "avx2" in features and not suffix.endswith(".gch"):
+        flags += _precompiled_intrinsics(features)
+    with writing_to_cache():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(built.with_suffix(".lock")):
+            if not _is_whole(built):
+                _compile([compiler, *flags, *arguments], source, written, built)
     return built
+
+
+def _compile(command: list[str], source: str, written: Path, built: Path) -> None:
+    write_files({written: source.encode()}, {})
+    with staging_for(built, {}) as staging:
+        result, checksum = staging.folder / "result", staging.folder / "checksum"
+        _run([*command, str(written), f"-o{result}"])
+        checksum.write_bytes(_checksum(result))
+        staging.publish({checksum: built.with_suffix(".sha256"), result: built})
 
 
 def _precompiled_intrinsics(features: Collection[str]) -> list[str]:
@@ -110,7 +142,12 @@ def _checksum(file: Path) -> bytes:
 @functools.cache
 def _toolchain(compiler: str) -> tuple[str, ...]:
     headers = (header.read_text() for header in sorted(HEADERS.glob("*.h")))
-    return (_run([compiler, "--version"]), *headers)
+    return (_run([compiler, "--version"]), _machine(compiler), *headers)
+
+
+@functools.cache
+def _machine(compiler: str) -> str:
+    return _run([compiler, "-dumpmachine"]).strip()
 
 
 def _run(command: list[str]) -> str:

@@ -36,3 +36,8 @@ def opened(source: Any) -> ExportedProgram:
         raise ValueError(f"torch.export cannot load {source}: {[*causes, error][0]}") from None
     finally:
         log.removeFilter(keep_cause)
+
+
+def files_of(source: Any) -> dict[Path, str]:
+    is_file = not isinstance(source, ExportedProgram)
+    return {Path(source).absolute(): "it is the model"} if is_file else {}

@@ -26,12 +26,14 @@ from opgraft.runtime.checks import site_checks
 from opgraft.runtime.graphs import require_runner, target_for
 from opgraft.runtime.inductor.whole_matmuls import without_matmul_rules
 from opgraft.runtime.launch import device_type_for
-from opgraft.runtime.program_files import opened
-from opgraft.staging import staging_folder
+from opgraft.runtime.program_files import files_of, opened
+from opgraft.staging import errors_naming, staging_for
 
 
 def explain(source: Any, options: Options) -> Report:
-    return grafted(opened(source), options, only_plan=True)[1]
+    report = grafted(opened(source), options, only_plan=True)[1]
+    report.files.update(files_of(source))
+    return report
 
 
 def rewrite(source: Any, options: Options) -> tuple[ExportedProgram, Report]:
@@ -42,6 +44,7 @@ def rewrite(source: Any, options: Options) -> tuple[ExportedProgram, Report]:
     rewritten, report = grafted(program, dataclasses.replace(options, verify=False))
     if options.verify and report.launches:
         report.notes.append("Verified: each grafted call agrees with the nodes that it replaced.")
+    report.files.update(files_of(source))
     backend.keep_report(report)
     # A functional graph copies what the original writes in place, which only a graft can repay.
     return rewritten if report.launches else copy.copy(program), report
@@ -83,10 +86,12 @@ def _graft(part: GraphModule, target: Target, options: Options, device_type: str
 
 
 def rewrite_to(source: Any, destination: Path, options: Options) -> tuple[ExportedProgram, Report]:
-    with staging_folder(destination) as staging:
+    with staging_for(destination, options.files) as staging:
         program, report = rewrite(source, options)
-        torch.export.save(program, staged := staging / "program.pt2")
-        staged.replace(destination)
+        with errors_naming(destination), (staged := staging.folder / "program").open("wb") as file:
+            torch.export.save(program, file)
+        staging.publish({staged: destination})
+    report.files.update(files_of(destination))
     return program, report
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from opgraft.equivalence.verdict import Verdict
 from opgraft.options import Options, refuse_unless_for
 from opgraft.report import Report
 from opgraft.runtime.sources import is_program
+from opgraft.staging import Inputs, write_files
 from opgraft.testing.expectations import Expectation
 
 if TYPE_CHECKING:
@@ -92,9 +93,28 @@ def assert_equivalent(
     except WrongSite as wrong:
         advice = "Pass reproducer=FOLDER for a case that needs no model"
         if reproducer is not None:
-            Path(reproducer).mkdir(parents=True, exist_ok=True)
-            advice = f"To reproduce it, run: {wrong.write_reproducer(Path(reproducer))}"
+            advice = _reproduced(wrong, Path(reproducer), _files_of(model, inputs) | options.files)
         raise NotEquivalent(f"{wrong}\n  {advice}") from None
+
+
+def _files_of(model: object, inputs: Sequence[Any]) -> dict[Path, str]:
+    paths = [Path(path) for path in (model, *inputs[:1]) if isinstance(path, str | os.PathLike)]
+    if isinstance(model, str | os.PathLike) and not is_program(model):
+        from opgraft.hosts.onnx.loading import load
+
+        paths += load(Path(model)).data_files
+    return dict.fromkeys(paths, "it is an input of this check")
+
+
+def _reproduced(wrong: WrongSite, folder: Path, inputs: Inputs) -> str:
+    """A failure to write must not hide the wrong site."""
+    files, command = wrong.reproduce(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_files(files, inputs)
+    except (OSError, ValueError) as error:
+        return f"There is no reproducer: {error}"
+    return f"To reproduce it, run: {command}"
 
 
 def verify(

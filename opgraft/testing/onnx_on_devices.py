@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from opgraft.equivalence.compare import blind_spots
+from opgraft.equivalence.errors import Reproduce, Reproducer
 from opgraft.hosts.onnx import saving
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
@@ -23,7 +24,7 @@ from opgraft.runtime.launch import device_type_for
 from opgraft.runtime.onnx import exporting
 from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
 from opgraft.runtime.onnx.verify.files import Pair
-from opgraft.staging import staging_folder
+from opgraft.staging import staging_for
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.onnx_files import require_equivalent
 
@@ -51,27 +52,28 @@ def check(
     for value in (value for value in file.model.graph.inputs if value.name in feeds):
         value.shape = ir.Shape(feeds[str(value.name)].shape)
     _, hosts, report = exporting.graft(file.model, target, options)
+    report.files.update(file.files)
     expected.check(report)
     report.notes.extend(filter(None, [stand_in_note(target, device_type)]))
     grafts = {op: node for host in hosts for op, node in host.grafts.items()}
     kernels = NodeKernels(grafts, device_type)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
         rewritten = Path(folder) / "rewritten.onnx"
-        with staging_folder(rewritten) as staging:
-            saving.save(file, rewritten, staging, lambda step: None, lambda staged: None)
+        with staging_for(rewritten, {}) as staging:
+            saving.save(file, staging)
         pair = Pair(
             source, rewritten, inputs, dims, seed, is_rewrite=True, smallest=True, kernels=kernels
         )
         verdict = pair.verdict()
     if wrong := pair.wrong_site:
-        wrong.write_reproducer = partial(_reproducer, wrong.write_reproducer, options.target)
+        wrong.reproduce = partial(_reproducer, wrong.reproduce, options.target)
     require_equivalent(verdict, wrong)
     warn_of(blind_spots(verdict.outputs))
     return report
 
 
-def _reproducer(write: Callable[[Path], str], target: str | Path, folder: Path) -> str:
+def _reproducer(reproduce: Reproduce, target: str | Path, folder: Path) -> Reproducer:
     """`opgraft verify` would run the CPU's kernel."""
-    write(folder)
     arguments = folder / "original.onnx", folder / "inputs.npz", target
-    return shlex.join([sys.executable, "-c", _REPRODUCER, *map(str, arguments)])
+    command = shlex.join([sys.executable, "-c", _REPRODUCER, *map(str, arguments)])
+    return reproduce(folder)._replace(command=command)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
@@ -16,7 +15,6 @@ from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import backend
 from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.extras import Unavailable
 from opgraft.runtime.graphs import inductor_settings, require_runner
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
 from opgraft.testing.expectations import Expectation, warn_of
@@ -43,7 +41,7 @@ def check(
             return subject.observe(partial(call_once, model, backend=compiler, dynamic=dynamic))
 
     def recording(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        compiled = backend.backend(graph, examples, options=vars(options))
+        compiled = backend.backend(graph, examples, options=options.given)
         reports.append(backend.reports()[-1])
 
         def run(*arguments: Any) -> Any:
@@ -53,12 +51,7 @@ def check(
         return run
 
     original = subject.eagerly()
-    try:
-        ours = compiled_by(recording)
-    except BackendCompilerFailed as error:
-        if isinstance(error.inner_exception, Unavailable):
-            raise error.inner_exception from None
-        raise
+    ours = compiled_by(recording)
     target = next((report.target for report in reports if report.fused), named.name)
     expected.check(report := merged(reports, target, options.policy, []))
 

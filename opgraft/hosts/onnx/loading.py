@@ -28,6 +28,7 @@ _CONTRIB, _ML = "com.microsoft", "ai.onnx.ml"
 
 @dataclass
 class ModelFile:
+    path: Path
     model: ir.Model
     data_files: set[Path]
     """Those that hold its external weights, with links resolved."""
@@ -37,6 +38,15 @@ class ModelFile:
     """The names in its `value_info`, to which onnx-ir would add every initializer."""
     map_types: dict[str, onnx.TypeProto]
     """By value. onnx-ir has no such type."""
+
+    @property
+    def weight_files(self) -> dict[Path, str]:
+        return dict.fromkeys(self.data_files, "it holds the source's weights")
+
+    @property
+    def files(self) -> dict[Path, str]:
+        """As `staging` takes them."""
+        return {self.path.absolute(): "it is the model", **self.weight_files}
 
 
 def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> ModelFile:
@@ -50,7 +60,8 @@ def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> Mode
         remainder.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
         described = {value.name for value in proto.graph.value_info}
         map_types = _take_map_types(proto.graph)
-        file = ModelFile(ir.serde.deserialize_model(proto), set(), remainder, described, map_types)
+        model = ir.serde.deserialize_model(proto)
+        file = ModelFile(path, model, set(), remainder, described, map_types)
         if not any_opset:
             _check_opset(file.model)
         _check_wiring(file, needs_bodies)

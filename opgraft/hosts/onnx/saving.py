@@ -12,8 +12,7 @@ import itertools
 import mmap
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +21,7 @@ import onnx_ir as ir
 
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
-from opgraft.staging import errors_naming
+from opgraft.staging import Staging, errors_naming, require_writable
 
 _ALIGNMENT = 64
 _FIRST_BYTE_OF_A_MODEL = b"\x08"
@@ -34,32 +33,32 @@ Progress = Callable[[str], object]
 
 def save(
     file: ModelFile,
-    destination: Path,
-    staging: Path,
-    progress: Progress,
-    check: Callable[[Path], object],
-) -> None:
-    """`check` gets the finished model while it is still staged, and may stop it by raising."""
-    if destination.resolve() in file.data_files:
-        raise ValueError(f"cannot write {destination}: it holds the source's weights")
+    staging: Staging,
+    progress: Progress = lambda step: None,
+    check: Callable[[Path], object] = lambda staged: None,
+) -> dict[Path, str]:
+    """`check` gets the finished model while it is still staged, and may stop it by raising.
+
+    Returns the files of the new model. It may take the source's place, but not that of its data.
+    """
+    destination, folder = staging.destination, staging.folder
+    require_writable(destination, file.weight_files)
     with errors_naming(destination):
         outdated, data = _own_data_files(destination), None
         if file.data_files or _tensor_bytes(file.model) > MOST_EMBEDDED_BYTES:
-            data = _externalize(file.model, destination, staging / "data", progress)
+            data = _externalize(file.model, destination, folder / "data", progress)
         if data:
-            (staging / "data").rename(staging / data.name)
-        with _durable(staging / "model") as output:
-            output.write(_proto_of(file).SerializeToString(deterministic=True))
-    check(staging / "model")
+            (folder / "data").rename(folder / data.name)
+        (folder / "model").write_bytes(_proto_of(file).SerializeToString(deterministic=True))
+    check(folder / "model")
+    new_data = {folder / data.name: data} if data and not data.exists() else {}
+    staging.publish({**new_data, folder / "model": destination})
     with errors_naming(destination):
-        for staged in staging.iterdir() if destination.exists() else ():
-            shutil.copymode(destination, staged)
-        if data and not data.exists():
-            (staging / data.name).replace(data)
-        (staging / "model").replace(destination)
         for old in outdated - {data}:
             if old.resolve() not in file.data_files and not _is_read_by_a_neighbour(old):
                 old.unlink(missing_ok=True)
+    weights = {data.absolute(): "it holds the new model's weights"} if data else {}
+    return {destination.absolute(): "it is the new model", **weights}
 
 
 def _proto_of(file: ModelFile) -> onnx.ModelProto:
@@ -80,7 +79,7 @@ def _externalize(
     """Moves the large tensors into `staged`, and returns the name that it is to get."""
     offsets: list[int] = []
     total = _tensor_bytes(model)
-    with _durable(staged) as output:
+    with staged.open("wb") as output:
 
         def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if _is_large(tensor):
@@ -160,11 +159,3 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
 
 def _tensor_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in all_tensors(model))
-
-
-@contextlib.contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("wb") as output:
-        yield output
-        output.flush()
-        os.fsync(output.fileno())

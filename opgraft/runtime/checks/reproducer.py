@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from opgraft.equivalence.errors import Reproducer
 from opgraft.ir.fused import custom_ops
 from opgraft.options import Options
 
@@ -32,18 +34,18 @@ print(opgraft.testing.assert_equivalent(forward, None, *inputs, **{options!r}))
 '''
 
 
-def write_reproducer(
+def reproducer(
     original: GraphModule, inputs: Sequence[Any], options: Options, folder: Path
-) -> str:
-    """Returns the command that runs it."""
-    torch.save(list(inputs), folder / "inputs.pt")
+) -> Reproducer:
+    torch.save(list(inputs), tensors := io.BytesIO())
+    files = {folder / "inputs.pt": tensors.getvalue()}
     chosen = {
         "target": str(options.target),
         "disable": options.disable,
         "approximate": options.approximate,
     }
     if options.tuning.entries:
-        (folder / "tuning.json").write_text(options.tuning.to_json(), "utf-8")
+        files[folder / "tuning.json"] = options.tuning.to_json().encode()
         chosen["tuning"] = str(folder.absolute() / "tuning.json")
     if options.max_compute_units:
         chosen["max_compute_units"] = options.max_compute_units
@@ -52,5 +54,5 @@ def write_reproducer(
     modules = {"opgraft", *(kind.definition.planner.__module__ for kind in custom_ops())}
     imports = "\n".join(f"import {name}" for name in sorted(modules - {"__main__"}))
     code = original.code.strip() + "\n"
-    script.write_text(_SCRIPT.format(imports=imports, code=code, options=chosen), "utf-8")
-    return shlex.join(["python", str(script)])
+    files[script] = _SCRIPT.format(imports=imports, code=code, options=chosen).encode()
+    return Reproducer(files, shlex.join(["python", str(script)]))

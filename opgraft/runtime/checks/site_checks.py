@@ -25,7 +25,7 @@ from opgraft.options import Options
 from opgraft.runtime import launch, specs
 from opgraft.runtime.checks.float64 import array_of, same_bits
 from opgraft.runtime.checks.fx_runs import EagerRun, Float64Run, compact_copy
-from opgraft.runtime.checks.reproducer import write_reproducer
+from opgraft.runtime.checks.reproducer import reproducer
 from opgraft.runtime.specs import Tensors
 
 
@@ -85,8 +85,8 @@ def run(
                 if not same_bits(operand, copy):
                     operand.data.copy_(copy)
             kept = [*map(compact_copy, tensors), *sizes]
-            write = partial(write_reproducer, site.original, kept, site.options)
-            raise WrongSite(name, [other for other in site.names if other != name], fault, write)
+            case = partial(reproducer, site.original, kept, site.options)
+            raise WrongSite(name, [other for other in site.names if other != name], fault, case)
     _unchecked.pop(number, None)
     return results
 

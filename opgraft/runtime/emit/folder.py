@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import msgspec
 
 from opgraft.printing import as_json
 from opgraft.report import Report
+from opgraft.staging import require_writable, write_files
 
 _MANIFEST = "launch.json"
 
@@ -77,11 +77,10 @@ class Folder:
         present = {file.name for file in self.path.iterdir()}
         if foreign := sorted(present.intersection(files) - self._replaceable):
             raise FileExistsError(f"{self.path / foreign[0]} is not ours: choose another folder")
-        with tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=self.path) as staging:
-            for name, content in files.items():
-                Path(staging, name).write_bytes(content)
-            for name in present.intersection(self._replaceable).difference(files):
-                (self.path / name).unlink()
-            for name in files:
-                Path(staging, name).replace(self.path / name)
+        outdated = [self.path / name for name in present & self._replaceable - files.keys()]
+        for path in outdated:
+            require_writable(path, report.files)
+        write_files({self.path / name: content for name, content in files.items()}, report.files)
+        for path in outdated:
+            path.unlink()
         return emitted

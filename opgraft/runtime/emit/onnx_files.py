@@ -38,13 +38,14 @@ def emit(
     target, folder = target_or_this_cpu(options.target), Folder(output)
     whole = None if dialect is None else WholeModel(dialect)
     progress("reading the model")
-    model = exporting.load_inlined(source).model
+    model = (file := exporting.load_inlined(source)).model
     notes = _fix_sizes(model, dims) if dims or not whole else []
 
     progress("finding patterns")
     kind = OnnxHost if target.kernels == "cpu" and not whole else ExportHost
     edit, hosts, report = exporting.graft(model, target, options, kind)
     report.notes.extend(notes)
+    report.files.update(file.files)
     if not whole:
         return write_kernels(_calls_of(hosts), target, report, folder, progress)
 

@@ -17,11 +17,16 @@ from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.problem import CannotRun
 from opgraft.lowering.tuning.table import Tuning
 from opgraft.options import Options
-from opgraft.runtime.cpp_build import build_library, build_object, used_features
+from opgraft.runtime.cpp_build import (
+    build_library,
+    build_object,
+    require_compiler_for,
+    used_features,
+)
 from opgraft.runtime.detect_cpu import cpu_features, features_of, target_or_this_cpu
 from opgraft.runtime.onnx.op_table import Entry, entry_for
 from opgraft.runtime.warn import warn_once
-from opgraft.staging import staging_folder
+from opgraft.staging import errors_naming, staging_for
 
 File = str | os.PathLike[str]
 
@@ -42,9 +47,9 @@ def inference_session(
     """
     options = sess_options or onnxruntime.SessionOptions()
     given = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
-    is_ort_format = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix == ".ort"
+    is_ort = given[4:8] == b"ORTM" if isinstance(given, bytes) else given.suffix.lower() == ".ort"
     planning = Options.parse({"target": target, "tuning": tuning})
-    if not is_ort_format and (library := library_for(given, planning)):
+    if not is_ort and (library := library_for(given, planning)):
         options.register_custom_ops_library(str(library))
     return onnxruntime.InferenceSession(given, options, providers, provider_options, **others)
 
@@ -69,19 +74,22 @@ def write_library(
 ) -> list[str]:
     """Writes one custom-op library for all of `models`, and returns the names of its ops."""
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [*map(Path, models)]
-    descriptor, tuned = cpu_target(target), Options.parse({"tuning": tuning}).tuning
-    if any(path.resolve() == Path(destination).resolve() for path in paths):
-        raise ValueError(f"cannot write {destination}: it is one of the models")
-    files = (loading.load(path, needs_bodies=False) for path in paths)
-    if any(Path(destination).resolve() in file.data_files for file in files):
-        raise ValueError(f"cannot write {destination}: it holds the weights of a model")
-    with staging_folder(Path(destination)) as staging:
+    options = Options.parse({"target": target, "tuning": tuning})
+    descriptor, inputs = cpu_target(target), options.files
+    require_compiler_for(features_of(target), descriptor.name)
+    for path in paths:
+        data_files = loading.load(path, needs_bodies=False).data_files
+        inputs |= dict.fromkeys(data_files, "it holds the weights of a model")
+        inputs[path] = "it is one of the models"
+    with staging_for(Path(destination), inputs) as staging:
         nodes = {path: loading.grafted_nodes(path) for path in paths}
-        if not (entries := _entries(nodes, descriptor, tuned)):
+        if not (entries := _entries(nodes, descriptor, options.tuning)):
             names = ", ".join(map(str, paths))
             raise ValueError(f"{names}: there is no grafted node. Run `opgraft rewrite` first")
-        shutil.copy(linked(entries, features_of(target), progress), staging / "library")
-        (staging / "library").replace(destination)
+        library = linked(entries, features_of(target), progress)
+        with errors_naming(staging.destination):
+            shutil.copy(library, staged := staging.folder / "library")
+        staging.publish({staged: staging.destination})
     return list(entries)
 
 

@@ -15,9 +15,9 @@ from opgraft.options import Options
 from opgraft.printing import counted
 from opgraft.report import Report, merged
 from opgraft.runtime.detect_cpu import target_or_this_cpu
-from opgraft.runtime.onnx.verify.feeds import Given
+from opgraft.runtime.onnx.verify.feeds import Given, given_files
 from opgraft.runtime.onnx.verify.files import Pair
-from opgraft.staging import staging_folder
+from opgraft.staging import require_writable, staging_for
 
 
 def rewrite(
@@ -42,9 +42,11 @@ def rewrite(
 
     reminder = "A file holds no tiles: `inference_session` and `library` need the tuning too."
     notes = [reminder] if options.tuning.entries and not standard_ops else []
+    require_writable(destination, given_files(inputs))
     checked = check if options.verify else lambda _: None
     report = save_grafted(source, destination, options, standard_ops, progress, checked)
     report.notes.extend(notes)
+    report.files.update(given_files(inputs))
     return report
 
 
@@ -58,10 +60,10 @@ def save_grafted(
     every_legal_op: bool = False,
 ) -> Report:
     target = target_or_this_cpu(options.target)
-    with staging_folder(destination) as staging:
+    with staging_for(destination, options.files) as staging:
         file, report = _grafted(source, target, options, standard_ops, progress, every_legal_op)
         progress("writing the model")
-        saving.save(file, destination, staging, progress, check)
+        report.files.update(saving.save(file, staging, progress, check))
     return report
 
 
@@ -109,4 +111,6 @@ def _grafted(
     if left and sum(r.launches for r in left) == sum(r.launches for r in reports):
         reports = left
     notes += edit.finish(grafted=any(report.launches for report in reports))
-    return file, merged(reports, target.name, options.policy, notes)
+    report = merged(reports, target.name, options.policy, notes)
+    report.files.update(file.files)
+    return file, report

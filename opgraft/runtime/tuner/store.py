@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
 from opgraft.lowering.tuning.table import Entry, Tuning, load_tuning
-from opgraft.runtime.cpp_build import cache_folder
-from opgraft.staging import staging_folder
+from opgraft.runtime.cpp_build import cache_folder, writing_to_cache
+from opgraft.staging import staging_for, write_files
 
 
 def check_writable(path: Path) -> None:
-    """Before any long work. A file that is not a tuning file is never written over."""
-    with staging_folder(path):
+    """Before any long work. A file that is not a tuning file, as no input is, is never replaced."""
+    with staging_for(path, {}), _locked(path):
         _stored(path)
 
 
 def add_entries(path: Path, entries: Iterable[Entry]) -> None:
-    path = path.resolve()
-    # In the cache, so that no lock file is left in the user's repository.
-    lock = cache_folder() / "locks" / hashlib.sha256(bytes(path)).hexdigest()[:32]
-    with filelock.FileLock(lock), staging_folder(path) as staging:
-        staged = staging / "tuning"
-        staged.write_text(_stored(path).with_entries(entries).to_json(), encoding="utf-8")
-        if path.exists():
-            shutil.copymode(path, staged)
-        staged.replace(path)
+    with _locked(path):
+        write_files({path.resolve(): _stored(path).with_entries(entries).to_json().encode()}, {})
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """In the cache, so that no lock file is left in the user's repository."""
+    name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+    with writing_to_cache():
+        lock = filelock.FileLock(cache_folder() / "locks" / name)
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def _stored(path: Path) -> Tuning:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import zipfile
 import zlib
@@ -34,6 +35,11 @@ def given_inputs(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
             raise ValueError("give the inputs in a file or in kwargs, not in both")
         return first
     return {**(first if isinstance(first, Mapping) else dict(enumerate(inputs))), **kwargs}
+
+
+def given_files(given: Given) -> dict[Path, str]:
+    paths = [given] if isinstance(given, str | os.PathLike) else []
+    return {Path(path).absolute(): "it holds the inputs" for path in paths}
 
 
 def feeds_for(
@@ -69,12 +75,13 @@ def feeds_for(
     return feeds, {name: f"{type_text(feeds[name])}, {origins[name]}" for name in feeds}
 
 
-def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+def as_npz(arrays: Mapping[str, Array]) -> bytes:
     """`numpy.savez` would take a name such as `file` for an argument of its own."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
+    return buffer.getvalue()
 
 
 def _read_npz(path: str | os.PathLike[str] | None) -> dict[str | int, Array]:

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from opgraft.equivalence.compare import Tolerance, distance, is_float, site_tolerance
-from opgraft.equivalence.errors import WrongSite
+from opgraft.equivalence.errors import Reproducer, WrongSite
 from opgraft.equivalence.experts import site_fault
 from opgraft.hosts.onnx.locations import locate
 from opgraft.hosts.onnx.nodes import attribute, kind_of
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
-from opgraft.runtime.onnx.verify.feeds import write_npz
+from opgraft.runtime.onnx.verify.feeds import as_npz
 from opgraft.runtime.onnx.verify.interpreter import RunFailed, Values
 from opgraft.runtime.onnx.verify.site_pairs import STANDARD, SitePair
 
@@ -46,8 +45,8 @@ class SiteChecks:
             others = [
                 module for module in dict.fromkeys(modules) if module not in ("", place.module)
             ]
-            write = partial(_write_reproducer, site, inputs)
-            self.wrong = WrongSite(f"{pattern} at {place}", others, fault, write)
+            reproduce = partial(_reproducer, site, inputs)
+            self.wrong = WrongSite(f"{pattern} at {place}", others, fault, reproduce)
 
         copies = [np.copy(array) for array in inputs]
         try:
@@ -83,11 +82,10 @@ def _pattern_and_tolerance(site: SitePair, inputs: list[Any]) -> tuple[str, Tole
     return signature.pattern, site_tolerance(terms, on_matrix_units=splits)
 
 
-def _write_reproducer(site: SitePair, inputs: list[Any], folder: Path) -> str:
+def _reproducer(site: SitePair, inputs: list[Any], folder: Path) -> Reproducer:
     names = (str(value.name) for value in site.rewritten.inputs)
-    files = [folder / name for name in ("original.onnx", "rewritten.onnx", "inputs.npz")]
+    paths = [folder / name for name in ("original.onnx", "rewritten.onnx", "inputs.npz")]
     feeds = dict(zip(names, inputs, strict=True))
-    for excerpt, file in zip((site.original, site.rewritten), files, strict=False):
-        onnx.save(excerpt.as_model(feeds), file)
-    write_npz(files[2], feeds)
-    return shlex.join(["opgraft", "verify", *map(str, files[:2]), "--inputs", str(files[2])])
+    models = (part.as_model(feeds).SerializeToString() for part in (site.original, site.rewritten))
+    command = shlex.join(["opgraft", "verify", *map(str, paths[:2]), "--inputs", str(paths[2])])
+    return Reproducer(dict(zip(paths, [*models, as_npz(feeds)], strict=True)), command)
