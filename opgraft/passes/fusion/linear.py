@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,10 +19,12 @@ from opgraft.ir.types import type_of, without_unit_dims
 from opgraft.passes.draft import Draft, Match
 from opgraft.passes.epilogue import epilogue_of
 from opgraft.passes.fusion.merge import Veto, merge
-from opgraft.passes.values import is_stored, only_user, producer, unreshaped, users
+from opgraft.passes.values import is_stored, only_user, producer, unreshaped
 
 _MOST_SIBLINGS = 4
 """Each has its own copy of the kernel's code."""
+_MOST_OPEN = 8
+"""How many launches with room a layer is offered to. Without a bound, time would be quadratic."""
 
 
 def merge_residual(norm: Op[Any], veto: Veto) -> None:
@@ -61,37 +65,45 @@ def _with_steps(
     return Match(Linear, attrs, [*linear.operands, *operands], [result])
 
 
-def merge_siblings(first: Op[Any], veto: Veto) -> None:
+def merge_siblings(ops: Iterable[Op[Any]], veto: Veto) -> None:
     """Layers that read one activation. All else that they read is stored, so none needs another."""
-    if not isinstance(first, Linear) or not _is_sibling(first):
-        return
-    for other in _beside(first):
-        layers = first.attrs.layers + other.attrs.layers
-        if len(layers) <= _MOST_SIBLINGS and other.parent:
-            operands = [*first.operands, *other.operands[1:]]
-            match = Match(Linear, LinearAttrs(layers), operands, [*first.results, *other.results])
-            with Draft() as draft:
-                first = merge(draft, match, [first, other], veto) or first
+    groups: dict[object, list[Linear]] = defaultdict(list)
+    for op in ops:
+        if isinstance(op, Linear) and _is_sibling(op):
+            x, shape = op.operands[0], type_of(op.operands[0]).shape
+            # A layer with one head, such as a rank's share of the keys, has more axes of size 1.
+            groups[unreshaped(x), without_unit_dims(shape), shape[-1]].append(op)
+    for group in groups.values():
+        unfilled: list[Linear] = []
+        for layer in group:
+            for index, first in enumerate(unfilled):
+                if merged := _beside(first, layer, veto):
+                    unfilled[index] = merged
+                    break
+            else:
+                unfilled.append(layer)
+            unfilled = [op for op in unfilled if len(op.attrs.layers) < _MOST_SIBLINGS]
+            del unfilled[:-_MOST_OPEN]
 
 
-def _beside(first: Linear) -> list[Linear]:
-    """A layer with one head, as a rank's share of the keys often is, sees more axes of size 1."""
-    x = first.operands[0]
-    source, shape = unreshaped(x), type_of(x).shape
-
-    def fits(other: Linear) -> bool:
-        theirs = type_of(other.operands[0]).shape
-        if unreshaped(other.operands[0]) is not source or theirs[-1] != shape[-1]:
-            return False
+def _beside(first: Linear, other: Linear, veto: Veto) -> Linear | None:
+    """The op for both, if they merge."""
+    if type_of(first.operands[0]).shape != type_of(other.operands[0]).shape:
         # A stored addend with a row for each token has the shape of its own layer's result.
-        has_matrices = sum(type_of(value).rank > 1 for value in other.operands[1:])
-        is_like = without_unit_dims(theirs) == without_unit_dims(shape)
-        return theirs == shape or (is_like and has_matrices == len(other.attrs.layers))
+        if _has_rows(other) and _has_rows(first):
+            return None
+        first, other = (other, first) if _has_rows(other) else (first, other)
+    if len(layers := first.attrs.layers + other.attrs.layers) > _MOST_SIBLINGS:
+        return None
+    operands = [*first.operands, *other.operands[1:]]
+    match = Match(Linear, LinearAttrs(layers), operands, [*first.results, *other.results])
+    with Draft() as draft:
+        merged: Linear | None = merge(draft, match, [first, other], veto)
+    return merged
 
-    # Uses are listed newest first.
-    forms = [source, *(view.result for view in reversed(users(source, core.Reshape)))]
-    readers = dict.fromkeys(op for form in forms for op in reversed(users(form, Linear)))
-    return [op for op in readers if op is not first and _is_sibling(op) and fits(op)]
+
+def _has_rows(linear: Linear) -> bool:
+    return sum(type_of(value).rank > 1 for value in linear.operands[1:]) > len(linear.attrs.layers)
 
 
 def _is_sibling(linear: Linear) -> bool:
