@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.onnx.nodes import attribute, constant_tensor, input_of, kind_of
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, attribute, constant_tensor, input_of, kind_of
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.builder import CoreBuilder
@@ -19,6 +20,19 @@ from opgraft.ir.op import Op
 from opgraft.ir.types import FLOAT_DTYPES, TensorType
 
 _SAME_NUMBER = ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_ONLY_SHAPE_OR_TYPE = {
+    **dict.fromkeys(("Cast", "CastLike"), "to saturate round_mode"),
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), "axes"),
+    **dict.fromkeys(
+        ("ReduceMean", "ReduceSum", "ReduceSumSquare"), "keepdims noop_with_empty_axes"
+    ),
+    **dict.fromkeys(("Conv", "com.microsoft.FusedConv"), "kernel_shape dilations"),
+    "Reshape": "allowzero",
+    "Flatten": "axis",
+    "Split": "split num_outputs",
+    "Pad": "mode",
+}
+"""For the nodes that are read, these attributes say no more than the type of the result does."""
 
 
 class NotCore(Exception):
@@ -38,6 +52,12 @@ class Call:
     value: Callable[[ir.Value], SSAValue]
     writer: Writer
     """Adds nodes to the host's graph. They stay only if a grafted op comes to read them."""
+    _asked: set[str] = field(default_factory=set)
+
+    def has_read_every_attribute(self) -> bool:
+        """One that no reader knows, as of a later opset, may change what the node means."""
+        unread = self.node.attributes.keys() - self._asked
+        return unread <= set(_ONLY_SHAPE_OR_TYPE.get(kind_of(self.node), "").split())
 
     @property
     def result(self) -> TensorType:
@@ -58,6 +78,7 @@ class Call:
         return value
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        self._asked.add(name)
         return attribute(self.node, name, default)
 
     def tensor(self, index: int) -> SSAValue:
@@ -82,21 +103,32 @@ class Call:
     def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> SSAValue:
         return self.build.add_op(kind.of(operands, [self.result], attrs))
 
-    def _number(self, value: ir.Value) -> float | None:
-        sizes, dtype = self.shapes.sizes_of(value), self.shapes.dtype_of(value)
-        if sizes is None or dtype is None or any(size != 1 for size in sizes):
+    def _number(self, value: ir.Value | None) -> float | None:
+        """Only casts to the usual floats are followed: others saturate, or round another way."""
+        dtypes = []
+        while value is not None:
+            sizes, dtype = self.shapes.sizes_of(value), self.shapes.dtype_of(value)
+            if sizes is None or dtype is None or any(size != 1 for size in sizes):
+                return None
+            if integers := self.shapes.integers(value):
+                number = np.array(integers[0])
+                break
+            if (tensor := constant_tensor(value)) is not None and dtype.is_floating_point():
+                number = tensor.numpy()
+                break
+            node = value.producer()
+            if (
+                node is None
+                or kind_of(node) not in _SAME_NUMBER
+                or dtype not in ONNX_DTYPES.values()
+            ):
+                return None
+            dtypes.append(dtype.numpy())
+            value = node.inputs[0]
+        else:
             return None
-        if integers := self.shapes.integers(value):
-            return integers[0]
-        if not dtype.is_floating_point():
-            return None
-        if (tensor := constant_tensor(value)) is not None:
-            return float(tensor.numpy().item())
-        node = value.producer()
-        source = node.inputs[0] if node is not None and kind_of(node) in _SAME_NUMBER else None
-        number = None if source is None else self._number(source)
         with np.errstate(over="ignore"):
-            return None if number is None else float(np.array(float(number)).astype(dtype.numpy()))
+            return float(functools.reduce(np.ndarray.astype, reversed(dtypes), number).item())
 
 
 Reader = Callable[[Call], SSAValue | Sequence[SSAValue | None]]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Collection, Iterable
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,30 +18,58 @@ _MOST_WITNESSES = 256
 
 def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
     """Removes the `values` that nothing reads, and what fed them. Returns the nodes that went."""
-    pending, removed = list(values), []
+    # Each waits its turn once, since asking for a value's readers takes as long as they are many.
+    pending, removed = OrderedDict.fromkeys(values), dict[ir.Node, None]()
     while pending:
-        value = pending.pop()
+        value, _ = pending.popitem(last=False)
         node = value.producer()
         if node is None:
             if value.is_initializer() and not is_read(value) and not value.is_graph_input():
                 del home_of(value).initializers[value.name]
-        elif node.graph is not None and not any(map(is_read, node.outputs)):
+        elif node.graph is not None and node not in removed and not any(map(is_read, node.outputs)):
             if list(subgraphs(node)):
                 continue
-            pending += [source for source in node.inputs if source is not None]
-            node.graph.remove(node, safe=True)
-            removed.append(node)
-    return removed
+            pending.update((source, None) for source in node.inputs if source is not None)
+            _set_inputs(node, [None] * len(node.inputs))
+            removed[node] = None
+    by_graph: dict[Any, list[ir.Node]] = defaultdict(list)
+    for node in removed:
+        by_graph[node.graph].append(node)
+    for graph, nodes in by_graph.items():
+        graph.remove(nodes)
+    return list(removed)
 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """`new` gets the name, the notes and the readers of `old`."""
+    take_name(old, new)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def take_name(old: ir.Value, new: ir.Value) -> None:
     old.name, new.name = new.name, old.name
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
     new.meta.update(old.meta)  # Its quantisation annotation.
     old.meta.clear()
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def redirect(heirs: Mapping[ir.Value, ir.Value], graph: ir.Graph) -> None:
+    """Gives the readers of many values to their heirs. One by one, that would be quadratic."""
+    for node in dict.fromkeys(use.node for old in heirs for use in old.uses()):
+        _set_inputs(node, [value and heirs.get(value, value) for value in node.inputs])
+    if not heirs.keys().isdisjoint(graph.outputs):
+        graph.outputs[:] = [heirs.get(value, value) for value in graph.outputs]
+
+
+def _set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    """onnx-ir's own methods copy all of a node's inputs to change one."""
+    for index, (old, new) in enumerate(zip(node.inputs, inputs, strict=True)):
+        if old is not new and old is not None:
+            old._remove_usage(node, index)
+        if old is not new and new is not None:
+            new._add_usage(node, index)
+    node._inputs = tuple(inputs)
 
 
 def release_shapes(

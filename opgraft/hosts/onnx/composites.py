@@ -14,6 +14,8 @@ from opgraft.ir.activations import Activation, activated
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
 from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, broadcasts_to, type_of
 
+_OUTSIDE_ANY_TABLE = -(2**62)
+
 
 def _activation(name: Activation) -> Reader:
     def read(call: Call) -> SSAValue:
@@ -24,7 +26,8 @@ def _activation(name: Activation) -> Reader:
 
 
 def _gelu(call: Call) -> SSAValue:
-    name: Activation = "gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu"
+    require((form := call.attribute("approximate", "none")) in ("none", "tanh"))
+    name: Activation = "gelu_tanh" if form == "tanh" else "gelu"
     return activated(call.build, name, call.tensor(0))
 
 
@@ -100,7 +103,7 @@ def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
 def _rotary_embedding(call: Call) -> SSAValue:
     tables = [call.input(1), call.input(2)]
     if call.has(3):
-        tables = [call.writer.node("Gather", table, call.input(3)) for table in tables]
+        tables = _rows_at(call, tables, call.input(3))
     return _rotated(call, tables, call.attribute("num_heads", 0))
 
 
@@ -119,7 +122,15 @@ def _contrib_rotary_embedding(call: Call) -> SSAValue:
     if not call.attribute("rotary_embedding_dim"):
         require(isinstance(shape[-1], int) and isinstance(pairs, int) and pairs)
         heads = int(shape[-1]) // (2 * int(pairs))
-    return _rotated(call, [writer.node("Gather", call.input(i), ids) for i in (2, 3)], heads)
+    return _rotated(call, _rows_at(call, [call.input(2), call.input(3)], ids), heads)
+
+
+def _rows_at(call: Call, tables: list[ir.Value], positions: ir.Value) -> list[ir.Value]:
+    """A negative position is an error, and Gather would count it from the end."""
+    writer = call.writer
+    is_negative = writer.node("Less", positions, writer.integers(0))
+    checked = writer.node("Where", is_negative, writer.integers(_OUTSIDE_ANY_TABLE), positions)
+    return [writer.node("Gather", table, checked) for table in tables]
 
 
 def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:

@@ -13,7 +13,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
@@ -21,10 +21,27 @@ from onnx_shape_inference import ShapeInferenceContext
 from opgraft.ir.types import Dim
 
 Size = int | ir.SymbolicDim
+Sizes = list[Size]
 
 SYMBOL = re.compile(r"_d\d+")
 """All symbols are generated, since the inference library would parse a file's own as formulas."""
 _PRODUCT = re.compile(r"(\d+\*)?_d\d+(\*_d\d+)*")
+_POLYNOMIAL = re.compile(r"[_d\d*+() ]{1,200}")
+_MOST_SOURCES = 64
+
+
+def simplified(size: Size) -> Size:
+    """Where symbols cancel, arithmetic still gives a formula."""
+    is_number = isinstance(size, int) or str(size).removeprefix("-").isdigit()
+    return int(size if isinstance(size, int) else str(size)) if is_number else size
+
+
+def is_size(size: Size | None) -> TypeGuard[Size]:
+    """Whether it is a count, or sums and products of sizes.
+
+    Any other formula may be negative, or was simplified as if no size could be 0.
+    """
+    return size is not None and bool(_POLYNOMIAL.fullmatch(str(size)))
 
 
 class Count(NamedTuple):
@@ -49,6 +66,7 @@ class Dims:
     def __init__(self, context: ShapeInferenceContext) -> None:
         self._context = context
         self._labels: dict[str, str] = {}
+        self._declared: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
         self._parents: dict[str, str] = {}
@@ -58,12 +76,21 @@ class Dims:
     def fresh(self) -> ir.SymbolicDim:
         return self._context.new_symbolic_dim()
 
+    def sure(self, size: Size | None) -> Size:
+        """A new symbol for what is not known, or not to be relied on."""
+        return simplified(size) if is_size(size) else self.fresh()
+
     def declared(self, size: Size) -> Size:
         """Our symbol for a size that the file states."""
         if isinstance(size, int) and size >= 0:
             return size
         self.label(symbol := self.fresh(), size)
+        self._declared[str(symbol)] = repr(self._labels.get(str(symbol), symbol))
         return symbol
+
+    def as_declared(self, size: Size) -> str:
+        """The same for sizes that are equal if the inputs' axes of one name are."""
+        return SYMBOL.sub(lambda found: self._declared.get(found[0], found[0]), str(size))
 
     def label(self, size: Size, said: Size) -> None:
         # Some converters write -1 or ? for any unknown size.
@@ -73,22 +100,25 @@ class Dims:
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
         static = [size for size in distinct if isinstance(size, int)]
+        if len(static) > 1:
+            raise ValueError("the sizes do not broadcast")
         if static or len(distinct) <= 1:
             return (*static, *distinct, 1)[0]
         sources = frozenset().union(*(self._sources.get(str(s), {str(s)}) for s in distinct))
         if sources not in self._broadcasts:
-            self._broadcasts[sources] = self.fresh()
-            self._sources[str(self._broadcasts[sources])] = sources
+            self._broadcasts[sources] = symbol = self.fresh()
+            if len(sources) <= _MOST_SOURCES:
+                self._sources[str(symbol)] = sources
+            if len(meanings := {*map(self.as_declared, distinct)}) == 1:
+                self._declared[str(symbol)] = meanings.pop()
         self.liken(*distinct, self._broadcasts[sources])
         return self._broadcasts[sources]
 
-    def origins(self, formula: str) -> set[str]:
-        """The symbols that a size is computed from, through formulas and broadcasts."""
-        found: set[str] = set()
-        for symbol in SYMBOL.findall(formula):
-            sources = self._sources.get(symbol, ())
-            found |= set().union(*map(self.origins, sources)) if sources else {symbol}
-        return found
+    def factors(self, sizes: Iterable[Size | None]) -> set[str]:
+        """A product or a broadcast of dynamic sizes is 0 if and only if one of these is."""
+        own = Count.of(size for size in sizes if size is not None).factors
+        parts = (part for factor in own for part in self._sources.get(factor, [factor]))
+        return {*Count.of(map(ir.SymbolicDim, parts)).factors}
 
     def liken(self, *sizes: Size) -> None:
         roots = [self._root(str(size)) for size in sizes if not isinstance(size, int)]
@@ -112,6 +142,9 @@ class Dims:
         return count == Count.of(result) and len({*map(self._root, symbols)}) == len(symbols)
 
     def _root(self, symbol: str) -> str:
+        path = []
         while symbol in self._parents:
+            path.append(symbol)
             symbol = self._parents[symbol]
+        self._parents.update(dict.fromkeys(path, symbol))
         return symbol

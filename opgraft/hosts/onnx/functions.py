@@ -50,7 +50,10 @@ def mark(model: ir.Model) -> None:
 def homes_of(model: ir.Model, nodes: Iterable[ir.Node]) -> Identifiers:
     """The functions that marked `nodes` came from, and those that call them."""
     notes = {node.metadata_props.get(_ORIGIN) for node in nodes}
-    homes = {id_ for id_ in model.functions if repr(id_) in notes}
+    return with_callers(model, {id_ for id_ in model.functions if repr(id_) in notes})
+
+
+def with_callers(model: ir.Model, homes: Identifiers) -> Identifiers:
     callees = {id_: _called_in(function.graph) for id_, function in model.functions.items()}
     while callers := {id_ for id_ in callees.keys() - homes if callees[id_] & homes}:
         homes |= callers
@@ -64,6 +67,10 @@ def in_use(model: ir.Model) -> Identifiers:
         found |= level
         level = {callee for id_ in level for callee in _called_in(model.functions[id_].graph)}
     return found
+
+
+def calls_in(model: ir.Model) -> int:
+    return sum(node.op_identifier() in model.functions for node in all_nodes(model))
 
 
 def _called_in(graph: ir.Graph) -> Identifiers:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.bodies import function_for
-from opgraft.hosts.onnx.cleanup import take_over
+from opgraft.hosts.onnx.cleanup import take_name
 from opgraft.hosts.onnx.emitter import Emitter
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, static_shape
 from opgraft.hosts.onnx.scope import Scope
@@ -26,7 +26,8 @@ class Grafter:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.writer = scope, scope.writer
         self._emitter = Emitter(self.writer, self._from_host)
-        self.replaced: list[ir.Value] = []
+        self.heirs: dict[ir.Value, ir.Value] = {}
+        """For each value that is replaced. Its readers are still to be redirected."""
 
     def graft(self, op: FusedOp[Any], nodes_for: NodesFor) -> Sequence[ir.Value]:
         """Returns the host values that now hold the op's results."""
@@ -34,6 +35,7 @@ class Grafter:
         for result, value in zip(op.results, results, strict=True):
             self._emitter.written[result] = value
             _state_type(value, type_of(result))
+            self.scope.shapes.believe(value)
             for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
                 own = self.writer.reshape(value, type_of(result).shape, self.scope.shape_of(id_))
                 self._replace(id_, self.writer.node("Identity", own) if position else own)
@@ -71,11 +73,11 @@ class Grafter:
         after.metadata_props.update(before.metadata_props)
         after.doc_string = after.doc_string or before.doc_string
         self.scope.shapes.alias(new, old)
-        take_over(old, new)
-        if not new.is_graph_output() and (new.type is None or new.shape is None):
+        take_name(old, new)
+        if not old.is_graph_output() and (new.type is None or new.shape is None):
             new.type, new.shape = stated
         self.scope.values[id_] = new
-        self.replaced.append(old)
+        self.heirs[old] = new
 
 
 NodesFor = Callable[[Grafter, FusedOp[Any]], Sequence[ir.Value]]

@@ -61,7 +61,8 @@ class OnnxHost(Host):
         scope, grafter = self.scope, Grafter(self.scope)
         grafted = {op: grafter.graft(op, self.nodes_for) for op in scheduled_ops(module)}
         added = [value for node in scope.added for value in node.outputs]
-        self.removed = cleanup.sweep([*grafter.replaced, *added])
+        cleanup.redirect(grafter.heirs, scope.graph)
+        self.removed = cleanup.sweep([*grafter.heirs, *added])
         if grafted:
             released = cleanup.release_shapes(
                 self._nodes, self._understood, scope.shapes, scope.writer
@@ -96,6 +97,8 @@ class OnnxHost(Host):
 
     def misfit(self, op: FusedOp[Any]) -> str | None:
         """Why no node at all could take the op's place."""
+        if holder := self.scope.closed_by:
+            return f"it is in the body of a {holder}, and only If, Loop and Scan take our nodes"
         if not all(map(self._can_write, op.operands)):
             return "an operand of it cannot be computed from the graph's values"
         for result in op.results:

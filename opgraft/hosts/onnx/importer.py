@@ -10,10 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
 from opgraft.hosts.onnx.nodes import (
     VIEWS,
     constant_tensor,
+    has_plain_flags,
     home_of,
     input_of,
     is_read,
@@ -26,8 +28,9 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op, add_host_ids
 from opgraft.ir.remarks import Remark
-from opgraft.ir.types import may_be_equal, type_of
+from opgraft.ir.types import UnknownType, may_be_equal, type_of
 
+_MOST_OPERANDS = 512
 _SITES = {
     **dict.fromkeys(
         ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"), "linear"
@@ -51,16 +54,16 @@ class Importer:
 
     def run(self) -> ModuleOp:
         for node in list(self.graph):
-            if kind_of(node) != "Constant":
+            if kind_of(node) not in ("Constant", sparse.OP):
                 self._add(node)
-        self.block.add_op(core.Output.of([*map(self._value, self.graph.outputs)], ()))
+        self.block.add_op(core.Output.of(self._operands(self.graph.outputs), ()))
         return ModuleOp(Region(self.block))
 
     def _add(self, node: ir.Node) -> None:
         results = self._core(node)
         if results is None:
             # A `Shape` does not count as a reader: `release_shapes` finds it another value.
-            operands = [] if kind_of(node) == "Shape" else [*map(self._value, reads(node))]
+            operands = [] if kind_of(node) == "Shape" else self._operands(reads(node))
             types = [*map(self.shapes.type_of, node.outputs)]
             self.block.add_op(op := core.Opaque.of(operands, types, core.HostOpName(node.op_type)))
             results = op.results
@@ -69,6 +72,16 @@ class Importer:
         for value, result in zip(node.outputs, results, strict=False):
             if result is not None and value.name:
                 self._define(value, result)
+
+    def _operands(self, values: Sequence[ir.Value]) -> list[SSAValue]:
+        """Many are read in groups, since xDSL copies all of an op's operands to change one."""
+        operands = [*map(self._value, values)]
+        if len(operands) <= _MOST_OPERANDS:
+            return operands
+        parts = (operands[i : i + _MOST_OPERANDS] for i in range(0, len(operands), _MOST_OPERANDS))
+        groups = [core.Opaque.of(p, [UnknownType()], core.HostOpName("operands")) for p in parts]
+        self.block.add_ops(groups)
+        return [group.result for group in groups]
 
     def _missed(self, node: ir.Node) -> Remark | None:
         """The remark for a node that is plainly a site, and could not be read."""
@@ -92,13 +105,14 @@ class Importer:
         return sizes is not None and set(sizes[2:]) == {1}
 
     def _core(self, node: ir.Node) -> Sequence[SSAValue | None] | None:
-        if not (reader := self.readers.get(kind_of(node))):
+        if not (reader := self.readers.get(kind_of(node))) or len(node.inputs) > _MOST_OPERANDS:
             return None
         ops: list[Operation] = []
         try:
-            found = reader(
-                Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.writer)
-            )
+            require(has_plain_flags(node))
+            call = Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.writer)
+            found = reader(call)
+            require(call.has_read_every_attribute())
             results = [found] if isinstance(found, SSAValue) else list(found)
             for op in ops:
                 op.verify_()
@@ -130,7 +144,7 @@ class Importer:
             return self.values[value]
         node, types = value.producer(), [self.shapes.type_of(value)]
         op: Op[Any]
-        if node is None or constant_tensor(value) is not None:
+        if node is None or kind_of(node) == sparse.OP or constant_tensor(value) is not None:
             op = core.Input.of((), types)
         elif home_of(value) is not self.graph and _is_view_of_stored(value):
             self._add(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from opgraft.hosts.onnx import limits, sparse
 from opgraft.hosts.onnx.nodes import all_graphs, all_nodes
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
@@ -33,7 +34,7 @@ class ModelFile:
     data_files: set[Path]
     """Those that hold its external weights, with links resolved."""
     remainder: onnx.ModelProto
-    """The fields that onnx-ir does not keep."""
+    """The fields that onnx-ir drops or sorts."""
     described: set[str]
     """The names in its `value_info`, to which onnx-ir would add every initializer."""
     map_types: dict[str, onnx.TypeProto]
@@ -56,8 +57,9 @@ def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> Mode
     """
     with _naming(path):
         proto = _parsed(path)
-        remainder = onnx.ModelProto(training_info=proto.training_info)
-        remainder.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
+        limits.check_size(proto)
+        sparse.to_nodes(proto)
+        remainder = _take_remainder(proto)
         described = {value.name for value in proto.graph.value_info}
         map_types = _take_map_types(proto.graph)
         model = ir.serde.deserialize_model(proto)
@@ -71,18 +73,13 @@ def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> Mode
 
 def grafted_nodes(model: Path | bytes) -> set[tuple[str, str]]:
     """The op and the signature of each. Whether the rest is valid is for onnxruntime to say."""
-
-    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str]]:
-        for node in nodes:
-            if node.domain == DOMAIN:
-                spec = next((a.s for a in node.attribute if a.name == ATTRIBUTE), b"")
-                yield node.op_type, spec.decode()
-            for attribute in node.attribute:
-                yield from within(n for g in (attribute.g, *attribute.graphs) for n in g.node)
-
     with _naming(model if isinstance(model, Path) else "the model"):
         proto = _parsed(model) if isinstance(model, Path) else _decoded(model)
-        return {found for part in (proto.graph, *proto.functions) for found in within(part.node)}
+    nodes = (n for graph in sparse.graphs_of(proto) for n in graph.node if n.domain == DOMAIN)
+    return {
+        (node.op_type, next((a.s for a in node.attribute if a.name == ATTRIBUTE), b"").decode())
+        for node in nodes
+    }
 
 
 @contextlib.contextmanager
@@ -99,7 +96,8 @@ def _naming(subject: object) -> Iterator[None]:
 
 
 def data_files_named_by(path: Path) -> Iterator[str]:
-    for tensor in onnx.external_data_helper._get_all_tensors(_parsed(path)):
+    sparse.to_nodes(proto := _parsed(path))
+    for tensor in onnx.external_data_helper._get_all_tensors(proto):
         yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 
 
@@ -115,7 +113,9 @@ def _decoded(content: bytes) -> onnx.ModelProto:
         raise ValueError("the file is empty")
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ValueError(limits.TOO_DEEP) from None
         raise ValueError("the file is truncated, or not an ONNX model") from None
     if not proto.HasField("graph") or not proto.opset_import:
         missing = "opset" if proto.HasField("graph") else "graph"
@@ -129,6 +129,13 @@ def _decoded(content: bytes) -> onnx.ModelProto:
                 f"This one reads version {DOMAIN_VERSION}"
             )
     return proto
+
+
+def _take_remainder(proto: onnx.ModelProto) -> onnx.ModelProto:
+    taken = onnx.ModelProto(training_info=proto.training_info, metadata_props=proto.metadata_props)
+    taken.graph.metadata_props.extend(proto.graph.metadata_props)
+    del proto.metadata_props[:], proto.graph.metadata_props[:]
+    return taken
 
 
 def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
@@ -161,7 +168,6 @@ def _check_opset(model: ir.Model) -> None:
 
 def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
     model = file.model
-    sparse = {tensor.values.name for tensor in file.remainder.graph.sparse_initializer}
     imported = {
         *model.opset_imports,
         *(d for f in model.functions.values() for d in f.opset_imports),
@@ -179,7 +185,7 @@ def _check_wiring(file: ModelFile, needs_bodies: bool) -> None:
                 model.opset_imports.setdefault(_CONTRIB, 1)
         for value in (*(v for node in graph for v in node.inputs if v is not None), *graph.outputs):
             defined = value.producer() or value.is_graph_input() or value.is_initializer()
-            if not defined and value.name not in sparse:
+            if not defined:
                 raise ValueError(f"not a valid ONNX model: nothing defines {value.name!r}")
     model.graph.sort()
     calls = (node for node in all_nodes(model) if node.domain == DOMAIN)

@@ -9,12 +9,20 @@ import onnx_ir as ir
 from opgraft.hosts.onnx.cleanup import sweep
 from opgraft.hosts.onnx.composites import STANDARD
 from opgraft.hosts.onnx.host import OnnxHost
-from opgraft.hosts.onnx.nodes import Names, innermost_first, kind_of, static_shape
+from opgraft.hosts.onnx.nodes import (
+    Names,
+    innermost_first,
+    kind_of,
+    nodes_within,
+    static_shape,
+    subgraphs,
+)
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.standard import opsets
 from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
+from opgraft.hosts.onnx.value_info import keep_only_proved
 from opgraft.hosts.onnx.weights import Weights
 from opgraft.ir.types import TensorType
 from opgraft.printing import counted
@@ -23,6 +31,7 @@ _IR_WITH_DEFAULTS = 4
 """From here on, an initializer that is also an input can be fed."""
 _IR_WITH_FUNCTIONS = 8
 _IR_OF_STANDARD_OPS = 11
+_OPEN_BODIES = ("If", "Loop", "Scan")
 
 
 class ModelRewrite:
@@ -40,8 +49,16 @@ class ModelRewrite:
 
     def hosts(self, kind: type[OnnxHost] = OnnxHost) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
+        closed = {
+            inner: kind_of(node)
+            for node in nodes_within(self.model.graph)
+            if kind_of(node) not in _OPEN_BODIES
+            for body in subgraphs(node)
+            for inner in innermost_first(body)
+        }
         for graph in list(innermost_first(self.model.graph)):
             scope = Scope(self.model, graph, self._shapes, self._weights, self._names)
+            scope.closed_by = closed.get(graph)
             self._hosts.append((StandardHost if self._standard_ops else kind)(scope, self._kernels))
             yield self._hosts[-1]
 
@@ -60,12 +77,14 @@ class ModelRewrite:
     def finish(self, grafted: bool, narrow_weights: bool = True) -> list[str]:
         """Returns notes for the report."""
         model, notes = self.model, self._blind_spots
+        if grafted:
+            keep_only_proved(model, self._shapes, self._names)
         if self._standard_ops:
             _drop_our_functions(model)
             if self._standard_before:
                 notes.append(f"The file has {counted(self._standard_before, 'such node')} already.")
             if grafted and model.opset_imports[""] < OPSET:
-                notes += opsets.upgrade(model, OPSET, self._shapes, self._names)
+                notes.append(opsets.upgrade(model, OPSET, self._shapes, self._names))
                 model.ir_version = max(model.ir_version, _IR_OF_STANDARD_OPS)
         elif self._kernels == "cpu":
             if narrow_weights:

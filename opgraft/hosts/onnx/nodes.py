@@ -19,6 +19,7 @@ assert set(ONNX_DTYPES) == set(FLOAT_DTYPES)
 _NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
 VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
 """The nodes that exporters put between a weight and its layer."""
+_FLAGS = ("keepdims", "noop_with_empty_axes", "allowzero", "ceil_mode", "interleaved")
 
 
 def dtype_name(dtype: ir.DataType) -> str:
@@ -37,8 +38,19 @@ def kind_of(node: ir.Node | None) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+def describe(node: ir.Node) -> str:
+    if node.name or not node.outputs:
+        return f"the {node.op_type} node {node.name!r}"
+    return f"the {node.op_type} node that gives {node.outputs[0].name!r}"
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def has_plain_flags(node: ir.Node) -> bool:
+    """onnxruntime takes a 2 for true in some ops, and for false in others."""
+    return all(attribute(node, name, 0) in (0, 1) for name in _FLAGS)
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:

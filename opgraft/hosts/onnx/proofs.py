@@ -1,6 +1,7 @@
-"""The shape of one node's results, as far as it is certain.
+"""The shapes of one node's results, as far as they hold in every run of onnxruntime.
 
-onnx-shape-inference knows each op. It guesses at some sizes, and those are corrected here.
+Ops that take sizes as operands have their rules here. For the others onnx-shape-inference is
+asked, and believed as far as `trust` says.
 """
 
 from __future__ import annotations
@@ -11,61 +12,84 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from opgraft.hosts.onnx.dims import Count, Dims, Size
-from opgraft.hosts.onnx.nodes import attribute, input_of, kind_of
+from opgraft.hosts.onnx import sparse, trust
+from opgraft.hosts.onnx.dims import Count, Dims, Size, Sizes, is_size, simplified
+from opgraft.hosts.onnx.nodes import attribute, has_plain_flags, input_of, kind_of
+from opgraft.hosts.onnx.propagation import LONGEST, Propagation, indices_of_slice
+from opgraft.hosts.onnx.reshapes import Reshapes
 
 _TO_THE_END = 2**31 - 1
-_INDEX_DTYPES = (ir.DataType.INT64, ir.DataType.INT32)
-_BROADCASTING = frozenset(
-    "Add Sub Mul Div Pow Mod Max Min Sum Mean Where And Or Xor Equal Less Greater LessOrEqual "  # noqa: SIM905
-    "GreaterOrEqual BitShift BitwiseAnd BitwiseOr BitwiseXor".split()
-)
-_MISJUDGED = ("CausalConvWithState", "MelWeightMatrix", "Unique")
-_SAME_RULE = {"com.microsoft.FusedGemm": "Gemm", "com.microsoft.FusedConv": "Conv"}
+_MOST_TERMS = 16
 
 
 class Proofs:
-    def __init__(self, context: ShapeInferenceContext, dims: Dims) -> None:
+    def __init__(self, context: ShapeInferenceContext, dims: Dims, main: ir.Graph) -> None:
         registry.collect()
         self._context, self._dims = context, dims
+        self._elements, self.reshapes = Propagation(), Reshapes(dims, main)
+        self._parts: dict[ir.Value | None, list[Sizes]] = {}
+        """The shapes in a sequence, where their number is known."""
+        self.integers = self._elements.integers
 
-    def infer(self, node: ir.Node) -> None:
-        """Sets the types and shapes of its results."""
-        kind, context = kind_of(node), self._context
-        if kind == "Cast" and attribute(node, "to") not in _INDEX_DTYPES and node.inputs[0]:
-            # The library would go on folding such a value with integer arithmetic.
-            node.outputs[0].shape = node.inputs[0].shape
-            node.outputs[0].dtype = ir.DataType(attribute(node, "to"))
-            return
-        reverses = kind == "Slice" and min(self._integers(node, 4) or [1]) < 0
-        if reverses and (whole := node.inputs[0]):
-            # The library loses the first size of a reversed shape, so it is not shown the elements.
-            node.replace_input_with(0, ir.Value(type=whole.type, shape=whole.shape))
-        domain, name = ("", _SAME_RULE[kind]) if kind in _SAME_RULE else (node.domain, node.op_type)
-        # Whatever a rule trips over, the file's own word on the results still stands.
-        with contextlib.suppress(Exception):
-            if rule := registry.get(domain, name, context.get_opset_version(domain)):
-                rule(context, node)
-        shapes = [*map(_sizes_of, node.inputs)]
+    def infer(self, node: ir.Node, own: ir.Node) -> None:
+        """Sets the types and shapes of its results. It is the twin of the model's `own`."""
+        if kind_of(node) in trust.BROADCASTING:
+            self.reshapes.settle(own, node.inputs)
+        shapes = [None if v is None or v.shape is None else [*v.shape] for v in node.inputs]
         self._liken_operands(node, shapes)
-        for result in node.outputs:
-            sizes = self._proved(node, shapes, _sizes_of(result))
-            result.shape = None if sizes is None else ir.Shape(sizes)
+        for index, guess in enumerate(self._by_library(node)):
+            result = node.outputs[index]
+            sizes: Sequence[Size | None] | None = None
+            # Whatever a rule trips over would fail in onnxruntime too.
+            with contextlib.suppress(ValueError, IndexError, TypeError, ZeroDivisionError):
+                if not has_plain_flags(node):
+                    pass
+                elif kind_of(node) != "Reshape":
+                    sizes = self._proved(node, index, shapes, guess)
+                elif (target := self._vector(node, 1)) is not None:
+                    sizes = self.reshapes.sizes(own, node, shapes[0], target)
+            result.type = guess.type
+            result.shape = None if sizes is None else ir.Shape([*map(self._dims.sure, sizes)])
+        self._elements.through(node)
 
-    def integers(self, value: ir.Value) -> list[int] | None:
-        """Its elements, if it is a short vector of constants or of static sizes."""
-        found = self._context.get_symbolic_value(value)
-        known = [number for number in found or () if isinstance(number, int)]
-        return known if known == found else None
+    def _by_library(self, node: ir.Node) -> Sequence[ir.Value]:
+        """On a copy, which shows it only those elements that it cannot misread."""
+        kind, attributes = kind_of(node), list(node.attributes.values())
+        if kind == sparse.OP:
+            return [ir.Value(type=ir.TensorType(attribute(node, "values").dtype))]
+        is_asked = kind in trust.EXACT or kind in trust.LEADING_AXES or bool(node.domain)
+        inputs = [value and self._shown(value, is_asked) for value in node.inputs]
+        if "gather_axis" in node.attributes:
+            attributes.append(ir.AttrInt64("axis", attribute(node, "gather_axis")))
+        copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
+        same_rule = trust.SAME_RULE.get(kind)
+        domain, name = ("", same_rule) if same_rule else (node.domain, node.op_type)
+        with contextlib.suppress(Exception):
+            if rule := registry.get(domain, name, self._context.get_opset_version(domain)):
+                rule(self._context, copy)
+        if (typed := input_of(node, trust.TYPED_BY.get(kind, len(inputs)))) is not None:
+            copy.outputs[0].type = typed.type
+        return copy.outputs
 
-    def _liken_operands(self, node: ir.Node, shapes: Sequence[list[Size] | None]) -> None:
+    def _shown(self, value: ir.Value, with_shape: bool) -> ir.Value:
+        if not with_shape:
+            return ir.Value(type=value.type)
+        shown = ir.Value(type=value.type, shape=value.shape, const_value=value.const_value)
+        if (elements := self._elements.of(value)) is not None and elements.ndim <= 1:
+            if self.integers(value) is not None and value.dtype:
+                shown.const_value = ir.Tensor(elements.astype(value.dtype.numpy()))
+            elif all(map(is_size, elements.flat)):
+                self._context.set_symbolic_value(shown, [*elements.flat])
+        return shown
+
+    def _liken_operands(self, node: ir.Node, shapes: Sequence[Sizes | None]) -> None:
         """The node runs only if these sizes are equal, or broadcast."""
         kind, groups = kind_of(node), list[Sequence[Size]]()
         if not shapes or not (x := shapes[0]):
             return
         if kind == "com.microsoft.SkipSimplifiedLayerNormalization" and shapes[1:] and shapes[1]:
             groups = [*zip(x[::-1], shapes[1][::-1], strict=False)]
-        elif node.op_type == "RotaryEmbedding" and len(x) in (3, 4):
+        elif node.op_type == "RotaryEmbedding" and len(x) in (3, 4) and shapes[1:]:
             rows = shapes[3] if not node.domain and input_of(node, 3) else shapes[1]
             if rows and len(rows) >= 2:
                 groups = [(x[0], rows[0]), (x[-2], rows[1])]
@@ -73,55 +97,90 @@ class Proofs:
             self._dims.liken(*group)
 
     def _proved(
-        self, node: ir.Node, shapes: Sequence[list[Size] | None], sizes: list[Size] | None
-    ) -> list[Size] | None:
-        """`sizes` are the library's for one result, and `shapes` those of the inputs."""
+        self, node: ir.Node, index: int, shapes: Sequence[Sizes | None], guess: ir.Value
+    ) -> Sequence[Size | None] | None:
+        """Of the result `index`. `shapes` are those of the inputs. None is any size."""
         kind, source = kind_of(node), shapes[0] if shapes else None
         known = [shape for shape in shapes if shape is not None]
-        if kind == "Expand":
-            target = self._target(node)
-            return None if source is None or target is None else self._broadcast([source, target])
-        if sizes is None or kind in _MISJUDGED:
+        match kind:
+            case sparse.OP:
+                return list(attribute(node, "dims"))
+            case "Range":
+                return [self._length_of_range(node)]
+            case "ConstantOfShape":
+                return self._vector(node, 0)
+            case "Expand":
+                if source is None or (target := self._vector(node, 1)) is None:
+                    return None
+                return self._broadcast([source, [*map(self._dims.sure, target)]])
+            case _ if kind in trust.BROADCASTING:
+                return self._broadcast(known) if len(known) == len(shapes) else None
+            case "Concat":
+                return self._joined(node, known, are_all=len(known) == len(shapes))
+            case "Slice":
+                return None if source is None else self._sliced(node, source)
+            case "SplitToSequence":
+                return None if source is None else self._part(node, source)
+            case "SequenceAt":
+                parts, position = self._parts.get(node.inputs[0]), self._integers(node, 1)
+                return parts[position[0]] if parts and position else source
+            case _ if kind in trust.SAME_SHAPE:
+                is_sum = index == 3 and "Skip" in kind
+                return source if not index or is_sum or kind == "Dropout" else None
+            case _ if kind in trust.SAME_ROWS:
+                return source and [*source[:-1], attribute(node, "N")]
+            case "DynamicQuantizeLinear":
+                return [] if index else source
+        if guess.shape is None:
             return None
-        if kind in _BROADCASTING:
-            return self._broadcast(known) if len(known) == len(shapes) else None
-        if kind == "MatMul" and len(known) == 2 and min(map(len, known)) > 2:
-            return [*self._broadcast([shape[:-2] for shape in known]), *sizes[-2:]]
-        if kind == "Concat" and {*map(len, known)} == {len(sizes)} != {0}:
-            joined = attribute(node, "axis", 0) % len(sizes)
-            return [
-                size if axis == joined else self._dims.broadcast(shape[axis] for shape in known)
-                for axis, size in enumerate(sizes)
-            ]
+        sizes: list[Size | None] = [*map(simplified, guess.shape)]
+        if kind in trust.LEADING_AXES and not index:
+            sure = min(trust.LEADING_AXES[kind], len(sizes) - 1)
+            return [size if axis < sure else None for axis, size in enumerate(sizes)]
+        return self._corrected(node, shapes, sizes) if kind in trust.EXACT else None
+
+    def _corrected(
+        self, node: ir.Node, shapes: Sequence[Sizes | None], sizes: list[Size | None]
+    ) -> Sequence[Size | None] | None:
+        kind, source = kind_of(node), shapes[0] if shapes else None
+        if "MatMul" in kind and source and shapes[1] and min(len(source), len(shapes[1])) > 2:
+            if attribute(node, "transBatchA") or attribute(node, "transBatchB"):
+                return [None] * len(sizes)
+            return [*self._broadcast([source[:-2], shapes[1][:-2]]), *sizes[-2:]]
         if source is None:
             return sizes
-        if kind == "Slice" and len(shapes) > 1:
-            return self._sliced(node, source, sizes)
-        if kind in ("Reshape", "Flatten"):
-            return self._with_remainder(source, sizes)
         if kind == "Squeeze" and not attribute(node, "axes") and not self._integers(node, 1):
-            is_certain = self._integers(node, 1) == [] and not Count.of(source).factors
+            is_certain = not input_of(node, 1) and not Count.of(source).factors
             return sizes if is_certain else None  # Any dynamic size may be 1.
         guessed = self._guessed_axes(node, source, sizes)
-        return [self._dims.fresh() if axis in guessed else size for axis, size in enumerate(sizes)]
+        return [None if axis in guessed else size for axis, size in enumerate(sizes)]
 
     def _guessed_axes(
-        self, node: ir.Node, source: list[Size], sizes: list[Size]
+        self, node: ir.Node, source: Sizes, sizes: list[Size | None]
     ) -> Collection[int]:
         kind, axes = kind_of(node), range(len(sizes))
         if kind == "Split" and not self._integers(node, 1) and input_of(node, 1):
             return [attribute(node, "axis", 0) % len(sizes)]
+        if kind == "Pad" and self._integers(node, 3) is None:
+            return axes
         if kind == "Einsum" and _shares_a_result_axis(attribute(node, "equation")):
             return [a for a in axes if sizes[a] == 1 or not isinstance(sizes[a], int)]
-        if "Pool" in kind and "kernel_shape" in node.attributes:
+        if "Conv" in kind or "kernel_shape" in node.attributes:
             # The library and onnxruntime differ on a window that passes the edge.
-            overhangs = attribute(node, "ceil_mode") or max(attribute(node, "dilations", [1])) > 1
+            is_dilated = max(attribute(node, "dilations", [1])) > 1
+            pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+            overhangs = attribute(node, "ceil_mode") or (is_dilated and "Pool" in kind)
+            overhangs = overhangs or (pads_itself and (is_dilated or "pads" in node.attributes))
             return [a for a in axes[2:] if overhangs or sizes[a] == 0]
-        if kind in ("Resize", "Upsample"):
+        if kind == "Resize":
             # They also round differently.
-            keeps_ratio = attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-            if keeps_ratio or not input_of(node, 3):
-                return [a for a in axes if sizes[a] != source[a]]
+            if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+                return axes
+            if not self._vector(node, 3):
+                scales = input_of(node, 2)
+                tensor = scales.const_value if scales is not None else None
+                are_whole = tensor is not None and not (tensor.numpy() % 1).any()
+                return [a for a in axes if sizes[a] != source[a] and not are_whole]
         return ()
 
     def _integers(self, node: ir.Node, index: int) -> list[int] | None:
@@ -129,68 +188,80 @@ class Proofs:
         value = input_of(node, index)
         return [] if value is None else self.integers(value)
 
-    def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+    def _vector(self, node: ir.Node, index: int) -> list[Size | None] | None:
+        """The elements of one input, if their number is known."""
+        value = input_of(node, index)
+        elements = None if value is None else self._elements.of(value)
+        return None if elements is None else [*elements.flat]
+
+    def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> Sizes:
         return [
             self._dims.broadcast(shape[axis] for shape in shapes if -axis <= len(shape))
             for axis in range(-max(map(len, shapes)), 0)
         ]
 
-    def _target(self, node: ir.Node) -> list[Size] | None:
-        if (given := input_of(node, 1)) is None:
+    def _joined(
+        self, node: ir.Node, shapes: Sequence[Sizes], are_all: bool
+    ) -> list[Size | None] | None:
+        if len({*map(len, shapes)}) != 1 or not are_all:
             return None
-        if (sizes := self._context.get_symbolic_value(given)) is not None:
-            return list(sizes)
-        rank = given.shape[0] if given.shape else None
-        return [self._dims.fresh() for _ in range(rank)] if isinstance(rank, int) else None
+        columns = [*zip(*shapes, strict=True)]
+        joined = attribute(node, "axis") % len(columns)
+        parts = columns[joined]
+        is_long = sum(not isinstance(size, int) for size in parts) > _MOST_TERMS
+        total: Size | None = None if is_long else sum(parts, 0)
+        return [
+            total if axis == joined else self._dims.broadcast(column)
+            for axis, column in enumerate(columns)
+        ]
 
-    def _sliced(self, node: ir.Node, source: list[Size], sizes: list[Size]) -> list[Size]:
-        """The library's formulas take every symbol to be positive, and every bound to be met."""
-        starts, ends, axes, steps = (self._integers(node, index) for index in range(1, 5))
-        if axes is None:
-            return [self._dims.fresh() for _ in source]
-        count = len(starts or ends or source)
-        cut = {axis % len(source): index for index, axis in enumerate(axes or range(count))}
+    def _length_of_range(self, node: ir.Node) -> Size | None:
+        start, limit, delta = ((self._vector(node, index) or [None])[0] for index in range(3))
+        if isinstance(start, int) and isinstance(limit, int) and isinstance(delta, int):
+            return max(-((start - limit) // delta), 0)
+        return None if start is None or limit is None or delta != 1 else limit - start
 
-        def size_of(axis: int) -> Size:
-            if axis not in cut:
-                return source[axis]
-            if not starts or not ends or steps is None:
-                return self._dims.fresh()
-            if isinstance(source[axis], int):
-                return sizes[axis]
-            index = cut[axis]
-            step = steps[index] if steps else 1
-            is_whole = takes_all(starts[index], ends[index], step)
-            return source[axis] if is_whole else self._dims.fresh()
+    def _sliced(self, node: ir.Node, source: Sizes) -> list[Size | None]:
+        starts, ends, steps = (self._vector(node, index) for index in (1, 2, 4))
+        if (axes := self._integers(node, 3)) is None or starts is None:
+            return [None] * len(source)
+        sizes: list[Size | None] = [*source]
+        for index, axis in enumerate(axes or range(len(starts))):
+            size, start, end = source[axis], starts[index], ends[index] if ends else None
+            step = steps[index] if steps else None if input_of(node, 4) else 1
+            sizes[axis] = None
+            if not isinstance(start, int) or not isinstance(step, int) or end is None:
+                continue
+            if isinstance(size, int) and isinstance(end, int):
+                sizes[axis] = len(indices_of_slice(size, start, end, step))
+            elif takes_all(start, end, step) or (start, end, step) == (0, size, 1):
+                sizes[axis] = size
+        return sizes
 
-        return [*map(size_of, range(len(source)))]
-
-    def _with_remainder(self, source: Sequence[Size], sizes: list[Size]) -> list[Size]:
-        """A reshape keeps the element count, which settles one size once the others cancel."""
-        before, after = Count.of(source), Count.of(sizes)
-        unknown = [*(after.factors - before.factors).elements()]
-        axes = [axis for axis, size in enumerate(sizes) if [str(size)] == unknown]
-        if len(axes) != 1 or not after.static or before.static % after.static:
-            # The library's quotient would keep the file from saying what a -1 comes to.
-            return [
-                self._dims.fresh() if "/" in str(size) and size not in source else size
-                for size in sizes
-            ]
-        size = Count(before.static // after.static, before.factors - after.factors).size
-        self._dims.liken(size, sizes[axes[0]])
-        return [*sizes[: axes[0]], size, *sizes[axes[0] + 1 :]]
+    def _part(self, node: ir.Node, source: Sizes) -> list[Size | None]:
+        """A sequence has the shape that all of its tensors share."""
+        axis, split = attribute(node, "axis", 0) % len(source), input_of(node, 1)
+        before, whole, after = source[:axis], source[axis], source[axis + 1 :]
+        if split is None:
+            return [*before, *[1] * attribute(node, "keepdims", 1), *after]
+        lengths = self.integers(split) or []
+        if lengths and not split.shape:
+            each, total = lengths[0], whole if isinstance(whole, int) else 0
+            starts = range(0, total, each) if total <= LONGEST * each else ()
+            lengths = [min(each, total - start) for start in starts]
+        self._parts[node.outputs[0]] = [[*before, length, *after] for length in lengths]
+        return [*before, lengths[0] if len({*lengths}) == 1 else None, *after]
 
 
-def takes_all(start: int, end: int, step: int) -> bool:
+def takes_all(start: int, end: Size, step: int) -> bool:
     """Whether a slice holds the whole of an axis of any size."""
-    return (start, step) == (0, 1) and end >= _TO_THE_END
+    return (start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END
 
 
-def _sizes_of(value: ir.Value | None) -> list[Size] | None:
-    """Where symbols cancel, the library still gives a formula."""
-    if value is None or value.shape is None:
-        return None
-    return [int(str(size)) if str(size).isdigit() else size for size in value.shape]
+def constant(tensor: ir.TensorProtocol) -> ir.Value:
+    short = tensor if tensor.size <= LONGEST else None
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.Value(type=ir.TensorType(tensor.dtype), shape=shape, const_value=short)
 
 
 def _shares_a_result_axis(equation: str) -> bool:

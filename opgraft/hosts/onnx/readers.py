@@ -6,10 +6,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
+import ml_dtypes
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.call import Call, Reader, require
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES
 from opgraft.hosts.onnx.proofs import takes_all
+from opgraft.hosts.onnx.propagation import indices_of_slice
 from opgraft.ir import core
 from opgraft.ir.types import Dim, TensorType, type_of
 
@@ -49,7 +52,7 @@ def _slice(call: Call) -> SSAValue:
         elif step > 0:
             value = call.build.slice(value, axis, range(size)[start:stop:step])
         else:
-            require(range(size)[start:stop:step] == range(size)[::-1])
+            require(step and indices_of_slice(size, start, stop, step) == range(size)[::-1])
             flipped = core.Axes((axis % call.result.rank,))
             value = call.build.add_op(core.Reverse.of([value], [value.type], flipped))
     return value
@@ -59,8 +62,6 @@ def _split(call: Call) -> list[SSAValue]:
     axis = call.attribute("axis", 0)
     sizes = [_static(call.float_type(part).shape[axis]) for part in call.node.outputs]
     require(sum(sizes) == type_of(call.tensor(0)).shape[axis])
-    if call.has(1):
-        call.integers(1, "split")  # The file's word on the results is not enough.
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [call.build.slice(call.tensor(0), axis, range(*pair)) for pair in bounds]
 
@@ -92,7 +93,7 @@ def _unary(kind: type[core.Elementwise]) -> Reader:
 
 def _binary(kind: type[core.Binary]) -> Reader:
     def read(call: Call) -> SSAValue:
-        require(len(call.node.inputs) == 2 and not call.node.attributes)
+        require(len(call.node.inputs) == 2)
         return call.make(kind, call.operand(0), call.operand(1))
 
     return read
@@ -103,10 +104,12 @@ def _reciprocal(call: Call) -> SSAValue:
 
 
 def _clip(call: Call) -> SSAValue:
-    require(not call.node.attributes)
-    value = call.tensor(0)
-    for index, kind in ((1, core.Max), (2, core.Min)):
-        value = call.make(kind, value, call.operand(index)) if call.has(index) else value
+    """A bound that is left out is the type's own, so an infinity does not pass."""
+    value, dtype = call.tensor(0), call.result.dtype
+    largest = float(ml_dtypes.finfo(ONNX_DTYPES[dtype].numpy()).max)
+    for index, kind, default in ((1, core.Max, -largest), (2, core.Min, largest)):
+        bound = call.operand(index) if call.has(index) else call.build.constant(default, dtype)
+        value = call.make(kind, value, bound)
     return value
 
 

@@ -19,6 +19,7 @@ from typing import IO
 import onnx
 import onnx_ir as ir
 
+from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
 from opgraft.staging import Staging, errors_naming, require_writable
@@ -64,6 +65,7 @@ def save(
 def _proto_of(file: ModelFile) -> onnx.ModelProto:
     proto: onnx.ModelProto = ir.serde.serialize_model(file.model)
     proto.MergeFrom(file.remainder)
+    sparse.from_nodes(proto)
     unasked, infos = file.model.graph.initializers.keys() - file.described, proto.graph.value_info
     for index in reversed([i for i, info in enumerate(infos) if info.name in unasked]):
         del infos[index]

@@ -18,6 +18,8 @@ class Scope:
     ) -> None:
         self.model, self.graph, self.shapes, self.weights = model, graph, shapes, weights
         self.writer = Writer(model.opset_imports.get("", 0), names, self._append)
+        self.closed_by: str | None = None
+        """The op whose body it lies in, if we do not know how that runs it."""
         self.added: list[ir.Node] = []
         self.values: dict[str, ir.Value] = {}
         """By host id."""

@@ -1,37 +1,43 @@
 """The type of every value of a model.
 
+A shape follows from those of the model's inputs, which onnxruntime enforces, and from constants.
+What the file states of any other value may be stale, and gives only its type and a size's label.
 Inference writes to the values that it runs on, so each has a twin, and the model stays as it is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext
 
-from opgraft.hosts.onnx.dims import SYMBOL, Dims, Size
-from opgraft.hosts.onnx.nodes import constant_tensor, dtype_name, kind_of, subgraphs
-from opgraft.hosts.onnx.proofs import Proofs
+from opgraft.hosts.onnx.dims import Dims, Size
+from opgraft.hosts.onnx.nodes import attribute, constant_tensor, dtype_name, kind_of, subgraphs
+from opgraft.hosts.onnx.proofs import Proofs, constant
+from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.ir.types import TensorType, UnknownType
 
-_LONGEST_CONSTANT = 1024
+_Given = Mapping[str, ir.Attr]
+"""The attributes of the function call that a graph is inside."""
+_RANK = -1
 
 
 class Shapes:
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions
-        self._context = ShapeInferenceContext(model.opset_imports, policy="override")
-        self._dims = Dims(self._context)
-        self._proofs = Proofs(self._context, self._dims)
+        context = ShapeInferenceContext(model.opset_imports, policy="override")
+        self._dims = Dims(context)
+        self._proofs = Proofs(context, self._dims, model.graph)
         self._twins: dict[ir.Value, ir.Value] = {}
-        inputs = [self._declared(value) for value in model.graph.inputs]
-        self._free = {symbol for value in inputs for symbol in self._symbols(value)}
-        self._is_stale = False
-        """Whether the file states a static size that is sure to follow the inputs'."""
+        self._varying: dict[ir.Value, set[int]] = {}
+        """For a value that a loop carries, the axes that a round may change, or `_RANK`."""
+        self.as_declared = self._dims.as_declared
+        inputs = [*map(self._declared, model.graph.inputs)]
         self._walk(model.graph, inputs, {})
-        if self._is_stale:
-            self._walk(model.graph, inputs, {})  # Some of its sizes may have been believed by then.
+        if self._proofs.reshapes.knows_more:
+            self._varying.clear()
+            self._walk(model.graph, inputs, {})
 
     def type_of(self, value: ir.Value) -> TensorType | UnknownType:
         twin = self._twin(value)
@@ -66,7 +72,12 @@ class Shapes:
 
     def add(self, node: ir.Node) -> None:
         """Learn of a node that was inserted later."""
-        self._infer(node, {})
+        if node.domain != DOMAIN:
+            self._infer(node, {})
+
+    def believe(self, value: ir.Value) -> None:
+        """The shape that it states is ours."""
+        self._twins[value] = self._declared(value)
 
     def alias(self, value: ir.Value, like: ir.Value) -> None:
         self._twins[value] = self._twin(like)
@@ -74,7 +85,7 @@ class Shapes:
     def _twin(self, value: ir.Value) -> ir.Value:
         if value not in self._twins:
             tensor = constant_tensor(value)
-            self._twins[value] = self._declared(value) if tensor is None else _constant(tensor)
+            self._twins[value] = ir.Value(type=value.type) if tensor is None else constant(tensor)
         return self._twins[value]
 
     def _declared(self, value: ir.Value) -> ir.Value:
@@ -83,16 +94,13 @@ class Shapes:
             twin.shape = ir.Shape([*map(self._dims.declared, value.shape)])
         return twin
 
-    def _walk(
-        self, graph: ir.Graph, inputs: Sequence[ir.Value], given: Mapping[str, ir.Attr]
-    ) -> list[ir.Value]:
-        """`given` holds the attributes of the function call that it is inside."""
+    def _walk(self, graph: ir.Graph, inputs: Sequence[ir.Value], given: _Given) -> list[ir.Value]:
         self._twins.update(zip(graph.inputs, inputs, strict=False))
         for node in graph:
             self._infer(node, given)
         return [self._twin(value) for value in graph.outputs]
 
-    def _infer(self, node: ir.Node, given: Mapping[str, ir.Attr]) -> None:
+    def _infer(self, node: ir.Node, given: _Given) -> None:
         inputs = [None if value is None else self._twin(value) for value in node.inputs]
         attributes = _resolved(node, given)
         twin = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
@@ -105,91 +113,80 @@ class Shapes:
         elif list(subgraphs(node)):
             results = self._control_flow(twin, given)
         elif kind_of(node) == "Constant" and (tensor := constant_tensor(twin.outputs[0])):
-            results = [_constant(tensor)]
+            results = [constant(tensor)]
         else:
-            self._proofs.infer(twin)
+            self._proofs.infer(twin, node)
         for value, result in zip(node.outputs, results, strict=False):
-            self._twins[value] = self._completed(result, value, inputs)
+            self._twins[value], result.type = result, result.type or value.type
+            if result.shape and value.shape and len(result.shape) == len(value.shape):
+                for size, said in zip(result.shape, value.shape, strict=True):
+                    self._dims.label(size, said)
 
-    def _control_flow(self, node: ir.Node, given: Mapping[str, ir.Attr]) -> Sequence[ir.Value]:
-        graphs = list(subgraphs(node))
-        if kind_of(node) == "If" and len(graphs) == 2:
+    def _control_flow(self, node: ir.Node, given: _Given) -> Sequence[ir.Value]:
+        graphs, kind = list(subgraphs(node)), kind_of(node)
+        inputs = [value or ir.Value() for value in node.inputs]
+        if kind == "If" and len(graphs) == 2:
             branches = [self._walk(graph, [], given) for graph in graphs]
-            return [self._either(a, b, set()) for a, b in zip(*branches, strict=False)]
-        if kind_of(node) == "Loop":
-            return self._loop(node, graphs[0], given)
-        for graph in graphs:
-            self._walk(graph, [self._declared(value) for value in graph.inputs], given)
+            pairs = zip(*branches, strict=False)
+            return [self._without(a, _differences(a, b)) for a, b in pairs]
+        if kind == "Loop":
+            counters = [*map(self._declared, graphs[0].inputs[:2])]
+            return self._loop(graphs[0], (counters, inputs[2:], []), given)
+        if kind == "Scan" and (count := attribute(node, "num_scan_inputs")):
+            axes = attribute(node, "scan_input_axes", [0] * count)
+            rows = [_row_of(*pair) for pair in zip(inputs[-count:], axes, strict=False)]
+            return self._loop(graphs[0], ([], inputs[:-count], rows), given)
+        for graph in graphs:  # Nothing is grafted there, so these shapes only serve the report.
+            self._walk(graph, [*map(self._declared, graph.inputs)], given)
         return node.outputs
 
-    def _loop(self, node: ir.Node, body: ir.Graph, given: Mapping[str, ir.Attr]) -> list[ir.Value]:
-        """A carried value keeps a size only if a round that starts with it also ends with it."""
-        counters = [self._declared(value) for value in body.inputs[:2]]
-        carried = [self._shape_only(value) for value in node.inputs[2:] if value is not None]
-        varying: set[Size] = set()
-        while True:
-            _, *after = self._walk(body, [*counters, *carried], given)
-            widened = [self._either(a, b, varying) for a, b in zip(carried, after, strict=False)]
-            if [value.shape for value in widened] == [value.shape for value in carried]:
-                break
-            carried = widened
-        finals = [self._shape_only(value, forget=varying) for value in carried]
-        return [*finals, *(ir.Value(type=value.type) for value in after[len(carried) :])]
+    def _loop(
+        self, body: ir.Graph, inputs: tuple[Sequence[ir.Value], ...], given: _Given
+    ) -> list[ir.Value]:
+        """A carried value keeps a size only if a round that starts with it also ends with it.
 
-    def _shape_only(self, value: ir.Value, forget: Collection[Size] = ()) -> ir.Value:
-        """Without what is known of its elements, and with new symbols for those in `forget`."""
-        if value.shape is None:
+        What varies is remembered, or each level of nested loops would double the time.
+        """
+        counters, firsts, rows = inputs
+        own = body.inputs[len(counters) : len(counters) + len(firsts)]
+        varying = [self._varying.setdefault(value, set()) for value in own]
+        while True:
+            known = sum(map(len, varying))
+            carried = [*map(self._without, firsts, varying)]
+            after = self._walk(body, [*counters, *carried, *rows], given)[bool(counters) :]
+            for axes, first, last in zip(varying, carried, after, strict=False):
+                axes |= _differences(first, last)
+            if known == sum(map(len, varying)):
+                break
+        # With no round at all, onnxruntime makes up the shape of what it would have stacked.
+        stacked = [ir.Value(type=value.type) for value in after[len(carried) :]]
+        for value, row, stated in zip(stacked[::-1], after[::-1], body.outputs[::-1], strict=False):
+            if row.shape is not None and len(stated.shape or row.shape) == len(row.shape):
+                value.shape = ir.Shape([self._dims.fresh() for _ in range(len(row.shape) + 1)])
+        return [*map(self._without, firsts, varying), *stacked]
+
+    def _without(self, value: ir.Value, axes: set[int]) -> ir.Value:
+        """Without what is known of its elements, and with new symbols along `axes`."""
+        if value.shape is None or _RANK in axes:
             return ir.Value(type=value.type)
-        sizes = [self._dims.fresh() if size in forget else size for size in value.shape]
+        sizes = [self._dims.fresh() if a in axes else size for a, size in enumerate(value.shape)]
         return ir.Value(type=value.type, shape=ir.Shape(sizes))
 
-    def _either(self, first: ir.Value, second: ir.Value, varying: set[Size]) -> ir.Value:
-        """What is true of both. `varying` collects the symbols for sizes in which they differ."""
-        type_ = first.type or second.type
-        if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
-            return ir.Value(type=type_)
-        sizes = list(first.shape)
-        for axis, other in enumerate(second.shape):
-            if sizes[axis] != other and sizes[axis] not in varying:
-                sizes[axis] = self._dims.fresh()
-                varying.add(sizes[axis])
-        return ir.Value(type=type_, shape=ir.Shape(sizes))
 
-    def _completed(
-        self, result: ir.Value, value: ir.Value, inputs: Sequence[ir.Value | None]
-    ) -> ir.Value:
-        """Fills what inference left open from the file, whose shapes may be stale otherwise."""
-        result.type = result.type or value.type
-        if value.shape is None:
-            return result
-        if result.shape is None:
-            result.shape = ir.Shape([self._dims.fresh() for _ in value.shape])
-        if len(value.shape) != len(result.shape):
-            return result
-        known = {symbol for v in inputs if v is not None for symbol in self._symbols(v)}
-        sizes = list(result.shape)
-        for axis, (size, said) in enumerate(zip(result.shape, value.shape, strict=True)):
-            self._dims.label(size, said)
-            if isinstance(said, int) and said >= 0:
-                origins = self._dims.origins(str(size))
-                self._is_stale |= bool(origins) and origins <= self._free
-                if not self._is_stale and not known.issuperset(SYMBOL.findall(str(size))):
-                    sizes[axis] = said
-        result.shape = ir.Shape(sizes)
-        return result
-
-    def _symbols(self, twin: ir.Value) -> list[str]:
-        held = self._context.get_symbolic_value(twin) or ()
-        return [s for size in (*(twin.shape or ()), *held) for s in SYMBOL.findall(str(size))]
+def _differences(first: ir.Value, second: ir.Value) -> set[int]:
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return {_RANK}
+    return {axis for axis, size in enumerate(first.shape) if size != second.shape[axis]}
 
 
-def _constant(tensor: ir.TensorProtocol) -> ir.Value:
-    short = tensor if tensor.size <= _LONGEST_CONSTANT else None
-    shape = ir.Shape(tensor.shape.numpy())
-    return ir.Value(type=ir.TensorType(tensor.dtype), shape=shape, const_value=short)
+def _row_of(value: ir.Value, axis: int) -> ir.Value:
+    if not value.shape:
+        return ir.Value(type=value.type)
+    sizes = [size for other, size in enumerate(value.shape) if other != axis % len(value.shape)]
+    return ir.Value(type=value.type, shape=ir.Shape(sizes))
 
 
-def _resolved(node: ir.Node, given: Mapping[str, ir.Attr]) -> list[ir.Attr]:
+def _resolved(node: ir.Node, given: _Given) -> list[ir.Attr]:
     """Its attributes, with the caller's values in place of references."""
     found = (
         (a, given.get(a.ref_attr_name) if a.ref_attr_name else a) for a in node.attributes.values()

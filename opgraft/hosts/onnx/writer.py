@@ -10,7 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, Names
-from opgraft.ir.types import Shape
+from opgraft.ir.types import Shape, without_unit_dims
+
+_AXES_INPUT_OPSET, _ALLOWZERO_OPSET = 13, 14
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Writer:
         """Sizes come from the value itself: 0 copies an axis, and -1 takes what is left."""
         if source == shape:
             return value
+        dynamic = [axis for axis, dim in enumerate(shape) if isinstance(dim, str)]
+        # Such a size is computed, and if it were 0, that would be read as "copy this axis".
+        moved = not all(_stays(source, shape, axis) for axis in dynamic)
+        if moved and without_unit_dims(source) == without_unit_dims(shape):
+            squeezed = self._on_unit_axes("Squeeze", value, source)
+            return self._on_unit_axes("Unsqueeze", squeezed, shape)
         sizes: list[int | tuple[ir.Value, int]] = []
         for axis, dim in enumerate(shape):
             if isinstance(dim, int):
@@ -68,7 +76,17 @@ class Writer:
                 sizes.append(0)
             else:
                 sizes.append((value, source.index(dim)) if source.count(dim) == 1 else -1)
+        if moved and -1 not in sizes and self.opset >= _ALLOWZERO_OPSET:
+            sizes = [(value, axis) if size == 0 else size for axis, size in enumerate(sizes)]
+            return self.node("Reshape", value, self.vector(sizes), allowzero=1)
         return self.node("Reshape", value, self.vector(sizes))
+
+    def _on_unit_axes(self, op_type: str, value: ir.Value, shape: Shape) -> ir.Value:
+        if not (axes := [axis for axis, size in enumerate(shape) if size == 1]):
+            return value
+        if self.opset < _AXES_INPUT_OPSET:
+            return self.node(op_type, value, axes=axes)
+        return self.node(op_type, value, self.integers(axes))
 
 
 def _stays(source: Shape, shape: Shape, axis: int) -> bool:

@@ -10,14 +10,19 @@ from opgraft.equivalence.errors import NotEquivalent
 from opgraft.hosts.onnx import functions, loading, saving
 from opgraft.hosts.onnx.model import ModelRewrite
 from opgraft.hosts.onnx.signature import DOMAIN
+from opgraft.hosts.onnx.standard import opsets
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
 from opgraft.printing import counted
 from opgraft.report import Report, merged
 from opgraft.runtime.detect_cpu import target_or_this_cpu
+from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.feeds import Given, given_files
 from opgraft.runtime.onnx.verify.files import Pair
 from opgraft.staging import require_writable, staging_for
+
+_MOST_CALLS_LOADED = 700
+"""onnxruntime's time to load a model grows with the square of its function calls."""
 
 
 def rewrite(
@@ -63,8 +68,22 @@ def save_grafted(
     with staging_for(destination, options.files) as staging:
         file, report = _grafted(source, target, options, standard_ops, progress, every_legal_op)
         progress("writing the model")
-        report.files.update(saving.save(file, staging, progress, check))
+
+        def checks(staged: Path) -> None:
+            if functions.calls_in(file.model) <= _MOST_CALLS_LOADED:
+                progress("loading it in onnxruntime")
+                _require_loading(source, staged, destination)
+            check(staged)
+
+        report.files.update(saving.save(file, staging, progress, checks))
     return report
+
+
+def _require_loading(source: Path, staged: Path, destination: Path) -> None:
+    """A source that does not load on a CPU, as in bf16, may be meant for another provider."""
+    if (refusal := sessions.refusal_of(staged)) and not sessions.refusal_of(source):
+        cause = f"onnxruntime loads {source}, and would refuse its rewrite: {refusal}"
+        raise ValueError(f"{destination} was not written: {cause}")
 
 
 def explain(source: Path, options: Options, standard_ops: bool) -> Report:
@@ -103,7 +122,10 @@ def _grafted(
         functions.mark(file.model)
         functions.inline(file.model, theirs | undone)
         trial, left = through_pipeline(file)
-        theirs &= functions.homes_of(file.model, trial.removed)
+        homes = functions.homes_of(file.model, trial.removed)
+        if standard_ops and trial.removed:
+            homes |= opsets.to_be_inlined(file.model)
+        theirs &= homes
         file = loading.load(source)
     functions.inline(file.model, theirs | undone)
     edit, reports = through_pipeline(file)

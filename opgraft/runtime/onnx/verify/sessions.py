@@ -34,6 +34,7 @@ def open_session(
     if one_node:
         options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if takes_turns:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if library:
@@ -41,6 +42,15 @@ def open_session(
     return onnxruntime.InferenceSession(
         model, options, ["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+def refusal_of(model: Path) -> str | None:
+    """Why onnxruntime does not load it. Unoptimised, it maps external weights and reads none."""
+    try:
+        open_session(model, None, one_node=True)
+    except ERRORS as error:
+        return str(error).rpartition("failed:")[2].strip()
+    return None
 
 
 def run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:

@@ -1,0 +1,138 @@
+"""The result of a `Reshape`, and what it shows about other sizes that the node runs at all.
+
+A computed size may be 0, which there means "copy this axis". And torch takes the sizes beside a
+-1 from any input that names them, so only a later node may show what the -1 comes to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from opgraft.hosts.onnx.dims import Count, Dims, Size, Sizes, is_size
+from opgraft.hosts.onnx.nodes import attribute
+
+
+class _Doubt(NamedTuple):
+    """A result has the sizes that were `asked` for, or those `copied` if that of `axis` is 0."""
+
+    axis: int
+    asked: Sizes
+    copied: list[Size | None]
+
+
+class _Quotient(NamedTuple):
+    """A -1 that does not cancel. There is none if one of the `divisors` is 0."""
+
+    symbol: Size
+    divisors: set[str]
+    nodes: list[ir.Node]
+
+
+class Reshapes:
+    def __init__(self, dims: Dims, main: ir.Graph) -> None:
+        """Only the nodes of `main` run once in every run, so only they show anything."""
+        self._dims, self._main = dims, main
+        self._doubts: dict[tuple[ir.Value, object], _Doubt] = {}
+        self._quotients: dict[str, _Quotient] = {}
+        """By their formula, and by their symbol."""
+        self._solved: dict[ir.Node, int] = {}
+        self._nonzero: set[str] = set()
+        self._has_doubted = False
+
+    @property
+    def knows_more(self) -> bool:
+        """Whether earlier nodes would now get better shapes."""
+        return bool(self._solved or (self._has_doubted and self._nonzero))
+
+    def sizes(
+        self, node: ir.Node, twin: ir.Node, source: Sizes | None, target: list[Size | None]
+    ) -> Sizes:
+        result, copies = twin.outputs[0], not attribute(twin, "allowzero")
+        infers = [size == -1 for size in target]
+        asked: list[Size | None] = []
+        doubted = []
+        for axis, size in enumerate(target):
+            may_copy = copies and (source is None or axis < len(source))
+            old = source[axis] if source and may_copy else None
+            size = self._solved.get(node, size) if infers[axis] else size
+            asked.append(old if may_copy and size == 0 else size if is_size(size) else None)
+            if may_copy and is_size(size) and self._may_copy(source, target, axis):
+                doubted.append(axis)
+        sure = [None if axis in doubted else size for axis, size in enumerate(asked)]
+        sizes = self._completed(node, source, sure, any(infers))
+        meant = self._completed(node, source, asked, any(infers)) if doubted else sizes
+        for axis in doubted:
+            self._dims.liken(sizes[axis], meant[axis])
+            self._has_doubted = True
+        if source and len(doubted) == 1:
+            copied = [0 if inferred else size for size, inferred in zip(asked, infers, strict=True)]
+            copied[doubted[0]] = source[doubted[0]]
+            self._doubts[result, node.graph] = _Doubt(doubted[0], meant, copied)
+        if node.graph is self._main:
+            if copies and any(infers):
+                beside = (size for axis, size in enumerate(sizes) if not infers[axis])
+                self._nonzero |= self._dims.factors(beside)
+            self._solve(source or (), sizes)
+        return sizes
+
+    def settle(self, node: ir.Node, operands: Sequence[ir.Value | None]) -> None:
+        """They broadcast. If a copied axis would not, it was not copied in any run that ends."""
+        for value in operands:
+            if value is not None and (doubt := self._doubts.get((value, node.graph))):
+                others = (v.shape for v in operands if v is not None and v is not value)
+                if any(self._clashes(doubt, [*shape]) for shape in others if shape):
+                    value.shape = ir.Shape(doubt.asked)
+
+    def _may_copy(self, source: Sizes | None, target: list[Size | None], axis: int) -> bool:
+        """Whether a computed size of 0 could give an axis that is not empty."""
+        factors = self._dims.factors
+        if not (zeros := factors(target[axis : axis + 1]) - self._nonzero):
+            return False
+        if source is None or zeros <= factors([source[axis]]):
+            return source is None
+        # An empty source needs another empty axis in the result.
+        rest = [*target[:axis], source[axis], *target[axis + 1 :]]
+        is_full = all(is_size(size) and size != 0 for size in rest)
+        return not (is_full and factors(rest) <= self._nonzero and zeros <= factors(source))
+
+    def _clashes(self, doubt: _Doubt, other: Sizes) -> bool:
+        zeros = self._dims.factors([doubt.asked[doubt.axis]])
+        for axis in range(-min(len(other), len(doubt.copied)), 0):
+            copied = doubt.copied[axis]
+            size = 0 if zeros <= self._dims.factors([other[axis]]) else other[axis]
+            if isinstance(copied, int) and isinstance(size, int) and 1 != copied != size != 1:
+                return True
+        return False
+
+    def _completed(
+        self, node: ir.Node, source: Sizes | None, sizes: list[Size | None], infers: bool
+    ) -> Sizes:
+        """The element count stays, which gives one size if the others cannot be 0.
+
+        Beside a -1 they cannot: ONNX forbids that.
+        """
+        if source is None or sum(size is None for size in sizes) != 1:
+            return [*map(self._dims.sure, sizes)]
+        before, rest = Count.of(source), Count.of(size for size in sizes if size is not None)
+        last: Size | None = None
+        if rest.static and not before.static % rest.static and rest.factors <= before.factors:
+            if infers or not rest.factors:
+                last = Count(before.static // rest.static, before.factors - rest.factors).size
+        elif infers and node.graph is self._main:
+            new = _Quotient(self._dims.fresh(), {*rest.factors}, [])
+            quotient = self._quotients.setdefault(f"{before} / {rest}", new)
+            self._quotients[str(last := quotient.symbol)] = quotient
+            quotient.nodes.append(node)
+        return [self._dims.sure(last if size is None else size) for size in sizes]
+
+    def _solve(self, source: Sequence[Size], sizes: Sizes) -> None:
+        """A reshape to static sizes may leave a quotient only one value."""
+        before, after = Count.of(source), Count.of(sizes)
+        left = [*(before.factors - after.factors).elements()]
+        quotient = self._quotients.get(left[0]) if len(left) == 1 else None
+        cancels = after.factors <= before.factors and before.static
+        if quotient and cancels and {*after.factors} <= quotient.divisors:
+            self._solved |= dict.fromkeys(quotient.nodes, after.static // before.static)
