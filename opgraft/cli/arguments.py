@@ -27,6 +27,12 @@ Html = Annotated[Path | None, typer.Option(help="Also write the report as a page
 Inputs = Annotated[
     Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
 ]
+InputSets = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="An .npz file of inputs, by name. Any others are made up. May be given again."
+    ),
+]
 Dims = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),

@@ -9,6 +9,9 @@ from typing import NoReturn
 
 import typer
 
+STATUSES = {"agree": 0, "differ": 1, "cannot judge": 3}
+"""2 is for bad input."""
+
 
 def fail(command: str, message: str) -> NoReturn:
     typer.echo(f"opgraft {command}: {' '.join(message.split())}", err=True)
@@ -18,7 +21,7 @@ def fail(command: str, message: str) -> NoReturn:
 @contextlib.contextmanager
 def exit_statuses(command: str) -> Iterator[None]:
     """Turns errors into one line and a status."""
-    from opgraft.equivalence.errors import NotEquivalent
+    from opgraft.equivalence.errors import CannotJudge, NotEquivalent
     from opgraft.runtime.cpp_build import BuildError
     from opgraft.runtime.extras import Unavailable
 
@@ -28,7 +31,9 @@ def exit_statuses(command: str) -> Iterator[None]:
         yield
     except NotEquivalent as error:
         typer.echo(f"opgraft {command}: {error}", err=True)
-        raise typer.Exit(1) from None
+        raise typer.Exit(
+            STATUSES["cannot judge" if isinstance(error, CannotJudge) else "differ"]
+        ) from None
     except OSError as error:
         fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, BuildError, Unavailable) as error:

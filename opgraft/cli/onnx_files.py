@@ -12,7 +12,7 @@ from opgraft.cli.arguments import (
     Dims,
     Disable,
     Html,
-    Inputs,
+    InputSets,
     Json,
     Policy,
     Seed,
@@ -22,7 +22,7 @@ from opgraft.cli.arguments import (
     check_page_path,
     parse_dims,
 )
-from opgraft.cli.console import working
+from opgraft.cli.console import STATUSES, working
 
 Rewritable = Annotated[Path, typer.Argument(help="An ONNX file, or a .pt2 file from torch.export.")]
 
@@ -69,7 +69,7 @@ def rewrite(
     verify: Annotated[
         bool, typer.Option("--verify", help="Run `verify` first, and write only if it passes.")
     ] = False,
-    inputs: Inputs = None,
+    inputs: InputSets = None,
     dim: Dims = None,
     seed: Seed = 0,
     json: Json = False,
@@ -92,7 +92,7 @@ def rewrite(
             tuning=tuning,
             standard_ops=standard_ops,
             verify=verify,
-            inputs=inputs,
+            inputs=inputs or None,
             dims=parse_dims("rewrite", dim),
             seed=seed,
             progress=progress,
@@ -107,12 +107,14 @@ def rewrite(
 def verify(
     original: Annotated[Path, typer.Argument(help="The ONNX file that is taken to be right.")],
     other: Annotated[Path, typer.Argument(help="The one to check, whoever optimised it.")],
-    inputs: Inputs = None,
+    inputs: InputSets = None,
     dim: Dims = None,
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
-    """Check that two ONNX models agree up to rounding. Exit status 1 says that they do not.
+    """Check that two ONNX models agree up to rounding.
+
+    Exit status 1 says that they do not, and 3 that the check cannot judge.
 
     \b
     Example:
@@ -123,7 +125,7 @@ def verify(
 
         verdict = Pair(original, other, inputs, parse_dims("verify", dim), seed, progress).verdict()
     typer.echo(verdict.to_json() if json else verdict)
-    raise typer.Exit(0 if verdict.equivalent else 1)
+    raise typer.Exit(STATUSES[verdict.outcome])
 
 
 def library(

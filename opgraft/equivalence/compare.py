@@ -6,7 +6,7 @@ docs/equivalence.md gives the reason for each number here.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -44,6 +44,8 @@ class Tolerance(NamedTuple):
     """How far apart the two may be when both run in float64."""
     fp64_floor: float = 2.0**-40
     """The floor where the original has no fp32 step to excuse."""
+    slack: float = 1
+    """A factor on the original's own error, and on each floor."""
 
 
 OUTPUTS = Tolerance(3, 4, 32 * _FP32_UNIT, 0.5, 2.0**-16)
@@ -68,10 +70,19 @@ class Comparison(msgspec.Struct, frozen=True):
     """From the original's result."""
     nothing_finite: bool = False
     is_empty: bool = False
+    doubt: str | None = None
+    """Why a fault could not have shown in it."""
 
 
 def is_float(array: Array) -> bool:
     return array.dtype.kind in "fc" or array.dtype.name.startswith(("bfloat", "float"))
+
+
+def are_plain(inputs: Iterable[Array]) -> bool:
+    """Whether all are finite, and the first is not empty. A cache after it may be."""
+    arrays = list(inputs)
+    are_finite = all(np.isfinite(array).all() for array in filter(is_float, arrays))
+    return are_finite and all(array.size for array in arrays[:1])
 
 
 def type_text(array: Array) -> str:
@@ -101,21 +112,21 @@ def compare(
         return _Floats(ours, original, exact, tolerance).judge(blank, meaning)
 
 
+def blind_spot(comparison: Comparison) -> str | None:
+    """Why its passing says little."""
+    if comparison.own_error > UNSTEADY:
+        return (
+            f"the original itself is {comparison.own_error:.2g} from its float64 run. "
+            "It may magnify its roundings, or overflow"
+        )
+    if comparison.nothing_finite:
+        return "it has no finite element"
+    return "it is empty" if comparison.is_empty else None
+
+
 def blind_spots(comparisons: Sequence[Comparison]) -> list[str]:
-    """A note on each comparison whose passing says little."""
-
-    def cause(comparison: Comparison) -> str | None:
-        if comparison.own_error > UNSTEADY:
-            return (
-                f"the original itself is {comparison.own_error:.2g} from its float64 run. "
-                "It may magnify its roundings, be random or quantised, or overflow. Any grafted "
-                "sites were still checked, each on its own inputs"
-            )
-        if comparison.nothing_finite:
-            return "it has no finite element"
-        return "it is empty" if comparison.is_empty else None
-
-    return [f"The check of {c.name} says little: {cause(c)}." for c in comparisons if cause(c)]
+    causes = ((comparison.name, blind_spot(comparison)) for comparison in comparisons)
+    return [f"The check of {name} says little: {cause}." for name, cause in causes if cause]
 
 
 def distance(ours: Array, theirs: Array) -> float:
@@ -127,7 +138,7 @@ def distance(ours: Array, theirs: Array) -> float:
         finite = np.isfinite(theirs)
         if (_kinds(ours) != _kinds(theirs)).any():
             return math.inf
-        return _rms(np.where(finite, (ours - theirs) / _units(theirs, finite), 0))
+        return _rms(np.where(finite, (ours - theirs) / units_of(theirs, finite), 0))
 
 
 def position(flat: int | np.intp, shape: tuple[int, ...]) -> str:
@@ -139,9 +150,9 @@ def _with(comparison: Comparison, fault: str | None) -> Comparison:
 
 
 def _discrete_fault(ours: Array, original: Array, exact: Array) -> str | None:
-    """Where rounding changes some of the original's own answers, it may change a few of ours."""
+    """None may differ: `choices` has followed those that rounding could change."""
     wrong = np.flatnonzero((ours != original) & (ours != exact))
-    if len(wrong) <= _WORST_MULTIPLE * np.count_nonzero(original != exact):
+    if not len(wrong):
         return None
     first = f"{ours.item(wrong[0])!r}, and the original is {original.item(wrong[0])!r}"
     where = position(wrong[0], ours.shape)
@@ -157,15 +168,16 @@ class _Floats:
         self.size, self.rounded = exact.size, _real(exact.astype(original.dtype))
         self.judged = np.isfinite(self.ours) & np.isfinite(self.exact)
         self.count = max(int(self.judged.sum()), 1)
-        self.slack = 1 + _FEW / self.count
+        self.slack = (1 + _FEW / self.count) * tolerance.slack
         self.floor = tolerance.floor * self.slack
         self.smallest = float(info.smallest_normal)
-        self.units = np.maximum(_units(self.exact, self.judged), self.smallest)
+        self.units = np.maximum(units_of(self.exact, self.judged), self.smallest)
         self.errors = self._errors(self.ours)
         # Where only the original overflows, it is taken to be right to its last place.
         self.own = _finite(self._errors(self.original), self.epsilon)
         if info.bits == 64 and self._rms(self.own) < tolerance.fp64_floor:
             self.floor = tolerance.fp64_floor * self.slack
+        self.own_error, self.own = self._rms(self.own), self.own * tolerance.slack
 
     def judge(self, blank: Comparison, meaning: Array | None) -> Comparison:
         fault = self._not_finite() or self._worst() or self._overall() or self._drift()
@@ -174,7 +186,7 @@ class _Floats:
             fault = self._other_formula(_real(meaning).reshape(self.exact.shape))
         differences = np.abs(self.ours - self.original)
         largest = differences.max(initial=0, where=np.isfinite(differences))
-        errors = self._rms(self.errors), self._rms(self.own)
+        errors = self._rms(self.errors), self.own_error
         nothing_finite = not self.judged.any()
         return Comparison(blank.name, blank.type, fault, *errors, float(largest), nothing_finite)
 
@@ -252,7 +264,7 @@ class _Floats:
         )
 
     def _too_far(self) -> str:
-        error, own = self._rms(self.errors), self._rms(self.own)
+        error, own = self._rms(self.errors), self.own_error
         return f"its error is {error:.2g}, and the original's is {own:.2g}. {self._at(self.errors)}"
 
     def _at(self, badness: Array, which: str = "The worst") -> str:
@@ -279,7 +291,7 @@ def _kinds(values: Array) -> Array:
     return np.nan_to_num(np.where(np.isfinite(values), 0, values), nan=2, posinf=1, neginf=-1)
 
 
-def _units(exact: Array, judged: Array) -> Array:
+def units_of(exact: Array, judged: Array) -> Array:
     """An element near zero is a sum that cancelled, and is as uncertain as its neighbours.
 
     The larger of the mean sizes in its row and in the tensor stands for those.

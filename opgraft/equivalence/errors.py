@@ -11,6 +11,10 @@ class NotEquivalent(AssertionError):
     """Two computations differ by more than rounding, or not all that was expected is grafted."""
 
 
+class CannotJudge(NotEquivalent):
+    """No difference showed, and one could have gone unseen. The message says why."""
+
+
 class Reproducer(NamedTuple):
     """One site as a case that needs no model."""
 

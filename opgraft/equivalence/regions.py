@@ -26,15 +26,16 @@ def region_of(
     results: Sequence[str],
     original: Reads,
     rewritten: Reads,
+    order: Mapping[str, int],
     at_hand: Callable[[str], bool],
     is_size: Callable[[str], bool],
 ) -> Region:
     """Goes back from `results` in both graphs, until they read the same values.
 
-    A name means the same in both. `at_hand` says whether the rewritten graph can supply a value,
+    A name means the same in both. `order` numbers those of the original.
+    `at_hand` says whether the rewritten graph can supply a value,
     and `is_size` whether it is an integer, for which the latest values at hand will do.
     """
-    order = {name: index for index, name in enumerate(original)}
     passed: set[str] = set()
     while True:
         region, lone = _back_from(results, (original, rewritten), order, at_hand, is_size, passed)

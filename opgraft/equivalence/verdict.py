@@ -12,6 +12,7 @@ from opgraft.equivalence.compare import Comparison
 from opgraft.printing import as_json, counted, escaped
 
 _HEADINGS = ("output", "type", "largest difference", "error", "original's error", "")
+_MOST_CAUSES = 5
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -25,35 +26,48 @@ class Verdict(msgspec.Struct, frozen=True):
     """The first inner value that differs, on the way to a wrong output."""
     notes: list[str] = []
     format: Literal[1] = 1
+    blind_spots: list[str] = []
+    """Each reason why a fault could not have shown."""
+
+    @property
+    def outcome(self) -> Literal["agree", "differ", "cannot judge"]:
+        if self.wrong_site or any(output.fault for output in self.outputs):
+            return "differ"
+        return "cannot judge" if self.blind_spots else "agree"
 
     @property
     def equivalent(self) -> bool:
-        return not self.wrong_site and not any(output.fault for output in self.outputs)
+        return self.outcome == "agree"
 
     def __bool__(self) -> bool:
         return self.equivalent
 
     @property
     def summary(self) -> str:
-        if not self.equivalent:
+        if self.outcome == "differ":
             return "the models differ."
+        if self.outcome == "cannot judge":
+            return "we cannot judge: a fault could not have shown. Try other --inputs or --dim."
         nodes = counted(self.sites, "grafted node")
         sites = f", in {nodes} and" if self.sites else ""
         return f"the models agree up to rounding{sites} in every output."
 
     def to_json(self) -> str:
-        fields = {"equivalent": self.equivalent, **msgspec.structs.asdict(self)}
-        return as_json(fields)
+        fields = {"equivalent": self.equivalent, "outcome": self.outcome}
+        return as_json(fields | msgspec.structs.asdict(self))
 
     def __str__(self) -> str:
         faults = [f"{output.name}: {output.fault}" for output in self.outputs if output.fault]
-        findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes]
+        causes = self.blind_spots[:_MOST_CAUSES]
+        if more := len(self.blind_spots) - len(causes):
+            causes.append(f"And {more} more, which --json lists.")
+        findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes, *causes]
         lines = (line for finding in findings if finding for line in finding.split("\n"))
         parts = (
             _table([("input", ""), *_folded(self.inputs)]) if self.inputs else "",
             _table([_HEADINGS, *map(_row, self.outputs)]),
             "\n".join(map(escaped, lines)),
-            self.summary.capitalize(),
+            self.summary[0].upper() + self.summary[1:],
         )
         return "\n\n".join(filter(None, parts))
 
@@ -70,7 +84,8 @@ def _row(output: Comparison) -> tuple[str, ...]:
     numbers = (output.largest_difference, output.error, output.own_error)
     measured = not output.fault or any(numbers)
     cells = (f"{number:.2g}" if measured else "-" for number in numbers)
-    return (output.name, output.type, *cells, "DIFFERS" if output.fault else "ok")
+    status = "DIFFERS" if output.fault else "CANNOT JUDGE" if output.doubt else "ok"
+    return (output.name, output.type, *cells, status)
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.epilogue import Arithmetic, Step
+from opgraft.ir.op import host_ids
 from opgraft.ir.types import Shape, TensorType, type_of
 from opgraft.passes.activations import activation_of
 from opgraft.passes.values import (
@@ -23,6 +24,7 @@ from opgraft.passes.values import (
     producer,
     unshaped,
     unwidened,
+    users,
 )
 
 _KINDS: dict[type, Arithmetic] = {core.Add: "add", core.Sub: "sub", core.Mul: "mul"}
@@ -44,7 +46,7 @@ def epilogue_of(value: SSAValue, axis: int, build: CoreBuilder) -> Epilogue:
     operands, result = [], value
     while len(steps) < _MOST_STEPS:
         cast = only_user(value, core.Cast)
-        if activation := activation_of(value):
+        if (activation := activation_of(value)) and not _is_inside_a_node(activation.result, value):
             steps.append(Step(activation.name, kernel_dtype(activation.result)))
             result = value = activation.result
         elif cast and is_widening(cast):
@@ -60,6 +62,11 @@ def epilogue_of(value: SSAValue, axis: int, build: CoreBuilder) -> Epilogue:
         else:
             break
     return Epilogue(tuple(steps), operands, result)
+
+
+def _is_inside_a_node(result: SSAValue, source: SSAValue) -> bool:
+    """As a ReLU is inside a clip to 5. The host would have no place for a graft that ends there."""
+    return bool(host_ids(source) and not host_ids(result) and users(result, core.Binary))
 
 
 def _arithmetic(

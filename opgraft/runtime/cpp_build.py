@@ -131,7 +131,7 @@ def _is_whole(built: Path) -> bool:
     """A damaged library may crash the loader, or load and give wrong numbers."""
     try:
         return built.with_suffix(".sha256").read_bytes() == _checksum(built)
-    except FileNotFoundError:
+    except OSError:
         return False
 
 

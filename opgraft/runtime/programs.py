@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any, cast
 import torch
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter
 
 from opgraft import pipeline
+from opgraft.equivalence.errors import CannotJudge
 from opgraft.hosts.fx.composites import put_back, spell_out
 from opgraft.hosts.fx.excerpts import snapshot
 from opgraft.hosts.fx.host import FxHost
@@ -40,7 +42,10 @@ def rewrite(source: Any, options: Options) -> tuple[ExportedProgram, Report]:
     """`source` stays as it is, and shares its weights with the new program."""
     program = opened(source)
     if options.verify:
-        _run_example(grafted(program, options)[0])
+        with site_checks.watching() as unchecked:
+            _run_example(grafted(program, options)[0])
+        if unchecked:
+            raise CannotJudge("\n".join(["we cannot judge it on its example inputs.", *unchecked]))
     rewritten, report = grafted(program, dataclasses.replace(options, verify=False))
     if options.verify and report.launches:
         report.notes.append("Verified: each grafted call agrees with the nodes that it replaced.")
@@ -105,4 +110,20 @@ def _run_example(program: ExportedProgram) -> None:
     """Its graph alone is run, which writes to no buffer."""
     inputs = program._graph_module_flat_inputs(*example_of(program))
     with torch.no_grad():
-        program.graph_module(*inputs)
+        _BothBranches(program.graph_module).run(*inputs)
+
+
+class _BothBranches(Interpreter):
+    """An example takes one side of a `torch.cond`, whose operands serve the other as well."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.higher_order.cond:
+            return super().call_function(target, args, kwargs)
+        taken, other = args[1:3] if args[0] else args[2:0:-1]
+        with contextlib.suppress(RuntimeError, IndexError):
+            _BothBranches(other).run(*args[3])
+        return _BothBranches(taken).run(*args[3])

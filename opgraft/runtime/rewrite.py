@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -36,7 +36,7 @@ def rewrite(  # type: ignore[misc]
     tuning: _File | None = None,
     standard_ops: bool = False,
     verify: bool = False,
-    inputs: Given = None,
+    inputs: Given | Sequence[Given] = None,
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
     progress: Callable[[str], object] = lambda step: None,
@@ -46,8 +46,9 @@ def rewrite(  # type: ignore[misc]
     For a `torch.export` program it returns a new one, and adds the report to `opgraft.reports()`.
 
     With `standard_ops` an ONNX file gets RMSNormalization and RotaryEmbedding, and nothing of ours.
-    With `verify` a difference raises `opgraft.testing.NotEquivalent`. An ONNX file is checked as
-    `opgraft.testing.verify` does, with `inputs`, `dims` and `seed`; a program on its own example.
+    With `verify` a difference raises `opgraft.testing.NotEquivalent`, and a check that could not
+    have shown one its subclass `CannotJudge`. An ONNX file is checked as `opgraft.testing.verify`
+    does, with `inputs`, `dims` and `seed`; a program on its own example.
     A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
     """
     given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opgraft.equivalence.errors import NotEquivalent, WrongSite
+from opgraft.equivalence.errors import CannotJudge, NotEquivalent, WrongSite
 from opgraft.equivalence.verdict import Verdict
 from opgraft.options import Options, refuse_unless_for
 from opgraft.report import Report
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from opgraft.runtime.onnx.verify.feeds import Given
 
-__all__ = ["NotEquivalent", "Verdict", "assert_equivalent", "verify"]
+__all__ = ["CannotJudge", "NotEquivalent", "Verdict", "assert_equivalent", "verify"]
 
 _File = str | os.PathLike[str]
 
@@ -52,7 +52,8 @@ def assert_equivalent(
 
     Raises `NotEquivalent`, an `AssertionError`, at the first wrong site or output, if nothing was
     grafted, or if a pattern in `expect` was grafted another number of times. For a wrong site it
-    writes a small case that needs no model into the folder `reproducer`.
+    writes a small case that needs no model into the folder `reproducer`. Where a fault could not
+    have shown, it raises the subclass `CannotJudge`.
     """
     __tracebackhide__ = True
     given: dict[str, Any]
@@ -121,13 +122,14 @@ def verify(
     original: _File,
     other: _File,
     *,
-    inputs: Given = None,
+    inputs: Given | Sequence[Given] = None,
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
 ) -> Verdict:
     """Whether two ONNX files agree up to rounding, as `opgraft verify` says it.
 
-    `inputs` maps names to arrays, or is the path of an .npz file.
+    `inputs` maps names to arrays, or is the path of an .npz file. A list of them gives several
+    calls, as for the two sides of a branch.
     """
     from opgraft.runtime.onnx.verify.files import Pair
 

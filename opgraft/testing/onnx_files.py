@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from opgraft.equivalence.compare import blind_spots
-from opgraft.equivalence.errors import NotEquivalent, WrongSite
-from opgraft.equivalence.verdict import Verdict
+from opgraft.equivalence.errors import CannotJudge, NotEquivalent
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime.onnx.rewrite import save_grafted
@@ -31,14 +30,18 @@ def check(
         report = save_grafted(source, rewritten, options, standard_ops)
         expected.check(report)
         pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, options=options)
-        verdict = pair.verdict()
-    require_equivalent(verdict, pair.wrong_site)
-    warn_of(blind_spots(verdict.outputs))
+        doubts = require_equivalent(pair)
+    warn_of(doubts)
     return report
 
 
-def require_equivalent(verdict: Verdict, wrong_site: WrongSite | None) -> None:
-    if wrong_site:
-        raise wrong_site
-    if not verdict.equivalent:
+def require_equivalent(pair: Pair) -> list[str]:
+    """Returns its doubts. Whoever gives empty or NaN inputs is testing just those."""
+    verdict = pair.verdict()
+    if pair.wrong_site:
+        raise pair.wrong_site
+    if verdict.outcome == "differ":
         raise NotEquivalent(str(verdict))
+    if verdict.outcome == "cannot judge" and pair.has_plain_inputs:
+        raise CannotJudge(str(verdict))
+    return blind_spots(verdict.outputs) or verdict.blind_spots

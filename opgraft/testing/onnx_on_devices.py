@@ -11,8 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opgraft.equivalence.compare import blind_spots
-from opgraft.equivalence.errors import Reproduce, Reproducer
+from opgraft.equivalence.errors import Reproduce, Reproducer, WrongSite
 from opgraft.hosts.onnx import saving
 from opgraft.lowering.descriptor import Target
 from opgraft.options import Options
@@ -64,11 +63,12 @@ def check(
         pair = Pair(
             source, rewritten, inputs, dims, seed, is_rewrite=True, smallest=True, kernels=kernels
         )
-        verdict = pair.verdict()
-    if wrong := pair.wrong_site:
-        wrong.reproduce = partial(_reproducer, wrong.reproduce, options.target)
-    require_equivalent(verdict, wrong)
-    warn_of(blind_spots(verdict.outputs))
+        try:
+            doubts = require_equivalent(pair)
+        except WrongSite as wrong:
+            wrong.reproduce = partial(_reproducer, wrong.reproduce, options.target)
+            raise
+    warn_of(doubts)
     return report
 
 

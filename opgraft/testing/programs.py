@@ -8,10 +8,11 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from opgraft.equivalence.experts import Choices
+from opgraft.equivalence.choices import Taken
 from opgraft.options import Options
 from opgraft.report import Report
 from opgraft.runtime import programs
+from opgraft.runtime.checks import site_checks
 from opgraft.runtime.program_files import opened
 from opgraft.testing.expectations import Expectation, warn_of
 from opgraft.testing.torch_outputs import check_outputs
@@ -28,19 +29,20 @@ def check(
     program = opened(source)
     if not (inputs or kwargs):
         inputs, kwargs = programs.example_of(program)
-    rewritten, report = programs.grafted(program, options)
-    expected.check(report)
-    subject, choices = Subject(program.module(), inputs, kwargs), Choices()
+    subject, taken = Subject(program.module(), inputs, kwargs), list[Taken]()
 
-    def run(other: ExportedProgram, choices: Choices) -> Observed:
+    def run(other: ExportedProgram, taken: list[Taken]) -> Observed:
         def invoke(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            with Recorder(choices):
+            with Recorder(taken):
                 return module(*inputs, **kwargs)
 
         module = other.module()
         return subject.observe(invoke)
 
-    original = subject.eagerly()
-    plain = partial(run, program, Choices())
-    warn_of(check_outputs(subject, run(rewritten, choices), original, choices, plain))
+    with site_checks.watching() as unchecked:
+        rewritten, report = programs.grafted(program, options)
+        expected.check(report)
+        original, ours = subject.eagerly(), run(rewritten, taken)
+    plain = partial(run, program, [])
+    warn_of(check_outputs(subject, ours, original, taken, plain) + unchecked)
     return report

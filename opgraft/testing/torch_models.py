@@ -10,10 +10,11 @@ import torch
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
-from opgraft.equivalence.experts import Choices
+from opgraft.equivalence.choices import Taken
 from opgraft.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime import backend
+from opgraft.runtime.checks import site_checks
 from opgraft.runtime.detect import resolve_target
 from opgraft.runtime.graphs import inductor_settings, require_runner
 from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
@@ -34,7 +35,7 @@ def check(
     inductor_settings(options)
     require_runner(named := resolve_target(options.target, []), options.emulate)
     refuse_meta(model, inputs)
-    subject, choices, reports = Subject(uncompiled(model), inputs, kwargs), Choices(), []
+    subject, taken, reports = Subject(uncompiled(model), inputs, kwargs), list[Taken](), []
 
     def compiled_by(compiler: Callable[..., Any]) -> Observed:
         with config.patch(fallback_random=True):
@@ -45,16 +46,17 @@ def check(
         reports.append(backend.reports()[-1])
 
         def run(*arguments: Any) -> Any:
-            with Recorder(choices):
+            with Recorder(taken):
                 return compiled(*arguments)
 
         return run
 
     original = subject.eagerly()
-    ours = compiled_by(recording)
+    with site_checks.watching() as unchecked:
+        ours = compiled_by(recording)
     target = next((report.target for report in reports if report.fused), named.name)
     expected.check(report := merged(reports, target, options.policy, []))
 
     plain = partial(compiled_by, lambda graph, examples: compile_fx(graph, examples))
-    warn_of(check_outputs(subject, ours, original, choices, plain))
+    warn_of(check_outputs(subject, ours, original, taken, plain) + unchecked)
     return report

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from opgraft.equivalence.choices import Choices, Following, Taken
 from opgraft.equivalence.compare import (
     OUTPUTS,
     UNSTEADY,
     Comparison,
+    are_plain,
     blind_spots,
     compare,
     distance,
 )
-from opgraft.equivalence.errors import NotEquivalent
-from opgraft.equivalence.experts import Choices
+from opgraft.equivalence.errors import CannotJudge, NotEquivalent
 from opgraft.testing.torch_runs import Observed, Subject
 
 
@@ -21,33 +22,56 @@ def check_outputs(
     subject: Subject,
     ours: Observed,
     original: Observed,
-    choices: Choices,
+    taken: Sequence[Taken],
     without_grafts: Callable[[], Observed],
 ) -> list[str]:
     """Returns its doubts. `without_grafts` tells our differences from the host's own."""
-    if choices.calls:
-        original = subject.eagerly(choices=choices)
-    try:
-        exact = subject.eagerly(in_float64=True, choices=choices)
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise ValueError(
-            f"every site is right, but the outputs have no yardstick: in float64 the model raises "
-            f'"{error}". To check the sites alone, compile it with options={{"verify": True}}'
-        ) from error
-    comparisons = choices.wrong_scores(original.scores, exact.scores)
-    comparisons += _compared(ours, original, exact, subject)
+    followed, comparisons, ties = _followed(subject, ours, original, taken)
     if not comparisons:
         raise ValueError("the model returns and writes no tensor that could be compared")
     faults = [comparison for comparison in comparisons if comparison.fault]
     doubts = blind_spots(comparisons)
-    if (faults or doubts) and not _repeats(subject.eagerly(choices=choices), original):
+    if (faults or doubts) and not _repeats(subject.eagerly(), original):
         raise ValueError(
             "the model gives other results each time that it is called, through state that cannot "
             'be put back. To check its sites alone, compile it with options={"verify": True}'
         )
     if faults or ours.orders != original.orders:
-        doubts += _blame(ours, original, without_grafts(), faults)
+        doubts += _blame(ours, followed, without_grafts(), faults, ties)
+    if all(c.nothing_finite for c in comparisons) and are_plain(subject.before.values()):
+        raise CannotJudge("we cannot judge: the inputs are finite, and no element of an output is")
     return doubts
+
+
+def _followed(
+    subject: Subject, ours: Observed, original: Observed, taken: Sequence[Taken]
+) -> tuple[Observed, list[Comparison], list[str]]:
+    """With the original on our side of each near tie. Also gives those that could not be seen."""
+    own = subject.choices
+    exact = _in_float64(subject, wide := Choices(like=own))
+    comparisons = _compared(ours, original, exact, subject)
+    if not own.calls or not (taken or any(c.fault for c in comparisons)):
+        return original, comparisons, []
+    following = Following(own, wide, taken, [*ours.outputs.values(), *ours.state.values()])
+    followed = subject.eagerly(choices=following)
+    if following.swaps:
+        exact = _in_float64(subject, wide := Choices(like=following))
+    comparisons = following.wrong_scores(wide) + _compared(ours, followed, exact, subject)
+    if following.unseen and any(c.fault for c in comparisons):
+        # With its own choices, the float64 run shows how much a tie matters.
+        loose = _compared(ours, original, _in_float64(subject, None), subject)
+        return original, following.wrong_scores(wide) + loose, following.unseen
+    return followed, comparisons, []
+
+
+def _in_float64(subject: Subject, choices: Choices | None) -> Observed:
+    try:
+        return subject.eagerly(in_float64=True, choices=choices)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ValueError(
+            f"every site is right, but the outputs have no yardstick: in float64 the model raises "
+            f'"{error}". To check the sites alone, compile it with options={{"verify": True}}'
+        ) from error
 
 
 def _repeats(again: Observed, original: Observed) -> bool:
@@ -65,7 +89,11 @@ def _is_near(one: Observed, other: Observed, fault: Comparison) -> bool:
 
 
 def _blame(
-    ours: Observed, original: Observed, plain: Observed, faults: Sequence[Comparison]
+    ours: Observed,
+    original: Observed,
+    plain: Observed,
+    faults: Sequence[Comparison],
+    ties: Sequence[str],
 ) -> list[str]:
     """Raises, except for the small differences that Inductor makes without us too."""
     theirs = [fault for fault in faults if _is_near(ours, plain, fault)]
@@ -82,12 +110,13 @@ def _blame(
     ]
     if lines:
         hint = "Each grafted site was right on its own inputs, so the cause lies between them."
-        if original.pick:
+        if ties and faults:
             hint += (
-                f" Rounding may have decided a near tie in `{original.pick}`. Ties are followed "
-                'only in `topk`, and options={"verify": True} checks the sites alone.'
+                f" We cannot judge that: rounding may have decided a near tie in {ties[0]}, inside "
+                "Inductor's kernels. Return its result too, or check the sites alone with "
+                'options={"verify": True}.'
             )
-        raise NotEquivalent("\n".join([*lines, hint]))
+        raise (CannotJudge if ties and faults else NotEquivalent)("\n".join([*lines, hint]))
     return [f"Inductor alone moves {c.name} from eager's as far: {c.fault}" for c in theirs]
 
 

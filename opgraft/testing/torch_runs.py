@@ -13,14 +13,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opgraft.equivalence.choices import Choices, Taken
 from opgraft.equivalence.compare import Array
-from opgraft.equivalence.experts import Choices
 from opgraft.hosts.fx.strides import memory_order
 from opgraft.runtime.checks.float64 import array_of, call_in_float64, written_by
+from opgraft.testing.jumps import chosen
 from opgraft.testing.model_state import ModelState, leaves
 
 aten = torch.ops.aten
-_PICKS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.sort.default)
 Invoke = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
@@ -30,9 +30,6 @@ class Observed(NamedTuple):
     """Each output's axes in memory, outermost first."""
     state: dict[str, Array]
     """The inputs after the call, and any other tensor that the original writes."""
-    scores: dict[int, Array]
-    pick: str | None = None
-    """An op that it chooses with, whose ties cannot be followed inside Inductor's kernels."""
 
 
 class Subject:
@@ -42,11 +39,13 @@ class Subject:
         self.model, self.arguments = model, dict[str, Any](inputs=inputs, kwargs=kwargs)
         self.before = _arrays(_tensors_of(self.arguments))
         self._state = ModelState(model)
+        self.choices = Choices()
+        """Those of the first eager run."""
         self._written: list[tuple[torch.Tensor, torch.Tensor]] | None = None
 
     def eagerly(self, in_float64: bool = False, choices: Choices | None = None) -> Observed:
         """The first such run, which must come before any other, shows what the model writes."""
-        mode = _Eager(in_float64, choices)
+        mode = _Eager(in_float64, self.choices if self._written is None else choices)
 
         def invoke(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             mode.own.update(map(_memory_of, _tensors_of([inputs, kwargs]).values()))
@@ -58,7 +57,7 @@ class Subject:
                 if self._written is None:
                     self._written = mode.journal
 
-        return self.observe(invoke)._replace(scores=mode.scores, pick=mode.pick)
+        return self.observe(invoke)
 
     def observe(self, invoke: Invoke) -> Observed:
         """Gives `invoke` its own copy of the inputs, and undoes what it does to the model."""
@@ -73,7 +72,7 @@ class Subject:
                 given[self._state.names.get(id(tensor), f"written tensor {index}")] = tensor
             dense = {name: t for name, t in results.items() if _is_dense(t)}
             orders = {name: memory_order(tensor) for name, tensor in dense.items()}
-            return Observed(_arrays(results), orders, _arrays(given), {})
+            return Observed(_arrays(results), orders, _arrays(given))
 
     def _modules_among_inputs(self) -> dict[int, Any]:
         parts = tree_leaves(self.arguments)
@@ -92,13 +91,13 @@ class Subject:
 class Recorder(TorchFunctionMode):
     """Notes the top-k calls of Inductor's generated code."""
 
-    def __init__(self, choices: Choices) -> None:
-        self.choices = choices
+    def __init__(self, taken: list[Taken]) -> None:
+        self.taken = taken
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func is aten.topk.default:
-            self.choices.calls.append((array_of(args[0]), array_of(result[1])))
+            self.taken.append(Taken(array_of(result[1]), array_of(args[0])))
         return result
 
 
@@ -107,8 +106,7 @@ class _Eager(TorchDispatchMode):
 
     def __init__(self, in_float64: bool, choices: Choices | None) -> None:
         TorchDispatchMode.__init__(self)
-        self.in_float64, self.choices, self.scores = in_float64, choices, dict[int, Array]()
-        self.pick: str | None = None
+        self.in_float64, self.choices = in_float64, choices
         self.own: set[int] = set()
         """The memory that is this call's alone."""
         self.journal: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -125,14 +123,8 @@ class _Eager(TorchDispatchMode):
             (t, t.clone()) for t in (*written, *unsaid) if _memory_of(t) not in self.own
         ]
         result = (call_in_float64 if self.in_float64 else _call)(func, *args, **kwargs)
-        if func in _PICKS:
-            self.pick = func.overloadpacket.__name__
-        if func is aten.topk.default and self.choices:
-            own, axis = result[1], args[2] if len(args) > 2 else -1
-            scores, is_sorted = array_of(args[0]), args[4] if len(args) > 4 else True
-            chosen = self.choices.followed(self.scores, scores, array_of(own), axis, is_sorted)
-            indices = torch.from_numpy(chosen).to(own.device, copy=True)
-            result = args[0].gather(axis, indices).to(result[0].dtype), indices
+        if self.choices and not written:
+            result = chosen(func, args, kwargs, result, self.choices)
         if not (written or func.is_view) or func is aten.lift_fresh.default:
             self.own.update(_memory_of(t) for t in tree_leaves(result) if torch.is_tensor(t))
         return result

@@ -227,8 +227,6 @@ def test_what_a_pass_does_not_prove_is_said():
     first, frozen = unary("a.onnx", "y = Neg(x)"), unary("b.onnx", "y = Neg(x)", 3)
     assert "only 3 along axis 0" in verdict(first, frozen, status=0)["notes"][0]
     assert "it is empty" in verdict(first, first, "--dim", "N=0", status=0)["notes"][0]
-    only_nan = unary("c.onnx", "z = Sub(x, x) y = Div(z, z)")
-    assert_refused(invoke("verify", only_nan, only_nan), "no finite element")
 
 
 def test_an_image_gets_the_channels_of_its_first_convolution():

@@ -90,14 +90,11 @@ def test_a_value_may_overflow_as_the_original_or_the_exact_one_does():
     assert "at [0], is -inf" in fault(-np.inf, 2, np.inf)
 
 
-def test_integers_must_be_equal_unless_rounding_moves_the_originals_too():
+def test_integers_must_be_as_in_the_original_or_its_float64_run():
     original = np.arange(9)
     ours, exact = np.where(original == 4, 0, original), np.where(original == 6, 0, original)
-    assert (
-        "at [4], is 0, and the original is 4" in compare("y", ours, original, original, SITE).fault
-    )
-    assert not compare("y", ours, original, exact, SITE).fault
-    assert compare("y", -original, original, exact, SITE).fault
+    assert "at [4], is 0, and the original is 4" in compare("y", ours, original, exact, SITE).fault
+    assert not compare("y", exact, original, exact, SITE).fault
 
 
 def test_zeros_must_stay_zero_and_nothing_equals_nothing():

@@ -17,7 +17,7 @@ from zoo import ZOO
 
 import opgraft
 from opgraft.runtime import launch
-from opgraft.testing import NotEquivalent, assert_equivalent
+from opgraft.testing import CannotJudge, NotEquivalent, assert_equivalent
 
 SIX = {"pointwise_conv": 1, "rms_norm": 1, "rope": 1, "gated_mlp": 1, "router": 1, "linear": 4}
 IN_CI = ("gptj", "mixtral")
@@ -224,3 +224,23 @@ def test_bad_input(tmp_path):
     program = export(layer(), (torch.ones(1, 64, dtype=torch.bfloat16),))
     with pytest.raises(ValueError, match="standard_ops is for ONNX files"):
         opgraft.rewrite(program, standard_ops=True)
+
+
+def test_verify_checks_the_branch_that_the_example_does_not_take(monkeypatch):
+    def branched(x, w):
+        return torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x @ w, ())
+
+    program = export(Model(branched, w=torch.randn(32, 32)), (torch.rand(4, 32),))
+    opgraft.rewrite(program, policy="always", verify=True)
+    assert opgraft.reports()[-1].notes[-1].startswith("Verified")
+    right = launch.run
+    monkeypatch.setattr(launch, "run", lambda *call: [2 * t for t in right(*call)])
+    with pytest.raises(NotEquivalent, match="wrong result from linear"):
+        opgraft.rewrite(program, policy="always", verify=True)
+
+
+def test_an_example_of_nans_verifies_nothing(tmp_path):
+    program = export(torch.nn.Linear(32, 32), (torch.full((4, 32), torch.nan),))
+    with pytest.raises(CannotJudge, match="no finite element"):
+        opgraft.rewrite(program, tmp_path / "fast.pt2", policy="always", verify=True)
+    assert not [*tmp_path.iterdir()]

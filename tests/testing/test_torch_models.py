@@ -14,7 +14,7 @@ from zoo import ZOO
 
 from opgraft.runtime import backend
 from opgraft.runtime.inductor.graft_pass import GraftPass
-from opgraft.testing import NotEquivalent, assert_equivalent
+from opgraft.testing import CannotJudge, NotEquivalent, assert_equivalent
 
 
 @pytest.fixture
@@ -100,13 +100,56 @@ def test_the_outputs_and_inputs_are_checked_too(quick, meddle, message):
     assert torch.equal(x, kept)
 
 
-def test_a_failure_names_a_choice_whose_ties_are_not_followed(quick):
-    layer, x = layer_and_input()
+def tied(x, weight):
+    """Eager rounds the sum, and so ties many scores. Inductor does not."""
+    return (F.linear(x, weight) / 8 + 32).float()
+
+
+def tied_inputs():
+    return torch.randn(64, 40).bfloat16(), torch.randn(24, 40).bfloat16()
+
+
+CHOICES = {
+    "argmax": lambda scores: scores.argmax(-1),
+    "max": lambda scores: scores.max(-1).indices,
+    "sort": lambda scores: scores.sort(-1).indices,
+    "greater": lambda scores: scores > 32.1,
+    "long": lambda scores: scores.long(),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_returned_choice_may_differ_in_a_near_tie_and_nowhere_else(quick, name):
+    def choose(x, weight):
+        return CHOICES[name](tied(x, weight))
+
+    def unrounded(inputs, out):
+        return CHOICES[name](F.linear(x.float(), weight.float()) / 8 + 32)
+
+    x, weight = tied_inputs()
+    assert not unrounded(None, None).equal(choose(x, weight))
+    with compiled_code_that(unrounded):
+        assert_equivalent(choose, x, weight, expect={"linear": 1})
+    with compiled_code_that(lambda _, out: out.flip(0)), pytest.raises(NotEquivalent) as caught:
+        assert_equivalent(choose, x, weight)
+    assert "elements differ" in str(caught.value)
+
+
+def test_a_tie_that_cannot_be_followed_is_named_and_not_judged(quick):
+    def looked_up(x, weight):
+        return torch.arange(24)[tied(x, weight).argmax(-1)].cumsum(0)
+
     with (
         compiled_code_that(lambda inputs, out: out + 1),
-        pytest.raises(NotEquivalent, match="near tie in `max`"),
+        pytest.raises(CannotJudge, match="near tie in `argmax`"),
     ):
-        assert_equivalent(lambda x: layer(x).max(-1).indices, x)
+        assert_equivalent(looked_up, *tied_inputs())
+
+
+def test_finite_inputs_with_no_finite_output_cannot_be_judged(quick):
+    layer, x = layer_and_input()
+    with pytest.raises(CannotJudge, match="no element of an output"):
+        assert_equivalent(lambda x: (-1 - layer(x).abs()).sqrt(), x)
 
 
 class Stateful(torch.nn.Module):
@@ -246,7 +289,8 @@ def test_graph_breaks_branches_and_dynamic_sizes():
         torch._dynamo.graph_break()
         return torch.cond(x.sum() > 0, lambda x: layer(x).sin(), lambda x: -layer(x), (x,)) + hidden
 
-    assert_equivalent(broken, x, dynamic=True, expect={"linear": 3})
+    with pytest.warns(UserWarning, match="linear at .* is not checked: it never ran"):
+        assert_equivalent(broken, x, dynamic=True, expect={"linear": 3})
 
 
 def test_a_check_that_says_little_warns(quick):

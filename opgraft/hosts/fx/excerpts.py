@@ -43,6 +43,7 @@ def excerpts(old: Mapping[str, Node], after: Graph, grafts: Sequence[Graft]) -> 
     def is_size(name: str) -> bool:
         return isinstance((new.get(name) or old[name]).meta.get("val"), torch.SymInt | int)
 
+    order = {name: index for index, name in enumerate(old_reads)}
     for graft in grafts:
 
         def at_hand(name: str, end: int = positions[graft.call.name]) -> bool:
@@ -54,7 +55,7 @@ def excerpts(old: Mapping[str, Node], after: Graph, grafts: Sequence[Graft]) -> 
         results = {id_: index for id_, (index, _) in graft.heirs.items() if index in parts}
         stand_ins = {id_: parts[index] for id_, index in results.items() if id_ not in new}
         reads = ChainMap({id_: [graft.call.name] for id_ in stand_ins}, new_reads)
-        region = region_of(list(results), old_reads, reads, at_hand, is_size)
+        region = region_of(list(results), old_reads, reads, order, at_hand, is_size)
         inputs = sorted(region.inputs, key=is_size)
         yield Excerpt(
             [new[name] for name in inputs if not is_size(name)],

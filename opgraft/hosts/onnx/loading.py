@@ -97,8 +97,23 @@ def _naming(subject: object) -> Iterator[None]:
 
 def data_files_named_by(path: Path) -> Iterator[str]:
     sparse.to_nodes(proto := _parsed(path))
+    return (entry.value for entry in _locations(proto))
+
+
+def relocatable(path: Path) -> tuple[onnx.ModelProto, Path]:
+    """A model that can be run from memory, and the folder that its data is relative to."""
+    sparse.to_nodes(proto := _parsed(path))
+    files = [(entry, _data_file(entry.value, path)) for entry in _locations(proto)]
+    folder = Path(os.path.commonpath([path.resolve().parent, *(file.parent for _, file in files)]))
+    for entry, file in files:
+        entry.value = str(file.relative_to(folder))
+    sparse.from_nodes(proto)
+    return proto, folder
+
+
+def _locations(proto: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
     for tensor in onnx.external_data_helper._get_all_tensors(proto):
-        yield from (entry.value for entry in tensor.external_data if entry.key == "location")
+        yield from (entry for entry in tensor.external_data if entry.key == "location")
 
 
 def _parsed(path: Path) -> onnx.ModelProto:

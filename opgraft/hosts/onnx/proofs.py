@@ -119,6 +119,10 @@ class Proofs:
                 return self._joined(node, known, are_all=len(known) == len(shapes))
             case "Slice":
                 return None if source is None else self._sliced(node, source)
+            case "Compress":
+                if source is None or (axis := attribute(node, "axis")) is None:
+                    return None if "axis" in node.attributes else [None]
+                return [None if a == axis % len(source) else n for a, n in enumerate(source)]
             case "SplitToSequence":
                 return None if source is None else self._part(node, source)
             case "SequenceAt":
@@ -238,12 +242,14 @@ class Proofs:
                 sizes[axis] = size
         return sizes
 
-    def _part(self, node: ir.Node, source: Sizes) -> list[Size | None]:
+    def _part(self, node: ir.Node, source: Sizes) -> list[Size | None] | None:
         """A sequence has the shape that all of its tensors share."""
         axis, split = attribute(node, "axis", 0) % len(source), input_of(node, 1)
         before, whole, after = source[:axis], source[axis], source[axis + 1 :]
         if split is None:
             return [*before, *[1] * attribute(node, "keepdims", 1), *after]
+        if not attribute(node, "keepdims", 1):
+            return None  # ONNX ignores it here, and onnxruntime does not.
         lengths = self.integers(split) or []
         if lengths and not split.shape:
             each, total = lengths[0], whole if isinstance(whole, int) else 0

@@ -38,9 +38,9 @@ class Propagation:
                 return None
             if not _is_discrete(dtype) or np.prod(shape.numpy(), dtype=object) > LONGEST:
                 return None
-            tensor = value.const_value
-            elements = None if tensor is None else tensor.numpy().tolist()
-            self._known[value] = np.full(shape.numpy(), elements, object)
+            self._known[value] = np.full(shape.numpy(), None, object)
+            if value.const_value is not None:
+                self._known[value][...] = value.const_value.numpy()
         return self._known[value]
 
     def integers(self, value: ir.Value) -> list[int] | None:
@@ -161,6 +161,9 @@ _ELEMENTWISE: dict[str, Callable[..., _Element]] = {
     "Where": _where,
     "Div": _if_known(_quotient, static=True),
     "Mod": _if_known(lambda a, b: a % b if min(a, b) >= 0 else None, static=True),
+    "Not": _if_known(operator.not_, static=True),
+    "Greater": _if_known(operator.gt, static=True),
+    "Less": _if_known(operator.lt, static=True),
     "Abs": _if_known(abs, static=True),
     "Max": _if_known(lambda *numbers: max(numbers), static=True),
     "Min": _if_known(lambda *numbers: min(numbers), static=True),

@@ -21,6 +21,7 @@ import onnx_ir as ir
 
 from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
+from opgraft.hosts.onnx.nodes import all_nodes, attribute, kind_of
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
 from opgraft.staging import Staging, errors_naming, require_writable
 
@@ -81,10 +82,13 @@ def _externalize(
     """Moves the large tensors into `staged`, and returns the name that it is to get."""
     offsets: list[int] = []
     total = _tensor_bytes(model)
+    # Inside a body, onnxruntime cannot find the external data of a sparse tensor.
+    nodes = (node for node in all_nodes(model) if kind_of(node) == sparse.OP)
+    kept = {id(attribute(node, part)) for node in nodes for part in ("values", "indices")}
     with staged.open("wb") as output:
 
         def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if _is_large(tensor):
+            if _is_large(tensor) and id(tensor) not in kept:
                 progress(f"writing weights: {output.tell() / 1e6:.0f} of {total / 1e6:.0f} MB")
                 output.write(bytes(-output.tell() % _ALIGNMENT))
                 offsets.append(output.tell())
@@ -95,7 +99,9 @@ def _externalize(
     data, places = _name_for(staged, destination), iter(offsets)
 
     def external(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not _is_large(tensor):
+        if id(tensor) in kept and isinstance(tensor, ir.ExternalTensor):
+            return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+        if not _is_large(tensor) or id(tensor) in kept:
             return tensor
         return ir.ExternalTensor(
             data.name,

@@ -70,6 +70,14 @@ class Shapes:
                     return False
         return True
 
+    def holds_rows_of(self, value: ir.Value, other: ir.Value) -> bool:
+        """Whether its axes before the last stay as they are when the two broadcast."""
+        own, theirs = self.sizes_of(value), self.sizes_of(other)
+        if own is None or theirs is None:
+            return False
+        pairs = zip(own[-2::-1], theirs[-2::-1], strict=False)
+        return all(self._dims.broadcast(pair) == pair[0] for pair in pairs)
+
     def add(self, node: ir.Node) -> None:
         """Learn of a node that was inserted later."""
         if node.domain != DOMAIN:

@@ -47,7 +47,7 @@ LEADING_AXES = {
     ),
     **dict.fromkeys(
         _ops(
-            "AffineGrid BlackmanWindow CenterCropPad Compress DFT HammingWindow HannWindow "
+            "AffineGrid BlackmanWindow CenterCropPad DFT HammingWindow HannWindow "
             "MaxRoiPool Multinomial NonMaxSuppression OneHot QLinearMatMul RoiAlign STFT",
             "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearAdd QLinearAveragePool "
             "QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearMul",

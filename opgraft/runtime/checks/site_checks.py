@@ -5,18 +5,20 @@ It becomes `torch.ops.opgraft.checked`, which also takes what the nodes that it 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
 from opgraft.equivalence.compare import Tolerance, site_tolerance
 from opgraft.equivalence.errors import WrongSite
-from opgraft.equivalence.experts import site_fault
+from opgraft.equivalence.sites import site_fault
 from opgraft.hosts.fx.excerpts import excerpts
 from opgraft.hosts.fx.host import FxHost
 from opgraft.ir.fused import FUSED_OPS
@@ -59,6 +61,18 @@ def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
         graft.call.args = (*graft.call.args, graft.op.pattern(), part.tensors, part.sizes, number)
 
 
+@contextlib.contextmanager
+def watching() -> Iterator[list[str]]:
+    """At its end, the list names each site from within it that was never checked on a number."""
+    first, causes = next(_numbers), list[str]()
+    yield causes
+    causes += [
+        f"The {site.names[0]} is not checked: it never ran, or gave no finite element."
+        for number, site in _unchecked.items()
+        if number > first
+    ]
+
+
 def run(
     operands: Tensors, spec: str, pattern: str, tensors: Tensors, sizes: Sequence[int], number: int
 ) -> Tensors:
@@ -87,7 +101,8 @@ def run(
             kept = [*map(compact_copy, tensors), *sizes]
             case = partial(reproducer, site.original, kept, site.options)
             raise WrongSite(name, [other for other in site.names if other != name], fault, case)
-    _unchecked.pop(number, None)
+    if any(np.isfinite(truth).any() for truth in exact):
+        _unchecked.pop(number, None)  # An empty call proves nothing about the next.
     return results
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from opgraft import pipeline
-from opgraft.equivalence.errors import NotEquivalent
+from opgraft.equivalence.errors import CannotJudge, NotEquivalent
 from opgraft.hosts.onnx import functions, loading, saving
 from opgraft.hosts.onnx.model import ModelRewrite
 from opgraft.hosts.onnx.signature import DOMAIN
@@ -30,7 +30,7 @@ def rewrite(
     destination: Path,
     options: Options,
     standard_ops: bool,
-    inputs: Given,
+    inputs: Given | Sequence[Given],
     dims: Mapping[str, int],
     seed: int,
     progress: saving.Progress,
@@ -42,7 +42,8 @@ def rewrite(
         pair = Pair(source, staged, inputs, dims, seed, progress, True, options)
         verdict = pair.verdict()
         if not verdict.equivalent:
-            raise NotEquivalent(f"{destination} was not written.\n{verdict}")
+            error = NotEquivalent if verdict.outcome == "differ" else CannotJudge
+            raise error(f"{destination} was not written.\n{verdict}")
         notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
 
     reminder = "A file holds no tiles: `inference_session` and `library` need the tuning too."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opgraft.equivalence.compare import Array, site_tolerance
-from opgraft.equivalence.experts import site_fault
+from opgraft.equivalence.sites import site_fault
 from opgraft.ir.schedule import Variant
 from opgraft.runtime.tuner.sites import Bench, Site
 

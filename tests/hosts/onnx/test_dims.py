@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
+import random_shapes
 from onnx.backend.test.case.node import collect_testcases
 from onnx_graphs import (
     assert_close,
@@ -17,7 +18,9 @@ from onnx_graphs import (
     rewritten,
     run,
     saved,
+    unoptimised,
     weight,
+    with_and_without_library,
 )
 
 import opgraft
@@ -207,3 +210,96 @@ def test_no_inferred_size_contradicts_onnxs_own_examples(dynamic, constants):
                     assert all(s == n for s, n in pairs if isinstance(s, int)), case.name
                     checked += 1
     assert checked > 1000
+
+
+NORM = "p = Mul(v, v) m = ReduceMean(p, last) a = Add(m, eps) s = Sqrt(a) y = Div(v, s)"
+OF_32 = NORM.replace("m = ReduceMean(p, last)", "t = ReduceSum(p, last) m = Div(t, count)")
+UNPROVED = {
+    "a stale row count": (
+        """(float[8, 48] x, int64[1] n) => (float[1, 40] y) <float[1, 48] v> {
+            v = Slice(x, zero, n, zero) l = Slice(v, last, end, zero) y = MatMul(l, w) }""",
+        {"x": normal(8, 48), "n": integers(5)},
+        {"linear": 1},
+    ),
+    "a stale width": (
+        f"""(float[4, 64] x, bool[64] k) => (float[4, ?] y) <float[4, 32] v> {{
+            v = Compress<axis = 1>(x, k) {OF_32} }}""",
+        {"x": normal(4, 64), "k": np.arange(64) < 48},
+        {},
+    ),
+    "a stale output that is read again": (
+        """(float[N, 64] x, bool[64] k) => (float[1, 48] v, float[?, 40] y) {
+            v = Compress<axis = 1>(x, k) y = MatMul(v, w) }""",
+        {"x": normal(4, 64), "k": np.arange(64) < 48},
+        {"linear": 1},
+    ),
+    "a padding of given axes": (
+        f"""(float[2, 64] x, int64[2] axes) => (float[?, ?] y) {{
+            v = Pad(x, pads, "", axes) {NORM} }}""",
+        {"x": normal(2, 64), "axes": integers(1, 0)},
+        {},
+    ),
+    "a transposed convolution": (
+        f"""(float[1, 2, 8] x) => (float[1, 2, ?] y) {{
+            v = ConvTranspose<auto_pad = "SAME_UPPER", strides = [3]>(x, kernel) {NORM} }}""",
+        {"x": normal(1, 2, 8)},
+        {},
+    ),
+    "a computed size of 0": (
+        """(float[B, T, 48] x) => (float[?, ?, 40] y) { rows = Reshape(x, flat) p = MatMul(rows, w)
+            leading = Shape<end = 2>(x) t = Concat<axis = 0>(leading, width) y = Reshape(p, t) }""",
+        {"x": normal(0, 0, 48)},
+        {"linear": 1},
+    ),
+    "a slice backwards to the end": (
+        """(float[8, 48] x) => (float[?, 40] y) {
+            v = Slice(x, last, end, zero, last) y = MatMul(v, w) }""",
+        {"x": normal(8, 48)},
+        {"linear": 1},
+    ),
+    "a body's stale input": (
+        """(float[2, N, 48] x) => (float[2, ?, 40] y) { y = Scan(x) <num_scan_inputs = 1,
+            body = b (float[1, 48] v) => (float[?, 40] o) {
+            l = Slice(v, last, end, zero) o = MatMul(l, w) }> }""",
+        {"x": normal(2, 3, 48)},
+        {"linear": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNPROVED)
+def test_a_size_that_nothing_proves_changes_no_result(tmp_path, name):
+    text, feeds, fused = UNPROVED[name]
+    vectors = {"zero": [0], "last": [-1], "end": [2**63 - 1], "flat": [-1, 48], "width": [40]}
+    constants = {k: integers(*v) for k, v in {**vectors, "pads": [2, 0, 2, 0]}.items()}
+    constants |= {"eps": np.float32(0.25), "count": np.float32(32), "kernel": normal(2, 2, 1)}
+    source = saved(model_of(f"g {text}", w=W, **constants), tmp_path / "model.onnx")
+    report = opgraft.rewrite(source, tmp_path / "fast.onnx", policy="always")
+    assert report.fused == fused and (fused or report.sites)
+    for results in with_and_without_library(tmp_path / "fast.onnx", feeds)[0]:
+        assert_close(results, run(unoptimised(source), feeds))
+
+
+def test_a_later_reshape_shows_what_a_minus_one_comes_to():
+    """As torch exports an attention: the batch is read from another input."""
+    text = """g (float[B, 64] x, int64[B] ids) => (float[?, 4, 16] y) { batch = Shape(ids)
+        a = Concat<axis = 0>(batch, any) heads = Reshape<allowzero = 1>(x, a)
+        b = Concat<axis = 0>(batch, four) y = Reshape<allowzero = 1>(heads, b) }"""
+    model = ir.from_proto(model_of(text, any=integers(-1, 16), four=integers(4, 16)))
+    assert Shapes(model).sizes_of(model.graph[2].outputs[0])[1:] == [4, 16]
+
+
+def test_no_inferred_size_contradicts_a_run_of_a_random_graph():
+    assert sum(random_shapes.check_inference(seed) or 0 for seed in range(300)) > 3000
+
+
+def test_random_stale_shapes_change_no_result(tmp_path):
+    assert sum(random_shapes.check_rewrite(seed, tmp_path) or 0 for seed in range(120)) > 50
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.exhaustive)], ids=str
+)
+def test_nor_with_our_library(tmp_path, seeds):
+    sessions = (opgraft.inference_session,)
+    assert sum(random_shapes.check_rewrite(seed, tmp_path, sessions) or 0 for seed in seeds)

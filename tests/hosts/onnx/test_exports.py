@@ -70,6 +70,14 @@ def test_dynamic_legacy_exports(exported, family):
     assert_agrees_with_eager(rewritten(source, sites_of(family))[0], model, one, many, batch)
 
 
+@pytest.mark.parametrize("family", cases(["gptj", "cohere", "phi", "t5"]))
+def test_dynamic_exports_whose_sizes_only_the_file_states(tmp_path, family):
+    model = ZOO[family].build(torch.float32)
+    inputs = [[t.repeat(2, 1) for t in ZOO[family].inputs(n, torch.float32)] for n in (4, 7)]
+    source = export(model, inputs[0], tmp_path / "model.onnx", dynamic=True)
+    assert_agrees_with_eager(rewritten(source, sites_of(family))[0], model, inputs[1])
+
+
 @pytest.mark.parametrize(
     ("dtype", "opset"), [("fp16", 18), pytest.param("fp32", 23, marks=pytest.mark.exhaustive)]
 )

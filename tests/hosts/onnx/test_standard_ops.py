@@ -1,10 +1,18 @@
-import contextlib
-
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from onnx_graphs import assert_same_answers, model_of, normal, op_types, rewritten, saved, weight
+from onnx_graphs import (
+    assert_close,
+    assert_same_answers,
+    model_of,
+    normal,
+    op_types,
+    rewritten,
+    run,
+    saved,
+    unoptimised,
+    weight,
+)
 
 import opgraft
 
@@ -74,13 +82,94 @@ def test_a_function_keeps_its_meaning_for_each_caller(tmp_path):
     assert_same_answers(tmp_path, model, {"rms_norm": 1}, feeds, standard_ops=True)
 
 
-@pytest.mark.parametrize("node", ["RandomNormalLike(x)", "Softsign(x)"])
-def test_the_report_says_whether_the_new_opset_loads(tmp_path, node):
-    model = norm_and_layer()
-    model.graph.MergeFrom(model_of(f"g () => (float[N, 48] z) {{ z = {node} }}").graph)
-    path, report = rewritten(saved(model, tmp_path / "in.onnx"), {"rms_norm": 1}, standard_ops=True)
-    assert "from 11 to 23" in report.notes[0]
-    warned = "will not load" in str(report)
-    with pytest.raises(Exception, match=node[:-3]) if warned else contextlib.nullcontext():
-        onnxruntime.InferenceSession(path)
-    assert "has 1 such node already" in str(opgraft.explain(path, standard_ops=True))
+def with_norm(node, opset, functions="", **weights):
+    """`node` reads the norm of x, [2, 4, 6], and gives y."""
+    axes = "(p, last)" if opset >= 18 else "<axes = [-1]>(p)"
+    text = f"""g (float[N, 4, 6] x) => (float[?, ?, ?] y) {{
+        p = Mul(x, x) m = ReduceMean{axes} a = Add(m, eps) s = Sqrt(a) n = Div(x, s) {node} }}"""
+    constants = {"last": np.array([-1]), "eps": np.array(0.25, np.float32)}
+    return model_of(text + functions, opset=opset, **constants, **weights)
+
+
+FUNCTION = '<domain: "local", opset_import: ["" : {}]> F<k> (i) => (o) {{ o = {}(i) }}'
+GROUPS = {"scale": normal(2), "bias": normal(2, seed=1)}
+OLD_NODES = {
+    "a scale for each group": with_norm(
+        "y = GroupNormalization<num_groups = 2>(n, scale, bias)", 18, **GROUPS
+    ),
+    "a caller's attribute": with_norm(
+        "y = local.F<k = 0.3>(n)", 18, FUNCTION.format(18, "Elu<alpha: float = @k>")
+    ),
+    "a caller's axes": with_norm(
+        "y = local.F<k = [1]>(n)", 13, FUNCTION.format(13, "ReduceMax<axes: ints = @k>")
+    ),
+    "a window past the edge": with_norm(
+        "y = MaxPool<kernel_shape = [2], strides = [3], pads = [1, 1], ceil_mode = 1>(n)", 18
+    ),
+    "an average past the edge": with_norm(
+        "y = AveragePool<kernel_shape = [3], strides = [2], ceil_mode = 1, "
+        "count_include_pad = 1>(n)",
+        11,
+    ),
+    **{
+        f"{op} over axis {axis}": with_norm(f"y = {op}<axis = {axis}>(n)", 11)
+        for op, axis in (("Softmax", 0), ("LogSoftmax", 1), ("Hardmax", -2), ("Softmax", 2))
+    },
+    "a split": with_norm("y, z = Split<axis = 1, split = [1, 3]>(n)", 11),
+    "an even split": with_norm("y, z = Split<axis = 2>(n)", 13),
+    "a dropout": with_norm("y = Dropout<ratio = 0.3>(n)", 11),
+    "a sum": with_norm("y = ReduceSum<axes = [1]>(n)", 11),
+    "a sampled grid": with_norm(
+        'v = Unsqueeze(n, last) r = GridSample<mode = "bicubic">(v, grid) y = Squeeze(r, last)',
+        16,
+        grid=normal(2, 3, 1, 2),
+    ),
+    "a Fourier transform": with_norm(
+        "v = Unsqueeze(n, last) f = DFT(v) y = ReduceSum<keepdims = 0>(f, last)", 17
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OLD_NODES)
+def test_a_node_of_an_old_opset_gives_what_it_gave(tmp_path, name):
+    source = saved(OLD_NODES[name], tmp_path / "in.onnx")
+    report = opgraft.rewrite(source, tmp_path / "out.onnx", standard_ops=True)
+    assert report.fused == {"rms_norm": 1} and "to 23" in report.notes[0]
+    feeds = {"x": normal(2, 4, 6)}
+    assert_close(*(run(unoptimised(path), feeds) for path in (tmp_path / "out.onnx", source)))
+    assert "has 1 such node already" in str(
+        opgraft.explain(tmp_path / "out.onnx", standard_ops=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "name"),
+    [
+        ("y = RandomNormalLike(n)", "RandomNormalLike node that gives 'y'"),
+        (
+            'y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn">(n, by, by)',
+            "Resize node that gives 'y'",
+        ),
+    ],
+)
+def test_a_node_that_cannot_follow_is_named_and_nothing_is_written(tmp_path, node, name):
+    source = saved(with_norm(node, 11, by=np.ones(3, np.float32)), tmp_path / "in.onnx")
+    with pytest.raises(ValueError, match=f"{name} cannot be raised"):
+        opgraft.rewrite(source, tmp_path / "out.onnx", standard_ops=True)
+    assert [*tmp_path.iterdir()] == [source]
+
+
+@pytest.mark.parametrize("standard_ops", [False, True])
+@pytest.mark.parametrize(
+    ("declared", "tables"), [("1, 2, 5, 8", "3, 1, 5, 4"), ("B, 2, T, 8", "C, 1, U, 4")]
+)
+def test_tables_that_broadcast_what_they_rotate(tmp_path, declared, tables, standard_ops):
+    text = f"""g (float[{declared}] x, float[{tables}] cos, float[{tables}] sin)
+        => (float[?, 2, ?, 8] y) {{ a, b = Split<axis = -1, num_outputs = 2>(x)
+        ac = Mul(a, cos) bs = Mul(b, sin) bc = Mul(b, cos) as = Mul(a, sin)
+        low = Sub(ac, bs) high = Add(bc, as) y = Concat<axis = -1>(low, high) }}"""
+    feeds = {"x": normal(1, 2, 5, 8), "cos": normal(3, 1, 5, 4), "sin": normal(3, 1, 5, 4, seed=1)}
+    _, report = assert_same_answers(
+        tmp_path, model_of(text), None, feeds, standard_ops=standard_ops
+    )
+    assert [site.pattern for site in report.sites] == ["rope"]

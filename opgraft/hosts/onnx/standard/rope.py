@@ -34,7 +34,8 @@ def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
     writer, pairs, shape = grafter.writer, attrs.pairs, type_of(x).shape
     dtype = holding_all(how.dtype, *(type_of(value).dtype for value in (x, cos, sin)))
     width = int(shape[-1])
-    whole = part = operand_as(grafter, x, dtype)
+    given = [operand_as(grafter, table, dtype) for table in (cos, sin)]
+    whole = part = _as_large_as(grafter, operand_as(grafter, x, dtype), given)
     if how.start:
         part = writer.slice(whole, -1, how.start, width)
     if attrs.reads != attrs.writes:
@@ -45,8 +46,8 @@ def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
         part = writer.node("Gather", part, writer.integers(order), axis=-1)
 
     tables, table_shapes = [], []
-    for table in (cos, sin):
-        value, first = operand_as(grafter, table, dtype), members(attrs.writes, pairs)[0]
+    for table, value in zip((cos, sin), given, strict=True):
+        first = members(attrs.writes, pairs)[0]
         if type_of(table).shape[-1] != pairs:
             value = writer.slice(value, -1, first.start, first.stop, first.step)
         tables.append(value)
@@ -61,6 +62,16 @@ def nodes_for(grafter: Grafter, op: Rope) -> list[ir.Value]:
     if how.start:
         part = writer.node("Concat", writer.slice(whole, -1, 0, how.start), part, axis=-1)
     return [as_dtype(writer, part, dtype, how.dtype)]
+
+
+def _as_large_as(grafter: Grafter, x: ir.Value, tables: list[ir.Value]) -> ir.Value:
+    """A dynamic size of x may be 1 where that of a table is not."""
+    writer = grafter.writer
+    for table in tables:
+        if not grafter.scope.shapes.holds_rows_of(x, table):
+            rows = writer.slice(writer.node("Shape", table), 0, 0, -1)
+            x = writer.node("Expand", x, writer.node("Concat", rows, writer.integers([1]), axis=0))
+    return x
 
 
 def _in_a_standard_layout(

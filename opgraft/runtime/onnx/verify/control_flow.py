@@ -1,4 +1,4 @@
-"""`If`, `Loop` and `Scan`, given a way to run a body."""
+"""The ops that hold a graph, given a way to run a body."""
 
 from __future__ import annotations
 
@@ -45,6 +45,13 @@ def _scan(attributes: Attributes, inputs: list[Any], run: RunBody) -> list[Any]:
     return [*carried, *_stacked(steps, body.outputs[len(carried) :], attributes)]
 
 
+def _sequence_map(attributes: Attributes, inputs: list[Any], run: RunBody) -> list[Any]:
+    body, count = attributes["body"], len(inputs[0])
+    columns = (given if isinstance(given, list) else [given] * count for given in inputs)
+    steps = [run(body, arguments) for arguments in zip(*columns, strict=True)]
+    return [[step[index] for step in steps] for index in range(len(body.outputs))]
+
+
 def _stacked(steps: list[list[Any]], declared: Sequence[ir.Value], attrs: Attributes) -> list[Any]:
     axes, directions = (
         attrs.get(f"scan_output_{name}", [0] * len(declared)) for name in ("axes", "directions")
@@ -59,4 +66,4 @@ def _stacked(steps: list[list[Any]], declared: Sequence[ir.Value], attrs: Attrib
     ]
 
 
-CONTROL_FLOW = {"If": _if, "Loop": _loop, "Scan": _scan}
+CONTROL_FLOW = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}

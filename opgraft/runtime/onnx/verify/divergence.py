@@ -112,4 +112,6 @@ def _whole(interpreter: Interpreter, name: str) -> Array:
     values = values_in([graph])
     needed = reaches([name], reads_of(values), ())
     nodes = [node for node in graph if any(value.name in needed for value in node.outputs)]
-    return np.asarray(interpreter.compute(nodes, interpreter.inputs(), [values[name]])[0].array)
+    return np.asarray(
+        interpreter.but().compute(nodes, interpreter.inputs(), [values[name]])[0].array
+    )

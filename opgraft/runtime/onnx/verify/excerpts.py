@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,12 +43,12 @@ class Excerpt:
         cls,
         interpreter: Interpreter,
         values: Mapping[str, ir.Value],
-        computed: Collection[str],
+        computed: Sequence[str],
         inputs: Sequence[str],
         results: Sequence[str],
     ) -> Excerpt:
-        """`values` are in the order in which they are computed."""
-        makers = (value.producer() for name, value in values.items() if name in computed)
+        """`computed` are in the order in which they are."""
+        makers = (values[name].producer() for name in computed)
         nodes = [node for node in dict.fromkeys(makers) if node is not None]
         given = [values.get(name) or ir.Value(name=name) for name in inputs]
         return cls(interpreter, nodes, given, [values[name] for name in results])

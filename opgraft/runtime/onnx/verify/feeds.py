@@ -6,14 +6,15 @@ import io
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from opgraft.equivalence.compare import Array, is_float, type_text
+from opgraft.printing import counted
 from opgraft.runtime.onnx.verify.input_shapes import InputShapes
 from opgraft.runtime.onnx.verify.roles import Role, roles_of
 from opgraft.runtime.onnx.verify.sessions import BF16
@@ -23,6 +24,46 @@ Given = Mapping[Any, Any] | str | os.PathLike[str] | None
 
 GIVEN = "given"
 _MOST_ELEMENTS = 1 << 28
+_FLAG, _NORMAL = "flag", "normal"
+_MOST_COMBINATIONS = 8
+
+
+class Variation(NamedTuple):
+    """Another form of the inputs that are made up."""
+
+    number: int = 0
+    """It seeds them, and its bits turn flags off."""
+    scale: float = 1
+    shift: float = 0
+    """In units of `scale`."""
+    axes: Literal["usual", "smallest", "no cache"] = "usual"
+    is_spare: bool = False
+    """Whether it is tried only while a fault could still be hiding."""
+
+    @property
+    def is_unusual(self) -> bool:
+        return (self.scale, self.shift) != (1, 0)
+
+
+def variations(origins: Mapping[str, str], scales: bool) -> Iterator[Variation]:
+    """Small numbers show an epsilon, and large ones a clamp. `scales` says to try them anyway."""
+    made_up = [text for text in origins.values() if not text.endswith(GIVEN)]
+    flags = sum(_FLAG in text for text in made_up)
+    has_floats, off = any(_NORMAL in text for text in made_up), (1 << flags) - 1
+    mixed = range(1, min(off, _MOST_COMBINATIONS - 1))
+    yield from (Variation(number) for number in (off, *mixed) if number)
+    if has_floats:
+        yield from (Variation(scale=scale, is_spare=not scales) for scale in (2**-10, 32))
+        spare = [(1, 8), (1, -8), (1024, 0), (1 / 16, 8)]
+        yield from (Variation(0, scale, shift, is_spare=True) for scale, shift in spare)
+    if made_up:
+        yield from (Variation(off, axes=axes, is_spare=True) for axes in ("smallest", "no cache"))
+        yield from (Variation(number << flags, is_spare=True) for number in range(1, 5))
+
+
+def sets_of(inputs: Given | Sequence[Given]) -> list[Given]:
+    is_several = isinstance(inputs, list | tuple)
+    return [*inputs] or [None] if is_several else [inputs]  # type: ignore[misc, list-item]
 
 
 def given_inputs(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
@@ -37,8 +78,8 @@ def given_inputs(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
     return {**(first if isinstance(first, Mapping) else dict(enumerate(inputs))), **kwargs}
 
 
-def given_files(given: Given) -> dict[Path, str]:
-    paths = [given] if isinstance(given, str | os.PathLike) else []
+def given_files(inputs: Given | Sequence[Given]) -> dict[Path, str]:
+    paths = (given for given in sets_of(inputs) if isinstance(given, str | os.PathLike))
     return {Path(path).absolute(): "it holds the inputs" for path in paths}
 
 
@@ -49,6 +90,7 @@ def feeds_for(
     seed: int,
     like: ir.Model | None = None,
     smallest: bool = False,
+    variation: Variation = Variation(),  # noqa: B008
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, and a description of each. They get the sizes that `like` has fixed."""
     inputs = {str(value.name): value for value in model.graph.inputs}
@@ -63,14 +105,27 @@ def feeds_for(
 
     roles = roles_of([inputs[name] for name in needed], model)
     twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
-    shapes = InputShapes([inputs[name] for name in needed], roles, feeds, dims, twins, smallest)
+    smallest, flags = smallest or variation.axes == "smallest", 0
+    shapes = InputShapes(
+        [inputs[name] for name in needed],
+        roles,
+        feeds,
+        dims,
+        twins,
+        smallest,
+        variation.axes != "no cache",
+    )
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])
             if np.prod(shape, dtype=object) > _MOST_ELEMENTS:
                 raise ValueError(f"{name!r} would be {shape}, which is past 2^28 elements")
-            random = np.random.default_rng([seed, index])
-            array, origins[name] = _made_up(roles[name], shape, shapes.past, random)
+            random = np.random.default_rng([seed, index, *filter(None, [variation.number])])
+            is_off = bool(variation.number >> flags & 1)
+            array, origins[name] = _made_up(
+                roles[name], shape, shapes.past, random, variation, is_off
+            )
+            flags += _FLAG in origins[name]
             feeds[name] = array.astype(_dtype_of(inputs[name]))
     return feeds, {name: f"{type_text(feeds[name])}, {origins[name]}" for name in feeds}
 
@@ -126,11 +181,20 @@ def _as_input(given: Any, value: ir.Value) -> Array:
 
 
 def _made_up(
-    role: Role, shape: list[int], past: int, random: np.random.Generator
+    role: Role,
+    shape: list[int],
+    past: int,
+    random: np.random.Generator,
+    variation: Variation,
+    is_off: bool,
 ) -> tuple[Array, str]:
     match role.kind:
         case "numbers":
-            return np.asarray(random.standard_normal(shape)), "normal"
+            numbers = (random.standard_normal(shape) + variation.shift) * variation.scale
+            text = f"{_NORMAL}{f' {variation.shift:+g}' * bool(variation.shift)}"
+            return np.asarray(numbers), text + f", times {variation.scale:g}" * (
+                variation.scale != 1
+            )
         case "ids":
             return np.asarray(random.integers(0, role.limit, shape)), f"below {role.limit}"
         case "positions":
@@ -139,6 +203,8 @@ def _made_up(
             if len(shape) > 1 and steps.size:
                 steps[-1, ..., shape[-1] // 2 :] += 2
             return np.asarray(steps % role.limit), f"positions from {past}, with a gap"
+        case "counts" if variation.is_spare and variation.number:
+            return np.asarray(random.integers(-2, 17, shape)), "from -2 to 16"
         case "counts":
             return np.asarray(random.integers(1, 8, shape)), "from 1 to 7"
         case "text":
@@ -146,6 +212,8 @@ def _made_up(
     # Padding shows a mask that was dropped. It must leave every token something to see.
     mask = np.ones(shape)
     if len(shape) < 2 or shape[-1] < 2 or not mask.size:
-        return mask, "ones"
+        if is_off and mask.size:
+            mask.flat[random.permutation(mask.size)[: -(-mask.size // 2)]] = 0
+        return mask, f"{int(mask.sum())} of {counted(mask.size, _FLAG)} on"
     mask[-1, ..., -1 if shape[-1] - past > 1 else 0] = 0
     return mask, "a mask with one padded token"

@@ -23,8 +23,8 @@ def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:
         return True
     if _ops(original) == _ops(other):
         return False  # Folding removes nodes.
-    known = {0, *map(_fingerprint, _constants(original))}
-    return any(_fingerprint(t) not in known and _fits_16_bits(t) for t in _constants(other))
+    known = {0, *map(fingerprint, _constants(original))}
+    return any(fingerprint(t) not in known and _fits_16_bits(t) for t in _constants(other))
 
 
 def _ops(model: ir.Model) -> Counter[str]:
@@ -39,7 +39,7 @@ def _flat(tensor: ir.TensorProtocol) -> tensors.Source:
     return lambda: tensors.source_of(tensor)().reshape(-1)
 
 
-def _fingerprint(tensor: ir.TensorProtocol) -> int:
+def fingerprint(tensor: ir.TensorProtocol) -> int:
     """The same for the same numbers, in any order and any type."""
     pieces = tensors.pieces_of(_flat(tensor))
     return sum(int(p.astype(np.float32).view(np.uint32).sum(dtype=np.uint64)) for p in pieces)

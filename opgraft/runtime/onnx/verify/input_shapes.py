@@ -24,12 +24,14 @@ class InputShapes:
         dims: Mapping[str, int],
         twins: Mapping[str, ir.Value],
         smallest: bool = False,
+        has_past: bool = True,
     ) -> None:
         """`twins` are the inputs of another model, which may have fixed some axes.
 
         With `smallest`, a free axis is that of one token in a batch of one.
         """
         self._inputs, self._roles, self._smallest = inputs, roles, smallest
+        self._usual_past = _PAST * has_past
         self._axes = [
             (name, value, axis)
             for value in inputs
@@ -62,7 +64,8 @@ class InputShapes:
         totals = [name for name in masks if cached and name not in tokens]
         for name, value, axis in self._axes:
             if name not in totals and not _is_formula(name, self._names):
-                self.sizes.setdefault(name, _PAST if name in cached else self._usual(value, axis))
+                usual = self._usual_past if name in cached else self._usual(value, axis)
+                self.sizes.setdefault(name, usual)
         past = self.sizes.get(cached[0], 0) if cached else 0
         for name, value, axis in self._axes:
             new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS

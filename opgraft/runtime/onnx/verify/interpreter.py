@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.equivalence.compare import Array
-from opgraft.hosts.onnx.nodes import VIEWS, dtype_name, kind_of, reads, subgraphs
+from opgraft.hosts.onnx import sparse
+from opgraft.hosts.onnx.nodes import VIEWS, describe, dtype_name, kind_of, reads, subgraphs
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.passes.activations import MEANT
 from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.control_flow import CONTROL_FLOW
+from opgraft.runtime.onnx.verify.draws import Draws
+from opgraft.runtime.onnx.verify.jumps import Choose, chosen
 from opgraft.runtime.onnx.verify.single_nodes import FLOATS, SingleNodes
 
 Values = MutableMapping[ir.Value, "Held"]
@@ -31,6 +34,20 @@ class Held:
     array: Any
     is_data: bool
     """Whether it depends on the elements of an input. Tables and sizes do not."""
+
+
+class Visit(NamedTuple):
+    """One run of one node."""
+
+    node: ir.Node
+    callers: tuple[ir.Node, ...]
+    """The calls of the functions that it is inside."""
+    attributes: Mapping[str, Any]
+    inputs: Sequence[Held]
+    results: Sequence[Any]
+    read: Callable[[ir.Value], Held]
+    entered: Collection[ir.Graph] = ()
+    chooses: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,17 +65,22 @@ class Interpreter:
     on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
     """Called as a graph ends, when its values that are among `kept` are still there."""
     kept: Collection[ir.Value] = ()
-    top_k: Callable[[Array, Array, int, bool], Array] | None = None
-    """Gives the indices to go on with, for a TopK's scores, indices, `axis` and `sorted`."""
+    on_node: Callable[[Visit], object] = lambda visit: None
+    choose: Choose | None = None
+    """Gives the result to go on with, for each node whose result jumps."""
+    draws: Draws | None = None
+    draws_made: Counter[ir.Node] = field(default_factory=Counter)
+    callers: tuple[ir.Node, ...] = ()
     function: ir.Function | None = None
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
     """The attributes that `function` was called with."""
 
     def but(self, **changes: Any) -> Interpreter:
-        return dataclasses.replace(self, **changes)
+        """For a new run, whose random nodes start again."""
+        return dataclasses.replace(self, draws_made=Counter(), **changes)
 
     def outputs(self) -> list[Any]:
-        return [held.array for held in self._graph(self.model.graph, self.inputs())]
+        return [held.array for held in self.but()._graph(self.model.graph, self.inputs())]
 
     def inputs(self) -> Values:
         named = {str(value.name): value for value in self.model.graph.inputs}
@@ -70,7 +92,7 @@ class Interpreter:
         """`values` takes what `nodes` compute, and loses it again after its last use."""
         nodes = list(nodes)
         last_readers = {value: node for node in nodes for value in reads(node)}
-        own = set()
+        own, wanted = set(), set(results)
         for node in nodes:
             for value, held in zip(node.outputs, self._node(node, values), strict=False):
                 values[value] = held
@@ -78,7 +100,7 @@ class Interpreter:
                 self.on_value(value, held)
             for value in reads(node):
                 is_done = value in own and last_readers[value] is node
-                if is_done and value not in self.kept and value not in results:
+                if is_done and value not in self.kept and value not in wanted:
                     del values[value]
         return [_read(value, values) for value in results]
 
@@ -99,7 +121,12 @@ class Interpreter:
         runs_kernel = has_kernel and not self.in_float64
         if function is not None and not runs_kernel:
             defaults = {n: a for n, a in function.attributes.items() if a.value is not None}
-            inside = self.but(function=function, arguments=defaults | attributes)
+            inside = dataclasses.replace(
+                self,
+                function=function,
+                arguments=defaults | attributes,
+                callers=(*self.callers, node),
+            )
             inputs += [_ABSENT] * (len(function.inputs) - len(inputs))
             return inside._graph(function.graph, dict(zip(function.inputs, inputs, strict=True)))
 
@@ -107,23 +134,37 @@ class Interpreter:
         plain = {name: attr.value for name, attr in attributes.items()}
         if kind == "Constant" and "value" in plain:
             return [Held(plain["value"].numpy(), False)]
+        if kind == sparse.OP:
+            return [Held(sparse.dense(plain), False)]
+        visit = partial(
+            Visit, node, self.callers, plain, inputs, read=partial(_read, values=values)
+        )
         if kind in CONTROL_FLOW:
+            entered = set()
 
             def run(body: ir.Graph, given: Sequence[Any]) -> list[Any]:
+                entered.add(body)
                 held = {v: Held(a, True) for v, a in zip(body.inputs, given, strict=True)}
                 return [result.array for result in self._graph(body, ChainMap(held, values))]
 
-            return [Held(result, True) for result in CONTROL_FLOW[kind](plain, arrays, run)]
+            results = CONTROL_FLOW[kind](plain, arrays, run)
+            self.on_node(visit(results, entered=entered))
+            return [Held(result, True) for result in results]
+        if self.draws and node in self.draws:
+            self.draws_made[node] += 1
+            self.on_node(
+                visit(results := self.draws.results(node, plain, arrays, self.draws_made[node]))
+            )
+            return [Held(result, True) for result in results]
 
         is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")
         is_data |= self.wide_constants and bool(inputs) and kind not in (*VIEWS, "CastLike")
         if is_data and self.meant_constants:
             arrays = [held.array if held.is_data else _meant(held.array) for held in inputs]
-        results = self._plain(node, attributes, arrays, is_data and self.in_float64)
-        if kind == "TopK" and self.top_k:
-            axis = plain.get("axis", -1)
-            indices = self.top_k(arrays[0], results[1], axis, bool(plain.get("sorted", 1)))
-            results = [np.take_along_axis(arrays[0], indices, axis), indices]
+        results = own = self._plain(node, attributes, arrays, is_data and self.in_float64)
+        if is_data and self.choose:
+            results = chosen(node, plain, arrays, own, self.choose)
+        self.on_node(visit(results, chooses=results is not own))
         return [Held(result, is_data) for result in results]
 
     def _plain(
@@ -131,9 +172,9 @@ class Interpreter:
     ) -> list[Any]:
         opsets = dict(self.model.opset_imports)
         opsets |= self.function.opset_imports if self.function is not None else {}
-        subject = f"the {node.op_type} node that gives {node.outputs[0].name!r}"
+        subject = describe(node)
         if list(subgraphs(node)):
-            raise RunFailed(f"{subject} holds a graph, and only If, Loop and Scan can be followed")
+            raise RunFailed(f"{subject} holds a graph, and we do not know how it runs that")
         try:
             run = self.nodes.in_float64 if wide else self.nodes.as_written
             return run(node, attributes, opsets, arrays)
@@ -158,5 +199,5 @@ def _read(value: ir.Value | None, values: Values) -> Held:
     if value in values:
         return values[value]
     if value.const_value is None:
-        raise RunFailed(f"{value.name!r} is a sparse initializer, or has no value")
+        raise RunFailed(f"{value.name!r} has no value")
     return Held(value.const_value.numpy(), False)

@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.equivalence.compare import OUTPUTS, Array, Comparison, compare, type_text
+from opgraft.equivalence.compare import (
+    Array,
+    Comparison,
+    Tolerance,
+    compare,
+    distance,
+    is_float,
+    type_text,
+)
 
 Outputs = Mapping[str, Any]
 """By the original's names."""
 
 
 def compare_outputs(
-    ours: Outputs, original: Outputs, exact: Outputs, meaning: Outputs
+    ours: Outputs, original: Outputs, exact: Outputs, meaning: Outputs | None, tolerance: Tolerance
 ) -> list[Comparison]:
     def compared(name: str) -> Comparison:
         theirs = _elements(original[name])
@@ -23,10 +31,32 @@ def compare_outputs(
         if (own := _structure(ours[name])) != (expected := _structure(original[name])):
             fault = f"it holds {str(own)[:200]}, and the original {str(expected)[:200]}"
             return Comparison(name, type_text(theirs), fault)
-        meant = _elements(meaning[name]) if name in meaning else None
-        return compare(name, _elements(ours[name]), theirs, _elements(exact[name]), OUTPUTS, meant)
+        meant = _elements(meaning[name]) if meaning and name in meaning else None
+        return compare(
+            name, _elements(ours[name]), theirs, _elements(exact[name]), tolerance, meant
+        )
 
     return [*map(compared, original)]
+
+
+def are_alike(ours: Outputs, theirs: Outputs, within: float) -> dict[str, bool]:
+    """For each of `theirs`. Integers must be equal."""
+
+    def is_alike(name: str) -> bool:
+        first, second = _elements(ours[name]), _elements(theirs[name])
+        if is_float(first) and is_float(second):
+            return distance(first, second) <= within
+        return np.array_equal(first, second)
+
+    return {name: name in ours and is_alike(name) for name in theirs}
+
+
+def overflows(rounded: Outputs, exact: Outputs) -> bool:
+    def finite(output: Any) -> int:
+        array = _elements(output)
+        return int(np.isfinite(array).sum()) if is_float(array) else 0
+
+    return any(finite(rounded[name]) != finite(exact[name]) for name in rounded)
 
 
 def _structure(output: Any, is_part: bool = False) -> object:

@@ -5,7 +5,7 @@ A rewrite keeps the names of values, which is how the two files are lined up.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -48,9 +48,15 @@ Visit = Callable[[SitePair, Values], object]
 
 
 class SitePairs:
-    def __init__(self, original: Interpreter, rewritten: Interpreter, is_rewrite: bool) -> None:
+    def __init__(
+        self,
+        original: Interpreter,
+        rewritten: Interpreter,
+        is_rewrite: bool,
+        done: Collection[ir.Node],
+    ) -> None:
         """Standard ops are sites only if it is known that a rewrite put them there."""
-        self._models, self._is_rewrite = (original, rewritten), is_rewrite
+        self._models, self._is_rewrite, self._done = (original, rewritten), is_rewrite, done
 
     def visit(self, sizes: set[str], visit: Visit) -> None:
         """Runs the rewritten model. `sizes` names the values of the original that are no floats."""
@@ -67,7 +73,8 @@ class SitePairs:
             rewritten.but(on_graph=on_graph, kept=kept).outputs()
 
     def _is_site(self, node: ir.Node) -> bool:
-        return _is_grafted(node) if self._is_rewrite else node.domain == DOMAIN
+        is_ours = _is_grafted(node) if self._is_rewrite else node.domain == DOMAIN
+        return is_ours and node not in self._done
 
     def _sites(
         self, originals: list[ir.Graph], rewrittens: list[ir.Graph], sizes: set[str]
@@ -75,6 +82,7 @@ class SitePairs:
         """For the last of each list of nested graphs, and the graphs inside it."""
         old, new = values_in(originals), values_in(rewrittens)
         old_reads, new_reads = reads_of(old), reads_of(new)
+        orders = [{name: index for index, name in enumerate(own)} for own in (old_reads, new_reads)]
         graph, sites = rewrittens[-1], []
 
         def at_hand(name: str) -> bool:
@@ -87,8 +95,14 @@ class SitePairs:
                 for inner, other in zip(subgraphs(twin), subgraphs(node), strict=False):
                     yield from self._sites([*originals, inner], [*rewrittens, other], sizes)
             elif self._is_site(node) and (results := _results(node, old_reads)):
-                region = region_of(results, old_reads, new_reads, at_hand, sizes.__contains__)
-                sides = zip(self._models, (old, new), region[1:], strict=True)
+                region = region_of(
+                    results, old_reads, new_reads, orders[0], at_hand, sizes.__contains__
+                )
+                computed = (
+                    sorted(names, key=order.__getitem__)
+                    for names, order in zip(region[1:], orders, strict=True)
+                )
+                sides = zip(self._models, (old, new), computed, strict=True)
                 parts = (Excerpt.of(*side, region.inputs, results) for side in sides)
                 sites.append(SitePair(node, *parts))
         yield graph, sites

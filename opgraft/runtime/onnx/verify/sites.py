@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from opgraft.equivalence.compare import Tolerance, distance, is_float, site_tolerance
 from opgraft.equivalence.errors import Reproducer, WrongSite
-from opgraft.equivalence.experts import site_fault
+from opgraft.equivalence.sites import site_fault
 from opgraft.hosts.onnx.locations import locate
 from opgraft.hosts.onnx.nodes import attribute, kind_of
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
@@ -25,7 +25,8 @@ _SUBTLE = 0.05
 
 class SiteChecks:
     def __init__(self) -> None:
-        self.checked = 0
+        self.checked: set[ir.Node] = set()
+        self._idle: dict[ir.Node, str] = {}
         self.wrong: WrongSite | None = None
         self.is_subtle = False
         """Whether the wrong site is nearly right, which rules out a mere clash of names."""
@@ -33,7 +34,11 @@ class SiteChecks:
     def visit(self, site: SitePair, values: Values) -> None:
         if not self.wrong:
             self._check(site, [values[value].array for value in site.rewritten.inputs])
-            self.checked += 1
+
+    @property
+    def idle(self) -> list[str]:
+        """A cause for each site that has run, and could not have shown a fault."""
+        return [cause for node, cause in self._idle.items() if node not in self.checked]
 
     def _check(self, site: SitePair, inputs: list[Any]) -> None:
         pattern, tolerance = _pattern_and_tolerance(site, inputs)
@@ -62,6 +67,11 @@ class SiteChecks:
             if fault:
                 self.is_subtle = distance(mine, theirs) < _SUBTLE
                 return fail(result, fault)
+        if all(np.isfinite(truth).any() for _, truth, _ in references):
+            self.checked.add(site.node)
+        else:
+            place = locate(results[0].producer(), str(results[0].name))
+            self._idle[site.node] = f"The {pattern} at {place} never gave a finite element."
         return None
 
 

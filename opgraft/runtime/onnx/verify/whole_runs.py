@@ -1,25 +1,83 @@
-"""Runs two models from their inputs to their outputs, in each way that can show a difference."""
+"""Runs two models on one set of inputs, in each way that can show a difference."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from msgspec.structs import replace
 
-from opgraft.equivalence.compare import OUTPUTS, Array, Comparison, blind_spots, is_float
-from opgraft.equivalence.experts import Choices
-from opgraft.hosts.onnx.nodes import all_graphs, all_nodes, attribute, kind_of
+from opgraft.equivalence.choices import Choices, Following, Taken
+from opgraft.equivalence.compare import OUTPUTS, Array, Comparison, Tolerance, is_float
+from opgraft.hosts.onnx.nodes import all_graphs, all_nodes, attribute, describe, kind_of
 from opgraft.runtime.onnx.verify import sessions
+from opgraft.runtime.onnx.verify.coverage import Coverage
 from opgraft.runtime.onnx.verify.divergence import first_divergence
 from opgraft.runtime.onnx.verify.folding import may_hold_folded_roundings
-from opgraft.runtime.onnx.verify.interpreter import Held, Interpreter, RunFailed
-from opgraft.runtime.onnx.verify.outputs import Outputs, compare_outputs
+from opgraft.runtime.onnx.verify.interpreter import Interpreter, RunFailed, Visit
+from opgraft.runtime.onnx.verify.jumps import RANKINGS, UNFOLLOWED
+from opgraft.runtime.onnx.verify.outputs import Outputs, are_alike, compare_outputs, overflows
+
+
+class _Run(NamedTuple):
+    """One of the other model."""
+
+    outputs: Outputs
+    taken: Sequence[Taken] = ()
+    meaning: Outputs | None = None
+    """The same run in float64."""
+
+
+@dataclass
+class _Side:
+    """A model, and what its run a node at a time has shown."""
+
+    path: Path
+    interpreter: Interpreter
+
+    def __post_init__(self) -> None:
+        self.coverage, self.choices = Coverage(self.interpreter.model), Choices()
+        self.drawn: dict[str, Array] = {}
+        """The results of its random nodes, by name."""
+        self.choosing: dict[ir.Node, None] = {}
+        self.unfollowed: list[str] = []
+        self.sizes: set[str] = set()
+        """The names of its values that are no floats."""
+        self.has_16_bits = False
+
+    def observed(self, **settings: Any) -> Outputs:
+        return self.by_nodes(choose=self.choices, on_node=self._note, **settings)
+
+    def by_nodes(self, **settings: Any) -> Outputs:
+        names = (str(value.name) for value in self.interpreter.model.graph.outputs)
+        return dict(zip(names, self.interpreter.but(**settings).outputs(), strict=True))
+
+    def whole(self, library: Path | None, exposed: Sequence[str] = ()) -> Outputs:
+        """Optimised by onnxruntime. Raises `sessions.Refused` if it does not load."""
+        try:
+            return sessions.run_file(
+                self.path, library, self.interpreter.feeds, self.drawn, exposed
+            )
+        except sessions.ERRORS as error:
+            raise RunFailed(str(error)) from None
+
+    def _note(self, visit: Visit) -> None:
+        node, draws = visit.node, self.interpreter.draws
+        self.coverage(visit)
+        for value, array in zip(node.outputs, visit.results, strict=False):
+            if isinstance(array, np.ndarray) and value.name:
+                self.has_16_bits |= is_float(array) and array.dtype.itemsize == 2
+                self.sizes.update(() if is_float(array) else [value.name])
+                self.drawn.update({value.name: array} if draws and node in draws else {})
+        if visit.chooses:
+            self.choosing[node] = None
+        if kind_of(node) in UNFOLLOWED and visit.inputs[0].is_data:
+            self.unfollowed += [describe(node)] * is_float(visit.inputs[0].array)
 
 
 class WholeRuns:
@@ -31,39 +89,61 @@ class WholeRuns:
         paths: tuple[Path, Path],
         twins: Mapping[str, str],
         is_rewrite: bool,
-        notes: list[str],
+        tolerance: Tolerance = OUTPUTS,
     ) -> None:
-        """`twins` maps the original's outputs to the other's. Runs add to `notes`."""
-        self._original, self._other = models
-        self._paths, self._twins, self._is_rewrite, self._notes = paths, twins, is_rewrite, notes
-        self._has_16_bits = False
-        self.sizes: set[str] = set()
-        """The names of the original's values that are no floats."""
+        """`twins` maps the original's outputs to the other's."""
+        self.original, self.other = map(_Side, paths, models)
+        self._twins, self._is_rewrite, self._tolerance = twins, is_rewrite, tolerance
+        self.notes: list[str] = []
 
-    def original(self) -> Outputs:
-        return self._of_original(on_value=self._note_type)
+    @functools.cached_property
+    def theirs(self) -> Outputs:
+        return self.original.observed()
 
+    @functools.cached_property
     def exact(self) -> Outputs:
-        return self._of_original(in_float64=True)
+        """With the choices of `theirs`, so that only rounding sets the two apart."""
+        self.theirs  # noqa: B018
+        self._exact_choices = Choices(like=self.original.choices)
+        return self.original.by_nodes(in_float64=True, choose=self._exact_choices)
 
-    def compared(self, theirs: Outputs, exact: Outputs) -> list[Comparison]:
+    @property
+    def overflows(self) -> bool:
+        return overflows(self.theirs, self.exact)
+
+    def compared(self) -> list[Comparison]:
         """For each output, the worst of the other model's runs."""
-        meaning = self._meaning()
-        runs = (self._named(run) for run in self._runs_of_other())
-        groups = zip(*(compare_outputs(ours, theirs, exact, meaning) for ours in runs), strict=True)
-        outputs = [max(group, key=lambda c: (bool(c.fault), c.error)) for group in groups]
-        has_choices = any(kind_of(node) == "TopK" for node in all_nodes(self._other.model))
-        if has_choices and (blind_spots(outputs) or any(output.fault for output in outputs)):
-            return self._with_the_same_choices() or outputs
+        worst: dict[str, Comparison] = {}
+        for comparison in (one for run in self._judged_runs() for one in run):
+            both = comparison, worst.get(comparison.name, comparison)
+            worst[comparison.name] = max(
+                both, key=lambda c: (bool(c.fault), bool(c.doubt), c.error)
+            )
+        outputs = list(worst.values())
+        if _faulty(outputs) and not all(
+            are_alike(self.original.by_nodes(), self.theirs, 0).values()
+        ):
+            return _doubted(outputs, "the original gives other results each time that it runs")
         return outputs
+
+    @functools.cached_property
+    def alike_in_float64(self) -> dict[str, bool]:
+        """For each output, whether the two agree when neither rounds."""
+        settings = {"in_float64": True, "meant_constants": True}
+        try:
+            ours = self._named(self.other.by_nodes(**settings))
+        except RunFailed:
+            ours = {}
+        return are_alike(ours, self.original.by_nodes(**settings), OUTPUTS.formula)
 
     def divergence(self, wrong: Mapping[str, str]) -> str | None:
         """`wrong` maps the wrong outputs of the other model to the original's."""
+        models = self.original.interpreter, self.other.interpreter
         try:
-            found = first_divergence(self._original, self._other, wrong, OUTPUTS)
+            found = first_divergence(*models, wrong, self._tolerance)
             if not found and self._meaning_counts:
-                first, second = (m.but(in_float64=True) for m in (self._original, self._other))
-                loose = OUTPUTS._replace(floor=OUTPUTS.formula, fp64_floor=OUTPUTS.formula)
+                first, second = (model.but(in_float64=True) for model in models)
+                loose = self._tolerance._replace(floor=OUTPUTS.formula, fp64_floor=OUTPUTS.formula)
                 found = first_divergence(first, second, wrong, loose)
         except RunFailed as error:
             return f"The inner values cannot be followed: {error}"
@@ -72,99 +152,166 @@ class WholeRuns:
             "onnxruntime's own optimisation of the second model."
         )
 
+    def _judged_runs(self) -> Iterator[list[Comparison]]:
+        """A node at a time, as the original ran. Then as users do, with and without our library."""
+        if run := self._as_written():
+            yield self._excused(run, *self._followed(run))
+        nodes = self.other.interpreter.nodes
+        for library in () if nodes.kernels else dict.fromkeys((nodes.library, None)):
+            try:
+                yield self._optimised(library, has_run_by_nodes=run is not None)
+            except sessions.Refused as refusal:
+                self._excuse_refusal(refusal)
+                break
+        else:
+            if not nodes.kernels:
+                return
+        if not run or nodes.library or nodes.kernels:
+            outputs = self._named(self.other.by_nodes(choose=(choices := Choices())))
+            run = _Run(outputs, choices.taken)
+            yield self._excused(run, *self._followed(run))
+
+    def _as_written(self) -> _Run | None:
+        """On a CPU onnxruntime computes fp16 in fp32, which hides a cast that a GPU would miss."""
+        other, meaning = self.other, None
+        try:
+            outputs = self._named(other.observed(nodes=self.original.interpreter.nodes))
+        except RunFailed as error:
+            self.notes.append(f"The second model is not checked a node at a time: {error}")
+            return None
+        try:
+            if self._meaning_counts:
+                meaning = self._named(
+                    other.by_nodes(in_float64=True, choose=Choices(other.choices))
+                )
+        except RunFailed as error:
+            self.notes.append(f"The second model is not checked in float64: {error}")
+        return _Run(outputs, other.choices.taken, meaning)
+
+    def _optimised(self, library: Path | None, has_run_by_nodes: bool) -> list[Comparison]:
+        run = _Run(self._named(self.other.whole(library)))
+        outputs, unseen = self._followed(run)
+        if _faulty(outputs) and self.other.choosing:
+            run = self._with_its_choices(library)
+            outputs, unseen = self._followed(run)
+        if has_run_by_nodes:
+            outputs = [c for c in outputs if not c.fault or not self._moves_alike(c.name, run)]
+        return self._excused(run, outputs, unseen)
+
+    def _moves_alike(self, name: str, run: _Run) -> bool:
+        """onnxruntime's fusions may round more than the nodes say, in the original too."""
+        theirs = self._theirs_optimised
+        if name not in self.theirs:  # The scores of a choice, which the run by nodes has judged.
+            return bool(theirs)
+        if name not in theirs:
+            return False
+        first, second = ({name: outputs[name]} for outputs in (theirs, self.theirs))
+        if _faulty(compare_outputs(run.outputs, first, self.exact, None, self._tolerance)):
+            # Its choices may then fall either way, which only the run by nodes can judge.
+            has_moved = _faulty(compare_outputs(first, second, self.exact, None, self._tolerance))
+            if not (has_moved and self.original.choices.calls):
+                return False
+        self.notes.append(
+            f"onnxruntime's optimiser changes {name!r} by more than rounding, in the original too."
+        )
+        return True
+
+    @functools.cached_property
+    def _theirs_optimised(self) -> Outputs:
+        try:
+            return self.original.whole(None)
+        except (sessions.Refused, RunFailed):
+            return {}
+
+    def _with_its_choices(self, library: Path | None) -> _Run:
+        """The same run, with the results of its choices as further outputs."""
+        main = self.other.interpreter.model.graph
+        names = [
+            (
+                str(node.outputs[kind_of(node) == "TopK"].name),
+                str(node.inputs[0].name) if kind_of(node) in RANKINGS and node.inputs[0] else "",
+            )
+            for node in self.other.choosing
+            if node.graph is main
+        ]
+        found = self.other.whole(library, [name for pair in names for name in pair if name])
+        taken = [Taken(found[result], found.get(scores)) for result, scores in names if result]
+        return _Run(self._named(found), taken)
+
+    def _followed(self, run: _Run) -> tuple[list[Comparison], list[str]]:
+        """With the original on its side of each near tie. Also gives those that were not seen."""
+        outputs = compare_outputs(
+            run.outputs, self.theirs, self.exact, run.meaning, self._tolerance
+        )
+        own, original, wide = self.original.choices, self.original, self._exact_choices
+        has_scores = any(taken.scores is not None for taken in run.taken)
+        if not own.calls or not (has_scores or _faulty(outputs)):
+            return outputs, []
+        following = Following(own, wide, run.taken, run.outputs.values())
+        theirs = original.by_nodes(choose=following)
+        if following.swaps:
+            exact = original.by_nodes(in_float64=True, choose=(wide := Choices(like=following)))
+            outputs = compare_outputs(run.outputs, theirs, exact, run.meaning, self._tolerance)
+            place = following.swaps[0]
+            self.notes.append(f"Rounding decided a near tie in {place}, so both took one side.")
+            if following.unsteady and not self._is_rewrite:
+                doubt = f"rounding alone could decide all of {following.unsteady[0]}"
+                alike = self.alike_in_float64
+                outputs = [c if alike.get(c.name) else replace(c, doubt=doubt) for c in outputs]
+        wrong = following.wrong_scores(wide, self._tolerance, only_order=True)
+        return outputs + wrong, following.unseen
+
+    def _excused(self, run: _Run, outputs: list[Comparison], unseen: list[str]) -> list[Comparison]:
+        """A near tie that could not be followed may explain a fault."""
+        if not _faulty(outputs) or not (places := unseen or self.original.unfollowed):
+            return outputs
+        if not set(_faulty(outputs)) <= self.theirs.keys():
+            return outputs  # Some scores are wrong, which no tie explains.
+        # With its own choices, the float64 run shows how much a tie matters.
+        free = self.original.by_nodes(in_float64=True)
+        loose = compare_outputs(run.outputs, self.theirs, free, None, self._tolerance)
+        if not _faulty(loose):
+            return loose
+        if all(self.alike_in_float64.get(name) for name in _faulty(loose)):
+            return _doubted(loose, f"rounding may have decided a near tie in {places[0]}")
+        return outputs
+
+    def _excuse_refusal(self, refusal: sessions.Refused) -> None:
+        # Somebody else may well have written bf16 for another provider.
+        is_excused = _holds_bf16(self.other.interpreter.model) and not self._is_rewrite
+        if sessions.refusal_of(self.other.path, optimised=True) is None:
+            self.notes.append(f"Each node ran on its own, since {refusal}.")
+        elif is_excused or sessions.refusal_of(self.original.path, optimised=True):
+            self.notes.append(
+                "onnxruntime cannot load it whole on a CPU, so each node ran on its own."
+            )
+        else:
+            raise RunFailed(f"onnxruntime refuses it: {refusal}") from None
+
     @functools.cached_property
     def _meaning_counts(self) -> bool:
         """In 16 bits, rounding hides another formula from all but a float64 run of both."""
-        if not self._has_16_bits or self._is_rewrite:
+        if not self.original.has_16_bits or self._is_rewrite:
             return False
-        if may_hold_folded_roundings(self._original.model, self._other.model):
-            self._notes.append(
+        if may_hold_folded_roundings(self.original.interpreter.model, self.other.interpreter.model):
+            self.notes.append(
                 "The second model has new 16-bit constants, so a change of formula that is smaller "
-                "than rounding, such as another epsilon, does not show in its outputs."
+                "than rounding does not show in its outputs."
             )
             return False
         return True
 
-    def _of_original(self, **settings: Any) -> Outputs:
-        names = (str(value.name) for value in self._original.model.graph.outputs)
-        return dict(zip(names, self._original.but(**settings).outputs(), strict=True))
-
-    def _named(self, others: list[Any]) -> Outputs:
-        """Of the other model's outputs, those that the original has."""
-        names = (value.name for value in self._other.model.graph.outputs)
-        named = dict(zip(names, others, strict=True))
-        return {name: named[twin] for name, twin in self._twins.items()}
-
-    def _meaning(self, **settings: Any) -> Outputs:
-        if not self._meaning_counts:
-            return {}
-        outputs = self._by_nodes("in float64", in_float64=True, **settings)
-        return self._named(outputs) if outputs else {}
-
-    def _by_nodes(self, how: str, **settings: Any) -> list[Any] | None:
-        """A further run of the other model, which it need not allow."""
-        try:
-            return self._other.but(**settings).outputs()
-        except RunFailed as error:
-            if (note := f"The second model is not checked {how}: {error}") not in self._notes:
-                self._notes.append(note)
-            return None
-
-    def _runs_of_other(self) -> Iterator[list[Any]]:
-        """As users run it: optimised by onnxruntime, and with and without our library."""
-        if self._other.nodes.kernels:
-            yield self._other.outputs()
-            return
-        for library in dict.fromkeys((self._other.nodes.library, None)):
-            try:
-                session = sessions.open_session(self._paths[1], library)
-            except sessions.ERRORS as error:
-                # Somebody else may well have written bf16 for another provider.
-                is_excused = _holds_bf16(self._other.model) and not self._is_rewrite
-                if not is_excused and _loads(self._paths[0]):
-                    raise RunFailed(f"onnxruntime refuses it: {error}") from None
-                self._notes.append(
-                    "onnxruntime cannot load it whole on a CPU, so each node ran on its own."
-                )
-                yield self._other.outputs()
-                return
-            try:
-                yield sessions.run(session, self._other.feeds)
-            except sessions.ERRORS as error:
-                raise RunFailed(str(error)) from None
-            del session
-        # On a CPU onnxruntime computes fp16 in fp32, which hides a cast that a GPU would miss.
-        if self._has_16_bits and not self._is_rewrite:
-            yield from filter(None, [self._by_nodes("with each result rounded")])
-
-    def _with_the_same_choices(self) -> list[Comparison] | None:
-        """None unless some run has decided a near tie otherwise."""
-        choices, seen = Choices(), [dict[int, Array]() for _ in range(3)]
-
-        def record(scores: Array, indices: Array, *_: object) -> Array:
-            choices.calls.append((scores, indices))
-            return indices
-
-        ours = self._named(self._other.but(top_k=record).outputs())
-        own, wide, meant = (partial(choices.followed, scores) for scores in seen)
-        theirs, exact = self._of_original(top_k=own), self._of_original(top_k=wide, in_float64=True)
-        if not choices.has_swapped:
-            return None
-        self._notes.append("Rounding decided a near tie in a TopK, so both took one side.")
-        outputs = compare_outputs(ours, theirs, exact, self._meaning(top_k=meant))
-        return outputs + choices.wrong_scores(*seen[:2])
-
-    def _note_type(self, value: ir.Value, held: Held) -> None:
-        if isinstance(array := held.array, np.ndarray):
-            self._has_16_bits |= is_float(array) and array.dtype.itemsize == 2
-            if not is_float(array):
-                self.sizes.add(str(value.name))
+    def _named(self, others: Outputs) -> Outputs:
+        """Of the other model's outputs, those that the original has, by its names."""
+        return {name: others[twin] for name, twin in self._twins.items()}
 
 
-def _loads(path: Path) -> bool:
-    with contextlib.suppress(*sessions.ERRORS):
-        return bool(sessions.open_session(path, None))
-    return False
+def _faulty(outputs: Sequence[Comparison]) -> list[str]:
+    return [output.name for output in outputs if output.fault]
+
+
+def _doubted(outputs: Sequence[Comparison], doubt: str) -> list[Comparison]:
+    return [replace(c, fault=None, doubt=doubt) if c.fault else c for c in outputs]
 
 
 def _holds_bf16(model: ir.Model) -> bool:
