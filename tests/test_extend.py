@@ -305,3 +305,28 @@ def test_a_bad_formula_is_refused_when_it_is_registered(cause):
 def test_a_bad_name_is_refused(name):
     with pytest.raises(ValueError, match="name"):
         register_pattern(name, snake, planner=print, kernels={"cpu": print})
+
+
+def test_a_misspelt_parameter_is_named_when_it_is_registered():
+    planner = lambda problem, target: Choice({}, True, "yes")  # noqa: E731
+    with pytest.raises(TypeError, match=r"cpu kernel of mine is given x, alpha, out.*'alpha'"):
+        register_pattern("mine", snake, planner=planner, kernels={"cpu": lambda x, alfa, out: 0})
+    with pytest.raises(TypeError, match="planner of mine is given problem, target"):
+        register(snake, lambda problem: planner(problem, None))
+    assert not custom_ops()
+
+
+def test_a_kernel_that_lacks_one_of_its_planners_params_is_named():
+    kernels = {"cpu": lambda x, alpha, out, blok: None}
+    register_pattern(
+        "mine", snake, planner=lambda *_: Choice({"block": 4}, True, ""), kernels=kernels
+    )
+    with pytest.raises(TypeError, match=r"cpu kernel of mine is given .*block"):
+        opgraft.explain(snake, torch.ones(4), torch.ones(4))
+
+
+@pytest.mark.parametrize("entry", [opgraft.explain, assert_equivalent])
+def test_a_planner_that_raises_is_named(entry):
+    register(snake, lambda problem, target: problem.operands["beta"])
+    with pytest.raises(TypeError, match="the planner of mine raised KeyError: 'beta'"):
+        entry(snake, torch.ones(4), torch.ones(4))

@@ -4,9 +4,11 @@ import re
 
 import pytest
 import real_sized_ops
-from launching import planned
+from launching import one_layer, planned
 from msgspec.structs import replace
 
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.linear import Linear
 from opgraft.lowering.catalog import load_target
 from opgraft.runtime.emit.kernels import Call, code_for
 from opgraft.runtime.specs import layouts_of, views_of
@@ -121,3 +123,17 @@ def test_a_kernel_that_compiles_to_more_shared_memory_than_there_is_is_refused()
     small = replace(a100, limits=replace(a100.limits, shared_bytes=1024))
     with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory, and a100 has 1024"):
         code_for("k", call, small)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_rounded_product_and_a_sum_are_not_one_instruction(dtype):
+    attrs = one_layer(dtype, "out_in", epilogue=(Step("mul", dtype), Step("add", dtype)))
+    shapes = (1, 2048), (2048, 2048), (2048,), (1, 2048), (1, 2048)
+    *tensors, out = (real_sized_ops.meta(dtype, *shape) for shape in shapes)
+    op = planned(Linear, attrs, tensors, "h100")
+    files, _ = code_for(
+        "k", Call.of(op, views_of(op, layouts_of([*tensors, out]))), load_target("h100")
+    )
+    (ptx,) = (text.decode() for name, text in files.items() if name.endswith(".ptx"))
+    # Without `.rn`, the assembler is free to fuse them.
+    assert not re.search(r"(fma\.rn|mul|add)\.b?f16", ptx) and re.search(r"add\.rn\.b?f16", ptx)

@@ -338,3 +338,26 @@ def test_a_planned_cpu_variant_is_right_at_any_token_count(target, tokens):
     variant = cpu.variant(Cache(2, 2, 3, 600, 64, 64, 2), load_target(target), tokens)
     for count in (1, tokens, 50):
         check("cpu", Case(length=600, first_position=500, tokens=count), variant)
+
+
+@families
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("place", [0, 74])
+def test_a_key_behind_a_large_finite_bias_wins_if_its_score_is_larger(family, dtype, place):
+    case = Case(batch=1, heads=1, groups=1, dtype=dtype, mask=dtype)
+    x = torch.zeros(1, 1, 1, 64, dtype=DTYPES[dtype]).index_fill(-1, torch.tensor(0), 800)
+    mask = case.mask_for(case.causal).index_fill(-1, torch.tensor(place), -70_000)
+    operands = case.operands(device_of(family), x=x, mask=mask)
+    operands["keys"][0, 0, place, 0] = 900  # A score of 90,000.
+    out = run_in_place(family, case, operands, variant_for(family, case))
+    assert torch.equal(out[0, 0, 0], operands["values"][0, 0, place])
+
+
+@families
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_lowest_value_of_a_masks_type_hides_a_key(family, dtype):
+    case = replace(PLAIN, dtype=dtype, mask=dtype)
+    mask = case.mask_for(case.causal, torch.finfo(DTYPES[dtype]).min)
+    operands = case.operands(device_of(family), mask=mask)
+    operands["values"][:, :, -1] = torch.nan
+    assert run_in_place(family, case, operands, variant_for(family, case)).isfinite().all()

@@ -1,5 +1,7 @@
 """The first step that is loaded before the wait, and rows that several workgroups share."""
 
+from unittest import mock
+
 import pytest
 import torch
 from attentions import decoder, prefilled
@@ -8,12 +10,16 @@ from descriptors import extending
 from devices import TRITON_DEVICE, needs_gpu
 from grafting import run_compiled
 from launching import planned, run_expansion, run_planned
+from torch._inductor.utils import run_and_get_code
 
+import opgraft
+from opgraft.hosts.fx import barriers
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.lowering.catalog import load_target
+from opgraft.runtime.inductor import call_sites
 
 PLAIN, NORM = Layer("fp32", "out_in"), RmsNormAttrs("bf16", 0.0, weight=True)
 ADDING = Layer("fp32", "out_in", epilogue=(Step("add", "fp32"),))
@@ -104,3 +110,47 @@ def test_a_weight_that_was_just_written_is_read_whole():
         twice, _ = run_compiled(read, x, second)
         assert torch.equal(result, x @ tall.T)
         assert torch.equal(twice, result @ tall.T)
+
+
+@pytest.mark.parametrize(("stream", "early"), [(None, 2), (1, 0)])
+def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
+    """Dynamo marks nodes so for a `with stream` block, which only a GPU can trace."""
+
+    def has_streams(graph):
+        next(node for node in graph.nodes if "opgraft" in str(node.target)).meta["custom"] = {
+            "stream": stream
+        }
+        return barriers.has_streams(graph)
+
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
+    compiled = torch.compile(layers, backend="opgraft", options={"policy": "always"})
+    with mock.patch.object(call_sites, "has_streams", has_streams):
+        _, (code,) = run_and_get_code(compiled, torch.ones(1, 8))
+    assert (code.count("'linear settled"), code.count("'linear fresh")) == (early, 3 - early)
+
+
+@needs_gpu
+def test_a_weight_that_was_just_written_on_a_second_stream_is_read_whole():
+    def layers(x, first, second):
+        hidden = x @ first.T @ first.T
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            late = hidden @ second.T @ second.T
+        torch.cuda.current_stream().wait_stream(side)
+        return late
+
+    side, x = torch.cuda.Stream(), small_integers(1, 2048)
+    first = torch.eye(2048, device="cuda").bfloat16()
+    second, options = first.clone(), {"policy": "always", "strict": True}
+    compiled = torch.compile(layers, backend="opgraft", options=options)
+    _, codes = run_and_get_code(compiled, x, first, second)
+    assert "".join(codes).count("opgraft['linear") == 4
+    assert not any("'linear settled" in code for code in codes if code.count("opgraft['") == 4)
+    for _ in range(50):
+        shuffled = first[torch.randperm(2048)]
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            # Our own kernel lets the next one start before it has written all of this.
+            second = opgraft.functional.linear(shuffled, first)
+        torch.cuda.current_stream().wait_stream(side)
+        assert torch.equal(compiled(x, first, second), x @ shuffled.T @ shuffled.T)

@@ -93,3 +93,18 @@ def test_an_activation_is_torchs_over_the_whole_range(target, name):
     exact = TORCH_ACTIVATIONS[name](values.double())
     assert torch.equal(result.isnan(), values.isnan())
     assert not ((result - exact).abs() > 3 * 2**-23 * values.abs()).any()
+
+
+@pytest.mark.parametrize("target", ["x86-avx2", "h100"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["add", "sub"])
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_a_product_is_rounded_before_the_sum_after_it(target, dtype, kind, tokens):
+    """One multiply-add would leave the product's rounding error, where there must be 0."""
+    steps, device = (Step("mul", dtype), Step(kind, dtype)), device_of(target)
+    attrs = LinearAttrs((Layer(dtype, "out_in", epilogue=steps),))
+    x, scale = (torch.randn(64, device=device).to(DTYPES[dtype]) for _ in range(2))
+    eye = torch.eye(64, device=device, dtype=x.dtype)
+    tensors = [x.repeat(tokens, 1), eye, scale, x * scale * (1 if kind == "sub" else -1)]
+    (out,) = run_kernel(Linear, attrs, tensors, target)
+    assert not out.any()

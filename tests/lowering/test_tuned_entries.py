@@ -204,3 +204,38 @@ def test_stages_that_triton_may_not_compile_are_not_tried_and_stay_valid(target,
     stages = spaces(problem, op.schedule, 32, descriptor)[0].knobs["stages"]
     assert len(stages.tried) == tried
     assert stages.start in stages.tried and 4 in stages.valid
+
+
+def edited(tmp_path, old, new):
+    text = (Path(__file__).parent / "version_1" / "tuning.json").read_text()
+    assert old in text
+    (path := tmp_path / "edited.json").write_text(text.replace(old, new))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"gated_mlp"', '"Gated_MLP"'),
+        ("bf16[", "BF16["),
+        ("[tokens, 64]", "[ tokens,64 ]"),
+        ("x86-avx2", "X86-AVX2"),
+        ('"out_in"', '"out_in", "alpha": 1.0'),
+    ],
+)
+def test_an_entry_typed_another_way_is_the_same_entry(tmp_path, old, new):
+    assert load_tuning(edited(tmp_path, old, new)) == load_tuning(edited(tmp_path, old, old))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"gated_mlp"', '"gated"', "no pattern 'gated'"),
+        ("bf16[96", "bfloat16[96", "write it as in"),
+        ('"layer1_weight"', '"up"', "takes x, weight, layer1_weight"),
+        ('"weight_axes"', '"axes"', "unknown field `axes`"),
+    ],
+)
+def test_an_entry_that_no_site_could_have_is_refused(tmp_path, old, new, cause):
+    with pytest.raises(ValueError, match=f"entry 0: .*{cause}"):
+        load_tuning(edited(tmp_path, old, new))

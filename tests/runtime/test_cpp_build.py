@@ -103,3 +103,15 @@ def test_a_space_in_torchs_path_is_named(monkeypatch):
     monkeypatch.setattr("opgraft.runtime.graphs.Path", lambda _: Path("/my env/torch/__init__.py"))
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="a space in it: /my env"):
         torch.compile(torch.sin, backend="opgraft")(torch.ones(4))
+
+
+def test_compilers_for_two_architectures_share_no_entry(cache, tmp_path, monkeypatch):
+    built = set()
+    for machine in ("x86_64-linux-gnu", "aarch64-linux-gnu"):
+        (compiler := tmp_path / machine).write_text(
+            f'#!/bin/sh\n[ "$1" = -dumpmachine ] && echo {machine} || exec c++ "$@"\n'
+        )
+        compiler.chmod(0o755)
+        monkeypatch.setenv("CXX", str(compiler))
+        built.add(build_library(SOURCE, ()))
+    assert len(built) == 2

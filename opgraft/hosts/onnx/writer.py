@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, Names
-from opgraft.ir.types import Shape, without_unit_dims
+from opgraft.ir.types import Dim, Shape, without_unit_dims
 
 _AXES_INPUT_OPSET, _ALLOWZERO_OPSET = 13, 14
 
@@ -65,8 +65,9 @@ class Writer:
         dynamic = [axis for axis, dim in enumerate(shape) if isinstance(dim, str)]
         # Such a size is computed, and if it were 0, that would be read as "copy this axis".
         moved = not all(_stays(source, shape, axis) for axis in dynamic)
-        if moved and without_unit_dims(source) == without_unit_dims(shape):
-            squeezed = self._on_unit_axes("Squeeze", value, source)
+        before, after = without_unit_dims(source), without_unit_dims(shape)
+        if moved and len(before) == len(after) and all(map(_may_become, before, after)):
+            squeezed = self.reshape(self._on_unit_axes("Squeeze", value, source), before, after)
             return self._on_unit_axes("Unsqueeze", squeezed, shape)
         sizes: list[int | tuple[ir.Value, int]] = []
         for axis, dim in enumerate(shape):
@@ -87,6 +88,10 @@ class Writer:
         if self.opset < _AXES_INPUT_OPSET:
             return self.node(op_type, value, axes=axes)
         return self.node(op_type, value, self.integers(axes))
+
+
+def _may_become(old: Dim, new: Dim) -> bool:
+    return old == new or (isinstance(old, str) and isinstance(new, int))
 
 
 def _stays(source: Shape, shape: Shape, axis: int) -> bool:

@@ -1,5 +1,6 @@
 """The custom-op library: how it is loaded, and what it does with a node that does not fit."""
 
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,6 +25,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import (
 )
 
 import opgraft
+from opgraft.runtime.cpp_build import BuildError
 
 X = {"x": normal(3, 48)}
 EXPECTED = [X["x"] @ weight(48, 40)]
@@ -182,3 +184,21 @@ def test_a_session_takes_whatever_onnxruntime_does(path, tmp_path):
     del bodiless.functions[:]
     for model in (old, flat, flat.read_bytes(), bodiless.SerializeToString()):
         assert_close(run(opgraft.inference_session(model), X), EXPECTED)
+
+
+def test_the_options_of_a_session_serve_the_next(path):
+    model = onnx.load(path)
+    del model.functions[:]  # So only our kernel could run it.
+    session = opgraft.inference_session(path)
+    for _ in range(4):
+        session = opgraft.inference_session(
+            model.SerializeToString(), session.get_session_options()
+        )
+        assert_close(run(session, X), EXPECTED)
+
+
+def test_no_library_is_written_for_another_architecture(path, tmp_path):
+    other = "x86-avx2" if platform.machine() in ("aarch64", "arm64") else "arm-neon"
+    with pytest.raises(BuildError, match=f"{other} is an .* CPU, and .* builds for .*set CXX"):
+        opgraft.write_library(path, tmp_path / "lib.so", target=other)
+    assert not (tmp_path / "lib.so").exists()
