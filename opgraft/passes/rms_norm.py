@@ -30,7 +30,10 @@ from opgraft.passes.values import (
     users,
 )
 
-_NEAR_THE_MEAN = (core.Add, core.Sub, core.Mul, core.Div, core.Scatter, core.Opaque, *core.VIEWS)
+_NEAR_THE_MEAN = (
+    *(core.Add, core.Sub, core.Mul, core.Div, core.Max, core.Min),
+    *(core.Scatter, core.Opaque, *core.VIEWS),
+)
 
 
 @dataclass(frozen=True)

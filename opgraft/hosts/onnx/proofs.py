@@ -171,7 +171,7 @@ class Proofs:
             return [a for a in axes if sizes[a] == 1 or not isinstance(sizes[a], int)]
         if "Conv" in kind or "kernel_shape" in node.attributes:
             # The library and onnxruntime differ on a window that passes the edge.
-            is_dilated = max(attribute(node, "dilations", [1])) > 1
+            is_dilated = max(attribute(node, "dilations", [1])) > 1 and not _is_pointwise(node)
             pads_itself = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
             overhangs = attribute(node, "ceil_mode") or (is_dilated and "Pool" in kind)
             overhangs = overhangs or (pads_itself and (is_dilated or "pads" in node.attributes))
@@ -268,6 +268,11 @@ def constant(tensor: ir.TensorProtocol) -> ir.Value:
     short = tensor if tensor.size <= LONGEST else None
     shape = ir.Shape(tensor.shape.numpy())
     return ir.Value(type=ir.TensorType(tensor.dtype), shape=shape, const_value=short)
+
+
+def _is_pointwise(node: ir.Node) -> bool:
+    weight = input_of(node, 1) if node.op_type == "Conv" else None
+    return weight is not None and weight.shape is not None and {*weight.shape[2:]} == {1}
 
 
 def _shares_a_result_axis(equation: str) -> bool:
