@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from opgraft.functional.call import call, dtype_of, optional
 from opgraft.ir.fused.linear import Layer
@@ -18,14 +19,34 @@ class SplitWeight(NamedTuple):
     low: Tensor
 
 
+_split_at = WeakTensorKeyDictionary()
+"""For each high term, the state of the weight that it was made from."""
+
+
 def split_weight(weight: Tensor) -> SplitWeight:
-    """Pays for a router's split once. The terms are copies: split again if the weight changes."""
+    """Pays for a router's split once, and again only after the weight has changed."""
     if dtype_of("weight", weight) != "fp32" or weight.ndim != 2:
         raise ValueError(f"weight must be an fp32 matrix, not {weight.dtype} {list(weight.shape)}")
     columns, largest = weight.detach().T.contiguous(), torch.finfo(torch.bfloat16).max
     # The high term stays finite, so an infinite weight is `high + inf`, and never `inf - inf`.
     high = columns.clamp(-largest, largest).bfloat16()
+    _split_at[high] = _state(weight)
     return SplitWeight(weight, high, ((columns - high) / LOW_SCALE).bfloat16())
+
+
+def _state(weight: Tensor) -> tuple[int, int] | None:
+    """torch counts no writes to a tensor that was made in inference mode."""
+    return None if weight.is_inference() else (weight.data_ptr(), weight._version)
+
+
+def _up_to_date(split: SplitWeight) -> Tensor | SplitWeight:
+    if (state := _state(split.weight)) is None:
+        return split.weight
+    if _split_at.get(split.high, state) != state:
+        with torch.inference_mode():
+            torch._foreach_copy_(split[1:], split_weight(split.weight)[1:])
+        _split_at[split.high] = state
+    return split
 
 
 def router(
@@ -36,6 +57,7 @@ def router(
     With many tokens on a GPU an fp32 weight is split into two terms, unless `approximate` is off.
     """
     dtype_of("x", x)
+    weight = _up_to_date(weight) if isinstance(weight, SplitWeight) else weight
     split = isinstance(weight, SplitWeight)
     attrs = RouterAttrs((Layer("fp32", "out_in", bias is not None),), presplit=split)
     operands = {"x": x, "weight": weight[0] if split else weight} | optional({"bias": bias})

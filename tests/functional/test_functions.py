@@ -52,6 +52,17 @@ def test_router(random, tokens):
         torch.testing.assert_close(result, F.linear(x.float(), weight))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("change", [lambda w: w.neg_(), lambda w: setattr(w, "data", -w)])
+def test_a_split_weight_follows_its_weight(random, mode, change):
+    with mode():
+        x, weight = random(70, 256).bfloat16() / 4, random(16, 256) / 4
+        G.router(x, split := G.split_weight(weight))
+        change(weight)
+        torch.testing.assert_close(G.router(x, split), F.linear(x.float(), weight))
+    assert weight.is_inference() or torch.equal(split.high, weight.T.bfloat16())
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_pointwise_conv(random, memory_format):
     x, weight = random(2, 6, 5, 7).contiguous(memory_format=memory_format), random(9, 6, 1, 1)
