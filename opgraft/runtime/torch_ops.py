@@ -10,7 +10,7 @@ import functools
 import pkgutil
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,6 +19,7 @@ from opgraft.ir.fused import FUSED_OPS
 _LIBRARY = torch.library.Library("opgraft", "DEF")
 _TAGS = (torch.Tag.flexible_layout,)
 """Kernels read strides at launch, so Inductor need not copy an operand into any layout."""
+_BACKENDS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
 _defined: set[str] = set()
 
@@ -28,7 +29,7 @@ def register() -> None:
     run, run_in_place, fake = (_late(f"launch:{name}") for name in ("run", "run_in_place", "fake"))
     for pattern, kind in FUSED_OPS.items():
         schema = f"{pattern}(Tensor[] operands, str spec) -> Tensor[]"
-        _define(schema, partial(run, pattern), partial(fake, pattern))
+        _define(schema, partial(run, pattern), partial(fake, pattern), refuses_gradients=True)
         if kind.updates:
             _define(
                 f"{pattern}_in_place(Tensor[] operands, Tensor(a!)[] written, str spec) -> Tensor",
@@ -41,6 +42,7 @@ def register() -> None:
         _late("checks.site_checks:run"),
         lambda operands, spec, pattern, *_: fake(pattern, operands, spec),
     )
+    _define("no_gradient(Tensor gradient) -> Tensor", _refuse, lambda like: like.new_empty(()))
 
 
 def _late(name: str) -> Callable[..., Any]:
@@ -53,12 +55,43 @@ def _joined(call: Callable[..., Any], pattern: str, operands: Any, written: Any,
     return call(pattern, [*operands, *written], spec)[0]
 
 
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _define(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], refuses_gradients: bool = False
+) -> None:
     if schema not in _defined:
         name = _LIBRARY.define(schema, tags=_TAGS)
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"opgraft::{name}", fake, lib=_LIBRARY)
+        if refuses_gradients:
+            op = getattr(torch.ops.opgraft, name).default
+            _LIBRARY.impl(name, partial(_autograd, op, real), "Autograd", with_keyset=True)
         _defined.add(schema)
+
+
+def _autograd(op: Any, real: Callable[..., Any], keys: Any, operands: Any, spec: str) -> Any:
+    """Without this, torch drops the gradient. `register_autograd` would cost each call 8 µs."""
+    below = keys & torch._C._after_autograd_keyset
+    call = real if below.highestPriorityTypeId() in _BACKENDS else partial(op.redispatch, below)
+    if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+        return list(_NoGradient.apply(call, spec, *operands))  # type: ignore[no-untyped-call]
+    return call(operands, spec)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Callable[..., Any], spec: str, *operands: torch.Tensor) -> Any:
+        ctx.types = [(t.dtype, t.shape) if t.requires_grad else None for t in operands]
+        return tuple(call([*operands], spec))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        """An op raises, since torch.compile traces this even if it never runs."""
+        never = torch.ops.opgraft.no_gradient(gradients[0])
+        return None, None, *(type_ and never.to(type_[0]).expand(type_[1]) for type_ in ctx.types)
+
+
+def _refuse(gradient: torch.Tensor) -> NoReturn:
+    raise RuntimeError("opgraft's ops have no gradients. Train the program that was not rewritten")
 
 
 register()

@@ -2,6 +2,7 @@ import collections
 import io
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -51,6 +52,19 @@ def test_a_program_is_rewritten_saved_loaded_and_run(device):
     result = reloaded(fast).module()(*inputs)
     assert result.equal(fast.module()(*inputs))
     assert_as_accurate_as_eager(result, model, *inputs, exact_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("run", [lambda m: m, partial(torch.compile, backend="aot_eager")])
+@torch.enable_grad()
+def test_a_gradient_through_our_ops_is_an_error_and_not_a_part_of_it(run):
+    x, w = torch.randn(2, 64, requires_grad=True), torch.randn(64, 64)
+    tokens = [({0: Dim("tokens", max=8)}, None)]
+    program = export(Model(lambda x, w: (x @ w).sin() + x), (x, w), dynamic_shapes=tokens)
+    result = run(opgraft.rewrite(program, policy="always").module())(x, w)
+    assert opgraft.reports()[-1].fused == {"linear": 1}
+    torch.testing.assert_close(result, (x @ w).sin() + x, atol=1e-4, rtol=0)
+    with pytest.raises(RuntimeError, match="have no gradients"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize("imports", ["opgraft, torch", "torch._export.serde.serialize, opgraft"])
