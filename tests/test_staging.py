@@ -18,6 +18,7 @@ WRITERS = {
     "explain --html": lambda path: ("explain", "old.onnx", "--html", path),
     "rewrite --html": lambda path: ("rewrite", "old.onnx", "-o", "new.onnx", "--html", path),
     "rewrite": lambda path: ("rewrite", "old.onnx", "-o", path),
+    "tune": lambda path: ("tune", "first.onnx", "-o", path),
     "library": lambda path: ("library", "old.onnx", "-o", path),
 }
 SPELLINGS = {
@@ -53,6 +54,8 @@ def test_no_command_writes_over_anything_that_it_reads(folder, writer, spelling)
     inputs = [folder / "old.onnx.data", folder / "tuning.json", target]
     if writer.startswith("rewrite"):
         options, inputs = [*options, "--verify", "--inputs", "x.npz"], [*inputs, folder / "x.npz"]
+    if writer == "tune":
+        options, inputs = options[2:], [folder / "first.onnx", *folder.glob("first.onnx?*"), target]
     # A rewrite may take its source's place.
     for path in inputs + [folder / "old.onnx"] * (writer != "rewrite"):
         (folder / "link").unlink(missing_ok=True)
@@ -72,6 +75,8 @@ def test_nor_a_saved_program(folder):
     torch.export.save(torch.export.export(torch.nn.Linear(8, 8), (torch.ones(1, 8),)), "a.pt2")
     with pytest.raises(ValueError, match="it is the model"):
         opgraft.explain("a.pt2").to_html("a.pt2")
+    with pytest.raises(ValueError, match=r"cannot write tuning\.json"):
+        opgraft.rewrite("a.pt2", "tuning.json", tuning="tuning.json")
 
 
 def test_a_reproducer_does_not_replace_the_model_that_it_is_from(folder):

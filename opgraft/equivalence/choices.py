@@ -80,9 +80,15 @@ class Ranking:
         return bool((np.diff(np.where(counts, ordered, np.nan), axis=axis) <= widest).any())
 
     def ranks_like(self, others: Array, reach: Array) -> bool:
-        """Whether other scores put no two in the opposite order, but for near ties."""
+        """The other model may negate its scores and take the smallest, or transpose them."""
+        moved = (np.moveaxis(others, axis, self.axis) for axis in range(others.ndim))
+        forms = (form.astype(np.float64) for form in moved if form.shape == self.scores.shape)
+        return any(self._keeps_order(sign * form, reach) for form in forms for sign in (1, -1))
+
+    def _keeps_order(self, others: Array, reach: Array) -> bool:
+        """Whether they put no two scores in the opposite order, but for near ties."""
         scores = self.scores.astype(np.float64)
-        order = np.lexsort((scores, others.astype(np.float64)), self.axis)
+        order = np.lexsort((scores, others), self.axis)
         lows, highs = (np.take_along_axis(scores + r, order, self.axis) for r in (-reach, reach))
         return not (np.fmax.accumulate(lows, self.axis) > highs).any()
 

@@ -27,6 +27,9 @@ _OUTLIER = 64
 _QUIET = 4
 _MASK = 1e9
 """From this size on, a value is taken to stand for infinity, as in an attention mask."""
+_LEAST_MASK = 64
+_MASK_GAP = 8
+"""So is a negative one from `_LEAST_MASK` on, if it is so many times as large as all others."""
 _FEW = 64
 """Among fewer elements, one sum that happens to cancel can be the whole tensor."""
 
@@ -298,6 +301,7 @@ def units_of(exact: Array, judged: Array) -> Array:
     """
     sizes = np.where(judged, np.abs(exact), 0)
     counted = (sizes > 0) & (sizes < _MASK)
+    counted &= ~_are_masks(exact, counted)
     # Nor may a few outliers excuse the rest.
     ceiling = _OUTLIER * np.median(sizes[counted]) if counted.any() else 1
     capped = np.where(counted, np.minimum(sizes, ceiling), 0)
@@ -305,6 +309,15 @@ def units_of(exact: Array, judged: Array) -> Array:
         capped.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True) for axis in (-1, None)
     )
     return np.asarray(np.maximum(sizes, np.nan_to_num(np.fmax(rows, whole), nan=1)))
+
+
+def _are_masks(exact: Array, counted: Array) -> Array:
+    is_low = counted & (exact <= -_LEAST_MASK)
+    lows = np.sort(-exact[is_low])
+    others = np.abs(exact).max(initial=0, where=counted & ~is_low) if lows.size else 0
+    below = np.maximum(np.append(0, lows[:-1]), others)[: lows.size]
+    least = lows[(below > 0) & (lows > _MASK_GAP * below)].min(initial=np.inf)
+    return np.asarray(exact <= -least)
 
 
 def _rms(errors: Array) -> float:

@@ -42,7 +42,8 @@ def _state(weight: Tensor) -> tuple[int, int] | None:
 def _up_to_date(split: SplitWeight) -> Tensor | SplitWeight:
     if (state := _state(split.weight)) is None:
         return split.weight
-    if _split_at.get(split.high, state) != state:
+    fits = all(torch.is_tensor(t) and t.shape == split.weight.shape[::-1] for t in split[1:])
+    if fits and _split_at.get(split.high) != state:
         with torch.inference_mode():
             torch._foreach_copy_(split[1:], split_weight(split.weight)[1:])
         _split_at[split.high] = state

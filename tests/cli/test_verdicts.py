@@ -44,13 +44,31 @@ IN_HALVES = """l, h = Split<axis = 1, num_outputs = 2>(x)
 @pytest.mark.parametrize("dtype", NUMPY)
 def test_a_permutation_of_well_separated_indices_is_always_caught(dtype):
     first, random = on_scores("a.onnx", dtype, "v, y = TopK(p, k)"), np.random.default_rng(0)
-    pairs = [(0, 1), (0, 255), *((i, i + 40) for i in random.integers(0, 200, 6))]
-    for seed, (one, other) in enumerate(pairs):
-        order = np.arange(256)
-        order[[one, other]] = other, one
+    orders = [np.r_[1, 0, 2:256], np.r_[255, 1:255, 0]]
+    for count in random.integers(2, 7, 10):
+        places = np.sort(random.choice(np.arange(0, 256, 16), count, replace=False))
+        orders.append(order := np.arange(256))
+        order[places] = np.roll(places, random.integers(1, count))
+    for seed, order in enumerate(orders):
         tail = "v, i = TopK(p, k) y = Gather<axis = 1>(i, order)"
         verdict = verify(first, on_scores("b.onnx", dtype, tail, order=order), seed=seed)
         assert verdict.outcome == "differ" and "elements differ" in verdict.outputs[0].fault
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("float16", -65504), ("float16", -1e4), ("float16", -100), ("float", -1e8)]
+)
+def test_a_mask_on_most_scores_excuses_none_of_the_rest(dtype, fill):
+    mask = np.where(np.arange(256) < 16, 0, fill).astype(NUMPY[dtype])
+    stored, inputs = {"mask": mask, "few": np.array([8])}, {"x": normal(32, 64)}
+    tail = "m = Add(p, mask) v, i = TopK(m, few) y = Gather<axis = 1>(i, order)"
+    first, reversal = (
+        on_scores(name, dtype, tail, order=np.arange(8)[::step].copy(), **stored)
+        for name, step in (("a.onnx", 1), ("b.onnx", -1))
+    )
+    same = on_scores("c.onnx", dtype, tail, product=IN_HALVES, order=np.arange(8), **stored)
+    assert verify(first, reversal, inputs=inputs).outcome == "differ"
+    assert verify(first, same, inputs=inputs).outcome == "agree"
 
 
 CHOICES = {
@@ -75,6 +93,19 @@ def test_a_choice_may_differ_in_a_near_tie_and_nowhere_else(name):
     assert verdict.outcome == "agree" and "near tie" in str(verdict), str(verdict)
     bent = "e = Tanh(x) t = MatMul(e, w)"
     assert verify(first, on_scores("c.onnx", "float16", *CHOICES[name], bent)).outcome == "differ"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "n = Neg(p) y = ArgMin<axis = 1, keepdims = 0>(n)",
+        "n = Transpose(p) y = ArgMax<keepdims = 0>(n)",
+    ],
+)
+def test_scores_may_be_negated_or_transposed(other):
+    tails = {"a.onnx": "y = ArgMax<axis = 1, keepdims = 0>(p)", "b.onnx": other}
+    paths = (on_scores(name, "float", tail, "int64[?]") for name, tail in tails.items())
+    assert verify(*paths, dims={"N": 256}).outcome == "agree"
 
 
 def test_equal_scores_may_come_in_either_order():
@@ -113,6 +144,19 @@ def test_both_sides_are_optimised_alike():
     assert verify(first, other).outcome == "differ"
 
 
+def test_a_choice_does_not_excuse_all_that_the_optimiser_does():
+    text = """g (float[8, 64] x, int64[1] n) => (float[8, 32] y) {} {{
+        k = DequantizeLinear<axis = 1>(q, step) p = MatMul(x, k) v = Slice(x, start, n, start)
+        s = Shape<end = 1>(v) f = Cast<to = 1>(s) m = Mul(p, f)
+        g = Greater(m, zero) y = Where(g, m, zero) }}"""
+    stored = {"q": (normal(64, 32) * 30).astype(np.int8), "step": np.full(32, 0.01, np.float32)}
+    stored |= {"zero": np.float32(0), "start": np.array([0]), "opset": 21}
+    first = written("a.onnx", text.format(""), **stored)
+    stale = written("b.onnx", text.format("<float[1, 64] v>"), **stored)
+    assert verify(first, first, inputs={"n": np.array([5])}).outcome == "agree"
+    assert verify(first, stale, inputs={"n": np.array([5])}).outcome == "cannot judge"
+
+
 NOISES = {
     "normal": "n = RandomNormalLike(x)",
     "uniform": "n = RandomUniform<shape = [1, 4, 64]>()",
@@ -146,6 +190,13 @@ def test_random_nodes_get_the_same_numbers_on_both_sides(name):
 def test_another_distribution_is_a_difference():
     other = speech("b.onnx", "n = RandomNormalLike<scale = 1.01>(x)")
     assert verify(speech("a.onnx", NOISES["normal"]), other).outcome == "differ"
+
+
+def test_nodes_of_one_seed_give_the_same_numbers():
+    noise = "a = RandomNormalLike<seed = 1.0>(x) b = RandomNormalLike<seed = {}>(x) n = Sub(a, b)"
+    first, other = (speech(f"{seed}.onnx", noise.format(seed)) for seed in (1.0, 2.0))
+    assert verify(first, speech("none.onnx", "n = Sub(x, x)")).outcome == "agree"
+    assert verify(first, other).outcome == "differ"
 
 
 BRANCH = """y = If({}) <then_branch = t () => (float[T, 8] a) {{ a = Neg(x) }},
@@ -202,6 +253,107 @@ def test_where_a_fault_could_not_show_there_is_no_verdict(cause):
     assert not verify(first, second) and any(cause in text for text in stored["blind_spots"])
     itself = invoke("verify", first, first)
     assert itself.exit_code == 0 and cause.split(" of the ")[-1] in itself.stdout
+
+
+TABLE = normal(30000, 8).astype(np.float16).astype(np.float32)
+ONE_ROW_OFF = np.where(np.arange(30000)[:, None] == 29999, 0, TABLE)
+FAR_APART = {
+    "a length": (
+        "s = Shape<end = 1>(x) c = Greater(s, k) " + BRANCH.format("c", "Abs(x)"),
+        (np.array([100]), np.array([200])),
+    ),
+    "a window": (
+        "s = Shape<end = 1>(x) m = Min(s, k) f = Cast<to = 1>(m) y = Mul(x, f)",
+        (np.array([512]), np.array([1024])),
+    ),
+    "a padding token": (
+        "e = Gather(table, ids) p = Equal(ids, k) u = Unsqueeze(p, last) y = Where(u, x, e)",
+        (np.array(0), np.array(1)),
+    ),
+    "an integer clamp": (
+        "m = Min(ids, k) u = Unsqueeze(m, last) f = Cast<to = 1>(u) y = Mul(x, f)",
+        (np.array(100), np.array(200)),
+    ),
+    "a clamp for each channel": (
+        "t = Tanh(x) y = Min(t, k)",
+        (np.full(8, 6, np.float32), np.full(8, 7, np.float32)),
+    ),
+    "a table of positions": (
+        "s = Shape<end = 1>(x) o = Sub(s, s) e = Slice(k, o, s) y = Add(x, e)",
+        (TABLE, ONE_ROW_OFF),
+    ),
+    "one row of a table": ("y = Gather(k, ids)", (TABLE, ONE_ROW_OFF)),
+}
+
+
+@pytest.mark.parametrize("name", FAR_APART)
+def test_a_constant_that_no_input_comes_near_must_be_the_same(name):
+    body, (one, other) = FAR_APART[name]
+    text = "g (float[T, 8] x, int64[T] ids) => (float[T, 8] z) {{ {} z = {} }}"
+    ends = ((one, "Add(y, y)"), (one, "Sum(y, y)"), (other, "Add(y, y)"))
+    first, same, wrong = (
+        written(f"{index}.onnx", text.format(body, end), k=k, table=TABLE, last=np.array([-1]))
+        for index, (k, end) in enumerate(ends)
+    )
+    assert verify(first, same).outcome == "agree"
+    assert verify(first, wrong).outcome == "cannot judge"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "bodies", "outcome"),
+    [
+        (
+            ", bool[N, 1, 8] m, bool[N, 1, 8] n",
+            ("y = Where(m, x, k)", "y = Where(n, x, k)"),
+            "differ",
+        ),
+        ("", ("y = Squeeze(x, one)", "y = Squeeze(x)"), "differ"),
+        (
+            "",
+            (
+                "t = Tanh(x) y = HardSigmoid<alpha = 0.25>(t)",
+                "t = Tanh(x) u = Mul(t, q) y = Add(u, h)",
+            ),
+            "cannot judge",
+        ),
+        ("", ("y = Clip(x, k, largest)", "y = Relu(x)"), "agree"),
+        ("", ("t = Slice(x, one, one, one) y = Neg(t)", "y = Slice(x, one, one, one)"), "agree"),
+    ],
+    ids=[
+        "two masks",
+        "a batch of one",
+        "a line",
+        "a bound that nothing passes",
+        "never an element",
+    ],
+)
+def test_what_usual_inputs_do_not_show(inputs, bodies, outcome):
+    numbers = {"k": 0, "q": 0.25, "h": 0.5, "largest": np.finfo(np.float32).max}
+    stored = {key: np.float32(number) for key, number in numbers.items()}
+    text = f"g (float[N, 1, 8] x{inputs}) => (float[] y) {{{{ {{}} }}}}"
+    paths = (
+        written(f"{index}.onnx", text.format(body), one=np.array([1]), **stored)
+        for index, body in enumerate(bodies)
+    )
+    assert verify(*paths).outcome == outcome
+
+
+def test_the_bounds_of_an_old_clip_are_reached_too():
+    text = "g (float[8, 8] x) => (float[8, 8] y) {{ t = Mul(x, small) y = {}(t) }}"
+    paths = (
+        written(f"{index}.onnx", text.format(op), opset=10, small=np.float32(0.02))
+        for index, op in enumerate(("Clip<min = 0.0, max = 6.0>", "Relu"))
+    )
+    assert verify(*paths).outcome == "differ"
+
+
+def test_a_harmless_input_does_not_make_up_for_one_that_showed_nothing():
+    text = """g (float[32, 8] x) => (float[32, 8] y) {{
+        s = {}(x) q = Mul(s, s) r = Mul(q, q) m = Mul(r, big) y = Cos(m) }}"""
+    paths = [written(f"{op}.onnx", text.format(op), big=np.float32(1e9)) for op in ("Abs", "Tanh")]
+    usual, zeros = {"x": normal(32, 8)}, {"x": np.zeros((32, 8))}
+    for inputs in (None, [usual, zeros], [zeros, usual]):
+        assert verify(*paths, inputs=inputs).outcome == "cannot judge"
 
 
 def test_a_model_that_magnifies_its_roundings_is_judged_in_float64_or_not_at_all():

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,11 +56,13 @@ def test_router(random, tokens):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("change", [lambda w: w.neg_(), lambda w: setattr(w, "data", -w)])
-def test_a_split_weight_follows_its_weight(random, mode, change):
+@pytest.mark.parametrize("kept", [lambda split: split, copy.deepcopy])
+def test_a_split_weight_follows_its_weight(random, mode, change, kept):
     with mode():
         x, weight = random(70, 256).bfloat16() / 4, random(16, 256) / 4
         G.router(x, split := G.split_weight(weight))
-        change(weight)
+        split = kept(split)
+        change(weight := split.weight)
         torch.testing.assert_close(G.router(x, split), F.linear(x.float(), weight))
     assert weight.is_inference() or torch.equal(split.high, weight.T.bfloat16())
 

@@ -1,5 +1,6 @@
 """The first step that is loaded before the wait, and rows that several workgroups share."""
 
+import inspect
 from unittest import mock
 
 import pytest
@@ -127,6 +128,12 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
     with mock.patch.object(call_sites, "has_streams", has_streams), fresh_cache():
         _, (code,) = run_and_get_code(compiled, torch.ones(1, 8))
     assert (code.count("'linear settled"), code.count("'linear fresh")) == (early, 3 - early)
+
+
+def test_we_know_whether_this_torch_copies_a_misaligned_weight_late():
+    """If Inductor renames this, check that it still does."""
+    defers = "_defers_input_alignment" in inspect.getsource(torch._inductor.graph)
+    assert defers == call_sites._ALIGNS_LATE
 
 
 @needs_gpu

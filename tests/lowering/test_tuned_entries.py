@@ -1,10 +1,13 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from descriptors import extending
 from entries import entry, written
+from hypothesis import given
+from hypothesis import strategies as st
 from launching import planned
 from real_sized_ops import meta
 
@@ -239,3 +242,18 @@ def test_an_entry_typed_another_way_is_the_same_entry(tmp_path, old, new):
 def test_an_entry_that_no_site_could_have_is_refused(tmp_path, old, new, cause):
     with pytest.raises(ValueError, match=f"entry 0: .*{cause}"):
         load_tuning(edited(tmp_path, old, new))
+
+
+@given(st.randoms(use_true_random=False))
+def test_no_letter_case_or_spacing_turns_an_entry_off(tmp_path_factory, random):
+    def retyped(text):
+        spaced = re.sub(r"[][,]", lambda mark: mark[0].center(random.randint(1, 3)), text)
+        return "".join(random.choice((letter, letter.upper())) for letter in spaced)
+
+    stored = Path(__file__).parent / "version_1" / "tuning.json"
+    content = json.loads(stored.read_text())
+    for key in (one["problem"] for one in content["entries"]):
+        key |= {name: retyped(key[name]) for name in ("target", "pattern")}
+        key["operands"] = {retyped(name): retyped(text) for name, text in key["operands"].items()}
+    (path := tmp_path_factory.getbasetemp() / "retyped.json").write_text(json.dumps(content))
+    assert load_tuning(path) == load_tuning(stored)

@@ -14,8 +14,6 @@ from opgraft.ir.activations import Activation, activated
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
 from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, broadcasts_to, type_of
 
-_OUTSIDE_ANY_TABLE = -(2**62)
-
 
 def _activation(name: Activation) -> Reader:
     def read(call: Call) -> SSAValue:
@@ -126,11 +124,10 @@ def _contrib_rotary_embedding(call: Call) -> SSAValue:
 
 
 def _rows_at(call: Call, tables: list[ir.Value], positions: ir.Value) -> list[ir.Value]:
-    """A negative position is an error, and Gather would count it from the end."""
-    writer = call.writer
-    is_negative = writer.node("Less", positions, writer.integers(0))
-    checked = writer.node("Where", is_negative, writer.integers(_OUTSIDE_ANY_TABLE), positions)
-    return [writer.node("Gather", table, checked) for table in tables]
+    """Gather takes negative positions. Counted from each end, only those in the table pass both."""
+    writer, (cos, sin) = call.writer, tables
+    from_the_end = writer.node("Sub", positions, writer.vector([(sin, 0)]))
+    return [writer.node("Gather", cos, positions), writer.node("Gather", sin, from_the_end)]
 
 
 def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:

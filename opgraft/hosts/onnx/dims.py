@@ -88,6 +88,10 @@ class Dims:
         self._declared[str(symbol)] = repr(self._labels.get(str(symbol), symbol))
         return symbol
 
+    def is_fed(self, size: Size) -> bool:
+        """Whether it is a dynamic axis of an input."""
+        return str(size) in self._declared
+
     def as_declared(self, size: Size) -> str:
         """The same for sizes that are equal if the inputs' axes of one name are."""
         return SYMBOL.sub(lambda found: self._declared.get(found[0], found[0]), str(size))

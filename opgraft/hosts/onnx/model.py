@@ -45,7 +45,7 @@ class ModelRewrite:
         self._weights = Weights(model, self._names)
         self._hosts: list[OnnxHost] = []
         self._standard_before = sum(kind_of(node) in STANDARD for node in model.graph.all_nodes())
-        self._blind_spots = _blind_spots(model, self._shapes)
+        self._obstacles = _obstacles(model, self._shapes)
 
     def hosts(self, kind: type[OnnxHost] = OnnxHost) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
@@ -76,7 +76,7 @@ class ModelRewrite:
 
     def finish(self, grafted: bool, narrow_weights: bool = True) -> list[str]:
         """Returns notes for the report."""
-        model, notes = self.model, self._blind_spots
+        model, notes = self.model, self._obstacles
         if grafted:
             keep_only_proved(model, self._shapes, self._names)
         if self._standard_ops:
@@ -97,7 +97,7 @@ class ModelRewrite:
         return notes
 
 
-def _blind_spots(model: ir.Model, shapes: Shapes) -> list[str]:
+def _obstacles(model: ir.Model, shapes: Shapes) -> list[str]:
     """What can hide a site so well that the report has no near miss for it."""
     nodes = list(model.graph.all_nodes())
     products = (node.outputs[0] for node in nodes if kind_of(node) == "Mul")

@@ -18,7 +18,7 @@ from opgraft.hosts.onnx.nodes import attribute, has_plain_flags, input_of, kind_
 from opgraft.hosts.onnx.propagation import LONGEST, Propagation, indices_of_slice
 from opgraft.hosts.onnx.reshapes import Reshapes
 
-_TO_THE_END = 2**31 - 1
+_LONGEST_AXIS = 2**31 - 1
 _MOST_TERMS = 16
 
 
@@ -165,6 +165,8 @@ class Proofs:
         kind, axes = kind_of(node), range(len(sizes))
         if kind == "Split" and not self._integers(node, 1) and input_of(node, 1):
             return [attribute(node, "axis", 0) % len(sizes)]
+        if kind == "NonZero" and not source:
+            return axes
         if kind == "Pad" and self._integers(node, 3) is None:
             return axes
         if kind == "Einsum" and _shares_a_result_axis(attribute(node, "equation")):
@@ -183,8 +185,12 @@ class Proofs:
             if not self._vector(node, 3):
                 scales = input_of(node, 2)
                 tensor = scales.const_value if scales is not None else None
-                are_whole = tensor is not None and not (tensor.numpy() % 1).any()
-                return [a for a in axes if sizes[a] != source[a] and not are_whole]
+                if tensor is None or "crop" in attribute(
+                    node, "coordinate_transformation_mode", ""
+                ):
+                    return axes
+                scaled = zip(attribute(node, "axes") or axes, tensor.numpy(), strict=True)
+                return [axis % len(sizes) for axis, scale in scaled if scale % 1]
         return ()
 
     def _integers(self, node: ir.Node, index: int) -> list[int] | None:
@@ -215,9 +221,18 @@ class Proofs:
         is_long = sum(not isinstance(size, int) for size in parts) > _MOST_TERMS
         total: Size | None = None if is_long else sum(parts, 0)
         return [
-            total if axis == joined else self._dims.broadcast(column)
-            for axis, column in enumerate(columns)
+            total if axis == joined else self._shared(shapes, axis) for axis in range(len(columns))
         ]
+
+    def _shared(self, shapes: Sequence[Sizes], axis: int) -> Size | None:
+        """ONNX wants equal sizes, but onnxruntime lets an input pass beside an empty operand."""
+        column, factors = [shape[axis] for shape in shapes], self._dims.factors
+        static, fed = {n for n in column if isinstance(n, int)}, any(map(self._dims.is_fed, column))
+        if len(static) + fed < 2:
+            return self._dims.broadcast(column)
+        common = set.intersection(*map(factors, shapes))
+        # If such an operand is empty, all are.
+        return next((s[axis] for s in shapes if 0 not in s and factors(s) == common), None)
 
     def _length_of_range(self, node: ir.Node) -> Size | None:
         start, limit, delta = ((self._vector(node, index) or [None])[0] for index in range(3))
@@ -261,7 +276,7 @@ class Proofs:
 
 def takes_all(start: int, end: Size, step: int) -> bool:
     """Whether a slice holds the whole of an axis of any size."""
-    return (start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END
+    return (start, step) == (0, 1) and isinstance(end, int) and end >= _LONGEST_AXIS
 
 
 def constant(tensor: ir.TensorProtocol) -> ir.Value:

@@ -68,7 +68,9 @@ class Reshapes:
             self._dims.liken(sizes[axis], meant[axis])
             self._has_doubted = True
         if source and len(doubted) == 1:
-            copied = [0 if inferred else size for size, inferred in zip(asked, infers, strict=True)]
+            is_empty = self._dims.factors([asked[doubted[0]]]) <= self._dims.factors(source)
+            rest = 0 if is_empty else None
+            copied = [rest if infer else size for size, infer in zip(asked, infers, strict=True)]
             copied[doubted[0]] = source[doubted[0]]
             self._doubts[result, node.graph] = _Doubt(doubted[0], meant, copied)
         if node.graph is self._main:
@@ -112,7 +114,7 @@ class Reshapes:
     ) -> Sizes:
         """The element count stays, which gives one size if the others cannot be 0.
 
-        Beside a -1 they cannot: ONNX forbids that.
+        Beside a -1 they cannot, but under `allowzero` onnxruntime then counts each 0 as 1.
         """
         if source is None or sum(size is None for size in sizes) != 1:
             return [*map(self._dims.sure, sizes)]
@@ -121,6 +123,8 @@ class Reshapes:
         if rest.static and not before.static % rest.static and rest.factors <= before.factors:
             if infers or not rest.factors:
                 last = Count(before.static // rest.static, before.factors - rest.factors).size
+            if rest.factors and attribute(node, "allowzero") and isinstance(last, ir.SymbolicDim):
+                self._dims.liken(last, last := self._dims.fresh())
         elif infers and node.graph is self._main:
             new = _Quotient(self._dims.fresh(), {*rest.factors}, [])
             quotient = self._quotients.setdefault(f"{before} / {rest}", new)

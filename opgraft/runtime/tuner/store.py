@@ -15,7 +15,7 @@ from opgraft.staging import staging_for, write_files
 
 
 def check_writable(path: Path) -> None:
-    """Before any long work. A file that is not a tuning file, as no input is, is never replaced."""
+    """Before any long work. Only a tuning file is ever replaced, so no model or data can be."""
     with staging_for(path, {}), _locked(path):
         _stored(path)
 

@@ -257,6 +257,32 @@ UNPROVED = {
         {"x": normal(8, 48)},
         {"linear": 1},
     ),
+    "a scale that the library rounds down": (
+        """(float[1, 1, 6, 48] x) => (float[1, 1, ?, 40] y) {
+            v = Resize(x, "", scales) y = MatMul(v, w) }""",
+        {"x": normal(1, 1, 6, 48)},
+        {"linear": 1},
+    ),
+    "an empty operand of another width": (
+        f"""(float[4, P, 32] e, float[4, T, W] x) => (float[4, ?, ?] y) {{
+            v = Concat<axis = 1>(e, x) {OF_32} }}""",
+        {"e": normal(4, 0, 32), "x": normal(4, 3, 48)},
+        {},
+    ),
+    "a 0 from another input": (
+        """(float[B, 48] x, float[Z] z, float[48] b) => (float[?, 40] y) { n = Shape(z)
+            t = Concat<axis = 0>(n, last) v = Reshape(x, t) u = Add(v, b) p = MatMul(u, w)
+            k = Shape<end = 1>(u) d = Sub(k, n) e = Sub(d, last) f = Cast<to = 1>(e)
+            y = Mul(p, f) }""",
+        {"x": normal(3, 48), "z": normal(0), "b": normal(48)},
+        {"linear": 1},
+    ),
+    "a -1 beside an allowed 0": (
+        """(float[B, T, 48] x) => (float[?, ?, 40] y) { b = Shape<end = 1>(x)
+            t = Concat<axis = 0>(b, flat) v = Reshape<allowzero = 1>(x, t) y = MatMul(v, w) }""",
+        {"x": normal(0, 0, 48)},
+        {"linear": 1},
+    ),
     "a body's stale input": (
         """(float[2, N, 48] x) => (float[2, ?, 40] y) { y = Scan(x) <num_scan_inputs = 1,
             body = b (float[1, 48] v) => (float[?, 40] o) {
@@ -273,6 +299,7 @@ def test_a_size_that_nothing_proves_changes_no_result(tmp_path, name):
     vectors = {"zero": [0], "last": [-1], "end": [2**63 - 1], "flat": [-1, 48], "width": [40]}
     constants = {k: integers(*v) for k, v in {**vectors, "pads": [2, 0, 2, 0]}.items()}
     constants |= {"eps": np.float32(0.25), "count": np.float32(32), "kernel": normal(2, 2, 1)}
+    constants["scales"] = np.array([1, 1, 7 / 6, 1], np.float32)
     source = saved(model_of(f"g {text}", w=W, **constants), tmp_path / "model.onnx")
     report = opgraft.rewrite(source, tmp_path / "fast.onnx", policy="always")
     assert report.fused == fused and (fused or report.sites)

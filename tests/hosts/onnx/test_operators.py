@@ -1,5 +1,7 @@
 """A node means what it means to onnxruntime, also with unusual attributes, casts and operands."""
 
+import collections
+import contextlib
 import itertools
 import random
 
@@ -21,6 +23,7 @@ from onnx_graphs import (
 )
 
 import opgraft
+from opgraft.runtime.onnx.verify import sessions
 
 ROTARY = {
     "": "RotaryEmbedding<{}>(x, cos, sin, ids)",
@@ -47,6 +50,32 @@ def test_a_position_outside_the_table_is_an_error(tmp_path, domain, ids):
         run(session, {**feeds, "ids": np.zeros_like(feeds["ids"])})
         with pytest.raises(Exception, match=r"out of (range|data bounds)|exceeds cos/sin"):
             run(session, feeds)
+
+
+@pytest.mark.parametrize("domain", ROTARY)
+def test_any_attributes_and_positions_give_onnxruntimes_result_or_its_error(tmp_path, domain):
+    def outcome(path, feeds):
+        with contextlib.suppress(*sessions.ERRORS):
+            return run(unoptimised(path), feeds)
+
+    choices, seen = random.Random(0), collections.Counter()
+    for _ in range(40):
+        flag, width = choices.choice([0, 0, 1, 1, 2, -1]), choices.choice([0, 4, 8])
+        attributes = f"interleaved = {flag}, rotary_embedding_dim = {width}, num_heads = 2"
+        source = saved(rotary(domain, attributes, pairs=width // 2 or 4), tmp_path / "model.onnx")
+        report = opgraft.rewrite(source, tmp_path / "fast.onnx")
+        feeds = {"x": normal(1, 2, 3, 8), "ids": np.array([choices.choices(range(-1, 7), k=3)])}
+        ours, theirs = outcome(tmp_path / "fast.onnx", feeds), outcome(source, feeds)
+        assert (ours is None) == (theirs is None) and bool(report.fused) == (flag in (0, 1))
+        assert_close(ours or [], theirs or [])
+        seen[report.launches, theirs is None] += 1
+    assert len(seen) == 4
+
+
+@pytest.mark.parametrize("domain", ROTARY)
+def test_the_check_of_positions_is_no_part_that_inputs_must_reach(tmp_path, domain):
+    source = saved(rotary(domain), tmp_path / "model.onnx")
+    assert opgraft.rewrite(source, tmp_path / "fast.onnx", verify=True).fused == {"rope": 1}
 
 
 @pytest.mark.parametrize("domain", ROTARY)

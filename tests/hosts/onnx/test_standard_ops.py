@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import onnx
 import pytest
@@ -142,9 +144,34 @@ def test_a_node_of_an_old_opset_gives_what_it_gave(tmp_path, name):
     )
 
 
+def test_any_old_graph_is_raised_to_one_that_loads_and_gives_the_same(tmp_path):
+    choices, feeds = random.Random(0), {"x": normal(2, 4, 6)}
+    for _ in range(40):
+        opset, steps = choices.randrange(11, 23), ["v0 = Identity(n)"]
+        for index in range(3):
+            axis, v = choices.randrange(-3, 3), f"v{index}"
+            reduction = choices.choice(["ReduceMax", "ReduceL2", "ReduceLogSumExp"])
+            axes = f"<axes = [{axis}]>({v})" if opset < 18 else f"({v}, last)"
+            nodes = [
+                f"{choices.choice(['Softmax', 'LogSoftmax', 'Hardmax'])}<axis = {axis}>({v})",
+                f"{reduction}{axes}",
+                f"{choices.choice(['MaxPool', 'AveragePool'])}<kernel_shape = [2], pads = [1, 1], "
+                f"strides = [{choices.randint(1, 3)}], ceil_mode = {choices.randrange(2)}>({v})",
+                f"local.F<k = {choices.random():.2f}>({v})",
+                f"Dropout({v})",
+            ]
+            steps.append(f"v{index + 1} = {choices.choice(nodes)}")
+        function = FUNCTION.format(opset, "Elu<alpha: float = @k>")
+        model = with_norm(" ".join([*steps, "y = Identity(v3)"]), opset, function)
+        source = saved(model, tmp_path / "in.onnx")
+        assert opgraft.rewrite(source, tmp_path / "out.onnx", standard_ops=True).fused
+        assert_close(*(run(unoptimised(path), feeds) for path in (tmp_path / "out.onnx", source)))
+
+
 @pytest.mark.parametrize(
     ("node", "name"),
     [
+        ("d, k = Dropout(n) y = Cast<to = 1>(k)", "Dropout node that gives 'd'"),
         ("y = RandomNormalLike(n)", "RandomNormalLike node that gives 'y'"),
         (
             'y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn">(n, by, by)',

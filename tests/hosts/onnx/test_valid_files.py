@@ -65,7 +65,7 @@ def test_a_sparse_tensor_stays_sparse_and_comes_along(tmp_path, place, external,
         (tmp_path / folder).mkdir()
     source = with_sparse_bias(tmp_path / "from", place, external, name, width)
     assert (run(onnxruntime.InferenceSession(source), ONES)[0] == 65).all()
-    report = opgraft.rewrite(source, fast := tmp_path / "to" / "fast.onnx", verify=place != "body")
+    report = opgraft.rewrite(source, fast := tmp_path / "to" / "fast.onnx", verify=True)
     assert report.fused["linear"]
     (tmp_path / "from").rename(tmp_path / "gone")
     assert "sparse_" in str(onnx.load(fast, load_external_data=False).graph)

@@ -1,6 +1,7 @@
 """The custom-op library: how it is loaded, and what it does with a node that does not fit."""
 
 import platform
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx_graphs import (
     layer,
     model_of,
     normal,
+    rewritten,
     run,
     saved,
     weight,
@@ -195,6 +197,20 @@ def test_the_options_of_a_session_serve_the_next(path):
             model.SerializeToString(), session.get_session_options()
         )
         assert_close(run(session, X), EXPECTED)
+
+
+def test_options_that_are_reused_or_copied_in_any_order_keep_our_kernels(tmp_path):
+    choices, options, models = random.Random(0), [onnxruntime.SessionOptions()], {}
+    for width in (40, 24):
+        source = saved(layer(48, width), tmp_path / "model.onnx")
+        model = onnx.load(rewritten(source, {"linear": 1})[0])
+        del model.functions[:]
+        models[width] = model.SerializeToString()
+    for _ in range(30):
+        width = choices.choice([*models])
+        session = opgraft.inference_session(models[width], choices.choice(options))
+        assert_close(run(session, X), [X["x"] @ weight(48, width)])
+        options.append(session.get_session_options())
 
 
 def test_no_library_is_written_for_another_architecture(path, tmp_path):

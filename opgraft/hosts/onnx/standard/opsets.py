@@ -73,6 +73,8 @@ def _raise(node: ir.Node, old: int, new: int, shapes: Shapes | None, names: Name
         return
     if any(attr.is_ref() for attr in node.attributes.values()):
         raise RuntimeError("a function's caller gives its attributes")
+    if node.op_type == "Dropout" and any(m.uses() or m.is_graph_output() for m in node.outputs[1:]):
+        raise RuntimeError("onnxruntime would turn its mask from false to true")
     graph = node.graph
     assert graph is not None
     writer = Writer(new, names, lambda added: graph.insert_before(node, added))

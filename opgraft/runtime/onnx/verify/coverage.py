@@ -9,8 +9,9 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -23,9 +24,19 @@ from opgraft.runtime.onnx.verify.interpreter import Held, Visit
 from opgraft.runtime.onnx.verify.jumps import COMPARISONS
 
 _SAMPLE = 4096
+_WORST = 8
+"""How much further apart than the rest one element may be."""
 _MARGIN = 1 / 8
 """Of its input's spread. A bound that is passed by less hardly changes the result."""
+_LOOK_UPS = ("Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice")
 _FIXED_CLAMPS = {"Relu": {"lower": 0}, "HardSwish": {"lower": -3, "upper": 3}}
+
+
+class _Paired(NamedTuple):
+    """A kind that optimisers fold or fuse. It counts if each model has one that the other lacks."""
+
+    name: str
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +73,18 @@ class Coverage:
     def unreached(self) -> list[Unreached]:
         return [part for part in self.parts.values() if part]
 
+    @property
+    def worth_naming(self) -> list[str]:
+        return [str(part) for part in self.unreached if not isinstance(part.kind, _Paired)]
+
     def is_dead(self, part: Unreached) -> bool:
         """Whether it is a branch that no input could reach."""
         is_branch = kind_of(part.node) == "If" and part.node.graph not in self._function_graphs
         return is_branch and self._shapes.integers(part.node.inputs[0]) is not None
+
+    def is_always_empty(self, output: str) -> bool:
+        value = next(value for value in self.model.graph.outputs if value.name == output)
+        return 0 in (self._shapes.sizes_of(value) or ())
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
@@ -94,6 +113,12 @@ class Coverage:
                 unentered = functools.partial(self._body, visit, name)
                 yield name, None if body in visit.entered else unentered
         data = [held.array for held in inputs if held.is_data]
+        # Exporters look for -1 in each shape that they expand to, which is no threshold.
+        is_threshold = kind in (*COMPARISONS, "Min", "Max") and len(inputs) == 2
+        if is_threshold and not data and (kind != "Equal" or visit.results[0].size == 1):
+            yield from _compared(node, visit, _Paired("threshold of sizes"))
+        if visit.node.op_type in _LOOK_UPS and not inputs[0].is_data and _is_table(inputs[0].array):
+            yield "table", functools.partial(_table, node, inputs[0].array)
         if list(subgraphs(visit.node)) or not data or not isinstance(data[0], np.ndarray):
             return
         constants = [h.array for h in inputs if not h.is_data and _is_weight(h.array)]
@@ -107,14 +132,10 @@ class Coverage:
                 what = f"the {str(side).lower()} side of"
                 unused = functools.partial(_with_samples, node, what, "side", [held])
                 yield what, None if (inputs[0].array == side).any() else unused
-        elif kind in COMPARISONS and is_float(data[0]):
-            gap = Held(np.abs(np.subtract(*(h.array for h in inputs), dtype=np.float64)), True)
-            for side in (True, False):
-                what = f"a {str(side).lower()} result of"
-                never = functools.partial(_with_samples, node, what, "threshold", [gap], data[0])
-                yield what, None if (visit.results[0] == side).any() else never
-        elif is_float(data[0]) and len(data) == 1:
-            yield from _clamped(node, data[0], _bounds(kind, inputs))
+        elif kind in COMPARISONS:
+            yield from _compared(node, visit, "threshold")
+        elif len(data) == 1 and data[0].dtype.kind not in "bOSU":
+            yield from _clamped(node, data[0], _bounds(visit))
 
     def _body(self, visit: Visit, name: str) -> Unreached:
         read: list[Held] = []
@@ -140,37 +161,76 @@ def unreached_parts(first: Coverage, second: Coverage) -> list[str]:
             others[part.kind].remove(twin)
         else:
             alone.append(part)
+    in_both = {part.kind for part in alone if others[part.kind]}
     own = ((first, "first", alone), (second, "second", [p for ps in others.values() for p in ps]))
     return [
-        f"The inputs never reached {part} in the {which} model, and the other has no such part."
+        f"The inputs never reached {part} in the {which} model, and the other has none like it."
         for coverage, which, parts in own
         for part in parts
-        if not coverage.is_dead(part)
+        if not coverage.is_dead(part) and (part.kind in in_both or type(part.kind) is not _Paired)
     ]
 
 
-def _bounds(kind: str, inputs: Sequence[Held]) -> Mapping[str, float]:
+def _compared(node: ir.Node, visit: Visit, kind: Hashable) -> Iterator[_Part]:
+    first, second = (held.array for held in visit.inputs)
+    if first.dtype.kind in "bOSU" or not visit.results[0].size:
+        return
+    gap = first.astype(np.float64) - second.astype(np.float64)
+    sides = visit.results[0] if kind_of(visit.node) in COMPARISONS else gap > 0
+    samples, like = [Held(np.abs(gap), True)], first if is_float(first) else np.array(0)
+    for side in (True, False):
+        what = f"a {str(side).lower()} result of" if sides is visit.results[0] else "a side of"
+        never = functools.partial(_with_samples, node, what, kind, samples, like)
+        yield str(side), None if (sides == side).any() else never
+
+
+def _is_table(array: Any) -> bool:
+    is_quantised = isinstance(array, np.ndarray) and array.ndim > 1 and array.dtype in ("i1", "u1")
+    return _is_weight(array) or (is_quantised and array.size > 1)
+
+
+def _table(node: ir.Node, table: Array) -> Unreached:
+    """One number stands for each row, whatever scale was folded into the table."""
+    rows = table.reshape(-1, table.shape[-1] if table.ndim > 1 else 1)
+    direction = np.random.default_rng(0).standard_normal(rows.shape[1], np.float32)
+    pieces = (rows[start : start + _SAMPLE] for start in range(0, len(rows), _SAMPLE))
+    marks = np.concatenate([piece.astype(np.float32) @ direction for piece in pieces])
+    marks = (marks / np.abs(marks).mean()).astype(table.dtype if is_float(table) else np.float32)
+    return Unreached(node, "some rows of the table of", _Paired("table", table.shape), [marks])
+
+
+def _bounds(visit: Visit) -> Mapping[str, Any]:
+    if (kind := kind_of(visit.node)) == "HardSigmoid":
+        alpha, beta = visit.attributes.get("alpha", 0.2), visit.attributes.get("beta", 0.5)
+        ends = np.sort(np.array([-beta, 1 - beta]) / alpha)
+        return {"lower": ends[0], "upper": ends[1]}
     if kind not in ("Clip", "Max", "Min"):
         return _FIXED_CLAMPS.get(kind, {})
-    return {
-        "lower" if kind == "Max" or (kind, index) == ("Clip", 1) else "upper": float(
-            held.array.item()
-        )
-        for index, held in enumerate(inputs)
-        if not held.is_data and held.array is not None and held.array.size == 1
-    }
+    named = {"lower": visit.attributes.get("min"), "upper": visit.attributes.get("max")}
+    for index, held in enumerate(visit.inputs):
+        if not held.is_data:
+            side = "lower" if kind == "Max" or (kind, index) == ("Clip", 1) else "upper"
+            named[side] = held.array
+    return {side: bound for side, bound in named.items() if bound is not None}
 
 
-def _clamped(node: ir.Node, x: Array, bounds: Mapping[str, float]) -> Iterator[_Part]:
-    values = x[np.isfinite(x)].astype(np.float64) if bounds else x
-    if not bounds or not values.size:
+def _clamped(node: ir.Node, x: Array, given: Mapping[str, Any]) -> Iterator[_Part]:
+    if not given or not (finite := np.isfinite(x)).any():
         return
-    spread = values.std()
+    bounds = {side: np.asarray(bound).astype(np.float64) for side, bound in given.items()}
+    values = np.where(finite, x.astype(np.float64), np.nan)
+    mean, spread = np.nanmean(values), np.nanstd(values)
+    largest = float(ml_dtypes.finfo(x.dtype).max) if is_float(x) else np.inf
     for side, bound in bounds.items():
-        past = values.max() - bound if side == "upper" else bound - values.min()
-        what, deviations = f"the {side} bound {bound:g} of", (bound - values.mean()) / spread
-        part = functools.partial(Unreached, node, what, side, [np.array(bound)], deviations)
-        yield side, None if past > _MARGIN * spread else part
+        if (np.abs(bound) >= largest).all():
+            continue
+        is_past = (values - bound if side == "upper" else bound - values) > _MARGIN * spread
+        number = bound.item() if bound.size == 1 else np.nan
+        what = f"the {side} bound{f' {number:g}' * (bound.size == 1)} of"
+        part = functools.partial(
+            Unreached, node, what, side, [bound.ravel()], (number - mean) / spread
+        )
+        yield side, None if is_past.any() else part
     passes = (values > bounds.get("lower", -np.inf)) & (values < bounds.get("upper", np.inf))
     never = functools.partial(_with_samples, node, "the open range of", "range", [Held(x, True)])
     yield "range", None if passes.any() else never
@@ -204,4 +264,8 @@ def _are_near(first: Array, second: Array) -> bool:
     if not (is_float(first) and is_float(second)):
         return np.array_equal(first, second)
     is_narrow = min(first.itemsize, second.itemsize) <= 2 and first.size > 1
-    return distance(first, second) <= (2.0**-5 if is_narrow else 2.0**-14)
+    limit = 2.0**-5 if is_narrow else 2.0**-14
+    if distance(first, second) > limit:
+        return False
+    first, second = (np.nan_to_num(array.astype(np.float64)) for array in (first, second))
+    return np.allclose(first, second, _WORST * limit, _WORST * limit * np.abs(second).mean())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.nodes import all_nodes, constant_tensor, input_of, kind_of
+from opgraft.hosts.onnx.nodes import all_nodes, attribute, constant_tensor, input_of, kind_of
 
 _FAMILIES = {
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), "normal"),
@@ -21,7 +21,7 @@ _FAMILIES = {
 
 class Draws:
     def __init__(self, models: tuple[ir.Model, ir.Model], seed: int) -> None:
-        """Nodes are paired by the name of their result, and the rest in order."""
+        """Nodes are paired by their seed or the name of their result, and the rest in order."""
         self._seed, self._streams = seed, dict[ir.Node, str]()
         nodes = [[*filter(_is_random, all_nodes(model))] for model in models]
         first, second = ({node.outputs[0].name for node in own} for own in nodes)
@@ -32,6 +32,8 @@ class Draws:
                 label = f"{family} {name if name in first and name in second else ''}"
                 counts[label] += 1
                 self._streams[node] = f"{label} {counts[label]}"
+                if (own_seed := attribute(node, "seed")) is not None:
+                    self._streams[node] = f"{family} from {own_seed}"
 
     def __contains__(self, node: ir.Node) -> bool:
         return node in self._streams

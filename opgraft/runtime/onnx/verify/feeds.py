@@ -24,7 +24,7 @@ Given = Mapping[Any, Any] | str | os.PathLike[str] | None
 
 GIVEN = "given"
 _MOST_ELEMENTS = 1 << 28
-_FLAG, _NORMAL = "flag", "normal"
+_FLAG, _NORMAL, _MASK = "flag", "normal", "a mask with one padded token"
 _MOST_COMBINATIONS = 8
 
 
@@ -45,19 +45,20 @@ class Variation(NamedTuple):
         return (self.scale, self.shift) != (1, 0)
 
 
-def variations(origins: Mapping[str, str], scales: bool) -> Iterator[Variation]:
-    """Small numbers show an epsilon, and large ones a clamp. `scales` says to try them anyway."""
+def variations(origins: Mapping[str, str], thorough: bool) -> Iterator[Variation]:
+    """Small numbers show an epsilon, and large ones a clamp. A rewrite need not be `thorough`."""
     made_up = [text for text in origins.values() if not text.endswith(GIVEN)]
     flags = sum(_FLAG in text for text in made_up)
     has_floats, off = any(_NORMAL in text for text in made_up), (1 << flags) - 1
     mixed = range(1, min(off, _MOST_COMBINATIONS - 1))
     yield from (Variation(number) for number in (off, *mixed) if number)
     if has_floats:
-        yield from (Variation(scale=scale, is_spare=not scales) for scale in (2**-10, 32))
+        yield from (Variation(scale=scale, is_spare=not thorough) for scale in (2**-10, 32))
         spare = [(1, 8), (1, -8), (1024, 0), (1 / 16, 8)]
         yield from (Variation(0, scale, shift, is_spare=True) for scale, shift in spare)
     if made_up:
-        yield from (Variation(off, axes=axes, is_spare=True) for axes in ("smallest", "no cache"))
+        yield Variation(off, axes="smallest", is_spare=not thorough)
+        yield Variation(off, axes="no cache", is_spare=True)
         yield from (Variation(number << flags, is_spare=True) for number in range(1, 5))
 
 
@@ -105,7 +106,7 @@ def feeds_for(
 
     roles = roles_of([inputs[name] for name in needed], model)
     twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
-    smallest, flags = smallest or variation.axes == "smallest", 0
+    smallest, flags, masks = smallest or variation.axes == "smallest", 0, 0
     shapes = InputShapes(
         [inputs[name] for name in needed],
         roles,
@@ -123,9 +124,9 @@ def feeds_for(
             random = np.random.default_rng([seed, index, *filter(None, [variation.number])])
             is_off = bool(variation.number >> flags & 1)
             array, origins[name] = _made_up(
-                roles[name], shape, shapes.past, random, variation, is_off
+                roles[name], shape, shapes.past, random, variation, is_off, masks
             )
-            flags += _FLAG in origins[name]
+            flags, masks = flags + (_FLAG in origins[name]), masks + (origins[name] == _MASK)
             feeds[name] = array.astype(_dtype_of(inputs[name]))
     return feeds, {name: f"{type_text(feeds[name])}, {origins[name]}" for name in feeds}
 
@@ -187,6 +188,7 @@ def _made_up(
     random: np.random.Generator,
     variation: Variation,
     is_off: bool,
+    earlier_masks: int,
 ) -> tuple[Array, str]:
     match role.kind:
         case "numbers":
@@ -215,5 +217,7 @@ def _made_up(
         if is_off and mask.size:
             mask.flat[random.permutation(mask.size)[: -(-mask.size // 2)]] = 0
         return mask, f"{int(mask.sum())} of {counted(mask.size, _FLAG)} on"
-    mask[-1, ..., -1 if shape[-1] - past > 1 else 0] = 0
-    return mask, "a mask with one padded token"
+    # Each pads another token, or one mask could stand in for the other.
+    step = earlier_masks % (shape[-1] - 1)
+    mask[-1, ..., -1 - step if shape[-1] - past > 1 else step] = 0
+    return mask, _MASK

@@ -114,13 +114,12 @@ class Pair:
                 with self._refusing_failures():
                     runs = self._original_on(self._feeds)
                 self._compare(runs, self._inputs)
-        for variation in variations(self._inputs, scales=not self._is_rewrite):
-            if self._differs or (variation.is_spare and not self._blind_spots()):
-                break
-            self._vary(variation)
+        for variation in variations(self._inputs, thorough=not self._is_rewrite):
+            if not self._differs and (not variation.is_spare or self._blind_spots()):
+                self._vary(variation)
 
         blind_spots = [] if self._differs else self._blind_spots()
-        if unreached := [*map(str, self._coverage[0].unreached)] * (not self._differs):
+        if unreached := self._coverage[0].worth_naming * (not self._differs and not blind_spots):
             more = f", and {len(unreached) - 3} more parts" * (len(unreached) > 3)
             self._notes.append(f"The inputs never reached {', '.join(unreached[:3])}{more}.")
         return Verdict(
@@ -189,7 +188,7 @@ class Pair:
                 output, doubt=None if output.fault else self._doubt(output, runs, slack)
             )
             earlier = self._outputs.setdefault(output.name, output)
-            if output.fault or (earlier.doubt and not output.doubt):
+            if output.fault or _weight(output, slack) > _weight(earlier, 1):
                 self._outputs[output.name] = output
         for known, side in zip(self._coverage, (runs.original, runs.other), strict=True):
             known.add(side.coverage)
@@ -207,12 +206,13 @@ class Pair:
         """Why a fault could not have shown in it. None if one could, or if there can be none."""
         is_unsteady = output.own_error * slack > UNSTEADY
         cause = output.doubt or blind_spot(output) or ("its inputs were unusual" * is_unsteady)
-        if not cause:
+        twins = zip(self._coverage, (output.name, self._twins.get(output.name, "")), strict=True)
+        if not cause or (output.is_empty and all(c.is_always_empty(name) for c, name in twins)):
             return None
         # A rewrite changes only its sites, and each is checked on its own inputs.
         is_cleared = is_unsteady and not output.doubt
         is_cleared = is_cleared and (self._is_rewrite or runs.alike_in_float64[output.name])
-        if not is_cleared and output.name not in self._same_outputs:
+        if not is_cleared and output.name not in self._same_outputs - runs.set_apart:
             return cause
         if slack == 1:
             self._notes.append(f"The check of {output.name} says little: {cause}.")
@@ -265,6 +265,13 @@ class Pair:
                 f"{self._paths[0]} does not run: {error}. Its inputs were: {inputs}. "
                 "If those are the cause, give others (--dim, --inputs)"
             ) from None
+
+
+def _weight(output: Comparison, slack: float) -> int:
+    """Other inputs make up for an output with no numbers, and not for one that was unsteady."""
+    if not output.doubt:
+        return 1
+    return 0 if output.nothing_finite or output.is_empty or slack != 1 else 2
 
 
 def _fed(model: ir.Model, feeds: Mapping[str, Array]) -> list[str]:

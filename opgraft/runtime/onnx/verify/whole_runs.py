@@ -95,6 +95,8 @@ class WholeRuns:
         self.original, self.other = map(_Side, paths, models)
         self._twins, self._is_rewrite, self._tolerance = twins, is_rewrite, tolerance
         self.notes: list[str] = []
+        self.set_apart: set[str] = set()
+        """The outputs that differ once optimised, even if the same nodes compute them."""
 
     @functools.cached_property
     def theirs(self) -> Outputs:
@@ -195,26 +197,30 @@ class WholeRuns:
             run = self._with_its_choices(library)
             outputs, unseen = self._followed(run)
         if has_run_by_nodes:
-            outputs = [c for c in outputs if not c.fault or not self._moves_alike(c.name, run)]
+            outputs = [
+                *filter(None, (self._beside_theirs(c, run) if c.fault else c for c in outputs))
+            ]
         return self._excused(run, outputs, unseen)
 
-    def _moves_alike(self, name: str, run: _Run) -> bool:
-        """onnxruntime's fusions may round more than the nodes say, in the original too."""
-        theirs = self._theirs_optimised
+    def _beside_theirs(self, faulty: Comparison, run: _Run) -> Comparison | None:
+        """None if onnxruntime's fusions, which may round more than the nodes say, explain it."""
+        name, theirs = faulty.name, self._theirs_optimised
         if name not in self.theirs:  # The scores of a choice, which the run by nodes has judged.
-            return bool(theirs)
+            return None if theirs else faulty
         if name not in theirs:
-            return False
+            return faulty
         first, second = ({name: outputs[name]} for outputs in (theirs, self.theirs))
         if _faulty(compare_outputs(run.outputs, first, self.exact, None, self._tolerance)):
-            # Its choices may then fall either way, which only the run by nodes can judge.
             has_moved = _faulty(compare_outputs(first, second, self.exact, None, self._tolerance))
             if not (has_moved and self.original.choices.calls):
-                return False
+                return faulty
+            self.set_apart.add(name)
+            doubt = "onnxruntime's optimiser moves it in both models, and may have decided a choice"
+            return replace(faulty, fault=None, doubt=doubt)
         self.notes.append(
             f"onnxruntime's optimiser changes {name!r} by more than rounding, in the original too."
         )
-        return True
+        return None
 
     @functools.cached_property
     def _theirs_optimised(self) -> Outputs:
