@@ -128,13 +128,16 @@ class Coverage:
         if not all(isinstance(a, np.ndarray) and a.size for a in (*data, visit.results[0])):
             return
         if kind == "Where" and inputs[0].is_data:
+            # Exporters guard each softmax against NaN, and a fused attention shows no such node.
+            source = visit.node.inputs[0] and visit.node.inputs[0].producer()
+            family = _Paired("guard") if source and source.op_type == "IsNaN" else "side"
             for side, held in zip((True, False), inputs[1:], strict=True):
                 what = f"the {str(side).lower()} side of"
-                unused = functools.partial(_with_samples, node, what, "side", [held])
+                unused = functools.partial(_with_samples, node, what, family, [held])
                 yield what, None if (inputs[0].array == side).any() else unused
         elif kind in COMPARISONS:
             yield from _compared(node, visit, "threshold")
-        elif len(data) == 1 and data[0].dtype.kind not in "bOSU":
+        elif (len(data) == 1 or kind == "Clip") and data[0].dtype.kind not in "bOSU":
             yield from _clamped(node, data[0], _bounds(visit))
 
     def _body(self, visit: Visit, name: str) -> Unreached:
@@ -208,7 +211,7 @@ def _bounds(visit: Visit) -> Mapping[str, Any]:
         return _FIXED_CLAMPS.get(kind, {})
     named = {"lower": visit.attributes.get("min"), "upper": visit.attributes.get("max")}
     for index, held in enumerate(visit.inputs):
-        if not held.is_data:
+        if not held.is_data or (kind == "Clip" and index):
             side = "lower" if kind == "Max" or (kind, index) == ("Clip", 1) else "upper"
             named[side] = held.array
     return {side: bound for side, bound in named.items() if bound is not None}
