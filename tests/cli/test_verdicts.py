@@ -349,6 +349,17 @@ def test_the_bounds_of_an_old_clip_are_reached_too():
     assert verify(*paths).outcome == "differ"
 
 
+def test_unusual_inputs_on_which_the_original_is_unsteady_show_no_difference():
+    """Only floats times 32 pass the ReLU. One rounding then decides how near a pole they come."""
+    text = """g (float[64, 8] x) => (float[64, 8] y) {{ d = Sub(x, six) r = Relu(d) {}
+        c = Cos(m) y = Pow(c, power) }}"""
+    numbers = {"six": 6, "power": -4, "big": 3e5, "third": 1e5, "three": 3}
+    stored = {key: np.float32(number) for key, number in numbers.items()}
+    first = written("a.onnx", text.format("m = Mul(r, big)"), **stored)
+    other = written("b.onnx", text.format("h = Mul(r, three) m = Mul(h, third)"), **stored)
+    assert {verify(first, other, seed=seed).outcome for seed in range(12)} == {"agree"}
+
+
 def test_a_harmless_input_does_not_make_up_for_one_that_showed_nothing():
     text = """g (float[32, 8] x) => (float[32, 8] y) {{
         s = {}(x) q = Mul(s, s) r = Mul(q, q) m = Mul(r, big) y = Cos(m) }}"""

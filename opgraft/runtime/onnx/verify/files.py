@@ -164,15 +164,18 @@ class Pair:
 
     def _vary(self, variation: Variation) -> None:
         """Inputs that the original cannot take show nothing."""
+        slack = _SLACK if variation.is_unusual else 1
         try:
             feeds, inputs = self._feeds_for(self._given[-1], variation=variation)
-            runs = self._original_on(feeds, _SLACK if variation.is_unusual else 1)
+            runs = self._original_on(feeds, slack)
         except ValueError:
             return
         if not runs.overflows:
-            self._compare(runs, inputs, _SLACK if variation.is_unusual else 1)
+            self._compare(runs, inputs, slack, variation.is_unusual or variation.is_spare)
 
-    def _compare(self, runs: WholeRuns, inputs: dict[str, str], slack: float = 1) -> None:
+    def _compare(
+        self, runs: WholeRuns, inputs: dict[str, str], slack: float = 1, is_extra: bool = False
+    ) -> None:
         self._progress("running the other model")
         try:
             outputs = runs.compared()
@@ -183,6 +186,9 @@ class Pair:
             return
         finally:
             self._notes += runs.notes
+        # Given enough tries, a model that magnifies its roundings would differ from any other.
+        if is_extra and any(output.fault and output.own_error > UNSTEADY for output in outputs):
+            return
         for output in outputs:
             output = replace(
                 output, doubt=None if output.fault else self._doubt(output, runs, slack)

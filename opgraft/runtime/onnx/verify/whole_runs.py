@@ -13,7 +13,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from opgraft.equivalence.choices import Choices, Following, Taken
-from opgraft.equivalence.compare import OUTPUTS, Array, Comparison, Tolerance, is_float
+from opgraft.equivalence.compare import OUTPUTS, UNSTEADY, Array, Comparison, Tolerance, is_float
 from opgraft.hosts.onnx.nodes import all_graphs, all_nodes, attribute, describe, kind_of
 from opgraft.runtime.onnx.verify import sessions
 from opgraft.runtime.onnx.verify.coverage import Coverage
@@ -212,10 +212,12 @@ class WholeRuns:
         first, second = ({name: outputs[name]} for outputs in (theirs, self.theirs))
         if _faulty(compare_outputs(run.outputs, first, self.exact, None, self._tolerance)):
             has_moved = _faulty(compare_outputs(first, second, self.exact, None, self._tolerance))
-            if not (has_moved and self.original.choices.calls):
+            if not (has_moved and self.original.choices.calls) and faulty.own_error <= UNSTEADY:
                 return faulty
             self.set_apart.add(name)
-            doubt = "onnxruntime's optimiser moves it in both models, and may have decided a choice"
+            doubt = (
+                "onnxruntime's optimiser sets the two apart, and the original magnifies roundings"
+            )
             return replace(faulty, fault=None, doubt=doubt)
         self.notes.append(
             f"onnxruntime's optimiser changes {name!r} by more than rounding, in the original too."
