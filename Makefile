@@ -23,7 +23,8 @@ sanitize-cpu: $(INSTALLED)
 	CXX="$(CURDIR)/tests/support/sanitizing_cxx" OPGRAFT_CACHE_DIR="$(CURDIR)/build/sanitized" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
-		$(KERNEL_TESTS) tests/runtime/onnx/test_library.py -m "" --hypothesis-profile=thorough \
+		$(KERNEL_TESTS) tests/integrations/onnxruntime/test_library.py \
+		-m "" --hypothesis-profile=thorough \
 		-k "not h100 and not ahead and not vulkan and not mlir"
 
 # Without torch's own allocator, each tensor has bounds that the tool can see.

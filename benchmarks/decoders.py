@@ -17,7 +17,7 @@ from timing import seconds
 from torch import Tensor
 from transformers import CompileConfig
 
-from opgraft.runtime.detect import resolve_target
+from opgraft.targets.detect import resolve_target
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from decode_loop import DecodeLoop, cache_argument, static_cache

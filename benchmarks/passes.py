@@ -17,18 +17,18 @@ from timing import describe_machine
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
-from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
-from opgraft.options import Options
-from opgraft.runtime.graphs import target_for
-from opgraft.runtime.inductor.whole_matmuls import trace_for
+from opgraft.integrations.torch_compile.graphs import target_for
+from opgraft.integrations.torch_compile.whole_matmuls import trace_for
+from opgraft.pipeline import driver
+from opgraft.pipeline.options import Options
 
 OPTIONS = Options(policy="always")
 
 
 def timed(layers: int, graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
     nodes, target, start = len(graph.graph.nodes), target_for(OPTIONS, inputs), time.perf_counter()
-    report = pipeline.run(FxHost(graph.graph, device_type="cpu", replayed=False), target, OPTIONS)
+    report = driver.run(FxHost(graph.graph, device_type="cpu", replayed=False), target, OPTIONS)
     seconds = time.perf_counter() - start
     assert report.fused["gated_mlp"] == layers, report
     print(f"{layers:6} {nodes:7} {seconds:8.2f} {seconds / nodes * 1e6:10.0f}", flush=True)

@@ -21,7 +21,7 @@ import torch
 from chart import draw
 from timing import DEFAULT_DEVICE
 
-from opgraft.runtime.detect_cpu import cpu_name
+from opgraft.targets.detect_cpu import cpu_name
 
 DEFAULT_POLICY_FLOOR = 0.97
 """The least speed-up over Inductor that counts as no slower."""

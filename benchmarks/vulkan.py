@@ -19,12 +19,13 @@ from msgspec.structs import replace
 from timing import DTYPES, describe_machine, medians, relative_error, seconds
 
 from opgraft.ir.schedule import Schedule
-from opgraft.lone_ops import LoneFacts, lone_op
-from opgraft.lower import problem_of
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.options import Options
-from opgraft.runtime import adapter, launch, specs
-from opgraft.runtime.launchers import wgsl_launch
+from opgraft.pipeline.lone_ops import LoneFacts, lone_op
+from opgraft.pipeline.lower import problem_of
+from opgraft.pipeline.options import Options
+from opgraft.runtime import launch, specs
+from opgraft.runtime.launchers import wgsl
+from opgraft.targets import adapter
 
 SHAPES = ["64x128x378x504", "128x256x189x252", "256x64x56x56", "512x512x14x14"]
 PLAIN = ((8, 8), (64, 1))
@@ -46,20 +47,20 @@ class Site:
         return plan_by_rule(self.op.pattern(), problem, target).schedule
 
     def dispatches(self, schedule: Schedule) -> Any:
-        return launch.instance_for(self.op, wgsl_launch.fitted(schedule), self.views)
+        return launch.instance_for(self.op, wgsl.fitted(schedule), self.views)
 
     def whole_call(self, schedule: Schedule) -> Callable[[], None]:
-        call = wgsl_launch.launcher(self.dispatches(schedule), self.views)
+        call = wgsl.launcher(self.dispatches(schedule), self.views)
         return functools.partial(call, self.tensors)
 
     def shader_timer(self, schedule: Schedule) -> Callable[[], float]:
         """The operands stay on the adapter, and the commands are recorded before the clock runs."""
         (dispatch,), queue = self.dispatches(schedule), adapter.device().queue
-        pipeline = wgsl_launch.pipeline_for(dispatch.shader)
-        buffers = wgsl_launch.uploaded(dispatch, dict(zip(self.views, self.tensors, strict=True)))
+        pipeline = wgsl.pipeline_for(dispatch.shader)
+        buffers = wgsl.uploaded(dispatch, dict(zip(self.views, self.tensors, strict=True)))
 
         def timer(repeats: int) -> float:
-            recorded = wgsl_launch.commands(pipeline, dispatch.shader, buffers, repeats)
+            recorded = wgsl.commands(pipeline, dispatch.shader, buffers, repeats)
             start = time.perf_counter()
             queue.submit([recorded])
             queue.read_buffer(buffers[1], 0, 16)

@@ -5,21 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opgraft.runtime.program_loading import register_ops_when_needed
+from opgraft.integrations.torch_export.loading import register_ops_when_needed
 
 if TYPE_CHECKING:
     from opgraft import extend, functional, testing
-    from opgraft.planning import Plan
+    from opgraft.aot.folder import Emitted
+    from opgraft.api import emit, explain, plan, rewrite, tune
+    from opgraft.autotune.summary import TuningReport
+    from opgraft.integrations.onnxruntime.sessions import inference_session, write_library
+    from opgraft.integrations.torch_compile.backend import reports
+    from opgraft.pipeline.planning import Plan
     from opgraft.report import Report, Site
-    from opgraft.runtime.backend import reports
-    from opgraft.runtime.emit.api import emit
-    from opgraft.runtime.emit.folder import Emitted
-    from opgraft.runtime.explain import explain
-    from opgraft.runtime.onnx.library import inference_session, write_library
-    from opgraft.runtime.plan import plan
-    from opgraft.runtime.rewrite import rewrite
-    from opgraft.runtime.tune import tune
-    from opgraft.runtime.tuner.summary import TuningReport
 
 __all__ = [
     "Emitted",
@@ -43,19 +39,13 @@ __all__ = [
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _SUBMODULES = ("extend", "functional", "testing")
 _HOMES = {
-    "Emitted": "opgraft.runtime.emit.folder",
-    "emit": "opgraft.runtime.emit.api",
-    "Plan": "opgraft.planning",
-    "TuningReport": "opgraft.runtime.tuner.summary",
-    "plan": "opgraft.runtime.plan",
-    "tune": "opgraft.runtime.tune",
-    "Report": "opgraft.report",
-    "Site": "opgraft.report",
-    "explain": "opgraft.runtime.explain",
-    "reports": "opgraft.runtime.backend",
-    "inference_session": "opgraft.runtime.onnx.library",
-    "rewrite": "opgraft.runtime.rewrite",
-    "write_library": "opgraft.runtime.onnx.library",
+    **dict.fromkeys(("emit", "explain", "plan", "rewrite", "tune"), "api"),
+    **dict.fromkeys(("inference_session", "write_library"), "integrations.onnxruntime.sessions"),
+    **dict.fromkeys(("Report", "Site"), "report"),
+    "Emitted": "aot.folder",
+    "Plan": "pipeline.planning",
+    "TuningReport": "autotune.summary",
+    "reports": "integrations.torch_compile.backend",
 }
 
 
@@ -64,7 +54,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"opgraft.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"opgraft.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

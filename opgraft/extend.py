@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from opgraft.hosts.fx.formulas import read_formula
+from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.fused import FUSED_OPS, custom_ops
 from opgraft.ir.fused.custom import CustomOp, Definition
 from opgraft.lowering.custom import Choice, Operand, Problem, require_takes
 from opgraft.lowering.problem import CannotRun
-from opgraft.options import require_known
+from opgraft.pipeline.options import require_known
 from opgraft.runtime import launch, torch_ops
-from opgraft.runtime.inductor import direct_calls
 
 __all__ = ["CannotRun", "Choice", "Operand", "Problem", "register_pattern", "remove_pattern"]
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from opgraft.runtime import adapter, cpp_build
-from opgraft.runtime.extras import Unavailable, require
+from opgraft.common.extras import Unavailable, require
+from opgraft.runtime import cpp_build
+from opgraft.targets import adapter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -58,13 +59,14 @@ _MATCHING = [
         "hosts",
         "testing",
         "traps",
-        "test_random_graphs.py",
+        "pipeline",
+        "verify",
         "test_extend.py",
         "test_manual.py",
-        "runtime/test_programs.py",
+        "integrations/torch_export",
         "runtime/test_saved_calls.py",
-        "runtime/test_decode_steps.py",
-        "runtime/test_generate.py",
+        "integrations/torch_compile/test_decode_steps.py",
+        "integrations/torch_compile/test_generate.py",
     )
 ]
 

@@ -21,9 +21,9 @@ def fail(command: str, message: str) -> NoReturn:
 @contextlib.contextmanager
 def exit_statuses(command: str) -> Iterator[None]:
     """Turns errors into one line and a status."""
-    from opgraft.equivalence.errors import CannotJudge, NotEquivalent
+    from opgraft.common.extras import Unavailable
     from opgraft.runtime.cpp_build import BuildError
-    from opgraft.runtime.extras import Unavailable
+    from opgraft.verify.verdict import CannotJudge, NotEquivalent
 
     # Its warnings about a broken file would come before our own line.
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)

@@ -35,8 +35,8 @@ def emit(
       opgraft emit model.onnx -o whole --target trainium2 --dialect linalg
     """
     with working("emit") as progress:
-        from opgraft.options import Options
-        from opgraft.runtime.emit import onnx_files
+        from opgraft.aot import onnx_files
+        from opgraft.pipeline.options import Options
 
         given = {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
         sizes = parse_dims("emit", dim)

@@ -121,7 +121,7 @@ def verify(
       opgraft verify model.onnx fast.onnx --dim tokens=40
     """
     with working("verify") as progress:
-        from opgraft.runtime.onnx.verify.files import Pair
+        from opgraft.verify.onnx.files import Pair
 
         verdict = Pair(original, other, inputs, parse_dims("verify", dim), seed, progress).verdict()
     typer.echo(verdict.to_json() if json else verdict)
@@ -141,8 +141,8 @@ def library(
       opgraft library fast.onnx -o libfast.so --target x86-avx2
     """
     with working("library") as progress:
-        from opgraft.printing import counted
-        from opgraft.runtime.onnx.library import write_library
+        from opgraft.common.messages import counted
+        from opgraft.integrations.onnxruntime.sessions import write_library
 
         ops = write_library(models, output, target=target, tuning=tuning, progress=progress)
     typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")

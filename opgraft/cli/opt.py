@@ -36,7 +36,7 @@ def opt(
     # Imported here, so that --help answers at once.
     from xdsl.utils.exceptions import ParseError, VerifyException
 
-    from opgraft.text import run_passes
+    from opgraft.pipeline.text import run_passes
 
     name = "<stdin>" if file == Path("-") else str(file)
     try:

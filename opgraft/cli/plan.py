@@ -61,7 +61,7 @@ def plan(
     """
     given: dict[str, Any] = {**locals(), "op": None, "json": None, "bias": bias or None}
     with exit_statuses("plan"):
-        from opgraft.runtime import plan as api
+        from opgraft import api
 
         result = api.plan(op, **{name: v for name, v in given.items() if v is not None})
     typer.echo(result.to_json() if json else result)

@@ -30,9 +30,9 @@ def targets(
       opgraft targets h100 > my-card.toml
     """
     with exit_statuses("targets"):
-        from opgraft.lowering.catalog import as_toml
-        from opgraft.printing import as_json
-        from opgraft.runtime.plan import named_or_detected
+        from opgraft.api import named_or_detected
+        from opgraft.common.messages import as_json
+        from opgraft.targets.catalog import as_toml
 
         shown: Any = _rows() if name is None else named_or_detected(name)
     if json:
@@ -42,8 +42,8 @@ def targets(
 
 
 def _rows() -> list[dict[str, Any]]:
-    from opgraft.lowering.catalog import built_in_names, load_target
-    from opgraft.runtime.plan import detected_targets
+    from opgraft.api import detected_targets
+    from opgraft.targets.catalog import built_in_names, load_target
 
     # A card with no descriptor of its own goes by the name that it reports.
     detected = {target.description for target in detected_targets()}

@@ -35,8 +35,8 @@ def tune(
       opgraft rewrite model.onnx -o fast.onnx --tuning tuning.json
     """
     with exit_statuses("tune"):
-        from opgraft.options import Options
-        from opgraft.runtime.onnx import tune as api
+        from opgraft.autotune import onnx_sites as api
+        from opgraft.pipeline.options import Options
 
         options = Options.parse({"target": target, "policy": policy, "disable": disable})
         report = api.tune(model, inputs, parse_dims("tune", dim), options, output, budget)

@@ -18,10 +18,10 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
-from opgraft.lower import lower
-from opgraft.options import Options, require_known
+from opgraft.pipeline.lower import lower
+from opgraft.pipeline.options import Options, require_known
 from opgraft.runtime import launch, specs
-from opgraft.runtime.detect import GPUS, resolve_target
+from opgraft.targets.detect import GPUS, resolve_target
 
 
 def dtype_of(name: str, tensor: object) -> KernelDType:

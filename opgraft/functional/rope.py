@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opgraft.functional.call import call, dtype_of
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
-from opgraft.options import require_known
+from opgraft.pipeline.options import require_known
 
 Layout = Literal["halves", "interleaved", "interleaved_to_halves"]
 Kind = Literal["default", "partial", "proportional"]

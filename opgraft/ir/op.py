@@ -19,7 +19,6 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from opgraft.ir.literals import LiteralAttr, changed_fields, parse_literal, print_literal
-from opgraft.ir.remarks import Remark
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import TensorType, UnknownType, type_of
 
@@ -33,6 +32,18 @@ class Attrs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
 AttrsT = TypeVar("AttrsT", bound=Attrs)
 NoteT = TypeVar("NoteT")
+
+
+class Remark(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A fused op has one for each site that it covers, a core op for each that it nearly was."""
+
+    pattern: str
+    reason: str = ""
+    """Why the site is or is not scheduled, or which condition of the pattern failed."""
+    at: str | None = None
+    """The id of the host node whose module path and source line locate the site."""
+    problem: str | None = None
+    """The site's operands, in the user's terms. A near miss has none."""
 
 
 class _Note(Generic[NoteT]):

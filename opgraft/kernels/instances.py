@@ -8,8 +8,7 @@ from typing import Any
 
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Matrix, Strided
 
 Views = Mapping[str, Strided | Matrix]
 """The operands and then the results, as a kernel sees them."""

@@ -1,1 +1,1 @@
-"""Hardware descriptors, and one planner for each op. Pure functions: no graph walk, no device."""
+"""A planner for each op, and tuned entries over them. Pure functions: no graph walk, no device."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.schedule import UNTILED, Schedule, Variant
 from opgraft.lowering import problem as ours
-from opgraft.lowering.descriptor import Target
+from opgraft.targets.schema import Target
 
 
 class PatternError(TypeError):

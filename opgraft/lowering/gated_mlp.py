@@ -9,12 +9,12 @@ from __future__ import annotations
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import BankedTarget
 from opgraft.lowering.footprint.banked import buffer_bytes
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.problem import CannotRun, Plan, Problem
 from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.tokens import at_each_count
+from opgraft.targets.schema import BankedTarget
 
 
 def plan(problem: Problem[GatedMlpAttrs], target: BankedTarget) -> Plan:

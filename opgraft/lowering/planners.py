@@ -14,11 +14,11 @@ from opgraft.lowering import (
     rope,
     router,
 )
-from opgraft.lowering.descriptor import Target
 from opgraft.lowering.footprint import excess
 from opgraft.lowering.linear import lanes
 from opgraft.lowering.pointwise_conv import workgroups
 from opgraft.lowering.problem import CannotRun, Plan, Problem
+from opgraft.targets.schema import Target
 
 _Planners = dict[str, Callable[[Problem[Any], Any], Plan]]
 

@@ -10,8 +10,8 @@ from opgraft.ir.host import Constant
 from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import OPERAND_BYTES
-from opgraft.lowering.descriptor import GpuLimits
 from opgraft.lowering.rounding import power_of_two_at_most
+from opgraft.targets.schema import GpuLimits
 
 VECTOR_BYTES = 16
 """The widest load of one GPU thread."""

@@ -6,7 +6,6 @@ import math
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
-from opgraft.lowering.descriptor import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
@@ -19,6 +18,7 @@ from opgraft.lowering.problem import (
 )
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.lowering.shaders import dispatch_limits, threads_within
+from opgraft.targets.schema import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 
 
 def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:

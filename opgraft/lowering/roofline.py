@@ -1,18 +1,20 @@
-"""The least time that a problem can take at a target's peak rates."""
+"""An op's arithmetic, and the least time that it can take at a target's peak rates."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from xdsl.ir import Operation, SSAValue
 
+from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
-from opgraft.ir.types import ELEMENT_BYTES, type_of
-from opgraft.lowering.arithmetic import arithmetic_of
-from opgraft.lowering.descriptor import Target
+from opgraft.ir.types import ELEMENT_BYTES, Dim, type_of
 from opgraft.lowering.problem import Problem
+from opgraft.targets.schema import Target
 
 _ON_MATRIX_UNITS = ("matrix_units", "split_terms", "conv_pixels", "bank_groups", "attend")
 _OPERATIONS_PER_ELEMENT = 4
@@ -65,3 +67,34 @@ def floor_of(
     least_us = max(memory_us or 0, arithmetic_us or 0)
     bound: Literal["memory", "arithmetic"] = "memory" if least_us == memory_us else "arithmetic"
     return Roofline(moved, operations, memory_us, arithmetic_us, least_us, bound)
+
+
+SizeOf = Callable[[Dim], int]
+
+
+class Arithmetic(NamedTuple):
+    products: int
+    """Of matmuls, convolutions and attentions. A multiply-add counts as two operations."""
+    elementwise: int
+    """One for each element that a step computes or sums. Casts and copies count as none."""
+
+
+def arithmetic_of(ops: Iterable[Operation], size_of: SizeOf) -> Arithmetic:
+    def count(value: SSAValue, axes: slice = slice(None)) -> int:
+        return math.prod(map(size_of, type_of(value).shape[axes]))
+
+    last, products, elementwise = slice(-1, None), 0, 0
+    for op in ops:
+        match op:
+            case core.Matmul():
+                products += 2 * count(op.result) * count(op.lhs, last)
+            case core.Conv():
+                products += 2 * count(op.result) * count(op.operands[1], slice(1, None))
+            case core.Attention():
+                query, keys = op.operands[:2]
+                products += 2 * (count(query) + count(op.result)) * count(keys, slice(2, 3))
+            case core.Reduction() | core.Variance():
+                elementwise += count(op.input)
+            case core.Elementwise() | core.Binary():
+                elementwise += count(op.result)
+    return Arithmetic(products, elementwise)

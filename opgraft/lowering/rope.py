@@ -6,7 +6,6 @@ import math
 
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import QUAD, Schedule, Variant
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, VulkanTarget
 from opgraft.lowering.problem import (
     VECTOR_BYTES,
     CannotRun,
@@ -19,6 +18,7 @@ from opgraft.lowering.problem import (
 )
 from opgraft.lowering.rounding import power_of_two_at_least, power_of_two_at_most
 from opgraft.lowering.shaders import dispatch_limits, threads_within
+from opgraft.targets.schema import CpuTarget, GpuTarget, VulkanTarget
 
 _WIDEST_ROW = 8192
 

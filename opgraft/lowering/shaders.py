@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opgraft.lowering.descriptor.vulkan import VulkanLimits
 from opgraft.lowering.rounding import power_of_two_at_most
+from opgraft.targets.schema.vulkan import VulkanLimits
 
 
 def threads_within(wanted: int, limits: VulkanLimits) -> int:

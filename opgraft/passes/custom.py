@@ -17,8 +17,7 @@ from opgraft.ir.formula import Term
 from opgraft.ir.fused import custom_ops
 from opgraft.ir.fused.custom import CustomAttrs, CustomOp
 from opgraft.ir.module import ops_of, restore_order
-from opgraft.ir.op import Op
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import Dim, type_of
 from opgraft.passes.draft import Draft, Match
 from opgraft.passes.fusion.merge import Veto

@@ -14,8 +14,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of, restore_order
-from opgraft.ir.op import Op
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import ELEMENT_BYTES, type_of
 from opgraft.passes.draft import Draft, Match, first_host_id
 

@@ -11,13 +11,12 @@ from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Storage
 from opgraft.ir.types import ELEMENT_BYTES, type_of
-from opgraft.lowering.arithmetic import Arithmetic, arithmetic_of
-from opgraft.lowering.descriptor import Target
-from opgraft.lowering.roofline import suits_matrix_units
+from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
 from opgraft.report.before import bytes_read
 from opgraft.report.figures import Work
 from opgraft.report.sizes import Sizes
 from opgraft.report.snapshot import Snapshot
+from opgraft.targets.schema import Target
 
 
 class FusedCalls:

@@ -12,11 +12,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from opgraft.printing import as_json, counted, escaped
+from opgraft.common.messages import as_json, counted, escaped
+from opgraft.common.staging import write_files
 from opgraft.report.figures import Graph
 from opgraft.report.sites import Site
 from opgraft.report.text import site_lines
-from opgraft.staging import write_files
 
 
 class Report(msgspec.Struct, frozen=True, dict=True):

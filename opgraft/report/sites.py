@@ -12,8 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Host, Location
 from opgraft.ir.module import ops_of
-from opgraft.ir.op import Op
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Op, Remark
 from opgraft.ir.schedule import Schedule
 
 

@@ -1,1 +1,1 @@
-"""Everything that touches a device or a process: the backend, torch ops, detection, caches."""
+"""What runs a grafted call: the torch ops, the launchers, and the cache of C++ builds."""

@@ -15,8 +15,8 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from opgraft.common.staging import staging_for, write_files
 from opgraft.kernels.cpu.instance import HEADERS
-from opgraft.staging import staging_for, write_files
 
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
 _FEATURE_FLAGS = {

@@ -13,21 +13,14 @@ from typing import Any
 
 import torch
 
+from opgraft.common.messages import warn_of_failure
+from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size
 from opgraft.kernels.instances import Views, instantiate
-from opgraft.runtime.detect import GPUS
-from opgraft.runtime.expansion import run_expansion
-from opgraft.runtime.launchers import (
-    cpu_launch,
-    custom_launch,
-    mlir_launch,
-    triton_launch,
-    triton_process,
-    wgsl_launch,
-)
+from opgraft.runtime.launchers import cpu, custom, mlir, triton, triton_process, wgsl
 from opgraft.runtime.specs import (
     Layout,
     Tensors,
@@ -39,7 +32,7 @@ from opgraft.runtime.specs import (
     view_of,
     views_of,
 )
-from opgraft.runtime.warn import warn_of_failure
+from opgraft.targets.detect import GPUS
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -149,7 +142,7 @@ def bind(
         return lambda operands: new_results()
     launch: Callable[[Tensors], object]
     if isinstance(op, CustomOp):
-        to_copy, launch = [], custom_launch.launcher(op, spec.schedule, device, elsewhere)
+        to_copy, launch = [], custom.launcher(op, spec.schedule, device, elsewhere)
     else:
         to_copy = [view_of(op, layout) is None for layout in layouts]
         views = views_of(op, [*layouts, *layouts_of(like)])
@@ -172,14 +165,14 @@ def _launcher(
     op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device, settled: bool
 ) -> Callable[[Tensors], object]:
     if schedule.kernels == "wgsl":
-        return wgsl_launch.launcher(instance_for(op, wgsl_launch.fitted(schedule), views), views)
+        return wgsl.launcher(instance_for(op, wgsl.fitted(schedule), views), views)
     instance = instance_for(op, schedule, views)
     if schedule.kernels == "mlir":
-        return mlir_launch.launcher(instance)
+        return mlir.launcher(instance)
     if schedule.kernels == "cpu":
-        return cpu_launch.launcher(instance, list(views))
+        return cpu.launcher(instance, list(views))
     dtypes = {name: view.dtype for name, view in views.items()}
-    return triton_launch.launcher(instance.settled() if settled else instance, dtypes, device)
+    return triton.launcher(instance.settled() if settled else instance, dtypes, device)
 
 
 def _interpreted_elsewhere(pattern: str, spec: str, operands: Tensors) -> Tensors:

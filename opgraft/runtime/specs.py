@@ -16,8 +16,7 @@ from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Spec
 from opgraft.ir.types import TensorType
 from opgraft.kernels.instances import Views
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Matrix, Strided
 
 Tensors = list[torch.Tensor]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]

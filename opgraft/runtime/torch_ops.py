@@ -26,28 +26,22 @@ _defined: set[str] = set()
 
 def register() -> None:
     """Those that are not yet known to torch."""
-    run, run_in_place, fake = (_late(f"launch:{name}") for name in ("run", "run_in_place", "fake"))
+    run, run_in_place, fake = (_late(name) for name in ("run", "run_in_place", "fake"))
     for pattern, kind in FUSED_OPS.items():
         schema = f"{pattern}(Tensor[] operands, str spec) -> Tensor[]"
-        _define(schema, partial(run, pattern), partial(fake, pattern), refuses_gradients=True)
+        define(schema, partial(run, pattern), partial(fake, pattern), refuses_gradients=True)
         if kind.updates:
-            _define(
+            define(
                 f"{pattern}_in_place(Tensor[] operands, Tensor(a!)[] written, str spec) -> Tensor",
                 partial(_joined, run_in_place, pattern),
                 partial(_joined, fake, pattern),
             )
-    _define(
-        "checked(Tensor[] operands, str spec, str pattern, Tensor[] tensors, SymInt[] sizes, "
-        "int number) -> Tensor[]",
-        _late("checks.site_checks:run"),
-        lambda operands, spec, pattern, *_: fake(pattern, operands, spec),
-    )
-    _define("no_gradient(Tensor gradient) -> Tensor", _refuse, lambda like: like.new_empty(()))
+    define("no_gradient(Tensor gradient) -> Tensor", _refuse, lambda like: like.new_empty(()))
 
 
 def _late(name: str) -> Callable[..., Any]:
     """This module may be loaded in the middle of one of torch's imports, and the rest may not."""
-    function = functools.cache(partial(pkgutil.resolve_name, f"opgraft.runtime.{name}"))
+    function = functools.cache(partial(pkgutil.resolve_name, f"opgraft.runtime.launch:{name}"))
     return lambda *arguments: function()(*arguments)
 
 
@@ -55,7 +49,7 @@ def _joined(call: Callable[..., Any], pattern: str, operands: Any, written: Any,
     return call(pattern, [*operands, *written], spec)[0]
 
 
-def _define(
+def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], refuses_gradients: bool = False
 ) -> None:
     if schema not in _defined:

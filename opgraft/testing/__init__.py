@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opgraft.equivalence.errors import CannotJudge, NotEquivalent, WrongSite
-from opgraft.equivalence.verdict import Verdict
-from opgraft.options import Options, refuse_unless_for
+from opgraft.api import is_program
+from opgraft.common.staging import Inputs, write_files
+from opgraft.pipeline.options import Options, refuse_unless_for
 from opgraft.report import Report
-from opgraft.runtime.sources import is_program
-from opgraft.staging import Inputs, write_files
-from opgraft.testing.expectations import Expectation
+from opgraft.verify.expectations import Expectation
+from opgraft.verify.verdict import CannotJudge, NotEquivalent, Verdict, WrongSite
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from opgraft.runtime.onnx.verify.feeds import Given
+    from opgraft.verify.onnx.feeds import Given
 
 __all__ = ["CannotJudge", "NotEquivalent", "Verdict", "assert_equivalent", "verify"]
 
@@ -65,15 +64,15 @@ def assert_equivalent(
     expected = Expectation(expect or {})
     try:
         if is_program(model):
-            from opgraft.testing import programs
+            from opgraft.testing import torch_programs
 
             refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
             refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
-            return programs.check(model, inputs, kwargs or {}, options, expected)
+            return torch_programs.check(model, inputs, kwargs or {}, options, expected)
         if isinstance(model, str | os.PathLike):
-            from opgraft.runtime.detect_cpu import target_or_this_cpu
-            from opgraft.runtime.onnx.verify.feeds import given_inputs
+            from opgraft.targets.detect_cpu import target_or_this_cpu
             from opgraft.testing import onnx_files
+            from opgraft.verify.onnx.feeds import given_inputs
 
             refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
             feeds = given_inputs(inputs, kwargs or {})
@@ -131,6 +130,6 @@ def verify(
     `inputs` maps names to arrays, or is the path of an .npz file. A list of them gives several
     calls, as for the two sides of a branch.
     """
-    from opgraft.runtime.onnx.verify.files import Pair
+    from opgraft.verify.onnx.files import Pair
 
     return Pair(Path(original), Path(other), inputs, dims or {}, seed).verdict()

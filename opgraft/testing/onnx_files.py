@@ -6,14 +6,14 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from opgraft.equivalence.compare import blind_spots
-from opgraft.equivalence.errors import CannotJudge, NotEquivalent
-from opgraft.options import Options
+from opgraft.integrations.onnxruntime.rewrite import save_grafted
+from opgraft.pipeline.options import Options
 from opgraft.report import Report
-from opgraft.runtime.onnx.rewrite import save_grafted
-from opgraft.runtime.onnx.verify.feeds import Given
-from opgraft.runtime.onnx.verify.files import Pair
-from opgraft.testing.expectations import Expectation, warn_of
+from opgraft.verify.compare import blind_spots
+from opgraft.verify.expectations import Expectation, warn_of
+from opgraft.verify.onnx.feeds import Given
+from opgraft.verify.onnx.files import Pair
+from opgraft.verify.verdict import CannotJudge, NotEquivalent
 
 
 def check(

@@ -11,21 +11,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opgraft.equivalence.errors import Reproduce, Reproducer, WrongSite
+from opgraft.common.staging import staging_for
 from opgraft.hosts.onnx import saving
-from opgraft.lowering.descriptor import Target
-from opgraft.options import Options
+from opgraft.integrations.onnxruntime import exporting
+from opgraft.integrations.torch_compile.graphs import require_runner, stand_in_note
+from opgraft.pipeline.options import Options
 from opgraft.report import Report
-from opgraft.runtime.checks.node_kernels import NodeKernels
-from opgraft.runtime.detect import present_devices
-from opgraft.runtime.graphs import require_runner, stand_in_note
 from opgraft.runtime.launch import device_type_for
-from opgraft.runtime.onnx import exporting
-from opgraft.runtime.onnx.verify.feeds import Given, feeds_for
-from opgraft.runtime.onnx.verify.files import Pair
-from opgraft.staging import staging_for
-from opgraft.testing.expectations import Expectation, warn_of
+from opgraft.targets.detect import present_devices
+from opgraft.targets.schema import Target
 from opgraft.testing.onnx_files import require_equivalent
+from opgraft.verify.expectations import Expectation, warn_of
+from opgraft.verify.onnx.feeds import Given, feeds_for
+from opgraft.verify.onnx.files import Pair
+from opgraft.verify.torch.node_kernels import NodeKernels
+from opgraft.verify.verdict import Reproduce, Reproducer, WrongSite
 
 _REPRODUCER = (
     "import sys; from opgraft.testing import assert_equivalent; "

@@ -10,17 +10,17 @@ import torch
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
-from opgraft.equivalence.choices import Taken
-from opgraft.options import Options
+from opgraft.integrations.torch_compile import backend
+from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta, uncompiled
+from opgraft.integrations.torch_compile.graphs import inductor_settings, require_runner
+from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime import backend
-from opgraft.runtime.checks import site_checks
-from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.graphs import inductor_settings, require_runner
-from opgraft.runtime.inductor.call_once import call_once, refuse_meta, uncompiled
-from opgraft.testing.expectations import Expectation, warn_of
-from opgraft.testing.torch_outputs import check_outputs
-from opgraft.testing.torch_runs import Observed, Recorder, Subject
+from opgraft.targets.detect import resolve_target
+from opgraft.verify.choices import Taken
+from opgraft.verify.expectations import Expectation, warn_of
+from opgraft.verify.torch import site_checks
+from opgraft.verify.torch.outputs import check_outputs
+from opgraft.verify.torch.runs import Observed, Recorder, Subject
 
 
 def check(

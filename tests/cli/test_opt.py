@@ -72,7 +72,7 @@ def test_bad_input_gives_one_line_and_exit_2(arguments, text, cause):
 
 def test_neither_the_package_nor_the_command_imports_a_host():
     program = (
-        "import sys, opgraft, opgraft.cli, opgraft.text\n"
+        "import sys, opgraft, opgraft.cli, opgraft.pipeline.text\n"
         "print([name for name in ('torch', 'onnx', 'triton') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

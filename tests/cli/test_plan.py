@@ -6,8 +6,8 @@ import pytest
 from commands import assert_refused, invoke
 
 import opgraft
-from opgraft.lowering.catalog import built_in_names, load_target
-from opgraft.runtime.plan import detected_targets
+from opgraft.api import detected_targets
+from opgraft.targets.catalog import built_in_names, load_target
 
 LAYER = ["--tokens", 1, "--in-features", 2048, "--out-features", 6144]
 PROBLEMS = {

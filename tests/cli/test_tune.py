@@ -8,8 +8,8 @@ from commands import assert_refused, invoke
 from onnx_graphs import layer, normal, saved, unoptimised
 
 import opgraft
-from opgraft.runtime.onnx import op_table
-from opgraft.runtime.tuner.candidates import Candidates
+from opgraft.autotune.candidates import Candidates
+from opgraft.runtime.onnxruntime import op_table
 
 VERSION_1 = Path(__file__).parents[1] / "lowering" / "version_1"
 

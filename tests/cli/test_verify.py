@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from zoo import ZOO
 
 import opgraft
-from opgraft.runtime.onnx.verify.feeds import feeds_for
+from opgraft.verify.onnx.feeds import feeds_for
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ import opgraft
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer
 from opgraft.kernels.mlir import gated_mlp
-from opgraft.lone_ops import lone_op
+from opgraft.pipeline.lone_ops import lone_op
 from opgraft.runtime import launch, specs
-from opgraft.runtime.launchers import mlir_launch
+from opgraft.runtime.launchers import mlir
 
 pytestmark = pytest.mark.mlir
 
@@ -28,7 +28,7 @@ def audited(target, **sizes):
     op = planned(GatedMlp, lone.attrs, tensors, str(target))
     out = tensors[0].new_full((sizes["tokens"], sizes["intermediate"]), torch.nan)
     views = specs.views_of(op, specs.layouts_of([*tensors, out]))
-    audit = mlir_launch.launcher(launch.instance_for(op, op.schedule, views))([*tensors, out])
+    audit = mlir.launcher(launch.instance_for(op, op.schedule, views))([*tensors, out])
     assert_near_expansion([out], op, tensors)
     return audit
 

@@ -7,11 +7,11 @@ import real_sized_ops
 from launching import one_layer, planned
 from msgspec.structs import replace
 
+from opgraft.aot.kernels import Call, code_for
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import Linear
-from opgraft.lowering.catalog import load_target
-from opgraft.runtime.emit.kernels import Call, code_for
 from opgraft.runtime.specs import layouts_of, views_of
+from opgraft.targets.catalog import load_target
 
 TARGETS = {
     "sm_80": "a100",

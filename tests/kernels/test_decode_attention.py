@@ -7,17 +7,17 @@ from attention_cases import Case
 from devices import DTYPES, HAS_GPU, TRITON_DEVICE
 from launching import run_expansion
 
-from opgraft.equivalence.compare import compare, site_tolerance
 from opgraft.ir.core import Filling
 from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.fused.rope import RopeAttrs, Rotated
 from opgraft.ir.schedule import Schedule, Spec, Variant
-from opgraft.lowering.catalog import load_target
 from opgraft.lowering.decode_attention import cpu
 from opgraft.lowering.decode_attention.cache import Cache
 from opgraft.runtime import launch
-from opgraft.runtime.checks.float64 import array_of, call_in_float64, same_bits
+from opgraft.targets.catalog import load_target
+from opgraft.verify.compare import compare, site_tolerance
+from opgraft.verify.torch.float64 import array_of, call_in_float64, same_bits
 
 aten = torch.ops.aten
 families = pytest.mark.parametrize("family", ["cpu", "triton"])

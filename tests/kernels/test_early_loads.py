@@ -15,12 +15,12 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import opgraft
 from opgraft.hosts.fx import barriers
+from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.lowering.catalog import load_target
-from opgraft.runtime.inductor import call_sites
+from opgraft.targets.catalog import load_target
 
 PLAIN, NORM = Layer("fp32", "out_in"), RmsNormAttrs("bf16", 0.0, weight=True)
 ADDING = Layer("fp32", "out_in", epilogue=(Step("add", "fp32"),))
@@ -125,7 +125,7 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
 
     layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
     compiled = torch.compile(layers, backend="opgraft", options={"policy": "always"})
-    with mock.patch.object(call_sites, "has_streams", has_streams), fresh_cache():
+    with mock.patch.object(direct_calls, "has_streams", has_streams), fresh_cache():
         _, (code,) = run_and_get_code(compiled, torch.ones(1, 8))
     assert (code.count("'linear settled"), code.count("'linear fresh")) == (early, 3 - early)
 
@@ -133,7 +133,7 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
 def test_we_know_whether_this_torch_copies_a_misaligned_weight_late():
     """If Inductor renames this, check that it still does."""
     defers = "_defers_input_alignment" in inspect.getsource(torch._inductor.graph)
-    assert defers == call_sites._ALIGNS_LATE
+    assert defers == direct_calls._ALIGNS_LATE
 
 
 @needs_gpu

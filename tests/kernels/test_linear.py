@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from launching import dtypes, examples, one_layer, run_expansion, run_kernel
 
 from opgraft.ir.fused.linear import Linear
-from opgraft.runtime.detect import resolve_target
+from opgraft.targets.detect import resolve_target
 
 TARGETS = ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU]
 

@@ -11,18 +11,18 @@ from lone_problems import PROBLEMS, assert_near_expansion, operands_for
 from msgspec.structs import replace
 
 import opgraft
+from opgraft.autotune.candidates import Candidates
+from opgraft.autotune.sites import Site
 from opgraft.hosts.fx.strides import RealStrides
 from opgraft.ir.fused.linear import Linear
 from opgraft.ir.fused.router import Router, RouterAttrs
-from opgraft.lone_ops import lone_op
-from opgraft.lower import problem_of
-from opgraft.lowering.catalog import built_in_names, load_target
 from opgraft.lowering.footprint import footprint
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.options import Options
+from opgraft.pipeline.lone_ops import lone_op
+from opgraft.pipeline.lower import problem_of
+from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs
-from opgraft.runtime.tuner.candidates import Candidates
-from opgraft.runtime.tuner.sites import Site
+from opgraft.targets.catalog import built_in_names, load_target
 
 TRITON = [name for name in built_in_names() if load_target(name).kernels == "triton"]
 

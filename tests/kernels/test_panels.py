@@ -7,7 +7,7 @@ import pytest
 from onnx_graphs import BF16, assert_close, model_of, normal, rewritten, run, saved, weight
 
 import opgraft
-from opgraft.runtime.detect_cpu import cpu_features, features_of
+from opgraft.targets.detect_cpu import cpu_features, features_of
 
 TOKENS = (0, 1, 2, 3, 5, 8, 9, 12, 13, 24, 25, 133, 257)
 INPUTS, OUTPUTS = 291, 77

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
-from opgraft.lowering.catalog import load_target
+from opgraft.targets.catalog import load_target
 
 ON_PHONES = [pytest.param(*phone.values, "bf16", marks=phone.marks) for phone in (ADRENO, MALI)]
 

@@ -9,10 +9,11 @@ from launching import planned, run_planned
 from lone_problems import PROBLEMS, assert_near_expansion, operands_for
 
 import opgraft
-from opgraft.lone_ops import lone_op
-from opgraft.runtime import adapter, launch
-from opgraft.runtime.extras import Unavailable
-from opgraft.runtime.launchers import wgsl_launch
+from opgraft.common.extras import Unavailable
+from opgraft.pipeline.lone_ops import lone_op
+from opgraft.runtime import launch
+from opgraft.runtime.launchers import wgsl
+from opgraft.targets import adapter
 
 pytestmark = pytest.mark.vulkan
 
@@ -28,7 +29,7 @@ def dispatched(pattern, target, **sizes):
     tensors = operands_for(lone, target)
     op = planned(type(lone), lone.attrs, tensors, str(target))
     launch._bound.cache_clear()
-    with mock.patch.object(wgsl_launch, "commands", wraps=wgsl_launch.commands) as commands:
+    with mock.patch.object(wgsl, "commands", wraps=wgsl.commands) as commands:
         assert_near_expansion(run_planned(op, tensors), op, tensors)
     return [call.args[1] for call in commands.call_args_list]
 

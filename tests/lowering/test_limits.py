@@ -12,9 +12,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from opgraft.lowering.catalog import load_target
-from opgraft.options import Options
-from opgraft.planning import plan_on
+from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import plan_on
+from opgraft.targets.catalog import load_target
 
 many = settings(max_examples=200)
 dtypes = st.sampled_from(["bf16", "fp16", "fp32"])

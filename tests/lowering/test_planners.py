@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.lowering import linear, rms_norm
-from opgraft.lowering.catalog import load_target
 from opgraft.lowering.problem import Operand, Problem
+from opgraft.targets.catalog import load_target
 
 sizes = st.integers(1, 100) | st.integers(1, 200_000)
 

@@ -14,12 +14,12 @@ from real_sized_ops import meta
 import opgraft
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.lone_ops import LoneFacts
-from opgraft.lower import problem_of
-from opgraft.lowering.catalog import load_target
 from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import load_tuning
-from opgraft.options import Options
+from opgraft.pipeline.lone_ops import LoneFacts
+from opgraft.pipeline.lower import problem_of
+from opgraft.pipeline.options import Options
+from opgraft.targets.catalog import load_target
 
 SIZES = dict(tokens=4, in_features=1024, out_features=1024)
 VERSION_1 = Path(__file__).parent / "version_1"

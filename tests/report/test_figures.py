@@ -18,11 +18,11 @@ from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.ir.types import TensorType
-from opgraft.lowering.catalog import load_target
 from opgraft.passes.draft import Draft, Match
 from opgraft.report import Report, merged, recorder
 from opgraft.report.figures import Traffic, Work
 from opgraft.report.listing import Listing
+from opgraft.targets.catalog import load_target
 
 
 def bf16(*shape):

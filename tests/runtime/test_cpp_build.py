@@ -11,8 +11,8 @@ from grafting import run_compiled
 
 from opgraft.runtime import cpp_build
 from opgraft.runtime.cpp_build import BuildError, build_library
-from opgraft.runtime.detect_cpu import cpu_features
-from opgraft.runtime.launchers import cpu_launch
+from opgraft.runtime.launchers import cpu
+from opgraft.targets.detect_cpu import cpu_features
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
 
@@ -83,7 +83,7 @@ def test_without_a_compiler_the_backend_says_what_to_install(monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     # Not an empty PATH: beside a GPU, torch itself has Triton build a helper first.
     monkeypatch.setattr(cpp_build, "shutil", mock.Mock(which=lambda name: None))
-    cpu_launch._load.cache_clear()
+    cpu._load.cache_clear()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"apt install g\+\+"):
         run_compiled(torch.nn.Linear(8, 8), torch.ones(1, 8))
 
@@ -99,8 +99,13 @@ def test_a_wrong_cxx_is_named(monkeypatch, cxx, cause):
 
 def test_a_space_in_torchs_path_is_named(monkeypatch):
     failure = torch._inductor.exc.CppCompileError(["g++"], "/usr/bin/ld: cannot find -ltorch")
-    monkeypatch.setattr("opgraft.runtime.backend.compile_fx", mock.Mock(side_effect=failure))
-    monkeypatch.setattr("opgraft.runtime.graphs.Path", lambda _: Path("/my env/torch/__init__.py"))
+    monkeypatch.setattr(
+        "opgraft.integrations.torch_compile.backend.compile_fx", mock.Mock(side_effect=failure)
+    )
+    monkeypatch.setattr(
+        "opgraft.integrations.torch_compile.graphs.Path",
+        lambda _: Path("/my env/torch/__init__.py"),
+    )
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="a space in it: /my env"):
         torch.compile(torch.sin, backend="opgraft")(torch.ones(4))
 

@@ -16,7 +16,7 @@ from functorch.compile import make_boxed_func
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 
 import opgraft
-from opgraft.runtime.inductor.whole_matmuls import trace_for
+from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 
 QUICK = ["fx", "onnx bodies"]
 FULL = ["inductor", "onnx", *["inductor h100"] * HAS_GPU]
@@ -49,11 +49,11 @@ def without_codegen():
 
         return trace_for(run_our_pass, graph, inputs)
 
-    return mock.patch("opgraft.runtime.backend.compile_fx", compile_fx)
+    return mock.patch("opgraft.integrations.torch_compile.backend.compile_fx", compile_fx)
 
 
 def without_library():
-    return mock.patch("opgraft.runtime.onnx.verify.files.library_for", return_value=None)
+    return mock.patch("opgraft.verify.onnx.files.library_for", return_value=None)
 
 
 def judged(host, model, *inputs, expect, dynamic=False, exporter=None, **options):

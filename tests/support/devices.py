@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opgraft.lowering.catalog import load_target
+from opgraft.targets.catalog import load_target
 
 HAS_GPU = torch.cuda.is_available()
 TRITON_DEVICE = "cuda" if HAS_GPU else "cpu"

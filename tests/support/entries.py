@@ -1,12 +1,12 @@
 """Writes tuning files whose entries no tuner has timed."""
 
-from opgraft.lone_ops import LoneFacts, lone_op
-from opgraft.lower import problem_of
+from opgraft.api import named_or_detected
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.lowering.tuning.key import key_of
 from opgraft.lowering.tuning.table import Choice, Entry, Tuning
-from opgraft.options import Options
-from opgraft.runtime.plan import named_or_detected
+from opgraft.pipeline.lone_ops import LoneFacts, lone_op
+from opgraft.pipeline.lower import problem_of
+from opgraft.pipeline.options import Options
 
 
 def entry(op, target, sizes, kernel, faster="opgraft", times=(10, 20), **knobs):

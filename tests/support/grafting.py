@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opgraft
 import opgraft.runtime.torch_ops
-from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
-from opgraft.options import Options
-from opgraft.runtime.graphs import target_for
-from opgraft.runtime.inductor.whole_matmuls import trace_for
+from opgraft.integrations.torch_compile.graphs import target_for
+from opgraft.integrations.torch_compile.whole_matmuls import trace_for
+from opgraft.pipeline import driver
+from opgraft.pipeline.options import Options
 from opgraft.runtime.launch import device_type_for
 
 
@@ -35,7 +35,7 @@ def run_grafted(function, *inputs, dynamic=False, **options):
         target = target_for(chosen, inputs)
         view_to_reshape(graph)
         host = FxHost(graph.graph, device_type=device_type_for(target.kernels), replayed=False)
-        reports.append(pipeline.run(host, target, chosen))
+        reports.append(driver.run(host, target, chosen))
         calls = [node for node in graph.graph.nodes if "opgraft" in str(node.target)]
         assert len(calls) == reports[-1].launches
         graph.recompile()

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from xdsl.dialects.builtin import ModuleOp
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
+from opgraft.hosts.fx import emitter
 from opgraft.hosts.fx.strides import RealStrides
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
 from opgraft.ir.fused.linear import Layer, LinearAttrs
 from opgraft.ir.types import TensorType
-from opgraft.lower import lower
-from opgraft.lowering.catalog import load_target
-from opgraft.options import Options
-from opgraft.runtime import expansion
+from opgraft.pipeline.lower import lower
+from opgraft.pipeline.options import Options
+from opgraft.targets.catalog import load_target
 
 LAYOUTS = ("contiguous", "sliced", "stepped", "transposed")
 layouts = st.sampled_from(LAYOUTS)
@@ -92,4 +92,4 @@ def run_planned(op, tensors):
 
 
 def run_expansion(kind, attrs, tensors, *call):
-    return expansion.run_expansion(_op_on(kind, attrs, tensors)[1], tensors, *call)
+    return emitter.run_expansion(_op_on(kind, attrs, tensors)[1], tensors, *call)

@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 import opgraft
-from opgraft.runtime.onnx.verify.sessions import run
+from opgraft.verify.onnx.sessions import run
 
 BF16 = ml_dtypes.bfloat16
 NUMPY = {"bf16": BF16, "fp16": np.float16, "fp32": np.float32}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraft.runtime.extras import require
+from opgraft.common.extras import require
 
 TO_LLVM = """builtin.module(
   func.func(refback-generalize-tensor-pad, refback-generalize-tensor-concat),

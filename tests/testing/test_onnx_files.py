@@ -13,9 +13,9 @@ from onnx_graphs import layer, model_of, normal, saved, weight
 from zoo import ZOO
 
 from opgraft.hosts.onnx import loading
-from opgraft.runtime.onnx.verify.interpreter import Interpreter
-from opgraft.runtime.onnx.verify.single_nodes import SingleNodes
 from opgraft.testing import NotEquivalent, assert_equivalent, verify
+from opgraft.verify.onnx.interpreter import Interpreter
+from opgraft.verify.onnx.single_nodes import SingleNodes
 
 
 def test_inputs_go_in_order_by_name_or_not_at_all(tmp_path):

@@ -12,8 +12,8 @@ from devices import DEVICES, DTYPES
 from transformers import DynamicCache, StaticCache
 from zoo import ZOO
 
-from opgraft.runtime import backend
-from opgraft.runtime.inductor.graft_pass import GraftPass
+from opgraft.integrations.torch_compile import backend
+from opgraft.integrations.torch_compile.graft_pass import GraftPass
 from opgraft.testing import CannotJudge, NotEquivalent, assert_equivalent
 
 

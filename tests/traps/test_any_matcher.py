@@ -6,12 +6,12 @@ from both_hosts import Model, assert_left, judged, on_each_host
 from onnx_graphs import model_of, normal, op_types, rewritten, saved, weight
 
 import opgraft
-from opgraft import pipeline
 from opgraft.hosts.fx.host import FxHost
-from opgraft.options import Options
-from opgraft.runtime.detect import resolve_target
-from opgraft.runtime.inductor.call_once import call_once
-from opgraft.runtime.inductor.whole_matmuls import trace_for
+from opgraft.integrations.torch_compile.call_once import call_once
+from opgraft.integrations.torch_compile.whole_matmuls import trace_for
+from opgraft.pipeline import driver
+from opgraft.pipeline.options import Options
+from opgraft.targets.detect import resolve_target
 
 
 def root(x):
@@ -133,7 +133,7 @@ def test_a_second_run_on_an_fx_graph_changes_nothing():
     def twice(graph, inputs, **_):
         for _ in range(2):
             host = FxHost(graph.graph, device_type="cpu", replayed=False)
-            report = pipeline.run(host, resolve_target("host", []), Options(policy="always"))
+            report = driver.run(host, resolve_target("host", []), Options(policy="always"))
             runs.append((report.launches, str(graph.graph)))
         return lambda *inputs: [rows()]
 

@@ -1,4 +1,4 @@
-"""tests/hosts/test_graft_contract.py has writes, changed weights, autocast and `as_strided`."""
+"""tests/hosts/fx/test_graft_contract.py has writes, changed weights, autocast and strides."""
 
 from unittest import mock
 
@@ -10,7 +10,7 @@ from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._dynamo.utils import counters
 
 import opgraft
-from opgraft.runtime.inductor import graft_pass
+from opgraft.integrations.torch_compile import graft_pass
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 

@@ -11,7 +11,6 @@ from launching import planned, run_expansion, run_kernel
 from onnx_graphs import model_of, run, saved
 
 import opgraft
-from opgraft.equivalence.compare import compare, site_tolerance
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
@@ -19,8 +18,9 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.router import Router, RouterAttrs
-from opgraft.runtime.checks.float64 import array_of, call_in_float64
-from opgraft.runtime.detect_cpu import cpu_features
+from opgraft.targets.detect_cpu import cpu_features
+from opgraft.verify.compare import compare, site_tolerance
+from opgraft.verify.torch.float64 import array_of, call_in_float64
 
 LAYER, NORM = Layer("bf16", "out_in"), RmsNormAttrs("bf16", 1e-6, weight=True)
 GATE = Layer("bf16", "out_in", epilogue=(Step("silu", "bf16"),))

@@ -1,4 +1,4 @@
-"""tests/hosts/onnx/ has inputs with defaults, scopes and names, and tests/runtime/onnx/ files."""
+"""tests/hosts/onnx/ has inputs with defaults, scopes and names, and tests/integrations/ files."""
 
 import numpy as np
 import pytest

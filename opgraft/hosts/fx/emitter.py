@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir import core
+from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Op
 from opgraft.ir.types import Dim
 
@@ -117,3 +120,15 @@ def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., 
     softmax = aten._safe_softmax.default if op.attrs.empty_is_zero else aten.softmax.int
     attended = call(aten.matmul.default, call(softmax, scores, -1), values)
     return call(cast, attended, TORCH_DTYPES[op.type.dtype])
+
+
+def run_expansion(
+    op: FusedOp[Any],
+    operands: Sequence[Tensor],
+    call: Callable[..., Any] = lambda target, *arguments: target(*arguments),
+) -> list[Tensor]:
+    values: dict[SSAValue, Any] = dict(zip(op.operands, operands, strict=True))
+    with op.expanded() as (steps, results):
+        for step in steps:
+            values[step.result] = emit(step, [values[value] for value in step.operands], call, int)
+    return [values[result] for result in results]

@@ -26,8 +26,7 @@ from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.op import Op, add_host_ids
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Op, Remark, add_host_ids
 from opgraft.ir.types import UnknownType, may_be_equal, type_of
 
 _MOST_OPERANDS = 512

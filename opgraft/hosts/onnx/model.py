@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from opgraft.common.messages import counted
 from opgraft.hosts.onnx.cleanup import sweep
 from opgraft.hosts.onnx.composites import STANDARD
 from opgraft.hosts.onnx.host import OnnxHost
@@ -25,7 +26,6 @@ from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
 from opgraft.hosts.onnx.value_info import keep_only_proved
 from opgraft.hosts.onnx.weights import Weights
 from opgraft.ir.types import TensorType
-from opgraft.printing import counted
 
 _IR_WITH_DEFAULTS = 4
 """From here on, an initializer that is also an input can be fed."""

@@ -19,11 +19,11 @@ from typing import IO
 import onnx
 import onnx_ir as ir
 
+from opgraft.common.staging import Staging, errors_naming, require_writable
 from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.loading import ModelFile, data_files_named_by
 from opgraft.hosts.onnx.nodes import all_nodes, attribute, kind_of
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, all_tensors, replace_tensors
-from opgraft.staging import Staging, errors_naming, require_writable
 
 _ALIGNMENT = 64
 _FIRST_BYTE_OF_A_MODEL = b"\x08"

@@ -11,8 +11,7 @@ import msgspec
 from xdsl.ir import SSAValue
 
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.op import AttrsT, Op
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import AttrsT, Op, Remark
 from opgraft.ir.schedule import Spec
 from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape, TensorType, type_of
 

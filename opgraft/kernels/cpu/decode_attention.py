@@ -5,12 +5,10 @@ from collections.abc import Mapping
 
 from opgraft.ir.fused.decode_attention import SEEN, DecodeAttentionAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.attention import on_four_axes
 from opgraft.kernels.cpu import rope
 from opgraft.kernels.cpu.instance import Argument, Call, Instance, tensor
 from opgraft.kernels.cpu.rms_norm import norm
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Matrix, Strided, on_four_axes
 
 
 def instantiate(

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from opgraft.ir.fused.epilogue import Step
 from opgraft.kernels.cpu.instance import Call, tensor
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Matrix, Strided
 
 
 def epilogue(

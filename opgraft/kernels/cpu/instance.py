@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.matrix import Matrix
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Matrix, Strided
 
 HEADERS = Path(__file__).parent
 ERRORS = {

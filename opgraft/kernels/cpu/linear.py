@@ -8,7 +8,7 @@ from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.epilogue import epilogue
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, tensor
 from opgraft.kernels.cpu.rms_norm import norm
-from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.views import Matrix
 
 
 def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:

@@ -7,8 +7,7 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.epilogue import epilogue
 from opgraft.kernels.cpu.instance import Call, Instance, tensor
-from opgraft.kernels.pointwise_conv import as_product
-from opgraft.kernels.strided import Strided
+from opgraft.kernels.views import Strided, as_product
 
 
 def instantiate(

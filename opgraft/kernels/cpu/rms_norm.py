@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.instance import Call, Instance, tensor
-from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.views import Matrix
 
 
 def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor
-from opgraft.kernels.strided import Strided, with_shared_rows
+from opgraft.kernels.views import Strided, with_shared_rows
 
 
 def instantiate(attrs: RopeAttrs, variant: Variant, tensors: Mapping[str, Strided]) -> Instance:

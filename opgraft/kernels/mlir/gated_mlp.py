@@ -16,10 +16,10 @@ from xdsl.ir import SSAValue
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.mlir.scalars import Scalars
 from opgraft.kernels.mlir.text import ELEMENT_TYPES, schedule_attribute
 from opgraft.kernels.templates import filled
+from opgraft.kernels.views import Matrix
 
 ENTRY, OBSERVER = "gated_mlp", "observe"
 

@@ -14,8 +14,6 @@ from msgspec.structs import replace
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.attention import on_four_axes
-from opgraft.kernels.strided import Strided
 from opgraft.kernels.triton.common import await_operands, dot, narrow, prefetch_block
 from opgraft.kernels.triton.heads import (
     Index,
@@ -28,6 +26,7 @@ from opgraft.kernels.triton.heads import (
 )
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.masks import NOTHING, bias_at, biased, visible
+from opgraft.kernels.views import Strided, on_four_axes
 
 _SHORTEST_SIDE = 16
 _SCANNED_PER_WARP = 1024

@@ -16,12 +16,12 @@ from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton.common import Tile, await_operands, narrow, prefetch_block, span
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.rows import Rows
 from opgraft.kernels.triton.sums import Stored, first_step, sums_of
+from opgraft.kernels.views import Matrix
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ import triton.language as tl
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.pointwise_conv import as_layer, as_product
-from opgraft.kernels.strided import Strided
 from opgraft.kernels.triton.common import (
     Tile,
     await_operands,
@@ -22,6 +20,7 @@ from opgraft.kernels.triton.common import (
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.rows import Rows, load, with_new_axes
+from opgraft.kernels.views import Strided, as_layer, as_product
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton.common import await_operands, narrow, round_as, round_to, span
 from opgraft.kernels.triton.instance import Instance
+from opgraft.kernels.views import Matrix
 
 
 @triton.jit

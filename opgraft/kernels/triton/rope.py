@@ -8,10 +8,10 @@ import triton.language as tl
 
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.strided import Strided, with_shared_rows
 from opgraft.kernels.triton.common import await_operands, index_type, narrow, row_offsets, unravel
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.triton.rows import Rows
+from opgraft.kernels.views import Strided, with_shared_rows
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from opgraft.ir.fused.router import LOW_SCALE, RouterAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.triton import linear
 from opgraft.kernels.triton.common import Tile, await_operands, dot, narrow, span
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.triton.linear import operand_strides, place, weight_rows
 from opgraft.kernels.triton.rows import Rows, with_new_axes
+from opgraft.kernels.views import Matrix
 
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 _TF32_BITS = tl.constexpr(-(1 << 13))

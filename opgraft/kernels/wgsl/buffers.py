@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from opgraft.ir.schedule import QUAD
 from opgraft.ir.types import ELEMENT_BYTES
-from opgraft.kernels.matrix import Matrix
+from opgraft.kernels.views import Matrix
 
 _ALIGNMENT = 16
 

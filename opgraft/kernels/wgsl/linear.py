@@ -14,8 +14,8 @@ from functools import partial
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES, Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.templates import filled
+from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
 from opgraft.kernels.wgsl.rms_norm import norm_functions, norm_loop_steps

@@ -12,9 +12,8 @@ from functools import partial
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD, Variant
-from opgraft.kernels.pointwise_conv import as_layer
-from opgraft.kernels.strided import Strided
 from opgraft.kernels.templates import filled
+from opgraft.kernels.views import Strided, as_layer
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.epilogue import finishers
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, lines

@@ -8,8 +8,8 @@ from functools import partial
 
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD_BYTES, Variant
-from opgraft.kernels.matrix import Matrix
 from opgraft.kernels.templates import filled
+from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, number
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from opgraft.ir.fused.rope import RopeAttrs, members, tensor_names
 from opgraft.ir.schedule import Variant
-from opgraft.kernels.strided import Strided
 from opgraft.kernels.templates import filled
+from opgraft.kernels.views import Strided
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, lines
 

@@ -8,9 +8,9 @@ from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.decode_attention import cpu, gpu
 from opgraft.lowering.decode_attention.cache import cache_of
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.problem import CannotRun, Plan, Problem, weigh
 from opgraft.lowering.tokens import by_tokens
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _MOST_TOKENS = 16
 _WIDEST_HEAD = 512

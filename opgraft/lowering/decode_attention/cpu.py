@@ -7,8 +7,8 @@ import math
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.decode_attention.cache import Cache
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
+from opgraft.targets.schema import CpuTarget
 
 _MOST_QUERIES = 128
 """Their sums stay in the second-level cache."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.decode_attention.cache import Cache
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.problem import MATRIX_TILE, warps_within
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import GpuTarget
 
 _SHALLOWEST, _DEEPEST = 32, 128
 _MOST_SLICES = 32

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target, VulkanTarget
 from opgraft.lowering.footprint import banked, cpu, gpu, vulkan
 from opgraft.lowering.footprint.base import Footprint
 from opgraft.lowering.problem import Problem
+from opgraft.targets.schema import CpuTarget, GpuTarget, Target, VulkanTarget
 
 
 def footprint(

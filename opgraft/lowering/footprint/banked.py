@@ -6,11 +6,11 @@ from typing import Any
 
 from opgraft.ir.schedule import Variant
 from opgraft.ir.types import ELEMENT_BYTES
-from opgraft.lowering.descriptor import BankedTarget
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes
 from opgraft.lowering.problem import Problem
 from opgraft.lowering.rounding import ceil_div
+from opgraft.targets.schema import BankedTarget
 
 
 def footprint(

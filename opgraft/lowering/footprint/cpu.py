@@ -6,11 +6,11 @@ from typing import Any
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.decode_attention.cache import cache_of
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import Problem
 from opgraft.lowering.rounding import ceil_div
+from opgraft.targets.schema import CpuTarget
 
 STRIP_VECTORS = 2
 """The width of the strips that a panel is multiplied in."""

@@ -10,11 +10,11 @@ from typing import Any
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.decode_attention.cache import cache_of
 from opgraft.lowering.decode_attention.gpu import row_bytes
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.footprint.base import Extent, Footprint, Use, on_axes
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import Problem
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
+from opgraft.targets.schema import GpuTarget
 
 
 def footprint(variant: Variant, problem: Problem[Any], target: GpuTarget, tokens: int) -> Footprint:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES, Variant
-from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.footprint.base import Extent, Footprint, Use, on_axes
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.problem import CannotRun, Problem
 from opgraft.lowering.rounding import ceil_div
+from opgraft.targets.schema import VulkanTarget
 
 
 class Image(NamedTuple):

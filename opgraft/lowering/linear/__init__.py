@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.linear import cpu, gpu, panels, wave_split
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
 from opgraft.lowering.problem import Plan, Problem, weigh
 from opgraft.lowering.tokens import by_tokens
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 
 def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:

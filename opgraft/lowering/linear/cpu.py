@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
+from opgraft.targets.schema import CpuTarget
 
 TALLEST = 16
 """More tokens get the variant for this many."""

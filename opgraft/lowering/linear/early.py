@@ -7,11 +7,11 @@ workgroups with deep steps keep the memory busy across the boundary.
 from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import norm
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import VECTOR_BYTES, warps_within
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import GpuTarget
 
 _MOST_STEPS = 7
 """For one token. A longer loop runs faster whole, with its first step only prefetched."""

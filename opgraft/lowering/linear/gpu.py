@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import early, norm
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, warps_within
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import GpuTarget
 
 TALLEST = 128
 """More tokens get the variant for this many."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
-from opgraft.lowering.descriptor import VulkanTarget
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.problem import Plan, Problem
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.lowering.shaders import dispatch_limits, threads_within
 from opgraft.lowering.tokens import by_tokens
+from opgraft.targets.schema import VulkanTarget
 
 
 def plan(problem: Problem[Any], target: VulkanTarget) -> Plan:

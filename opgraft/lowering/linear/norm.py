@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.linear.weight import Weight
 from opgraft.lowering.rms_norm import cpu_accumulators
 from opgraft.lowering.rounding import power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 
 def cpu_params(weight: Weight, target: CpuTarget) -> dict[str, int]:

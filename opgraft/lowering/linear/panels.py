@@ -11,12 +11,12 @@ from opgraft.ir.fused.linear import Layer
 from opgraft.ir.schedule import Panels, Schedule, Storage, Variant
 from opgraft.ir.types import ELEMENT_BYTES
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.cpu import STRIP_VECTORS
 from opgraft.lowering.linear import cpu, norm
 from opgraft.lowering.linear.weight import Weight, weight_of
 from opgraft.lowering.problem import Operand, Plan, Problem, against_nodes
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
+from opgraft.targets.schema import CpuTarget
 
 _PANEL = Panels(0).width
 _MOST_ROWS = 12

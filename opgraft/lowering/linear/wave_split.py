@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.descriptor.gpu import WaveSplit, WaveTile
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import Weight, unknown_gain
 from opgraft.lowering.problem import VECTOR_BYTES, Plan, Problem, warps_within
 from opgraft.lowering.tokens import by_tokens
+from opgraft.targets.schema import GpuTarget
+from opgraft.targets.schema.gpu import WaveSplit, WaveTile
 
 _BF16_BYTES = 2
 _LOAD = VECTOR_BYTES // _BF16_BYTES

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Storage
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.pointwise_conv import cpu, gpu, square
 from opgraft.lowering.problem import CannotRun, Plan, Problem, weigh
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _UNKNOWN_PIXELS = 4096
 """What is planned for when the count depends on data."""

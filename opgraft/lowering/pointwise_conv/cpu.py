@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.rounding import power_of_two_at_most
+from opgraft.targets.schema import CpuTarget
 
 _CHANNEL_VECTORS = 2
 _MOST_ROWS = 12

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear.gpu import pipeline
 from opgraft.lowering.problem import MATRIX_TILE, warps_within
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import GpuTarget
 
 _TALLEST = 128
 _SHORT_STEP = 64

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.problem import Problem, warps_within
 from opgraft.lowering.rounding import ceil_div
+from opgraft.targets.schema import GpuTarget
 
 _SIDE, _WARPS, _STAGES = 128, 8, 3
 _REGISTERS = 128

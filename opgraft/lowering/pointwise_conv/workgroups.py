@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD, Schedule, Variant
-from opgraft.lowering.descriptor import VulkanTarget
-from opgraft.lowering.descriptor.vulkan import RowAligned, VulkanLimits
 from opgraft.lowering.footprint.vulkan import Image, image_of
 from opgraft.lowering.problem import CannotRun, Plan, Problem
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
 from opgraft.lowering.shaders import dispatch_limits
+from opgraft.targets.schema import VulkanTarget
+from opgraft.targets.schema.vulkan import RowAligned, VulkanLimits
 
 _WIDE, _NARROW = (4, 2 * QUAD), (2, QUAD)
 _SQUARE, _SHORT_SIDE = 8, 6

@@ -7,12 +7,12 @@ from functools import partial
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering import linear
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
 from opgraft.lowering.problem import Plan, Problem, weigh
 from opgraft.lowering.router import policies, terms
 from opgraft.lowering.tokens import by_tokens
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 
 def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.descriptor.gpu import RouterPolicies
 from opgraft.lowering.linear.weight import Weight, unknown_gain
 from opgraft.lowering.problem import Plan, Problem, warps_within
 from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.router import terms
 from opgraft.lowering.tokens import at_each_count
+from opgraft.targets.schema import GpuTarget
+from opgraft.targets.schema.gpu import RouterPolicies
 
 
 class _Policy(NamedTuple):

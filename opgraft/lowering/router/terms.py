@@ -5,11 +5,11 @@ from __future__ import annotations
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.descriptor import GpuTarget
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.problem import MATRIX_TILE, Problem, warps_within
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.targets.schema import GpuTarget
 
 MOST_TOKENS = 16384
 """More get the variant for this many."""

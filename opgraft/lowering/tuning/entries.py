@@ -9,13 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.descriptor import GpuTarget, Target
 from opgraft.lowering.footprint import excess
 from opgraft.lowering.problem import CannotRun, Plan, Problem
 from opgraft.lowering.tokens import table
 from opgraft.lowering.tuning.key import key_of
 from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import Entry, Tuning
+from opgraft.targets.schema import GpuTarget, Target
 
 TUNED = "tuned entry"
 NO_LONGER_LEGAL = "Its tuned schedule is no longer legal"

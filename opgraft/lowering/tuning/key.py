@@ -12,8 +12,8 @@ from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.literals import changed_fields
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import Operand, Problem
+from opgraft.targets.schema import CpuTarget, GpuTarget, Target
 
 Host = Literal["torch", "onnxruntime"]
 _EPSILON = "epsilon"

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from opgraft.lowering.descriptor import Target
+from opgraft.common.messages import as_json
 from opgraft.lowering.tuning.key import Key, as_written, place_of
-from opgraft.printing import as_json
+from opgraft.targets.schema import Target
 
 Time = Annotated[float, msgspec.Meta(gt=0)]
 _MOST_BYTES = 1 << 26

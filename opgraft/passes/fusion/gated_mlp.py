@@ -17,8 +17,7 @@ from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Linear
 from opgraft.ir.fused.router import Router
-from opgraft.ir.op import Op
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
 from opgraft.passes.activations import Chain
 from opgraft.passes.draft import Draft, Match, first_host_id

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.remarks import Remark
+from opgraft.ir.op import Remark
 from opgraft.passes.draft import Draft, Match
 
 Veto = Callable[[FusedOp[Any]], str | None]

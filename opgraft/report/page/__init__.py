@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 
@@ -15,11 +15,9 @@ from opgraft.report.page.ir import GraphIr
 from opgraft.report.page.rows import rows_of, sections_of
 from opgraft.report.text import schedule_lines
 
-if TYPE_CHECKING:
-    from opgraft.report.report import Report
 
-
-def page_of(report: Report) -> str:
+def page_of(report: Any) -> str:
+    """Of a `Report`, whose module imports this one."""
     graphs = report.graphs
     irs = [GraphIr(graph, report.sites) if graph.ir else None for graph in graphs]
     rows = rows_of(report.sites, graphs)

@@ -16,7 +16,7 @@ import sys
 import threading
 from typing import Any
 
-from opgraft.runtime.extras import require
+from opgraft.common.extras import require
 
 _one_call_at_a_time = threading.Lock()
 

@@ -13,7 +13,7 @@ from grafting import assert_as_accurate_as_eager
 from onnx_graphs import BF16, op_types, rewritten, run, with_and_without_library
 from zoo import ZOO
 
-from opgraft.runtime.checks.float64 import array_of
+from opgraft.verify.torch.float64 import array_of
 
 FAMILIES = [family for family in ZOO if family != "llama4"]  # Complex numbers do not export.
 IN_CI = ("llama", "gptj", "gemma4", "deepseek_v3", "resnet")

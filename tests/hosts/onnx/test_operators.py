@@ -23,7 +23,7 @@ from onnx_graphs import (
 )
 
 import opgraft
-from opgraft.runtime.onnx.verify import sessions
+from opgraft.verify.onnx import sessions
 
 ROTARY = {
     "": "RotaryEmbedding<{}>(x, cos, sin, ids)",

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.descriptor import CpuTarget, GpuTarget, Target
 from opgraft.lowering.problem import Problem
 from opgraft.lowering.tuning.space import Space
 from opgraft.lowering.tuning.spaces import cpu, gpu
+from opgraft.targets.schema import CpuTarget, GpuTarget, Target
 
 
 def spaces(problem: Problem[Any], schedule: Schedule, tokens: int, target: Target) -> list[Space]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.descriptor import CpuTarget
 from opgraft.lowering.footprint.results import result_sizes
 from opgraft.lowering.linear import panels
 from opgraft.lowering.problem import Problem
 from opgraft.lowering.rounding import ceil_div
 from opgraft.lowering.tuning.space import Knob, Knobs, Space, any_size, one_of, powers, with_knobs
+from opgraft.targets.schema import CpuTarget
 
 _WIDEST = 1 << 16
 _MOST_SLICES = 1 << 10

@@ -8,8 +8,6 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.router import RouterAttrs
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.decode_attention.cache import cache_of
-from opgraft.lowering.descriptor import GpuTarget
-from opgraft.lowering.descriptor.gpu import WaveTile
 from opgraft.lowering.footprint.gpu import live_sums
 from opgraft.lowering.footprint.results import result_sizes, rows_per_channel
 from opgraft.lowering.linear import gpu, wave_split
@@ -18,6 +16,8 @@ from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, Problem
 from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
 from opgraft.lowering.router import terms
 from opgraft.lowering.tuning.space import Knobs, Space, any_size, one_of, powers, with_knobs
+from opgraft.targets.schema import GpuTarget
+from opgraft.targets.schema.gpu import WaveTile
 
 _MOST_VECTOR_TOKENS = 8
 """With more, multiplying and summing is never the faster."""

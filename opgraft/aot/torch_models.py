@@ -1,0 +1,126 @@
+"""`emit` for a module or a function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx import Graph, GraphModule
+from torch.utils._pytree import tree_leaves
+
+from opgraft.aot.folder import Emitted, Folder, Site
+from opgraft.aot.kernels import Call, site_of, write_kernels
+from opgraft.aot.torch_export import exported
+from opgraft.aot.whole_model import WholeModel
+from opgraft.common.extras import require
+from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.locations import input_name
+from opgraft.hosts.fx.parts import parts_of
+from opgraft.hosts.fx.programs import following_signatures
+from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta, uncompiled
+from opgraft.integrations.torch_compile.graphs import NO_GRAPH
+from opgraft.integrations.torch_compile.prebuild import traced_calls
+from opgraft.integrations.torch_compile.whole_matmuls import trace_for
+from opgraft.pipeline import driver
+from opgraft.pipeline.options import Options
+from opgraft.report import Report, merged
+from opgraft.runtime import launch, specs, torch_ops  # noqa: F401 (registers the ops)
+from opgraft.targets.detect import resolve_target
+
+_TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
+
+
+def emit(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    dialect: str | None,
+    dynamic_shapes: Any,
+    output: Path,
+) -> Emitted:
+    refuse_meta(model, inputs)
+    devices = [t.device for t in tree_leaves([inputs, kwargs]) if isinstance(t, torch.Tensor)]
+    target, folder = resolve_target(options.target, devices), Folder(output)
+    device_type = next((device.type for device in devices if device.type != "cpu"), "cpu")
+
+    def grafted(graph: Graph) -> tuple[FxHost, Report]:
+        view_to_reshape(graph.owning_module)
+        host = FxHost(graph, device_type=device_type, replayed=True)
+        host.calls_python = False
+        return host, driver.run(host, target, options)
+
+    if dialect is not None:
+        whole = WholeModel(dialect)
+        program = exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
+        with following_signatures(program):
+            host, report = grafted(program.graph)
+        return _whole_model(program, host, report, whole, folder)
+
+    calls, reports = list[tuple[Call | None, Site]](), list[Report]()
+
+    def plan(names: list[str], graph: GraphModule, _: Sequence[Any], **__: Any) -> Any:
+        for part in parts_of(graph):
+            host, report = grafted(GraphModule(part, copy.deepcopy(part.graph)).graph)
+            calls.extend(_calls_of(host, names if part is graph else []))
+            reports.append(report)
+        return make_boxed_func(graph)
+
+    def backend(graph: GraphModule, examples: Sequence[Any]) -> Any:
+        names = list(map(input_name, graph.graph.find_nodes(op="placeholder")))
+        return trace_for(functools.partial(plan, names), graph, examples)
+
+    call_once(model, inputs, kwargs, backend, dynamic=False)
+    if not reports:
+        raise ValueError(NO_GRAPH)
+    return write_kernels(calls, target, merged(reports, target.name, options.policy, []), folder)
+
+
+def _calls_of(host: FxHost, names: list[str]) -> Iterator[tuple[Call | None, Site]]:
+    """`names` are those of the inputs of Dynamo's graph."""
+
+    def name_of(host_id: str) -> str | None:
+        node = host.nodes[host_id]
+        is_input = node.op == "placeholder" and isinstance(node.meta.get("desc"), PlainAOTInput)
+        return names[node.meta["desc"].idx] if names and is_input else None
+
+    for graft in host.grafts:
+        call = None
+        for traced in traced_calls([graft]):
+            op, spec, like = specs.prepared(traced.pattern, traced.spec, traced.layouts)
+            op.schedule = spec.schedule
+            views = specs.views_of(op, [*traced.layouts, *specs.layouts_of(like)])
+            call = Call.of(op, views) if any(result.numel() for result in like) else None
+        yield call, site_of(graft.op, host, name_of)
+
+
+def _whole_model(
+    program: torch.export.ExportedProgram,
+    host: FxHost,
+    report: Report,
+    whole: WholeModel,
+    folder: Folder,
+) -> Emitted:
+    for graft in host.grafts:
+        graft.call.update_arg(1, whole.name_for(graft.op))
+
+    def placeholder(op: Any) -> tuple[str, list[Any], list[Any]] | None:
+        if not op.attributes["name"].value.startswith("torch.opgraft."):
+            return None
+        operands, name = (operand.owner for operand in op.operands)
+        (unpacking,) = (use.owner for use in op.result.uses)
+        return name.attributes["value"].value, list(operands.operands), list(unpacking.results)
+
+    importer = require("torch_mlir.extras.fx_importer").FxImporter(context=whole.context)
+    try:
+        importer.import_program(program)
+    except NotImplementedError as error:
+        raise ValueError(f"torch-mlir cannot import this model: {error}") from None
+    return whole.write(importer.module, placeholder, _TO_TORCH, report, folder)

@@ -1,0 +1,264 @@
+"""The public functions. Each imports only the host of the model that it is given."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from opgraft.aot.folder import Emitted
+from opgraft.autotune.summary import TuningReport
+from opgraft.pipeline.options import Options, refuse_unless_for
+from opgraft.pipeline.planning import Plan, plan_on
+from opgraft.report import Report
+from opgraft.targets.adapter import named_or_adapter
+from opgraft.targets.schema import Target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def explain(
+    model: Callable[..., Any] | ExportedProgram | str | os.PathLike[str],
+    /,
+    *inputs: Any,
+    kwargs: dict[str, Any] | None = None,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    tuning: str | os.PathLike[str] | None = None,
+    max_compute_units: int | None = None,
+    mode: str | None = "reduce-overhead",
+    dynamic: bool = False,
+    standard_ops: bool = False,
+) -> Report:
+    """What `torch.compile(model, backend="opgraft")` would graft for this call, and why.
+
+    `model(*inputs, **kwargs)` runs once, on its own device and without gradients. `target` need
+    not be that device. `mode` and `dynamic` are those that torch.compile would get.
+
+    For an ONNX file's path or an exported program it is what `rewrite` would graft, with no inputs.
+    """
+    given: dict[str, Any]
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    given |= {"tuning": tuning, "max_compute_units": max_compute_units}
+    options = Options.parse({**given, "mode": mode})
+    if is_program(model):
+        from opgraft.integrations.torch_export import programs
+
+        refuse_unless_for("ONNX files", standard_ops=standard_ops)
+        return programs.explain(model, options)
+    if isinstance(model, str | os.PathLike):
+        from opgraft.integrations.onnxruntime import rewrite
+
+        return rewrite.explain(Path(model), options, standard_ops)
+    if not callable(model):
+        kind = type(model).__name__
+        raise TypeError(f"explain takes a module, a function, a program or a path, not {kind}")
+    refuse_unless_for("ONNX files", standard_ops=standard_ops)
+    from opgraft.integrations.torch_compile import explain
+
+    return explain.explain(model, inputs, kwargs or {}, options, dynamic)
+
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from opgraft.verify.onnx.feeds import Given
+
+_File = str | os.PathLike[str]
+
+
+@overload
+def rewrite(source: _File, destination: _File, **options: Any) -> Report: ...
+@overload
+def rewrite(
+    source: ExportedProgram, destination: _File | None = None, **options: Any
+) -> ExportedProgram: ...
+def rewrite(  # type: ignore[misc]
+    source: _File | ExportedProgram,
+    destination: _File | None = None,
+    *,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    tuning: _File | None = None,
+    standard_ops: bool = False,
+    verify: bool = False,
+    inputs: Given | Sequence[Given] = None,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+    progress: Callable[[str], object] = lambda step: None,
+) -> Report | ExportedProgram:
+    """Writes the ONNX or .pt2 file `source` to `destination` with fused ops, and says why.
+
+    For a `torch.export` program it returns a new one, and adds the report to `opgraft.reports()`.
+
+    With `standard_ops` an ONNX file gets RMSNormalization and RotaryEmbedding, and nothing of ours.
+    With `verify` a difference raises `opgraft.testing.NotEquivalent`, and a check that could not
+    have shown one its subclass `CannotJudge`. An ONNX file is checked as `opgraft.testing.verify`
+    does, with `inputs`, `dims` and `seed`; a program on its own example.
+    A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
+    """
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    options = Options.parse({**given, "tuning": tuning, "verify": verify})
+    is_file = isinstance(source, str | os.PathLike)
+    if not is_file and not is_program(source):
+        kind = type(source).__name__
+        raise TypeError(f"rewrite takes a file's path or a torch.export program, not {kind}")
+    if is_file and destination is None:
+        raise ValueError("a file needs a destination")
+
+    if not is_program(source):
+        from opgraft.integrations.onnxruntime import rewrite as onnx_files
+
+        paths = Path(source), Path(destination)  # type: ignore[arg-type]
+        return onnx_files.rewrite(*paths, options, standard_ops, inputs, dims or {}, seed, progress)
+
+    from opgraft.integrations.torch_export import programs
+
+    refuse_unless_for("ONNX files", standard_ops=standard_ops, inputs=inputs, dims=dims, seed=seed)
+    progress("rewriting the program")
+    if destination is None:
+        return programs.rewrite(source, options)[0]
+    program, report = programs.rewrite_to(source, Path(destination), options)
+    return report if is_file else program
+
+
+def tune(
+    model: Callable[..., Any] | str | os.PathLike[str],
+    /,
+    *inputs: Any,
+    output: str | os.PathLike[str],
+    budget: float = 120,
+    kwargs: dict[str, Any] | None = None,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    max_compute_units: int | None = None,
+    mode: str | None = "reduce-overhead",
+    dynamic: bool = False,
+    dims: Mapping[str, int] | None = None,
+) -> TuningReport:
+    """Times the kernels and the original of each site on this device, for about `budget` seconds.
+
+    The results are added to the tuning file `output`, which the option `tuning` then takes.
+    `model(*inputs, **kwargs)` runs once, to give the sizes. The other arguments are those that
+    torch.compile will get, since they decide which ops are merged.
+
+    For the path of an ONNX file, the sizes come from `inputs` or `dims`.
+    """
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    options = Options.parse({**given, "mode": mode, "max_compute_units": max_compute_units})
+    if isinstance(model, str | os.PathLike):
+        from opgraft.autotune import onnx_sites as onnx_files
+        from opgraft.verify.onnx.feeds import given_inputs
+
+        feeds = given_inputs(inputs, kwargs or {})
+        return onnx_files.tune(Path(model), feeds, dims or {}, options, output, budget)
+    if not callable(model):
+        kind = type(model).__name__
+        raise TypeError(f"tune takes a module, a function or an ONNX file's path, not {kind}")
+    refuse_unless_for("ONNX files", dims=dims)
+    from opgraft.autotune import torch_sites
+
+    return torch_sites.tune(model, inputs, kwargs or {}, options, dynamic, output, budget)
+
+
+def emit(
+    model: Callable[..., Any] | str | os.PathLike[str],
+    /,
+    *inputs: Any,
+    output: str | os.PathLike[str],
+    kwargs: dict[str, Any] | None = None,
+    target: str | Path = "host",
+    dialect: str | None = None,
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    tuning: str | os.PathLike[str] | None = None,
+    max_compute_units: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    dynamic_shapes: Any = None,
+) -> Emitted:
+    """Writes `target`'s kernels for a model into the folder `output`, with a `launch.json`.
+
+    They are WGSL, PTX, AMD code objects, C++ or tiled MLIR, for the sizes of this call. `model` is
+    a module, a function, or the path of an ONNX file, whose dynamic axes are sized by `dims`.
+
+    With a `dialect`, `torch` or `linalg`, it writes the whole model as `model.mlir` instead. Each
+    fused op is a function there. `dynamic_shapes` is then passed to `torch.export`.
+    """
+    given: dict[str, Any]
+    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
+    options = Options.parse(given | {"tuning": tuning, "max_compute_units": max_compute_units})
+    if dynamic_shapes is not None and (not dialect or not callable(model)):
+        raise ValueError("dynamic_shapes is for a module or a function, with a dialect")
+    if isinstance(model, str | os.PathLike):
+        from opgraft.aot import onnx_files
+
+        if inputs or kwargs:
+            raise ValueError("an ONNX file takes no inputs here: give its sizes in dims")
+        return onnx_files.emit(Path(model), dims or {}, options, dialect, Path(output))
+    if not callable(model):
+        kind = type(model).__name__
+        raise TypeError(f"emit takes a module, a function or an ONNX file's path, not {kind}")
+    refuse_unless_for("ONNX files", dims=dims)
+    from opgraft.aot import torch_models
+
+    call = model, inputs, kwargs or {}
+    return torch_models.emit(*call, options, dialect, dynamic_shapes, Path(output))
+
+
+def plan(
+    op: str,
+    /,
+    *,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    tuning: str | os.PathLike[str] | None = None,
+    max_compute_units: int | None = None,
+    approximate: bool = True,
+    cuda_graphs: bool = True,
+    **problem: Any,
+) -> Plan:
+    """The schedule that `target` has for one op, its rule, what it uses, and its roofline.
+
+    | `op`             | `problem`                                        |
+    | `linear`         | tokens, in_features, out_features, dtype         |
+    | `router`         | tokens, in_features, out_features                |
+    | `pointwise_conv` | in_channels, out_channels, height, width, dtype  |
+    | `gated_mlp`      | tokens, hidden, intermediate, dtype              |
+    | `rms_norm`       | tokens, hidden, dtype                            |
+    | `rope`           | tokens, heads, head_size, dtype                  |
+
+    `host` is the current GPU, or else the CPU. Without `cuda_graphs`, a GPU kernel must also repay
+    the cost of its call. docs/targets.md has the optional parts of a problem.
+    """
+    given = {"policy": policy, "tuning": tuning, "max_compute_units": max_compute_units}
+    options = Options.parse({**given, "approximate": approximate})
+    return plan_on(named_or_detected(target), op, problem, options, cuda_graphs)
+
+
+def named_or_detected(name: str | Path) -> Target:
+    return detected_targets()[0] if str(name).lower() == "host" else named_or_adapter(name)
+
+
+def detected_targets() -> list[Target]:
+    """The current GPU's, if there is one, and the CPU's."""
+    from opgraft.targets import detect
+
+    return [detect.resolve_target("host", [device]) for device in detect.present_devices()]
+
+
+def is_program(model: object) -> bool:
+    """Whether it is a `torch.export` program, or the path of a saved one."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() == ".pt2"
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(model, export.ExportedProgram)

@@ -1,0 +1,153 @@
+"""Finds the fastest right candidate of one site, and times it beside the original."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraft.autotune.candidates import Candidate, Candidates
+from opgraft.autotune.sites import Bench, Site, Timer
+from opgraft.ir.schedule import Variant
+from opgraft.lowering.tuning.table import Entry
+from opgraft.verify.compare import Array, site_fault, site_tolerance
+
+_ROUNDS, _FINAL_ROUNDS = 5, 21
+_FINALISTS = 3
+_MARGIN = 0.98
+"""A smaller difference is taken for noise, and what the rule says stands."""
+
+
+class CannotTune(Exception):
+    """The message says why, to the user."""
+
+
+class Found(NamedTuple):
+    entry: Entry
+    timed: int
+    exhausted: bool
+    """Whether every candidate was tried within the time."""
+    wrong: list[str]
+    unbuilt: int
+
+
+def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], object]) -> Found:
+    """The rule's choice and the original are timed even if `deadline` has passed."""
+    candidates = Candidates(site)
+    ruled = candidates.ruled
+    bench.build(ruled.variant)
+    if fault := fault_of(ruled.variant, site, bench, whole=False):
+        raise CannotTune(f"the untuned kernel is wrong here: {fault}")
+    original, yardstick = bench.host_timer(None), bench.timer(ruled.variant)
+
+    times: list[tuple[float, Candidate]] = []
+    wrong, unbuilt, exhausted = [], 0, False
+    while time.monotonic() < deadline and not exhausted:
+        batch = candidates.take(bench.builders)
+        built = _built(batch, bench)
+        exhausted, unbuilt = not batch, unbuilt + len(batch) - len(built)
+        for candidate in built:
+            if time.monotonic() > deadline:
+                break
+            if fault := fault_of(candidate.variant, site, bench, whole=False):
+                wrong.append(f"{candidate.choice}: {fault}")
+                continue
+            ratio = _relative(bench.timer(candidate.variant), yardstick, candidates.fastest)
+            candidates.record(candidate, ratio)
+            times.append((ratio, candidate))
+            on_timed(len(times) + 1)
+    del yardstick
+
+    # The least of many noisy times is too low, so the best few are timed afresh.
+    best = [c for ratio, c in sorted(times, key=lambda pair: pair[0]) if ratio < _MARGIN]
+    finalists = [ruled, *best[:_FINALISTS]]
+    timers = [bench.host_timer(candidate.variant) for candidate in finalists]
+    seconds = _medians(list(filter(None, [*timers, original])), _FINAL_ROUNDS)
+    winner = 0
+    for index in sorted(range(1, len(finalists)), key=seconds.__getitem__):
+        if seconds[index] >= _MARGIN * seconds[0]:
+            break
+        if not (fault := fault_of(finalists[index].variant, site, bench, whole=True)):
+            winner = index
+            break
+        wrong.append(f"{finalists[index].choice}: {fault}")
+    ratio = seconds[winner] / seconds[-1] if original else 0
+    wins = site.ruled.pays_at(site.tokens) if _MARGIN < ratio < 1 / _MARGIN else ratio < 1
+    entry = Entry(
+        problem=site.key,
+        tokens=site.tokens,
+        faster="opgraft" if wins else "original",
+        choice=finalists[winner].choice,
+        tuned_us=_microseconds(seconds[winner]),
+        untuned_us=_microseconds(seconds[0]),
+        original_us=_microseconds(seconds[-1]) if original else None,
+        device=bench.device,
+    )
+    return Found(entry, len(times) + 1, exhausted, wrong, unbuilt)
+
+
+def _built(batch: Sequence[Candidate], bench: Bench) -> list[Candidate]:
+    """A compiler may refuse a candidate, as when it needs more shared memory than we reckoned."""
+
+    def builds(candidate: Candidate) -> bool:
+        try:
+            bench.build(candidate.variant)
+        except Exception:
+            return False
+        return True
+
+    with ThreadPoolExecutor(bench.builders) as pool:
+        verdicts = list((pool.map if len(batch) > 1 else map)(builds, batch))
+    return list(itertools.compress(batch, verdicts))
+
+
+def _relative(timer: Timer, yardstick: Timer, to_beat: float) -> float:
+    """A new best must win twice, or a moment's noise would lead the search astray."""
+
+    def ratio() -> float:
+        before, own = _medians([yardstick, timer], _ROUNDS)
+        return own / before
+
+    first = ratio()
+    return max(first, ratio()) if first < to_beat else first
+
+
+def _medians(timers: Sequence[Timer], rounds: int) -> list[float]:
+    """They take turns, so that a noisy moment hits all alike. The first round warms up."""
+    table = [[timer() for timer in timers] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*table, strict=True)]
+
+
+def _microseconds(seconds: float) -> float:
+    return float(f"{seconds * 1e6:.4g}")
+
+
+_SAMPLE = 1 << 18
+"""Judging more elements takes longer than timing a candidate."""
+
+
+def fault_of(variant: Variant, site: Site, bench: Bench, whole: bool) -> str | None:
+    """Unless `whole`, a large result is judged on rows that are spread over it."""
+    terms = site.op.terms if isinstance(site.op.terms, int) else 1
+    tolerance = site_tolerance(terms, on_matrix_units=variant.kernel == "split_terms")
+    for ours, reference in zip(bench.results(variant), bench.references, strict=True):
+        arrays = (ours, *reference)
+        if not whole and ours.shape == reference.original.shape:
+            arrays = (_sample(ours), _sample(reference.original), _sample(reference.exact))
+        if fault := site_fault(site.op.pattern(), *arrays, None, tolerance):
+            return fault
+    return None
+
+
+def _sample(array: Array) -> Array:
+    for axis in np.argsort(array.shape[:-1])[::-1]:
+        count = max(array.shape[axis] * _SAMPLE // max(array.size, 1), 16)
+        if count < array.shape[axis]:
+            rows = np.linspace(0, array.shape[axis] - 1, count).round().astype(int)
+            array = array[(slice(None),) * axis + (rows,)]
+    return array

@@ -1,0 +1,1 @@
+"""Messages, files and optional packages, for every layer."""

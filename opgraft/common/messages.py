@@ -1,0 +1,45 @@
+"""Wording for results, and warnings that are given once."""
+
+from __future__ import annotations
+
+import warnings
+
+import msgspec
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value).decode())
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{plural * (count != 1)}"
+
+
+def escaped(text: str) -> str:
+    """A model's own names must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+_given: set[object] = set()
+
+
+def warn_once(message: str) -> None:
+    _warn(message, message)
+
+
+def warn_of_failure(error: Exception, consequence: str) -> None:
+    """Once for each kind of error: its words often name a node or a file."""
+    advice = 'Pass options={"strict": True} to raise instead.'
+    cause = f"{type(error).__name__}: {error}"
+    _warn(type(error), f"failed, so {consequence}. {advice} The cause is {cause}")
+
+
+def forget() -> None:
+    _given.clear()
+
+
+def _warn(key: object, message: str) -> None:
+    if key not in _given:
+        warnings.warn(f"opgraft: {message}", stacklevel=1)
+        _given.add(key)

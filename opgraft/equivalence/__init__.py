@@ -1,1 +1,0 @@
-"""What it means for two computations to be equivalent, in NumPy and for any host."""

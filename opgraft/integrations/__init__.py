@@ -1,0 +1,1 @@
+"""Where each host calls the pipeline."""

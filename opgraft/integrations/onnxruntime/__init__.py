@@ -1,0 +1,1 @@
+"""Rewriting ONNX files, and opening them in onnxruntime. Nothing here imports torch."""

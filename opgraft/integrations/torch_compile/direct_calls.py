@@ -1,0 +1,139 @@
+"""Makes Inductor's generated code call our launchers without torch's dispatcher.
+
+Going from Python into the dispatcher and back takes longer than a small layer takes to run. The
+generated code outlives this process, so it names each call by a text that says all about it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor.codegen.custom_extern_kernel_codegen import (
+    CUSTOM_EXTERN_KERNEL_CODEGEN,
+    CustomCodegen,
+)
+from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+from torch._inductor.ir import FallbackKernel
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.virtualized import V
+from torch.autograd import profiler
+
+from opgraft.hosts.fx.barriers import has_streams
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime.launch import launcher_for, run
+from opgraft.runtime.specs import Tensors, decode
+from opgraft.verify.torch import site_checks
+
+_ANY_LAYOUTS = "dynamic"
+
+
+class _Calls(dict[str, Callable[..., Any]]):
+    def __missing__(self, key: str) -> Callable[..., Any]:
+        name, weights, layouts = key.split()
+        pattern = name.removesuffix("_in_place")
+        if name == pattern and FUSED_OPS[pattern].updates:
+            return self.setdefault(key, partial(run, pattern))
+        call = _caller(pattern, weights == "settled", fixed=layouts != _ANY_LAYOUTS)
+        if name == pattern:
+            return self.setdefault(key, call)
+        return self.setdefault(key, lambda read, written, spec: call(read + written, spec)[0])
+
+
+_calls = _Calls()
+
+
+def install() -> None:
+    vars(extern_kernels).update(opgraft=_calls, opgraft_checked=site_checks.run)
+    in_place = [f"{pattern}_in_place" for pattern, kind in FUSED_OPS.items() if kind.updates]
+    for name in (*FUSED_OPS, *in_place, "checked"):
+        codegen = CustomCodegen(python=partial(_write_call, name))
+        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
+
+
+def forget() -> None:
+    _calls.clear()
+
+
+def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str], Tensors]:
+    """A call whose sizes and strides are `fixed` looks at them only once."""
+    launch = None
+
+    def call(operands: Tensors, spec: str) -> Tensors:
+        nonlocal launch
+        if not (launcher := launch):
+            launcher = launcher_for(pattern, operands, spec, settled)
+            launch = launcher if fixed else None
+        if not profiler._is_profiler_enabled:
+            return launcher(operands)
+        with torch._C._profiler._RecordFunctionFast(f"opgraft::{pattern}"):
+            return launcher(operands)
+
+    return call
+
+
+def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
+    if name == "checked":
+        node.python_kernel_name = "extern_kernels.opgraft_checked"
+    else:
+        weights = "settled" if has_settled_weights(name, node) else "fresh"
+        key = f"{name} {weights} {layouts_digest(node) or _ANY_LAYOUTS}"
+        node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"
+    # One function lays out the traced results and the real ones, and checking that takes time.
+    for result in list[Any](node.outputs):
+        result.skip_size_stride_alignment_checks = True
+    write(ExternKernelAllocLine(V.graph.wrapper_code, node))
+
+
+_LOAD_EARLY = ("linear", "gated_mlp")
+_ALIGNS_LATE = torch.__version__ >= "2.12.0.dev0"
+"""After torch 2.11, a misaligned argument may be copied just before its first use."""
+
+_waited: WeakKeyDictionary[object, set[object] | None] = WeakKeyDictionary()
+"""For each generated function, the devices on which one of its calls has waited for all before.
+
+None for a function with streams.
+"""
+
+
+def has_settled_weights(pattern: str, node: FallbackKernel) -> bool:
+    """Whether they may be loaded while earlier kernels run. Ask once for each call, in order.
+
+    The first such call in a function waits for all that came before it, such as an optimizer's
+    step, and lets no kernel start until then. After that, only this graph could write a weight.
+    That wait holds within one stream, so a graph that names any stream loads nothing early.
+    """
+    if pattern not in _LOAD_EARLY:
+        return False
+    graph, kind, inputs = V.graph, FUSED_OPS[pattern], list[Any](node.inputs)
+    attrs = cast(LinearAttrs, decode(kind, node.constant_args[-1])[0])
+    named = dict(zip(kind.operand_names(attrs), inputs, strict=True))
+    early = {"norm_weight", *(names.weight for names in attrs.names)}
+    weights = {operand.get_name() for name, operand in named.items() if name in early}
+    written = {*graph.mutated_inputs, *graph.mutated_buffers}
+    if _ALIGNS_LATE:
+        written |= {graph.graph_input_names[index] for index in graph.inputs_to_check or ()}
+    if graph.wrapper_code not in _waited:
+        _waited[graph.wrapper_code] = None if has_streams(graph.graph) else set()
+    if (waited := _waited[graph.wrapper_code]) is None:
+        return False
+    are_inputs = weights <= {*graph.graph_inputs, *graph.constants} - written
+    settled = node.get_device() in waited and are_inputs
+    if all(graph.sizevars.statically_known_gt(operand.get_numel(), 0) for operand in inputs):
+        waited.add(node.get_device())
+    return settled
+
+
+def layouts_digest(node: FallbackKernel) -> str | None:
+    """Of its spec, sizes and strides. None if those may change between calls."""
+    layouts = [operand.get_layout() for operand in list[Any](node.inputs)]
+    if any(getattr(n, "free_symbols", ()) for t in layouts for n in (*t.size, *t.stride)):
+        return None
+    described = [(str(t.device), t.dtype, t.size, t.stride) for t in layouts]
+    return hashlib.sha256(repr((node.constant_args[-1], described)).encode()).hexdigest()[:32]

@@ -1,0 +1,125 @@
+"""Our pipeline as one of Inductor's post-grad passes, and how its reports survive the cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from opgraft.hosts.fx.counters import count_together
+from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.in_place import update_in_place
+from opgraft.hosts.fx.locations import locate
+from opgraft.hosts.fx.parts import parts_of
+from opgraft.hosts.fx.sizes import describe_marks
+from opgraft.integrations.torch_compile.prebuild import TracedCall, traced_calls
+from opgraft.integrations.torch_compile.whole_matmuls import apply_matmul_rules, pad_matmuls
+from opgraft.ir.fused import custom_ops
+from opgraft.pipeline import driver
+from opgraft.pipeline.options import Options
+from opgraft.report import Report
+from opgraft.targets.schema import Target
+from opgraft.verify.torch import site_checks
+from opgraft.verify.torch.excerpts import snapshot
+
+_REPORT_PREFIX = "opgraft report "
+"""On a cache hit Inductor skips our pass, but adds the counters that it had added the first time.
+
+So the pass leaves its report in a counter's name, and it is stored and shared with the cache entry.
+"""
+
+
+class Outcome(NamedTuple):
+    report: Report
+    calls: list[TracedCall]
+
+
+@dataclass(frozen=True)
+class GraftPass(CustomGraphPass):
+    target: Target
+    options: Options
+    device_type: str
+    replayed: bool
+    pads: bool
+    """Whether Inductor's shape padding was held back for us."""
+    context: str
+    """What else our decisions and reports depend on, and Inductor's cache key leaves out."""
+
+    def __call__(self, graph: Graph) -> None:
+        options = self.options
+        before = snapshot(graph) if options.verify else None
+        host = FxHost(
+            graph, device_type=self.device_type, replayed=self.replayed, fallback=not options.strict
+        )
+        report = driver.run(host, self.target, options)
+        outcome = Outcome(report, traced_calls(host.grafts))
+        if before:
+            site_checks.install(before, host, options)
+        elif updating := [graft for graft in host.grafts if graft.op.updates]:
+            for graft in updating:
+                update_in_place(graft)
+            count_together(graph)
+        apply_matmul_rules(graph)
+        if self.pads:
+            pad_matmuls(graph)
+        counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(outcome).decode()] += 1
+
+    def uuid(self) -> str | None:
+        """None keeps the graph out of the cache.
+
+        Checks are held in memory, and we cannot see all that a user's planner depends on.
+        """
+        patterns = [(kind.pattern(), kind.definition) for kind in custom_ops()]
+        if self.options.verify or any(own.version is None for _, own in patterns):
+            return None
+        versions = [(name, own.digest, [*own.kernels]) for name, own in patterns]
+        return _digest(repr((_package_digest(), self, versions)))
+
+
+@dataclass(frozen=True)
+class PassChain(CustomGraphPass):
+    """The user's own pass and then ours. torch 2.11 takes only one pass in each place."""
+
+    passes: tuple[Any, ...]
+
+    def __call__(self, graph: Graph) -> None:
+        for graph_pass in self.passes:
+            graph_pass(graph)
+
+    def uuid(self) -> tuple[object, ...] | None:
+        ids = tuple(p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.passes)
+        return ids if all(ids) else None
+
+
+def context_digest(module: GraphModule, inputs: Sequence[Any]) -> str:
+    locations = [locate(node) for part in parts_of(module) for node in part.graph.nodes]
+    return _digest(repr(locations) + describe_marks(inputs))
+
+
+def take_outcomes() -> list[Outcome]:
+    """Those that passes or cache hits have left since the last call."""
+    names = [name for name in counters["inductor"] if name.startswith(_REPORT_PREFIX)]
+    return [
+        msgspec.json.decode(name.removeprefix(_REPORT_PREFIX), type=Outcome)
+        for name in names
+        for _ in range(counters["inductor"].pop(name))
+    ]
+
+
+@functools.cache
+def _package_digest() -> str:
+    package = Path(driver.__file__).parents[1]
+    sources = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".h"))
+    return _digest("".join(file.read_text(encoding="utf-8") for file in sources))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

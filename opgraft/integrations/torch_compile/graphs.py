@@ -1,0 +1,89 @@
+"""What the backend and `explain` both need to know about a graph that Dynamo hands them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch._inductor.exc import CppCompileError
+from torch.fx import GraphModule
+
+from opgraft.common.extras import Unavailable, require
+from opgraft.pipeline.options import Options, require_known
+from opgraft.targets import adapter
+from opgraft.targets.detect import resolve_target
+from opgraft.targets.schema import Target
+
+NO_GRAPH = "torch.compile found no graph: the call does no tensor work that it traces"
+_NEEDED_SETTINGS = {
+    "freezing": (False, "Inductor's freezing repacks weights for its own kernels"),
+    "cpp_wrapper": (False, "Inductor's C++ wrapper cannot pass on our kernels' arguments"),
+    "use_post_grad_passes": (True, "Inductor runs no graph pass, as in the mode `lite`"),
+}
+
+
+def target_for(options: Options, inputs: Sequence[Any]) -> Target:
+    return resolve_target(options.target, [t.device for t in inputs if isinstance(t, torch.Tensor)])
+
+
+def inductor_settings(options: Options) -> dict[str, Any]:
+    mode = options.mode or "default"
+    require_known("mode", [mode], torch._inductor.list_mode_options())
+    return dict(torch._inductor.list_mode_options(mode))
+
+
+def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
+    """Why Inductor, with `settings` over its own, must be left to itself."""
+    for name, (needed, otherwise) in _NEEDED_SETTINGS.items():
+        if bool(settings.get(name, getattr(torch._inductor.config, name))) != needed:
+            change = f"turn {'on' if needed else 'off'} torch._inductor.config.{name}"
+            return f"{otherwise}, so this graph is left to it. For opgraft's kernels, {change}."
+    return None
+
+
+def refuse_torch_in_a_spaced_path(failure: BaseException) -> None:
+    """Inductor's own error is a page of the linker's, which does not say what to do."""
+    folder = str(Path(torch.__file__).parent)
+    if isinstance(failure, CppCompileError) and " " in folder and "-ltorch" in failure.output:
+        raise Unavailable(
+            f"Inductor cannot link its CPU code, since torch's path has a space in it: {folder}. "
+            "Install torch into an environment whose path has none"
+        ) from None
+
+
+def require_runner(target: Target, emulate: bool) -> None:
+    """Raises `Unavailable` if this machine lacks what runs the target's kernels."""
+    if target.kernels == "wgsl":
+        adapter.device()
+    elif target.kernels == "mlir":
+        require("torch_mlir.ir")
+    elif target.kernels == "triton" and emulate:
+        require("triton")
+
+
+def stand_in_note(target: Target, device_type: str) -> str | None:
+    """Says so where grafted calls are expected to be slower than what they replace."""
+    if target.kernels == "wgsl":
+        copies = "copies its operands, weights too, to the adapter and its results back"
+        return f"The shaders run on {adapter.adapter_name()}. Each call {copies}."
+    if target.kernels == "mlir":
+        return "The kernels are emulated on the CPU, by MLIR's execution engine."
+    if target.kernels == "triton" and device_type == "cpu":
+        return "The kernels are emulated on the CPU, by Triton's interpreter."
+    return None
+
+
+def gradients_in_the_way(graph: GraphModule) -> str | None:
+    # An input that the graph writes to is one of its results.
+    written = graph.graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else []
+    nodes = (*graph.graph.output_node().all_input_nodes, *written)
+    values = (node.meta.get("example_value") for node in nodes)
+    if any(isinstance(t, torch.Tensor) and t.requires_grad and not t.is_leaf for t in values):
+        return (
+            "This graph needs gradients, so it is left to Inductor. For opgraft's kernels, call "
+            "the model under torch.no_grad() or torch.inference_mode()."
+        )
+    return None

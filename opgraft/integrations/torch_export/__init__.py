@@ -1,0 +1,1 @@
+"""Rewriting and loading `torch.export` programs."""

@@ -1,0 +1,199 @@
+"""Gives each fused op a schedule, or declines it. Either way its remark says why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from opgraft.ir import core
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.custom import CustomOp
+from opgraft.ir.host import Facts
+from opgraft.ir.schedule import Schedule
+from opgraft.ir.types import static_size, type_of
+from opgraft.lowering import custom
+from opgraft.lowering.planners import plan_by_rule
+from opgraft.lowering.problem import CannotRun, Operand, Plan, Problem
+from opgraft.lowering.tuning.entries import TUNED, tuned
+from opgraft.lowering.tuning.table import Tuning
+from opgraft.passes.fusion import fuse
+from opgraft.passes.fusion.merge import Veto
+from opgraft.pipeline.options import Options
+from opgraft.targets.catalog import load_target
+from opgraft.targets.schema import CpuTarget, GpuTarget, Target
+
+_HOST_MERGES_NOTHING = (core.Input, core.Output, core.Matmul, core.Conv, FusedOp)
+_TURNED_OFF = "turned off by the option `disable`"
+
+
+def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> None:
+    for op in module.ops:
+        if isinstance(op, FusedOp):
+            op.schedule, reason = _decide(op, target, options, facts)
+            inside = f"{_TURNED_OFF}, but it is a part of a {op.pattern()}, which is not"
+            op.remarks = tuple(
+                replace(
+                    r, reason=inside if op.schedule and r.pattern in options.disable else reason
+                )
+                for r in op.site_remarks()
+            )
+
+
+def veto(target: Target, options: Options, facts: Facts) -> Veto:
+    """Tells the fusion pass why `lower` would decline a merged op."""
+
+    def reason_against(op: FusedOp[Any]) -> str | None:
+        # A layer that is turned off may still be a part of a gated MLP that is not.
+        neighbours = {remark.pattern for remark in op.site_remarks()} - {"linear"}
+        if not neighbours.isdisjoint(options.disable):
+            return _TURNED_OFF
+        schedule, reason = _decide(op, target, options, facts)
+        return None if schedule else reason
+
+    return reason_against
+
+
+@dataclass(frozen=True)
+class _WithoutHost(ModulePass):
+    """A step that needs a target, for IR that has no host."""
+
+    target: str
+    policy: str = "profitable"
+    replayed: bool = False
+
+    def setting(self) -> tuple[Target, Options, Facts]:
+        facts = Facts()
+        facts.replayed = self.replayed
+        return load_target(self.target), Options.parse({"policy": self.policy}), facts
+
+
+class Fuse(_WithoutHost):
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        fuse(op, veto(*self.setting()))
+
+
+class Lower(_WithoutHost):
+    name = "lower"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower(op, *self.setting())
+
+
+def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tuning) -> Plan:
+    """A tuned entry for the exact problem, or else the descriptor's rule. Raises `CannotRun`."""
+    if isinstance(op, CustomOp):
+        return custom.plan(op, problem, target)
+    return tuned(op.pattern(), problem, target, plan_by_rule(op.pattern(), problem, target), tuning)
+
+
+def _decide(
+    op: FusedOp[Any], target: Target, options: Options, facts: Facts
+) -> tuple[Schedule | None, str]:
+    if op.pattern() in options.disable:
+        return None, _TURNED_OFF
+    if obstacle := facts.obstacle(op):
+        return None, obstacle
+    if facts.own_ops:
+        return Schedule("host", ()), "the host has a standard op for it"
+    try:
+        plan = plan_for(op, problem_of(op, target, options, facts), target, options.tuning)
+    except CannotRun as refusal:
+        return None, str(refusal)
+    selected, reason = select(op, plan, options, facts)
+    return plan.schedule if selected else None, reason
+
+
+def select(op: FusedOp[Any], plan: Plan, options: Options, facts: Facts) -> tuple[bool, str]:
+    """Whether a plan that can run should, and why."""
+    if options.policy == "always":
+        is_tuned = ", and it is tuned" * (plan.rule == TUNED)
+        return True, f"the policy is `always`{is_tuned}{plan.caveat}"
+    # A count at which an entry contradicts the rule gets a graph of its own.
+    exceptions = [count for count, (pays, _) in plan.timed.items() if pays != plan.pays_at(count)]
+    tokens, caveat = facts.typical_size(op.token_dims), plan.caveat
+    if exceptions and not facts.set_apart(op.token_dims, exceptions):
+        caveat += ". No guard can set its tuned token counts apart, so the rule decides"
+    elif tokens in exceptions:
+        pays, reason = plan.timed[tokens]
+        return pays, reason + caveat
+    selected, reason = _by_rule(op, plan, tokens, facts)
+    pays, timed = plan.timed.get(tokens or 0, (selected, reason))
+    return selected, (timed if pays == selected else reason) + caveat
+
+
+def _by_rule(op: FusedOp[Any], plan: Plan, tokens: int | None, facts: Facts) -> tuple[bool, str]:
+    bound = plan.max_tokens
+    # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
+    within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
+    if bound is not None and tokens is not None and tokens > bound:
+        return False, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
+    if plan.pays and not within:
+        return False, f"the token count is dynamic, and cannot be held to {bound} by a guard"
+    return plan.pays, plan.reason
+
+
+def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
+    pays_for_calls = isinstance(target, CpuTarget) or not facts.replayed
+    overhead_us = (
+        target.preferences.call_overhead_us if isinstance(target, CpuTarget | GpuTarget) else 0
+    )
+    return Problem(
+        attrs=op.attrs,
+        operands={name: _operand(value, facts) for name, value in op.named_operands.items()},
+        tokens=facts.typical_size(op.token_dims),
+        static_tokens=static_size(op.token_dims) is not None,
+        call_overhead_us=overhead_us if pays_for_calls else 0,
+        stands_alone=all(map(_ends_a_kernel, op.operands))
+        and _starts_kernels(op.result)
+        and not facts.reorders_result(op),
+        may_approximate=options.approximate,
+        node_by_node=facts.node_by_node,
+        max_compute_units=options.max_compute_units,
+        copies_to_update=facts.copies_to_update(op),
+    )
+
+
+def _operand(value: SSAValue, facts: Facts) -> Operand:
+    type_ = type_of(value)
+    shape = tuple(facts.typical_size([dim]) for dim in type_.shape)
+    return Operand(
+        type_.dtype,
+        shape,
+        shape == type_.shape,
+        facts.contiguous_axis(value),
+        _is_complex(value),
+        facts.constant(value),
+    )
+
+
+def _is_complex(value: SSAValue) -> bool:
+    return isinstance(_viewed(value).owner, core.Parts)
+
+
+def _viewed(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, core.VIEWS):
+        value = value.owner.operands[0]
+    return value
+
+
+def _ends_a_kernel(value: SSAValue) -> bool:
+    """Whether it would be written to memory even if nothing were grafted."""
+    return isinstance(_viewed(value).owner, _HOST_MERGES_NOTHING)
+
+
+def _starts_kernels(value: SSAValue) -> bool:
+    """Whether all that read it would read it from memory even if nothing were grafted."""
+    return all(
+        _starts_kernels(user.results[0])
+        if isinstance(user, core.VIEWS)
+        else isinstance(user, _HOST_MERGES_NOTHING)
+        for user in (use.operation for use in value.uses)
+    )

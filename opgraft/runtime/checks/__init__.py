@@ -1,1 +1,0 @@
-"""Runs grafted calls beside what they replaced, in torch."""

@@ -1,1 +1,0 @@
-"""`opgraft.emit`: writes what a target gets for a model. The ONNX path imports no torch."""

@@ -1,0 +1,41 @@
+"""Runs a C++ kernel on torch tensors, driven by torch's own thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from opgraft.kernels.cpu.instance import ERRORS, Instance
+from opgraft.runtime.cpp_build import build_library
+from opgraft.targets.detect_cpu import cpu_features
+
+
+def launcher(instance: Instance, names: Sequence[str]) -> Callable[[Sequence[torch.Tensor]], None]:
+    """`names` are those of the tensors that the launcher will be given."""
+    program = instance.program(names)
+    run, launch = _load(program.source("run"), len(names)), program.launch(_torch_parallel_for())
+    data_ptr = torch.Tensor.data_ptr
+
+    def call(tensors: Sequence[torch.Tensor]) -> None:
+        if status := run(launch, *map(data_ptr, tensors)):
+            raise RuntimeError(f"the {instance.variant.kernel} kernel failed: {ERRORS[status]}")
+
+    return call
+
+
+@functools.cache
+def _load(source: str, pointers: int) -> Callable[..., int]:
+    # The running CPU decides the instructions, not the target, so any CPU schedule runs anywhere.
+    run = ctypes.CDLL(str(build_library(source, cpu_features()))).run
+    run.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * pointers]
+    return run
+
+
+@functools.cache
+def _torch_parallel_for() -> int:
+    """The address of `at::parallel_for` in torch's stable C interface."""
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,1 +1,0 @@
-"""Rewriting ONNX files, and running them in onnxruntime. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The custom-op library that runs grafted ONNX nodes. Nothing here imports torch."""

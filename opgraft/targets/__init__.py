@@ -1,0 +1,1 @@
+"""Hardware descriptors: their schema, the built-in ones, and detection."""

@@ -1,0 +1,41 @@
+"""The descriptor for the CPU that we run on. It needs no host framework."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import archspec.cpu.detect
+from msgspec.structs import replace
+
+from opgraft.targets.adapter import named_or_adapter
+from opgraft.targets.catalog import closest, load_target
+from opgraft.targets.schema import CpuTarget, Target
+
+
+def target_or_this_cpu(name: str | Path) -> Target:
+    if str(name).lower() != "host":
+        return named_or_adapter(name)
+    return describe_cpu(cpu_features(), os.cpu_count() or 1)
+
+
+def features_of(name: str | Path) -> Collection[str]:
+    """The instruction sets that every CPU of a target has."""
+    return cpu_features() if str(name).lower() == "host" else load_target(name).detect
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    return frozenset(archspec.cpu.detect.detected_info().features)
+
+
+def cpu_name() -> str:
+    return str(archspec.cpu.detect.brand_string() or archspec.cpu.detect.host().name)
+
+
+def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
+    target = closest(CpuTarget, features)
+    limits = replace(target.limits, cores=cores, bf16_dot="avx512_bf16" in features)
+    return replace(target, limits=limits)

@@ -1,0 +1,50 @@
+"""A CPU, for the C++ kernels."""
+
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+from opgraft.targets.schema.common import Amount, Count, Descriptor, Limits, Section, Units
+from opgraft.targets.schema.gains import (
+    NO_ATTENTION,
+    AttentionGains,
+    ConvGains,
+    LinearGains,
+    NodeGains,
+    NormGains,
+    RopeGains,
+)
+
+
+class CpuLimits(Limits, frozen=True):
+    cores: Units
+    lanes: Literal[4, 8, 16]
+    """fp32 values in a vector register."""
+    vector_registers: Annotated[int, msgspec.Meta(ge=8, le=256)]
+    cache_line_bytes: Literal[32, 64, 128]
+    l1_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 18)]
+    bf16_dot: bool
+
+
+class CpuPreferences(Section, frozen=True):
+    call_overhead_us: Amount
+    """What a call of one of our ops costs beyond a call of one of the host's."""
+    task_bytes: Count
+    """The least memory traffic that is worth waking a thread for."""
+    stream_bytes: Count
+    """How far to read in one direction before moving on."""
+    prefetch_bytes: Count
+    linear: LinearGains
+    rms_norm: NormGains
+    rope: RopeGains
+    pointwise_conv: ConvGains
+    onnx: NodeGains
+    decode_attention: AttentionGains = NO_ATTENTION
+
+
+class CpuTarget(Descriptor, frozen=True, tag="cpu"):
+    kernels: ClassVar[Literal["cpu"]] = "cpu"
+    limits: CpuLimits
+    preferences: CpuPreferences

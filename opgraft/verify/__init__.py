@@ -1,0 +1,1 @@
+"""Whether two computations are equivalent. The modules at this level need only NumPy."""

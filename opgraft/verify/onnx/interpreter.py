@@ -1,0 +1,203 @@
+"""Runs an ONNX graph a node at a time. So inner values show, and weights widen one by one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.hosts.onnx import sparse
+from opgraft.hosts.onnx.nodes import VIEWS, describe, dtype_name, kind_of, reads, subgraphs
+from opgraft.hosts.onnx.signature import DOMAIN
+from opgraft.passes.activations import MEANT
+from opgraft.verify.onnx import sessions
+from opgraft.verify.onnx.control_flow import CONTROL_FLOW
+from opgraft.verify.onnx.draws import Draws
+from opgraft.verify.onnx.jumps import Choose, chosen
+from opgraft.verify.onnx.single_nodes import FLOATS, SingleNodes
+
+Values = MutableMapping[ir.Value, "Held"]
+
+
+class RunFailed(ValueError):
+    """A node does not run on the values that reach it."""
+
+
+@dataclass(frozen=True)
+class Held:
+    array: Any
+    is_data: bool
+    """Whether it depends on the elements of an input. Tables and sizes do not."""
+
+
+class Visit(NamedTuple):
+    """One run of one node."""
+
+    node: ir.Node
+    callers: tuple[ir.Node, ...]
+    """The calls of the functions that it is inside."""
+    attributes: Mapping[str, Any]
+    inputs: Sequence[Held]
+    results: Sequence[Any]
+    read: Callable[[ir.Value], Held]
+    entered: Collection[ir.Graph] = ()
+    chooses: bool = False
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    model: ir.Model
+    feeds: Mapping[str, Any]
+    nodes: SingleNodes
+    in_float64: bool = False
+    """Only data is widened: a size that is computed in floats must round as it always does."""
+    wide_constants: bool = False
+    """Whether arithmetic on constants is widened too."""
+    meant_constants: bool = False
+    """Whether an activation's constants, which a 16-bit export has rounded, are made exact."""
+    on_value: Callable[[ir.Value, Held], object] = lambda value, held: None
+    on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
+    """Called as a graph ends, when its values that are among `kept` are still there."""
+    kept: Collection[ir.Value] = ()
+    on_node: Callable[[Visit], object] = lambda visit: None
+    choose: Choose | None = None
+    """Gives the result to go on with, for each node whose result jumps."""
+    draws: Draws | None = None
+    draws_made: Counter[ir.Node] = field(default_factory=Counter)
+    callers: tuple[ir.Node, ...] = ()
+    function: ir.Function | None = None
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
+    """The attributes that `function` was called with."""
+
+    def but(self, **changes: Any) -> Interpreter:
+        """For a new run, whose random nodes start again."""
+        return dataclasses.replace(self, draws_made=Counter(), **changes)
+
+    def outputs(self) -> list[Any]:
+        return [held.array for held in self.but()._graph(self.model.graph, self.inputs())]
+
+    def inputs(self) -> Values:
+        named = {str(value.name): value for value in self.model.graph.inputs}
+        return {named[name]: Held(array, True) for name, array in self.feeds.items()}
+
+    def compute(
+        self, nodes: Iterable[ir.Node], values: Values, results: Sequence[ir.Value]
+    ) -> list[Held]:
+        """`values` takes what `nodes` compute, and loses it again after its last use."""
+        nodes = list(nodes)
+        last_readers = {value: node for node in nodes for value in reads(node)}
+        own, wanted = set(), set(results)
+        for node in nodes:
+            for value, held in zip(node.outputs, self._node(node, values), strict=False):
+                values[value] = held
+                own.add(value)
+                self.on_value(value, held)
+            for value in reads(node):
+                is_done = value in own and last_readers[value] is node
+                if is_done and value not in self.kept and value not in wanted:
+                    del values[value]
+        return [_read(value, values) for value in results]
+
+    def _graph(self, graph: ir.Graph, values: Values) -> list[Held]:
+        results = self.compute(graph, values, list(graph.outputs))
+        self.on_graph(graph, values)
+        return results
+
+    def _node(self, node: ir.Node, values: Values) -> list[Held]:
+        inputs = [_read(value, values) for value in node.inputs]
+        attributes = {
+            name: self.arguments[attr.ref_attr_name] if attr.ref_attr_name else attr
+            for name, attr in node.attributes.items()
+            if not attr.ref_attr_name or attr.ref_attr_name in self.arguments
+        }
+        function = self.model.functions.get(node.op_identifier())
+        has_kernel = node.domain == DOMAIN and (self.nodes.library or self.nodes.kernels)
+        runs_kernel = has_kernel and not self.in_float64
+        if function is not None and not runs_kernel:
+            defaults = {n: a for n, a in function.attributes.items() if a.value is not None}
+            inside = dataclasses.replace(
+                self,
+                function=function,
+                arguments=defaults | attributes,
+                callers=(*self.callers, node),
+            )
+            inputs += [_ABSENT] * (len(function.inputs) - len(inputs))
+            return inside._graph(function.graph, dict(zip(function.inputs, inputs, strict=True)))
+
+        kind, arrays = kind_of(node), [held.array for held in inputs]
+        plain = {name: attr.value for name, attr in attributes.items()}
+        if kind == "Constant" and "value" in plain:
+            return [Held(plain["value"].numpy(), False)]
+        if kind == sparse.OP:
+            return [Held(sparse.dense(plain), False)]
+        visit = partial(
+            Visit, node, self.callers, plain, inputs, read=partial(_read, values=values)
+        )
+        if kind in CONTROL_FLOW:
+            entered = set()
+
+            def run(body: ir.Graph, given: Sequence[Any]) -> list[Any]:
+                entered.add(body)
+                held = {v: Held(a, True) for v, a in zip(body.inputs, given, strict=True)}
+                return [result.array for result in self._graph(body, ChainMap(held, values))]
+
+            results = CONTROL_FLOW[kind](plain, arrays, run)
+            self.on_node(visit(results, entered=entered))
+            return [Held(result, True) for result in results]
+        if self.draws and node in self.draws:
+            self.draws_made[node] += 1
+            self.on_node(
+                visit(results := self.draws.results(node, plain, arrays, self.draws_made[node]))
+            )
+            return [Held(result, True) for result in results]
+
+        is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")
+        is_data |= self.wide_constants and bool(inputs) and kind not in (*VIEWS, "CastLike")
+        if is_data and self.meant_constants:
+            arrays = [held.array if held.is_data else _meant(held.array) for held in inputs]
+        results = own = self._plain(node, attributes, arrays, is_data and self.in_float64)
+        if is_data and self.choose:
+            results = chosen(node, plain, arrays, own, self.choose)
+        self.on_node(visit(results, chooses=results is not own))
+        return [Held(result, is_data) for result in results]
+
+    def _plain(
+        self, node: ir.Node, attributes: Mapping[str, ir.Attr], arrays: list[Any], wide: bool
+    ) -> list[Any]:
+        opsets = dict(self.model.opset_imports)
+        opsets |= self.function.opset_imports if self.function is not None else {}
+        subject = describe(node)
+        if list(subgraphs(node)):
+            raise RunFailed(f"{subject} holds a graph, and we do not know how it runs that")
+        try:
+            run = self.nodes.in_float64 if wide else self.nodes.as_written
+            return run(node, attributes, opsets, arrays)
+        except sessions.ERRORS as error:
+            cause = str(error).rpartition("Status Message: ")[2]
+            raise RunFailed(f"{subject} fails: {cause}") from None
+
+
+_ABSENT = Held(None, False)
+
+
+def _meant(array: Any) -> Any:
+    if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype not in FLOATS:
+        return array
+    exact = MEANT.get(dtype_name(ir.DataType.from_numpy(array.dtype)), {}).get(array.item())
+    return array if exact is None else np.full(array.shape, exact)
+
+
+def _read(value: ir.Value | None, values: Values) -> Held:
+    if value is None:
+        return _ABSENT
+    if value in values:
+        return values[value]
+    if value.const_value is None:
+        raise RunFailed(f"{value.name!r} has no value")
+    return Held(value.const_value.numpy(), False)

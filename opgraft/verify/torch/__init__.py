@@ -1,0 +1,1 @@
+"""Runs torch models and grafted calls beside the original and a float64 run of it."""

@@ -1,0 +1,120 @@
+"""The option `verify`: a grafted call checks itself on the first operands that it is given.
+
+It becomes `torch.ops.opgraft.checked`, which also takes what the nodes that it replaced would read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node
+
+from opgraft.hosts.fx.host import FxHost
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.host import Location
+from opgraft.pipeline.options import Options
+from opgraft.runtime import launch, specs, torch_ops
+from opgraft.runtime.specs import Tensors
+from opgraft.verify.compare import Tolerance, site_fault, site_tolerance
+from opgraft.verify.torch.excerpts import excerpts
+from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, compact_copy, same_bits
+from opgraft.verify.torch.reproducer import reproducer
+from opgraft.verify.verdict import WrongSite
+
+
+@dataclass(frozen=True)
+class _Site:
+    names: list[str]
+    """The patterns that the call computes, each with its place."""
+    original: GraphModule
+    grafted: GraphModule
+    results: list[tuple[int, str]]
+    """For each tensor that those two return, the index of the call's result, and its site."""
+    options: Options
+
+
+_unchecked: dict[int, _Site] = {}
+_numbers = itertools.count()
+
+
+def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
+    """`before` is a snapshot of the host's graph as it was imported."""
+    parts = list(excerpts(before, host.graph, host.grafts))
+    for graft, part in zip(host.grafts, parts, strict=True):
+        remarks = graft.op.site_remarks()
+        names = [f"{r.pattern} at {host.locate(r.at) if r.at else Location()}" for r in remarks]
+        # Sites of the op's own pattern come in the order of its results.
+        own = [n for n, r in zip(names, remarks, strict=True) if r.pattern == graft.op.pattern()]
+        results = [(index, own[min(index, len(own) - 1)]) for index in part.indices]
+        number = next(_numbers)
+        _unchecked[number] = _Site(names, part.original, part.grafted, results, options)
+        graft.call.target = torch.ops.opgraft.checked.default
+        graft.call.args = (*graft.call.args, graft.op.pattern(), part.tensors, part.sizes, number)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[str]]:
+    """At its end, the list names each site from within it that was never checked on a number."""
+    first, causes = next(_numbers), list[str]()
+    yield causes
+    causes += [
+        f"The {site.names[0]} is not checked: it never ran, or gave no finite element."
+        for number, site in _unchecked.items()
+        if number > first
+    ]
+
+
+def run(
+    operands: Tensors, spec: str, pattern: str, tensors: Tensors, sizes: Sequence[int], number: int
+) -> Tensors:
+    if not (site := _unchecked.get(number)):
+        return launch.run(pattern, operands, spec)
+    inputs = [*tensors, *sizes]
+    with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
+        # These go first, in case the kernel writes where it should not.
+        original = EagerRun(site.original).arrays(inputs)
+        exact, meaning = (Float64Run(part).arrays(inputs) for part in (site.original, site.grafted))
+        copies = [operand.clone() for operand in operands]
+        results = launch.run(pattern, operands, spec)
+        untouched = all(map(same_bits, operands, copies))
+
+    tolerance = _tolerance(pattern, spec, operands)
+    for (index, name), theirs, truth, meant in zip(
+        site.results, original, exact, meaning, strict=True
+    ):
+        ours = array_of(results[index])
+        ours = ours.reshape(theirs.shape) if ours.size == theirs.size else ours
+        fault = site_fault(pattern, ours, theirs, truth, meant, tolerance)
+        if fault := fault if untouched else "it wrote to one of its operands":
+            for operand, copy in zip(operands, copies, strict=True):
+                if not same_bits(operand, copy):
+                    operand.data.copy_(copy)
+            kept = [*map(compact_copy, tensors), *sizes]
+            case = partial(reproducer, site.original, kept, site.options)
+            raise WrongSite(name, [other for other in site.names if other != name], fault, case)
+    if any(np.isfinite(truth).any() for truth in exact):
+        _unchecked.pop(number, None)  # An empty call proves nothing about the next.
+    return results
+
+
+def _tolerance(pattern: str, spec: str, operands: Tensors) -> Tolerance:
+    kind = FUSED_OPS[pattern]
+    attrs, decoded = specs.decode(kind, spec)
+    op = specs.checked_op(kind, attrs, specs.layouts_of(operands))
+    variant = decoded.schedule.variant_for(math.prod(map(int, op.token_dims)))
+    return site_tolerance(int(op.terms), on_matrix_units=variant.kernel == "split_terms")
+
+
+torch_ops.define(
+    "checked(Tensor[] operands, str spec, str pattern, Tensor[] tensors, SymInt[] sizes, "
+    "int number) -> Tensor[]",
+    run,
+    lambda operands, spec, pattern, *_: launch.fake(pattern, operands, spec),
+)
