@@ -28,7 +28,7 @@ OPTIONS = Options(policy="always")
 
 def timed(layers: int, graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
     nodes, target, start = len(graph.graph.nodes), target_for(OPTIONS, inputs), time.perf_counter()
-    report = driver.run(FxHost(graph.graph, device_type="cpu", replayed=False), target, OPTIONS)
+    report = driver.run(FxHost(graph.graph, device_type="cpu", cuda_graphs=False), target, OPTIONS)
     seconds = time.perf_counter() - start
     assert report.fused["gated_mlp"] == layers, report
     print(f"{layers:6} {nodes:7} {seconds:8.2f} {seconds / nodes * 1e6:10.0f}", flush=True)

@@ -43,7 +43,7 @@ class Site:
 
     def schedule(self, name: str) -> Schedule:
         target = adapter.named_or_adapter(name)
-        problem = problem_of(self.op, target, Options(), LoneFacts(replayed=True))
+        problem = problem_of(self.op, target, Options(), LoneFacts(cuda_graphs=True))
         return plan_by_rule(self.op.pattern(), problem, target).schedule
 
     def dispatches(self, schedule: Schedule) -> Any:

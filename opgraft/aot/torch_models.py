@@ -53,7 +53,7 @@ def emit(
 
     def grafted(graph: Graph) -> tuple[FxHost, Report]:
         view_to_reshape(graph.owning_module)
-        host = FxHost(graph, device_type=device_type, replayed=True)
+        host = FxHost(graph, device_type=device_type, cuda_graphs=True)
         host.calls_python = False
         return host, driver.run(host, target, options)
 

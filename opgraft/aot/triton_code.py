@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from opgraft.aot.kernels import Call, Code
 from opgraft.hosts.fx.types import TORCH_DTYPES
-from opgraft.ir.types import ELEMENT_BYTES, OPERAND_BYTES
+from opgraft.ir.types import element_bytes
 from opgraft.kernels.views import Matrix, Strided
 from opgraft.runtime.launchers.triton import portable
 from opgraft.targets.schema import GpuTarget
@@ -76,7 +76,7 @@ def compiled(name: str, call: Call, target: GpuTarget) -> Code:
             "entry": kernel.metadata.name,
             "workgroup": (part.options["num_warps"] * target.limits.lanes, 1, 1),
             "grid": (part.grid, 1, 1),
-            "scratch_bytes": instance.scratch * ELEMENT_BYTES["fp32"],
+            "scratch_bytes": instance.scratch * element_bytes("fp32"),
             "arguments": arguments,
             "options": part.options,
         }
@@ -106,7 +106,7 @@ def _device_of(target: GpuTarget) -> GPUTarget | None:
 def _pointer(name: str, view: Matrix | Strided) -> _Pointer:
     sizes, strides = (view[1:3], view[3:]) if isinstance(view, Matrix) else view[1:]
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return _Pointer(name, TORCH_DTYPES[view.dtype], span * OPERAND_BYTES[view.dtype])
+    return _Pointer(name, TORCH_DTYPES[view.dtype], span * element_bytes(view.dtype))
 
 
 def _built(instance: Any, pointers: Mapping[str, _Pointer]) -> tuple[Any, list[dict[str, Any]]]:

@@ -77,7 +77,7 @@ def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], 
             break
         wrong.append(f"{finalists[index].choice}: {fault}")
     ratio = seconds[winner] / seconds[-1] if original else 0
-    wins = site.ruled.pays_at(site.tokens) if _MARGIN < ratio < 1 / _MARGIN else ratio < 1
+    wins = site.ruled.is_profitable_at(site.tokens) if _MARGIN < ratio < 1 / _MARGIN else ratio < 1
     entry = Entry(
         problem=site.key,
         tokens=site.tokens,

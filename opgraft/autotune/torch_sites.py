@@ -81,8 +81,8 @@ def _sites_of(
     traced: GraphModule, target: Target, options: Options, settings: dict[str, Any]
 ) -> Iterator[Site]:
     graph = copy.deepcopy(traced.graph)
-    before, replayed = snapshot(graph), settings.get("triton.cudagraphs", False)
-    host = FxHost(graph, device_type=_REAL_DEVICES[target.kernels], replayed=replayed)
+    before, cuda_graphs = snapshot(graph), settings.get("triton.cudagraphs", False)
+    host = FxHost(graph, device_type=_REAL_DEVICES[target.kernels], cuda_graphs=cuda_graphs)
     module = driver.lowered(host, target, options, every_legal_op=True)
     problems = {op: problem_of(op, target, options, host) for op in scheduled_ops(module)}
     host.graft(module)

@@ -17,7 +17,7 @@ from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
+from opgraft.ir.types import KERNEL_DTYPES, KernelDType, as_kernel_dtype, type_of
 from opgraft.pipeline.lower import lower
 from opgraft.pipeline.options import Options, require_known
 from opgraft.runtime import launch, specs
@@ -27,7 +27,7 @@ from opgraft.targets.detect import GPUS, resolve_target
 def dtype_of(name: str, tensor: object) -> KernelDType:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
-    if (dtype := dtype_name(tensor.dtype)) not in ELEMENT_BYTES:
+    if (dtype := dtype_name(tensor.dtype)) not in KERNEL_DTYPES:
         raise TypeError(f"{name} is {dtype}, and the kernels take bf16, fp16 and fp32")
     return as_kernel_dtype(dtype)
 

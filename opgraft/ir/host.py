@@ -39,7 +39,7 @@ class Constant(NamedTuple):
 class Facts:
     """Questions whose answers are not in the IR. These defaults are for IR with no host."""
 
-    replayed: bool = False
+    cuda_graphs: bool = False
     """Whether launches are recorded once and replayed, so that a call costs the host nothing."""
     node_by_node: bool = False
     """Whether the host runs a graph as it stands, with no guards and no generated code."""

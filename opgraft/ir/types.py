@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal, NamedTuple, get_args
 
 from xdsl.ir import Data, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -20,10 +21,37 @@ Shape = tuple[Dim, ...]
 KernelDType = Literal["bf16", "fp16", "fp32"]
 """The element types that kernels read and write."""
 
-ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
-OPERAND_BYTES = {**ELEMENT_BYTES, "bool": 1, "int32": 4, "int64": 8}
-"""With the types of masks and positions."""
-FLOAT_DTYPES = (*ELEMENT_BYTES, "fp64")
+
+class ElementType(NamedTuple):
+    """Its size, and what each framework calls it."""
+
+    bits: int
+    torch: str
+    onnx: str
+    mlir: str
+
+
+ELEMENT_TYPES = {
+    "bf16": ElementType(16, "bfloat16", "BFLOAT16", "bf16"),
+    "fp16": ElementType(16, "float16", "FLOAT16", "f16"),
+    "fp32": ElementType(32, "float32", "FLOAT", "f32"),
+    "fp64": ElementType(64, "float64", "DOUBLE", "f64"),
+    "bool": ElementType(8, "bool", "BOOL", "i1"),
+    "int32": ElementType(32, "int32", "INT32", "i32"),
+    "int64": ElementType(64, "int64", "INT64", "i64"),
+}
+"""A value of any other type keeps its host's name for it, and no fused op reads it."""
+KERNEL_DTYPES: tuple[KernelDType, ...] = get_args(KernelDType)
+FLOAT_DTYPES = (*KERNEL_DTYPES, "fp64")
+INDEX_DTYPES = ("int64", "int32")
+
+
+def element_bytes(dtype: str) -> int:
+    """Rounded up. A type that the table lacks has its bits in its name."""
+    if dtype in ELEMENT_TYPES:
+        return -(-ELEMENT_TYPES[dtype].bits // 8)
+    bits = re.search(r"\d+", dtype)
+    return -(-int(bits.group()) // 8) if bits else 1
 
 
 @irdl_attr_definition
@@ -142,5 +170,5 @@ def widens(source: str, result: str) -> bool:
 
 
 def as_kernel_dtype(dtype: str) -> KernelDType:
-    assert dtype in ELEMENT_BYTES
-    return cast(KernelDType, dtype)
+    assert dtype in KERNEL_DTYPES
+    return dtype

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 from opgraft.ir.host import Constant
 from opgraft.ir.op import AttrsT
 from opgraft.ir.schedule import Schedule
-from opgraft.ir.types import OPERAND_BYTES
+from opgraft.ir.types import element_bytes
 from opgraft.lowering.rounding import power_of_two_at_most
 from opgraft.targets.schema import GpuLimits
 
@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 
     @property
     def element_bytes(self) -> int:
-        return OPERAND_BYTES[self.dtype]
+        return element_bytes(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
     """A schedule that can run the problem, and whether it should."""
 
     schedule: Schedule
-    pays: bool
+    profitable: bool
     reason: str
     max_tokens: int | None = None
     """It pays only in calls with at most this many tokens."""
@@ -73,8 +73,8 @@ class Plan(NamedTuple):
     caveat: str = ""
     """To be added to any reason that is given for it."""
 
-    def pays_at(self, tokens: int) -> bool:
-        return self.pays and (self.max_tokens is None or tokens <= self.max_tokens)
+    def is_profitable_at(self, tokens: int) -> bool:
+        return self.profitable and (self.max_tokens is None or tokens <= self.max_tokens)
 
 
 class CannotRun(Exception):
@@ -83,10 +83,14 @@ class CannotRun(Exception):
 
 def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
     """A plan that pays if `what` saves more time than its call costs."""
-    pays = saved_us > call_overhead_us
-    cost = f"{'more' if pays else 'no more'} than the {call_overhead_us:g} us that a call costs"
+    profitable = saved_us > call_overhead_us
+    cost = (
+        f"{'more' if profitable else 'no more'} than the {call_overhead_us:g} us that a call costs"
+    )
     saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
-    return Plan(schedule, pays, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+    return Plan(
+        schedule, profitable, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else "")
+    )
 
 
 def left_to_merge(schedule: Schedule) -> Plan:
@@ -94,9 +98,13 @@ def left_to_merge(schedule: Schedule) -> Plan:
     return Plan(schedule, False, reason, can_be_timed=False)
 
 
-def against_nodes(schedule: Schedule, pays: bool, gain: str) -> Plan:
+def against_nodes(schedule: Schedule, profitable: bool, gain: str) -> Plan:
     """For a host that runs node by node. The descriptor says which ops pay."""
-    return Plan(schedule, pays, gain if pays else "the host's own nodes are as fast on this target")
+    return Plan(
+        schedule,
+        profitable,
+        gain if profitable else "the host's own nodes are as fast on this target",
+    )
 
 
 def warps_within(wanted: float, limits: GpuLimits) -> int:

@@ -26,8 +26,10 @@ def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if isinstance(target, CpuTarget):
         schedule = Schedule("cpu", (_on_cpu(width, x.element_bytes, target),))
         if problem.node_by_node:
-            pays = target.preferences.onnx.rms_norm
-            return against_nodes(schedule, pays, "one node and one pass over memory do it all")
+            profitable = target.preferences.onnx.rms_norm
+            return against_nodes(
+                schedule, profitable, "one node and one pass over memory do it all"
+            )
     else:
         schedule = Schedule("triton", (_on_gpu(width, x.element_bytes, target),))
 

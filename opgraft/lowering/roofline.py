@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
-from opgraft.ir.types import ELEMENT_BYTES, Dim, type_of
+from opgraft.ir.types import Dim, element_bytes, type_of
 from opgraft.lowering.problem import Problem
 from opgraft.targets.schema import Target
 
@@ -41,7 +41,7 @@ def roofline(
     elements = [math.prod(map(int, result.shape)) for result in results]
     sizes = ((o.element_bytes, *(n or 0 for n in o.shape)) for o in problem.operands.values())
     moved = sum(map(math.prod, sizes))
-    moved += sum(ELEMENT_BYTES[r.dtype] * n for r, n in zip(results, elements, strict=True))
+    moved += sum(element_bytes(r.dtype) * n for r, n in zip(results, elements, strict=True))
     with op.expanded() as (steps, _):
         products = arithmetic_of(steps, int).products
     terms = variant.params.get("terms", 1)

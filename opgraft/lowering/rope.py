@@ -31,8 +31,10 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if isinstance(target, CpuTarget):
         schedule = Schedule("cpu", (_on_cpu(width, element_bytes, target),))
         if problem.node_by_node:
-            pays = target.preferences.onnx.rope
-            return against_nodes(schedule, pays, "one node and one pass over memory do it all")
+            profitable = target.preferences.onnx.rope
+            return against_nodes(
+                schedule, profitable, "one node and one pass over memory do it all"
+            )
     else:
         schedule = Schedule("triton", (_on_gpu(problem, width, element_bytes, target),))
 

@@ -15,7 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of, restore_order
 from opgraft.ir.op import Op, Remark
-from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.ir.types import KERNEL_DTYPES, type_of
 from opgraft.passes.draft import Draft, Match, first_host_id
 
 
@@ -63,7 +63,7 @@ def place_of(op: Operation) -> str | None:
 
 
 def require_kernel_dtype(value: SSAValue) -> None:
-    if (dtype := type_of(value).dtype) not in ELEMENT_BYTES:
+    if (dtype := type_of(value).dtype) not in KERNEL_DTYPES:
         raise NearMiss(f"it computes in {dtype}, and the kernels take bf16, fp16 and fp32")
 
 

@@ -12,7 +12,7 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.op import Op
-from opgraft.ir.types import ELEMENT_BYTES, KernelDType, as_kernel_dtype, type_of
+from opgraft.ir.types import KERNEL_DTYPES, KernelDType, as_kernel_dtype, type_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
@@ -129,7 +129,7 @@ def _forms(
     for cast in users(value, core.Cast):
         if cast.type.dtype == "fp32":
             yield from _forms(cast.result, rounding)
-        elif cast.type.dtype in ELEMENT_BYTES and rounding in ("fp32", cast.type.dtype):
+        elif cast.type.dtype in KERNEL_DTYPES and rounding in ("fp32", cast.type.dtype):
             yield from _forms(cast.result, kernel_dtype(cast.result))
 
 

@@ -21,7 +21,7 @@ from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.router import Router, RouterAttrs
 from opgraft.ir.host import Facts
-from opgraft.ir.types import ELEMENT_BYTES, KernelDType, TensorType, type_of
+from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
 from opgraft.pipeline.options import require_known
 
 _LARGEST = 1 << 24
@@ -30,8 +30,8 @@ _LARGEST = 1 << 24
 class LoneFacts(Facts):
     """Images are channels-last, and all else is contiguous."""
 
-    def __init__(self, replayed: bool) -> None:
-        self.replayed = replayed
+    def __init__(self, cuda_graphs: bool) -> None:
+        self.cuda_graphs = cuda_graphs
 
     def contiguous_axis(self, value: SSAValue) -> int | None:
         is_image = any(isinstance(use.operation, PointwiseConv) for use in value.uses)
@@ -51,7 +51,7 @@ def lone_op(pattern: str, given: Mapping[str, Any]) -> FusedOp[Any]:
 def _checked(name: str, value: Any) -> Any:
     if name in ("dtype", "weight_dtype", "activation"):
         word = str(value).lower()
-        require_known(name, [word], ACTIVATIONS if name == "activation" else ELEMENT_BYTES)
+        require_known(name, [word], ACTIVATIONS if name == "activation" else KERNEL_DTYPES)
         return word
     if name == "bias":
         if not isinstance(value, bool):

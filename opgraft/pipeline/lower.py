@@ -66,10 +66,11 @@ class _WithoutHost(ModulePass):
     target: str
     policy: str = "profitable"
     replayed: bool = False
+    """Stands for CUDA graphs."""
 
     def setting(self) -> tuple[Target, Options, Facts]:
         facts = Facts()
-        facts.replayed = self.replayed
+        facts.cuda_graphs = self.replayed
         return load_target(self.target), Options.parse({"policy": self.policy}), facts
 
 
@@ -117,31 +118,35 @@ def select(op: FusedOp[Any], plan: Plan, options: Options, facts: Facts) -> tupl
         is_tuned = ", and it is tuned" * (plan.rule == TUNED)
         return True, f"the policy is `always`{is_tuned}{plan.caveat}"
     # A count at which an entry contradicts the rule gets a graph of its own.
-    exceptions = [count for count, (pays, _) in plan.timed.items() if pays != plan.pays_at(count)]
+    exceptions = [
+        count
+        for count, (profitable, _) in plan.timed.items()
+        if profitable != plan.is_profitable_at(count)
+    ]
     tokens, caveat = facts.typical_size(op.token_dims), plan.caveat
     if exceptions and not facts.set_apart(op.token_dims, exceptions):
         caveat += ". No guard can set its tuned token counts apart, so the rule decides"
     elif tokens in exceptions:
-        pays, reason = plan.timed[tokens]
-        return pays, reason + caveat
+        profitable, reason = plan.timed[tokens]
+        return profitable, reason + caveat
     selected, reason = _by_rule(op, plan, tokens, facts)
-    pays, timed = plan.timed.get(tokens or 0, (selected, reason))
-    return selected, (timed if pays == selected else reason) + caveat
+    profitable, timed = plan.timed.get(tokens or 0, (selected, reason))
+    return selected, (timed if profitable == selected else reason) + caveat
 
 
 def _by_rule(op: FusedOp[Any], plan: Plan, tokens: int | None, facts: Facts) -> tuple[bool, str]:
     bound = plan.max_tokens
-    # Asked last, and only of an op that pays, since the answer may cost the graph a guard.
-    within = bound is None or (plan.pays and facts.assume_at_most(op.token_dims, bound))
+    # Asked last, and only of a profitable op, since the answer may cost the graph a guard.
+    within = bound is None or (plan.profitable and facts.assume_at_most(op.token_dims, bound))
     if bound is not None and tokens is not None and tokens > bound:
         return False, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
-    if plan.pays and not within:
+    if plan.profitable and not within:
         return False, f"the token count is dynamic, and cannot be held to {bound} by a guard"
-    return plan.pays, plan.reason
+    return plan.profitable, plan.reason
 
 
 def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
-    pays_for_calls = isinstance(target, CpuTarget) or not facts.replayed
+    has_call_overhead = isinstance(target, CpuTarget) or not facts.cuda_graphs
     overhead_us = (
         target.preferences.call_overhead_us if isinstance(target, CpuTarget | GpuTarget) else 0
     )
@@ -150,7 +155,7 @@ def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts)
         operands={name: _operand(value, facts) for name, value in op.named_operands.items()},
         tokens=facts.typical_size(op.token_dims),
         static_tokens=static_size(op.token_dims) is not None,
-        call_overhead_us=overhead_us if pays_for_calls else 0,
+        call_overhead_us=overhead_us if has_call_overhead else 0,
         stands_alone=all(map(_ends_a_kernel, op.operands))
         and _starts_kernels(op.result)
         and not facts.reorders_result(op),

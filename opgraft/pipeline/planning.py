@@ -87,9 +87,9 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def plan_on(
-    target: Target, pattern: str, sizes: dict[str, Any], options: Options, replayed: bool
+    target: Target, pattern: str, sizes: dict[str, Any], options: Options, cuda_graphs: bool
 ) -> Plan:
-    op, facts = lone_op(pattern, sizes), LoneFacts(replayed)
+    op, facts = lone_op(pattern, sizes), LoneFacts(cuda_graphs)
     problem, notes = problem_of(op, target, options, facts), options.tuning.notes(target)
     subject = (op.pattern(), op.describe(), target.name)
     try:

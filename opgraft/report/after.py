@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Storage
-from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.ir.types import element_bytes, type_of
 from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
 from opgraft.report.before import bytes_read
 from opgraft.report.figures import Work
@@ -44,7 +44,7 @@ class FusedCalls:
             return bytes_read(value, self._lowered, self._sizes)
         shape = [*map(self._sizes.of, type_of(value).shape)]
         padded = storage.panels.shape_for(shape) if storage.panels else shape
-        return math.prod(padded) * ELEMENT_BYTES[storage.dtype]
+        return math.prod(padded) * element_bytes(storage.dtype)
 
     def _from_expansion(self, op: FusedOp[Any]) -> tuple[Arithmetic, int]:
         """Its arithmetic and the bytes that it writes. Layers repeat, so each is expanded once."""

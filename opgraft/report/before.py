@@ -11,9 +11,9 @@ from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
 from opgraft.ir.op import Op
-from opgraft.ir.types import ELEMENT_BYTES, type_of
+from opgraft.ir.types import KERNEL_DTYPES, element_bytes, type_of
 from opgraft.report.figures import Traffic
-from opgraft.report.sizes import Sizes, element_bytes
+from opgraft.report.sizes import Sizes
 from opgraft.report.snapshot import Snapshot, owner
 
 _FREE = (*core.VIEWS, core.Parts, core.Constant, core.Size)
@@ -69,7 +69,7 @@ class HostNodes:
         if value not in self._folded:
             op = owner(value)
             if isinstance(op, core.Input):
-                is_float = op.type.dtype in ELEMENT_BYTES
+                is_float = op.type.dtype in KERNEL_DTYPES
                 folded = is_float and self._facts.constant(value) is not None
             else:
                 # Only the ops that were replaced are followed, so this never goes deep.

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 
 from xdsl.ir import SSAValue
 
 from opgraft.ir.host import Facts
-from opgraft.ir.types import Dim, type_of
+from opgraft.ir.types import Dim, element_bytes, type_of
 
 
 class Sizes:
@@ -31,10 +29,3 @@ class Sizes:
 
     def bytes(self, value: SSAValue) -> int:
         return self.elements(value) * element_bytes(type_of(value).dtype)
-
-
-@functools.cache
-def element_bytes(dtype: str) -> int:
-    """Every type but `bool` has its bits in its name."""
-    bits = re.search(r"\d+", dtype)
-    return math.ceil(int(bits.group()) / 8) if bits else 1

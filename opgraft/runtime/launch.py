@@ -75,10 +75,10 @@ def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
 
 
 def launcher_for(
-    pattern: str, operands: Tensors, spec: str, settled: bool = False
+    pattern: str, operands: Tensors, spec: str, immutable: bool = False
 ) -> Callable[[Tensors], Tensors]:
-    """For their layouts. Weights are `settled` if no kernel that may still run writes them."""
-    return _bound(pattern, spec, settled, *layouts_of(operands))
+    """For their layouts. Weights are `immutable` if no kernel that may still run writes them."""
+    return _bound(pattern, spec, immutable, *layouts_of(operands))
 
 
 def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:
@@ -99,10 +99,10 @@ def instance_for(op: FusedOp[Any], schedule: Schedule, views: Views) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _bound(
-    pattern: str, spec_text: str, settled: bool, *layouts: Layout
+    pattern: str, spec_text: str, immutable: bool, *layouts: Layout
 ) -> Callable[[Tensors], Tensors]:
     try:
-        return bind(pattern, spec_text, layouts, settled)
+        return bind(pattern, spec_text, layouts, immutable)
     except Exception as error:
         kind = FUSED_OPS[pattern]
         attrs, spec = decode(kind, spec_text)
@@ -127,7 +127,7 @@ def _written_back(pattern: str, operands: Tensors, results: Tensors) -> Tensors:
 
 
 def bind(
-    pattern: str, spec_text: str, layouts: Sequence[Layout], settled: bool = False
+    pattern: str, spec_text: str, layouts: Sequence[Layout], immutable: bool = False
 ) -> Callable[[Tensors], Tensors]:
     """Builds the kernel, unless it is cached. It runs as `run_in_place` does."""
     op, spec, like = prepared(pattern, spec_text, layouts)
@@ -146,7 +146,7 @@ def bind(
     else:
         to_copy = [view_of(op, layout) is None for layout in layouts]
         views = views_of(op, [*layouts, *layouts_of(like)])
-        launch = _launcher(op, spec.schedule, views, device, settled and not any(to_copy))
+        launch = _launcher(op, spec.schedule, views, device, immutable and not any(to_copy))
 
     def call(operands: Tensors) -> Tensors:
         outputs = new_results()
@@ -162,7 +162,7 @@ def bind(
 
 
 def _launcher(
-    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device, settled: bool
+    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device, immutable: bool
 ) -> Callable[[Tensors], object]:
     if schedule.kernels == "wgsl":
         return wgsl.launcher(instance_for(op, wgsl.fitted(schedule), views), views)
@@ -172,7 +172,7 @@ def _launcher(
     if schedule.kernels == "cpu":
         return cpu.launcher(instance, list(views))
     dtypes = {name: view.dtype for name, view in views.items()}
-    return triton.launcher(instance.settled() if settled else instance, dtypes, device)
+    return triton.launcher(instance.immutable() if immutable else instance, dtypes, device)
 
 
 def _interpreted_elsewhere(pattern: str, spec: str, operands: Tensors) -> Tensors:

@@ -68,7 +68,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
         assert bool(waits) == target.limits.dependent_launch, call
         # An attention's volatile load only guesses what to prefetch.
         assert not (waits and re.search(r"ld\.global|st\.global|cp\.async", before_wait)), call
-        # The first wait is skipped for settled weights, which are then loaded before the second.
+        # The first wait is skipped for immutable weights, which are then loaded before the second.
         early = text.rpartition("griddepcontrol.wait")[0]
         if params.get("early_load"):
             assert re.search(r"ld\.global\S*evict_first", early), call

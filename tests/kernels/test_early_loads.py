@@ -127,7 +127,7 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
     compiled = torch.compile(layers, backend="opgraft", options={"policy": "always"})
     with mock.patch.object(direct_calls, "has_streams", has_streams), fresh_cache():
         _, (code,) = run_and_get_code(compiled, torch.ones(1, 8))
-    assert (code.count("'linear settled"), code.count("'linear fresh")) == (early, 3 - early)
+    assert (code.count("'linear immutable"), code.count("'linear mutable")) == (early, 3 - early)
 
 
 def test_we_know_whether_this_torch_copies_a_misaligned_weight_late():
@@ -152,7 +152,7 @@ def test_a_weight_that_was_just_written_on_a_second_stream_is_read_whole():
     compiled = torch.compile(layers, backend="opgraft", options=options)
     _, codes = run_and_get_code(compiled, x, first, second)
     assert "".join(codes).count("opgraft['linear") == 4
-    assert not any("'linear settled" in code for code in codes if code.count("opgraft['") == 4)
+    assert not any("'linear immutable" in code for code in codes if code.count("opgraft['") == 4)
     for _ in range(50):
         shuffled = first[torch.randperm(2048)]
         side.wait_stream(torch.cuda.current_stream())

@@ -90,7 +90,7 @@ def test_a_dynamic_count_gets_the_variant_of_the_same_static_one(name):
 def test_a_small_layer_does_not_pay_for_its_call():
     target = load_target("x86-avx2")
     small, large = (plan_linear(target, 1, size, size, overhead=10) for size in (64, 2048))
-    assert (small.pays, large.pays) == (False, True)
+    assert (small.profitable, large.profitable) == (False, True)
     assert "no more than the 10 us that a call costs" in small.reason
 
 
@@ -102,7 +102,7 @@ def test_short_rows_share_a_workgroup(in_features):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dense", "pays", "max_tokens"),
+    ("shape", "dense", "profitable", "max_tokens"),
     [
         ((4096, 14336), 1, True, 16),
         ((1024, 4096), 1, True, 16),
@@ -111,6 +111,6 @@ def test_short_rows_share_a_workgroup(in_features):
         ((32000, 128), 1, False, None),
     ],
 )
-def test_shapes_that_cublas_runs_faster_are_left(shape, dense, pays, max_tokens):
+def test_shapes_that_cublas_runs_faster_are_left(shape, dense, profitable, max_tokens):
     plan = plan_linear(load_target("h100"), 1, *shape, dense=dense)
-    assert (plan.pays, plan.max_tokens) == (pays, max_tokens)
+    assert (plan.profitable, plan.max_tokens) == (profitable, max_tokens)

@@ -34,7 +34,7 @@ def run_grafted(function, *inputs, dynamic=False, **options):
     def graft(graph, inputs, **_):
         target = target_for(chosen, inputs)
         view_to_reshape(graph)
-        host = FxHost(graph.graph, device_type=device_type_for(target.kernels), replayed=False)
+        host = FxHost(graph.graph, device_type=device_type_for(target.kernels), cuda_graphs=False)
         reports.append(driver.run(host, target, chosen))
         calls = [node for node in graph.graph.nodes if "opgraft" in str(node.target)]
         assert len(calls) == reports[-1].launches

@@ -132,7 +132,7 @@ def test_a_second_run_on_an_fx_graph_changes_nothing():
 
     def twice(graph, inputs, **_):
         for _ in range(2):
-            host = FxHost(graph.graph, device_type="cpu", replayed=False)
+            host = FxHost(graph.graph, device_type="cpu", cuda_graphs=False)
             report = driver.run(host, resolve_target("host", []), Options(policy="always"))
             runs.append((report.launches, str(graph.graph)))
         return lambda *inputs: [rows()]

@@ -28,13 +28,13 @@ class FxHost(Host):
         graph: Graph,
         *,
         device_type: str | None,
-        replayed: bool,
+        cuda_graphs: bool,
         fallback: bool = False,
         may_guard: bool = True,
     ) -> None:
         """The target's kernels run on `device_type`. None plans for it, and grafts nothing."""
         self.fallback, self.grafts = fallback, list[grafter.Graft]()
-        self.graph, self.device_type, self.replayed = graph, device_type, replayed
+        self.graph, self.device_type, self.cuda_graphs = graph, device_type, cuda_graphs
         self.nodes = {node.name: node for node in graph.nodes}
         # Found now, since a node that a graft erases forgets its arguments.
         self._origins = {name: locations.origin_of(node) for name, node in self.nodes.items()}

@@ -5,16 +5,10 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from opgraft.ir.types import Dim, Shape, TensorType, UnknownType
+from opgraft.ir.types import ELEMENT_TYPES, Dim, Shape, TensorType, UnknownType
 
-TORCH_DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-    "bool": torch.bool,
-    "int32": torch.int32,
-    "int64": torch.int64,
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, type_.torch) for name, type_ in ELEMENT_TYPES.items()
 }
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 

@@ -12,7 +12,13 @@ import numpy as np
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES, attribute, constant_tensor, input_of, kind_of
+from opgraft.hosts.onnx.nodes import (
+    attribute,
+    constant_tensor,
+    dtype_name,
+    input_of,
+    kind_of,
+)
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.builder import CoreBuilder
@@ -120,7 +126,7 @@ class Call:
             if (
                 node is None
                 or kind_of(node) not in _SAME_NUMBER
-                or dtype not in ONNX_DTYPES.values()
+                or dtype_name(dtype) not in FLOAT_DTYPES
             ):
                 return None
             dtypes.append(dtype.numpy())

@@ -12,7 +12,7 @@ from opgraft.hosts.onnx.readers import gemm, pointwise_conv, product
 from opgraft.ir import core
 from opgraft.ir.activations import Activation, activated
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
-from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, broadcasts_to, type_of
+from opgraft.ir.types import KERNEL_DTYPES, as_kernel_dtype, broadcasts_to, type_of
 
 
 def _activation(name: Activation) -> Reader:
@@ -64,7 +64,7 @@ def _then_relu(reader: Callable[[Call], SSAValue]) -> Reader:
 def _normed(call: Call, x: SSAValue, default_epsilon: float) -> SSAValue:
     """In fp32, before any scale."""
     build, rank = call.build, type_of(x).rank
-    require(rank and call.attribute("stash_type", 1) == 1 and type_of(x).dtype in ELEMENT_BYTES)
+    require(rank and call.attribute("stash_type", 1) == 1 and type_of(x).dtype in KERNEL_DTYPES)
     x = build.cast(x, "fp32")
     axes = range(call.attribute("axis", -1) % rank, rank)
     mean = build.reduce(core.Mean, build.unary(core.Square, x), axes)
@@ -89,7 +89,7 @@ def _simplified_norm(call: Call) -> list[SSAValue | None]:
 def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
     """The norm reads the sum before it is rounded."""
     build, dtype = call.build, call.result.dtype
-    require(dtype in ELEMENT_BYTES)
+    require(dtype in KERNEL_DTYPES)
     x, skip, *bias = (build.cast(call.tensor(i), "fp32") for i in (0, 1, 3) if call.has(i))
     require(broadcasts_to(type_of(skip).shape, type_of(x).shape))
     # The bias goes first, where the linear layer before it can take it in.
@@ -134,7 +134,7 @@ def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:
     """x is [batch, heads, tokens, width] or [batch, tokens, heads * width]."""
     build, x = call.build, call.tensor(0)
     *leading, width = shape = type_of(x).shape
-    require(isinstance(width, int) and len(shape) in (3, 4) and call.result.dtype in ELEMENT_BYTES)
+    require(isinstance(width, int) and len(shape) in (3, 4) and call.result.dtype in KERNEL_DTYPES)
     require(len(shape) == 4 or (heads > 0 and int(width) % heads == 0))
     if len(shape) == 3:
         x = build.reshape(x, (*leading, heads, width := int(width) // heads))

@@ -93,9 +93,9 @@ class OnnxHost(Host):
                 "--standard-ops writes RMSNormalization and RotaryEmbedding, "
                 "and `opgraft emit` a target's own kernels"
             )
-        return self.misfit(op)
+        return self.mismatch(op)
 
-    def misfit(self, op: FusedOp[Any]) -> str | None:
+    def mismatch(self, op: FusedOp[Any]) -> str | None:
         """Why no node at all could take the op's place."""
         if holder := self.scope.closed_by:
             return f"it is in the body of a {holder}, and only If, Loop and Scan take our nodes"
@@ -154,7 +154,7 @@ class OnnxHost(Host):
 class ExportHost(OnnxHost):
     """For a graph that is bound for another runtime, so its weights stay as they are."""
 
-    node_by_node, replayed = False, True
+    node_by_node, cuda_graphs = False, True
 
     def constant(self, value: SSAValue) -> None:
         return None

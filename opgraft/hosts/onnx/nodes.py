@@ -7,15 +7,9 @@ from typing import Any, cast
 
 import onnx_ir as ir
 
-from opgraft.ir.types import FLOAT_DTYPES
+from opgraft.ir.types import ELEMENT_TYPES
 
-ONNX_DTYPES = {
-    "bf16": ir.DataType.BFLOAT16,
-    "fp16": ir.DataType.FLOAT16,
-    "fp32": ir.DataType.FLOAT,
-    "fp64": ir.DataType.DOUBLE,
-}
-assert set(ONNX_DTYPES) == set(FLOAT_DTYPES)
+ONNX_DTYPES = {name: ir.DataType[type_.onnx] for name, type_ in ELEMENT_TYPES.items()}
 _NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
 VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
 """The nodes that exporters put between a weight and its layer."""

@@ -17,7 +17,7 @@ from opgraft.ir import core
 from opgraft.ir.host import Constant
 from opgraft.ir.op import Op, host_ids
 from opgraft.ir.schedule import Storage
-from opgraft.ir.types import ELEMENT_BYTES, as_kernel_dtype, type_of, widens
+from opgraft.ir.types import as_kernel_dtype, element_bytes, type_of, widens
 
 _FOLDED_BYTES = 1 << 30
 """onnxruntime folds no larger constant, so a function body would convert it in every run."""
@@ -161,7 +161,7 @@ def _can_be_folded(root: ir.Value) -> bool:
     """With room for the padding of its last panel."""
     shape = (tensor := _tensor(root)).shape.numpy()
     padded = tensor.size + _WIDEST_PANEL * max(shape, default=0)
-    return bool(shape) and 0 < padded * ELEMENT_BYTES["fp32"] < _FOLDED_BYTES
+    return bool(shape) and 0 < padded * element_bytes("fp32") < _FOLDED_BYTES
 
 
 def _has_one_reader(value: ir.Value) -> bool:

@@ -93,11 +93,11 @@ def _with_our_pass(
 ) -> Any:
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     device_type = device_type_for(target.kernels, devices, options.emulate)
-    replayed = settings.get("triton.cudagraphs", config.triton.cudagraphs)
+    cuda_graphs = settings.get("triton.cudagraphs", config.triton.cudagraphs)
     pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
     if pads:
         settings["shape_padding"] = False
-    ours = GraftPass(target, options, device_type, replayed, pads, context_digest(graph, inputs))
+    ours = GraftPass(target, options, device_type, cuda_graphs, pads, context_digest(graph, inputs))
     theirs = config.post_grad_custom_pre_pass or ()
     passes = (*theirs, ours) if isinstance(theirs, Sequence) else (theirs, ours)
     settings["post_grad_custom_pre_pass"] = PassChain(passes)

@@ -40,7 +40,7 @@ class _Calls(dict[str, Callable[..., Any]]):
         pattern = name.removesuffix("_in_place")
         if name == pattern and FUSED_OPS[pattern].updates:
             return self.setdefault(key, partial(run, pattern))
-        call = _caller(pattern, weights == "settled", fixed=layouts != _ANY_LAYOUTS)
+        call = _caller(pattern, weights == "immutable", fixed=layouts != _ANY_LAYOUTS)
         if name == pattern:
             return self.setdefault(key, call)
         return self.setdefault(key, lambda read, written, spec: call(read + written, spec)[0])
@@ -61,14 +61,14 @@ def forget() -> None:
     _calls.clear()
 
 
-def _caller(pattern: str, settled: bool, fixed: bool) -> Callable[[Tensors, str], Tensors]:
+def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, str], Tensors]:
     """A call whose sizes and strides are `fixed` looks at them only once."""
     launch = None
 
     def call(operands: Tensors, spec: str) -> Tensors:
         nonlocal launch
         if not (launcher := launch):
-            launcher = launcher_for(pattern, operands, spec, settled)
+            launcher = launcher_for(pattern, operands, spec, immutable)
             launch = launcher if fixed else None
         if not profiler._is_profiler_enabled:
             return launcher(operands)
@@ -82,7 +82,7 @@ def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]
     if name == "checked":
         node.python_kernel_name = "extern_kernels.opgraft_checked"
     else:
-        weights = "settled" if has_settled_weights(name, node) else "fresh"
+        weights = "immutable" if has_immutable_weights(name, node) else "mutable"
         key = f"{name} {weights} {layouts_digest(node) or _ANY_LAYOUTS}"
         node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"
     # One function lays out the traced results and the real ones, and checking that takes time.
@@ -102,7 +102,7 @@ None for a function with streams.
 """
 
 
-def has_settled_weights(pattern: str, node: FallbackKernel) -> bool:
+def has_immutable_weights(pattern: str, node: FallbackKernel) -> bool:
     """Whether they may be loaded while earlier kernels run. Ask once for each call, in order.
 
     The first such call in a function waits for all that came before it, such as an optimizer's
@@ -124,10 +124,10 @@ def has_settled_weights(pattern: str, node: FallbackKernel) -> bool:
     if (waited := _waited[graph.wrapper_code]) is None:
         return False
     are_inputs = weights <= {*graph.graph_inputs, *graph.constants} - written
-    settled = node.get_device() in waited and are_inputs
+    immutable = node.get_device() in waited and are_inputs
     if all(graph.sizevars.statically_known_gt(operand.get_numel(), 0) for operand in inputs):
         waited.add(node.get_device())
-    return settled
+    return immutable
 
 
 def layouts_digest(node: FallbackKernel) -> str | None:

@@ -35,7 +35,7 @@ def explain(
 ) -> Report:
     target, policy, mode = options.target, options.policy, options.mode
     settings = inductor_settings(options)
-    replayed = settings.get("triton.cudagraphs", False)
+    cuda_graphs = settings.get("triton.cudagraphs", False)
     # Raised from inside Dynamo, an error would lose its type.
     name = resolve_target(target, []).name
     refuse_meta(model, inputs)
@@ -46,7 +46,7 @@ def explain(
     def plan(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
         descriptor = target_for(options, inputs)
         for part in parts_of(graph):
-            host = FxHost(part.graph, device_type=None, replayed=replayed)
+            host = FxHost(part.graph, device_type=None, cuda_graphs=cuda_graphs)
             planned.append((descriptor, driver.run(host, descriptor, options)))
         return make_boxed_func(graph)
 
@@ -55,5 +55,5 @@ def explain(
         raise ValueError(NO_GRAPH)
     descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
     on_gpu = isinstance(descriptor, GpuTarget)
-    notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and replayed else []
+    notes = [f"Planned for mode={mode!r}, with CUDA graphs."] if on_gpu and cuda_graphs else []
     return merged((report for _, report in planned), descriptor.name, policy, notes)

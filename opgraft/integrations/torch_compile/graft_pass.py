@@ -47,7 +47,7 @@ class GraftPass(CustomGraphPass):
     target: Target
     options: Options
     device_type: str
-    replayed: bool
+    cuda_graphs: bool
     pads: bool
     """Whether Inductor's shape padding was held back for us."""
     context: str
@@ -57,7 +57,10 @@ class GraftPass(CustomGraphPass):
         options = self.options
         before = snapshot(graph) if options.verify else None
         host = FxHost(
-            graph, device_type=self.device_type, replayed=self.replayed, fallback=not options.strict
+            graph,
+            device_type=self.device_type,
+            cuda_graphs=self.cuda_graphs,
+            fallback=not options.strict,
         )
         report = driver.run(host, self.target, options)
         outcome = Outcome(report, traced_calls(host.grafts))

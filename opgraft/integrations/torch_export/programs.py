@@ -80,7 +80,7 @@ def _graft(part: GraphModule, target: Target, options: Options, device_type: str
     composites = spell_out(graph, without_matmul_rules())
     before = snapshot(graph) if options.verify else None
     host = FxHost(
-        graph, device_type=device_type, replayed=False, fallback=fallback, may_guard=False
+        graph, device_type=device_type, cuda_graphs=False, fallback=fallback, may_guard=False
     )
     report = driver.run(host, target, options)
     if before:

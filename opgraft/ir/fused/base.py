@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import AttrsT, Op, Remark
 from opgraft.ir.schedule import Spec
-from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape, TensorType, type_of
+from opgraft.ir.types import KERNEL_DTYPES, Dim, Shape, TensorType, type_of
 
 SizeT = TypeVar("SizeT")
 
@@ -117,7 +117,7 @@ class FusedOp(Op[AttrsT]):
         self.require(len(names) == len(self.operands), f"takes the operands {', '.join(names)}")
         types = {name: type_of(value) for name, value in self.named_operands.items()}
         for name, type_ in types.items():
-            readable = type_.dtype in self.other_dtypes.get(name, ELEMENT_BYTES)
+            readable = type_.dtype in self.other_dtypes.get(name, KERNEL_DTYPES)
             self.require(readable, f"cannot read {name} as {type_.dtype}")
         self.check_shapes(types)
 

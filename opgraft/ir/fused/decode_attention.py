@@ -18,7 +18,7 @@ from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, normalised
 from opgraft.ir.fused.rope import RopeAttrs, rotated
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import (
-    ELEMENT_BYTES,
+    KERNEL_DTYPES,
     Dim,
     KernelDType,
     Shape,
@@ -79,7 +79,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
     attrs_type = DecodeAttentionAttrs
     strided = True
     updates: ClassVar = {"new_keys": "keys", "new_values": "values"}
-    other_dtypes: ClassVar = {"position": ("int64", "int32"), "mask": ("bool", *ELEMENT_BYTES)}
+    other_dtypes: ClassVar = {"position": ("int64", "int32"), "mask": ("bool", *KERNEL_DTYPES)}
 
     @staticmethod
     def operand_names(attrs: DecodeAttentionAttrs) -> tuple[str, ...]:
@@ -145,7 +145,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             if norm:
                 self.require(not norm.residual, "its norms cannot add a residual")
                 own = {name: types[ours] for name, ours in attrs.norm_names(operand).items()}
-                self.require_no(RmsNorm.misfit(own, prefix=f"{operand}_norm_"))
+                self.require_no(RmsNorm.mismatch(own, prefix=f"{operand}_norm_"))
         if rope := attrs.rope:
             stops = [tensor.start + 2 * rope.pairs for tensor in rope.tensors]
             fits = len(stops) == 2 and max(stops) <= int(width)

@@ -36,7 +36,7 @@ def operand_names(steps: Sequence[Step], prefix: str = "") -> list[str | None]:
     return [f"{prefix}step{i}" if step.has_operand else None for i, step in enumerate(steps)]
 
 
-def misfit(
+def mismatch(
     names: Sequence[str | None], types: Mapping[str, TensorType], result: Shape, axis: int
 ) -> str | None:
     """Names an operand that does not fit a `result` whose channels lie along `axis`."""

@@ -102,7 +102,7 @@ class Layers(FusedOp[LinearAttrsT]):
         if attrs.norm:
             self.require(not attrs.norm.residual, "its norm cannot add a residual")
             own = {name: types[ours] for name, ours in attrs.norm_names.items()}
-            self.require_no(RmsNorm.misfit(own, prefix="norm_"))
+            self.require_no(RmsNorm.mismatch(own, prefix="norm_"))
         for layer, names in zip(attrs.layers, attrs.names, strict=True):
             weight = types[names.weight]
             fits = weight.rank == 2 and x.rank >= 1
@@ -113,7 +113,7 @@ class Layers(FusedOp[LinearAttrsT]):
                 addend = types[names.addend]
                 what = f"{names.addend} {addend.text} does not fit the result"
                 self.require(_can_be_added(addend.shape, result), what)
-            self.require_no(epilogue.misfit(names.steps, types, result, axis=-1))
+            self.require_no(epilogue.mismatch(names.steps, types, result, axis=-1))
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands

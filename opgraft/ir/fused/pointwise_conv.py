@@ -63,7 +63,7 @@ class PointwiseConv(FusedOp[PointwiseConvAttrs]):
             )
         result = (x.shape[0], weight.shape[0], *x.shape[2:])
         names = epilogue.operand_names(self.attrs.epilogue)
-        self.require_no(epilogue.misfit(names, types, result, axis=1))
+        self.require_no(epilogue.mismatch(names, types, result, axis=1))
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands

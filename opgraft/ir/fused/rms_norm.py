@@ -55,7 +55,7 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
         return {name: (shapes[0], dtype) for name, dtype in dtypes.items() if dtype}
 
     @staticmethod
-    def misfit(types: Mapping[str, TensorType], prefix: str = "") -> str | None:
+    def mismatch(types: Mapping[str, TensorType], prefix: str = "") -> str | None:
         x, residual, weight = types["x"], types.get("residual"), types.get("weight")
         if not x.rank:
             return "x has no axis to normalise"
@@ -68,7 +68,7 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
         return None
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
-        self.require_no(self.misfit(types))
+        self.require_no(self.mismatch(types))
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         return normalised(build, self.attrs, self.named_operands)

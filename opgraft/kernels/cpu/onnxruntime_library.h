@@ -17,9 +17,9 @@ ort::Status* guarded(const char* subject, Work work) {
     return nullptr;
   } catch (const Refused& refused) {
     return refused.status;
-  } catch (const Misfit& misfit) {
+  } catch (const Mismatch& mismatch) {
     return ort::create_status(ort::kInvalidArgument,
-                              (std::string("opgraft ") + subject + ": " + misfit.why).c_str());
+                              (std::string("opgraft ") + subject + ": " + mismatch.why).c_str());
   } catch (const std::exception& error) {
     return ort::create_status(ort::kFail, error.what());
   }
@@ -31,7 +31,7 @@ inline void check_spec(const Op& op, const ort::KernelInfo* info) {
   ort::Status* status = ort::string_attribute(info, "spec", spec.data(), &size);
   if (status) ort::release_status(status);
   if (status || std::strcmp(spec.c_str(), op.spec))
-    throw Misfit{"its attribute `spec` is missing, or is not the one that its name stands for"};
+    throw Mismatch{"its attribute `spec` is missing, or is not the one that its name stands for"};
 }
 
 struct Offered : ort::CustomOp {
@@ -106,9 +106,9 @@ ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lac
   [[maybe_unused]] static const auto* found = ort::api =
       base->get_api(recent ? ort::kApiVersion : 1);
   return guarded("library", [&] {
-    if (!recent) throw Misfit{"it needs onnxruntime 1.17 or later"};
+    if (!recent) throw Mismatch{"it needs onnxruntime 1.17 or later"};
     if (lacking)
-      throw Misfit{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
+      throw Mismatch{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
     static const std::vector<Offered> offered(ops.begin(), ops.end());
     ort::Domain* domain = domain_of(options, name);
     const std::string prefix = std::string(name) + "." + address_of(domain) + ".";

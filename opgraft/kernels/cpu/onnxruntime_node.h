@@ -43,7 +43,7 @@ struct Launch {
   double scalars[kScalars];
 };
 
-struct Misfit {
+struct Mismatch {
   std::string why;
 };
 
@@ -109,13 +109,13 @@ class Call {
   Call(const Op& op, ort::Context* context)
       : op_(op), context_(context), sizes_(op.dynamic_sizes, 1) {}
 
-  // Throws a `Misfit`, or `Refused` where onnxruntime itself failed.
+  // Throws a `Mismatch`, or `Refused` where onnxruntime itself failed.
   void run() {
     size_t inputs, outputs;
     check(ort::input_count(context_, &inputs));
     check(ort::output_count(context_, &outputs));
     if (inputs != op_.operands.size() || outputs != op_.results.size())
-      throw Misfit{"it has the wrong number of inputs or outputs"};
+      throw Mismatch{"it has the wrong number of inputs or outputs"};
     shapes_.reserve(inputs), data_.reserve(inputs + outputs);
     for (size_t index = 0; index < inputs; ++index) read(index);
     bool has_work = false;
@@ -124,7 +124,7 @@ class Call {
     for (size_t index = 0; index < inputs; ++index) repeat(index);
     running = context_;
     if (const int status = op_.run(sizes_.data(), data_.data()))
-      throw Misfit{status == 1 ? "it ran out of memory" : "the thread pool failed"};
+      throw Mismatch{status == 1 ? "it ran out of memory" : "the thread pool failed"};
   }
 
  private:
@@ -132,7 +132,7 @@ class Call {
     const Tensor& expected = op_.operands[index];
     const ort::Value* value;
     check(ort::input(context_, index, &value));
-    if (!value) throw Misfit{std::string(expected.name) + " is missing"};
+    if (!value) throw Mismatch{std::string(expected.name) + " is missing"};
     ort::TensorInfo* raw;
     check(ort::tensor_info(value, &raw));
     const std::unique_ptr<ort::TensorInfo, decltype(ort::release_tensor_info)> info(raw);
@@ -143,7 +143,7 @@ class Call {
     Shape& shape = shapes_.emplace_back(rank);
     check(ort::dimensions(raw, shape.data(), rank));
     check(ort::tensor_data(value, &data_.emplace_back()));
-    if (type != expected.type) throw Misfit{std::string(expected.name) + " has the wrong type"};
+    if (type != expected.type) throw Mismatch{std::string(expected.name) + " has the wrong type"};
 
     bool fits = rank == expected.shape.size();
     for (size_t axis = 0; fits && axis < rank; ++axis) {
@@ -153,7 +153,7 @@ class Call {
           wanted < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~wanted] : shape[axis] == wanted;
     }
     if (!fits)
-      throw Misfit{std::string(expected.name) + " is " + text_of(shape) + ", and must be " +
+      throw Mismatch{std::string(expected.name) + " is " + text_of(shape) + ", and must be " +
                    text_of(known(expected.shape))};
   }
 
@@ -162,11 +162,11 @@ class Call {
     const Tensor& result = op_.results[index];
     for (int64_t entry : result.shape)
       if (entry < 0 && sizes_[~entry] != 1 && !reaches(result, entry))
-        throw Misfit{"its results would differ in a size that they must share"};
+        throw Mismatch{"its results would differ in a size that they must share"};
     const Shape shape = sized(result.shape);
     ort::Value* value;
     check(ort::output(context_, index, shape.data(), shape.size(), &value));
-    if (!value) throw Misfit{std::string(result.name) + " is missing"};
+    if (!value) throw Mismatch{std::string(result.name) + " is missing"};
     check(ort::tensor_data(value, &data_.emplace_back()));
     return elements_of(shape) > 0;
   }

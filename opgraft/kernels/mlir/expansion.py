@@ -10,8 +10,8 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Op
-from opgraft.ir.types import type_of
-from opgraft.kernels.mlir.text import ELEMENT_TYPES, float64, schedule_attribute
+from opgraft.ir.types import ELEMENT_TYPES, type_of
+from opgraft.kernels.mlir.text import float64, schedule_attribute
 
 _TORCH_DTYPES = {"fp16": 5, "fp32": 6, "bf16": 15}
 _UNARY: dict[type, str] = {
@@ -133,4 +133,4 @@ class _Body:
 def _tensor_type(value: SSAValue) -> str:
     type_ = type_of(value)
     sizes = ",".join(str(dim) if isinstance(dim, int) else "?" for dim in type_.shape)
-    return f"!torch.vtensor<[{sizes}],{ELEMENT_TYPES[type_.dtype]}>"
+    return f"!torch.vtensor<[{sizes}],{ELEMENT_TYPES[type_.dtype].mlir}>"

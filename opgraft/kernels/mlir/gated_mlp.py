@@ -16,8 +16,9 @@ from xdsl.ir import SSAValue
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.types import ELEMENT_TYPES
 from opgraft.kernels.mlir.scalars import Scalars
-from opgraft.kernels.mlir.text import ELEMENT_TYPES, schedule_attribute
+from opgraft.kernels.mlir.text import schedule_attribute
 from opgraft.kernels.templates import filled
 from opgraft.kernels.views import Matrix
 
@@ -185,7 +186,7 @@ class Program:
             "tiles": math.ceil(out.cols / values),
             "x": self.type_of("x"),
             "out": self.type_of("out"),
-            "drained": ELEMENT_TYPES[drained],
+            "drained": ELEMENT_TYPES[drained].mlir,
             "psum": _memref("fp32", self.banks, self.partitions, values),
             "sbuf_tokens": _memref(x.dtype, height, x.cols),
             "sbuf_weights": _memref(weight.dtype, self.partitions, values),
@@ -253,7 +254,7 @@ class Program:
             gate = build.cast(scalars.given("%gate", drained), "fp32")
             value = build.cast(build.mul(gate, build.cast(value, "fp32")), self.attrs.dtype)
         result = scalars.names[build.cast(value, drained)]
-        return [*scalars.lines, f"linalg.yield {result} : {ELEMENT_TYPES[drained]}"]
+        return [*scalars.lines, f"linalg.yield {result} : {ELEMENT_TYPES[drained].mlir}"]
 
 
 def instantiate(attrs: GatedMlpAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Program:
@@ -261,11 +262,11 @@ def instantiate(attrs: GatedMlpAttrs, variant: Variant, matrices: Mapping[str, M
 
 
 def _memref(dtype: str, *shape: int | str) -> str:
-    return f"memref<{'x'.join(map(str, shape))}x{ELEMENT_TYPES[dtype]}>"
+    return f"memref<{'x'.join(map(str, shape))}x{ELEMENT_TYPES[dtype].mlir}>"
 
 
 def _view(dtype: str, row_stride: int, cols: int | str = "?") -> str:
-    return f"memref<?x{cols}x{ELEMENT_TYPES[dtype]}, strided<[{row_stride}, 1], offset: ?>>"
+    return f"memref<?x{cols}x{ELEMENT_TYPES[dtype].mlir}, strided<[{row_stride}, 1], offset: ?>>"
 
 
 def _indented(text: str, columns: int) -> str:

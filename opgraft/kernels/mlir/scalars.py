@@ -9,8 +9,8 @@ from xdsl.ir import Operation, SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op
-from opgraft.ir.types import TensorType, type_of
-from opgraft.kernels.mlir.text import ELEMENT_TYPES, float64
+from opgraft.ir.types import ELEMENT_TYPES, TensorType, type_of
+from opgraft.kernels.mlir.text import float64
 
 _NAMES: dict[type, str] = {
     core.Add: "arith.addf",
@@ -56,7 +56,9 @@ class Scalars:
                 )
                 text = f"arith.truncf %n{len(self.names)} : f64 to f32"
             case core.Cast():
-                source, result = (ELEMENT_TYPES[type_of(v).dtype] for v in (op.input, op.result))
+                source, result = (
+                    ELEMENT_TYPES[type_of(v).dtype].mlir for v in (op.input, op.result)
+                )
                 kind = "extf" if result == "f32" else "truncf"
                 text = f"arith.{kind} {operands} : {source} to {result}"
             case _:

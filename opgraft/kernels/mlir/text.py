@@ -6,8 +6,6 @@ import struct
 
 from opgraft.ir.schedule import Schedule, Variant
 
-ELEMENT_TYPES = {"bf16": "bf16", "fp16": "f16", "fp32": "f32"}
-
 
 def float64(value: float) -> str:
     """MLIR writes an infinity or a NaN by its bits."""

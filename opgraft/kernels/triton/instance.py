@@ -40,9 +40,9 @@ class Instance:
     def launches(self) -> list[Instance]:
         return [self, *(self.then.launches if self.then else ())]
 
-    def settled(self) -> Instance:
+    def immutable(self) -> Instance:
         """For weights that no kernel in flight writes. It is the same compiled kernel."""
-        return replace(self, arguments={**self.arguments, "settled": 1})
+        return replace(self, arguments={**self.arguments, "immutable": 1})
 
     @property
     def options(self) -> dict[str, int]:

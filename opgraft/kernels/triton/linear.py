@@ -90,7 +90,7 @@ def weight_rows(weight: tl.tensor, placed: tl.constexpr, channel: tl.tensor) -> 
     return Rows(weight + channel * placed.out_stride, channel < placed.out_features, in_stride)
 
 
-@triton.jit(do_not_specialize=["tokens", "settled"])
+@triton.jit(do_not_specialize=["tokens", "immutable"])
 def linear(
     x: tl.tensor,
     scale: tl.tensor,
@@ -103,7 +103,7 @@ def linear(
     x_strides: tl.tuple,
     scale_stride: tl.tensor,
     operand_strides: tl.tuple,
-    settled: tl.tensor,
+    immutable: tl.tensor,
     work: tl.constexpr,
     adds_slices: tl.constexpr,
     tile_tokens: tl.constexpr,
@@ -114,7 +114,7 @@ def linear(
     if work.workgroups is None:
         _tile(
             tl.program_id(0), x, scale, epsilon, weights, operands, outs, scratch, tokens,
-            x_strides, scale_stride, operand_strides, settled, work, adds_slices, tile_tokens,
+            x_strides, scale_stride, operand_strides, immutable, work, adds_slices, tile_tokens,
             tile_channels, dependent_launch,
         )  # fmt: skip
     else:
@@ -122,7 +122,7 @@ def linear(
         while number < tl.cdiv(tokens, tile_tokens) * work.across:
             _tile(
                 number, x, scale, epsilon, weights, operands, outs, scratch, tokens,
-                x_strides, scale_stride, operand_strides, settled, work, adds_slices, tile_tokens,
+                x_strides, scale_stride, operand_strides, immutable, work, adds_slices, tile_tokens,
                 tile_channels, dependent_launch,
             )  # fmt: skip
             number += work.workgroups
@@ -142,7 +142,7 @@ def _tile(
     x_strides: tl.tuple,
     scale_stride: tl.tensor,
     strides: tl.tuple,
-    settled: tl.tensor,
+    immutable: tl.tensor,
     work: tl.constexpr,
     adds_slices: tl.constexpr,
     tile_tokens: tl.constexpr,
@@ -166,7 +166,9 @@ def _tile(
                 sums, ups = _added_slices(scratch, number, tile, work)
             else:
                 if dependent_launch:
-                    _start_early(weights, index, channel_tile, begin, settled, work, tile_channels)
+                    _start_early(
+                        weights, index, channel_tile, begin, immutable, work, tile_channels
+                    )
                 stored = _stored(weights, scale, scale_stride, index, channel, work)
                 early = first_step(stored, begin, work)
                 if dependent_launch:
@@ -187,20 +189,20 @@ def _start_early(
     index: tl.constexpr,
     channel_tile: tl.tensor,
     begin: tl.tensor,
-    settled: tl.tensor,
+    immutable: tl.tensor,
     work: tl.constexpr,
     channels: tl.constexpr,
 ) -> None:
-    """Weights that are not `settled` may be the result of a kernel that is still running.
+    """Weights that are not `immutable` may be the result of a kernel that is still running.
 
     Then this one waits before it loads them, and before it lets any later kernel start.
     """
-    if (settled == 0) | (not work.early_load):
+    if (immutable == 0) | (not work.early_load):
         first = channel_tile.to(tl.int64) * channels
         _prefetch_step(weights, index, first, begin, work, channels)
         if work.gated:
             _prefetch_step(weights, 1, first, begin, work, channels)
-    if settled == 0:
+    if immutable == 0:
         gdc_wait()
     gdc_launch_dependents()
 
@@ -329,7 +331,7 @@ def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Mat
         "x_strides": (x.row_stride, x.col_stride),
         "scale_stride": scale.col_stride if scale else 0,
         "operand_strides": tuple(operand_strides(names, matrices) for names in attrs.names),
-        "settled": 0,
+        "immutable": 0,
         "work": work,
         "adds_slices": False,
     }

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from opgraft.ir.schedule import QUAD
-from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.ir.types import element_bytes
 from opgraft.kernels.views import Matrix
 
 _ALIGNMENT = 16
@@ -56,7 +56,7 @@ class Tensor(msgspec.Struct, frozen=True):
 
     @property
     def end(self) -> int:
-        size = self.rows * self.quads * QUAD * ELEMENT_BYTES[self.dtype]
+        size = self.rows * self.quads * QUAD * element_bytes(self.dtype)
         return self.offset + size + -size % _ALIGNMENT
 
 

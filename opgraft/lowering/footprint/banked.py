@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.ir.schedule import Variant
-from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.ir.types import element_bytes
 from opgraft.lowering.footprint.base import Footprint, Use
 from opgraft.lowering.footprint.results import result_sizes
 from opgraft.lowering.problem import Problem
@@ -33,6 +33,6 @@ def buffer_bytes(variant: Variant, problem: Problem[Any], target: BankedTarget) 
     activation = ceil_div(x.shape[-1] or 1, target.limits.partitions) * tokens * x.element_bytes
     # The gate is drained here, and the up projection multiplies it in place.
     dtypes = (problem.attrs.layers[0].result_dtype, problem.attrs.dtype)
-    drained = variant.params["subtiles"] * intermediate * max(ELEMENT_BYTES[t] for t in dtypes)
+    drained = variant.params["subtiles"] * intermediate * max(element_bytes(t) for t in dtypes)
     weights = target.preferences.weight_buffers * channels * weight.element_bytes
     return activation + drained + weights

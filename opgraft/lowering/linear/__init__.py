@@ -30,14 +30,14 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     if doubt := unknown_gain(problem):
         return Plan(schedule, False, doubt)
     if isinstance(target, GpuTarget):
-        if not weight.inputs_touch:
+        if not weight.k_contiguous:
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
         if gpu.has_many_short_rows(weight, target):
             return Plan(schedule, False, "the host is faster on so many short weight rows")
         if weight.normed and problem.tokens != 1:
             return Plan(schedule, False, "past one token, a norm is faster in a launch of its own")
     megabytes = weight.out_features * weight.row_bytes / 1e6
-    has_own_kernel = problem.tokens == 1 and weight.inputs_touch
+    has_own_kernel = problem.tokens == 1 and weight.k_contiguous
     rate = gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb
     what = f"{megabytes:.3g} MB of weights"
     verdict = weigh(schedule, megabytes * rate[stored.dtype], what, problem.call_overhead_us)

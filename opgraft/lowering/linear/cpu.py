@@ -19,7 +19,7 @@ def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     weight = weight._replace(
         in_features=weight.in_features * rows, out_features=weight.out_features // rows
     )
-    return (_dot_rows if weight.inputs_touch else _add_rows)(weight, target, tokens)
+    return (_dot_rows if weight.k_contiguous else _add_rows)(weight, target, tokens)
 
 
 def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:

@@ -23,7 +23,7 @@ def suits(weight: Weight, target: GpuTarget, tokens: int) -> bool:
     enough_rows = weight.out_features >= _rows_at_once(target) / preferences.warps
     long_enough = 4 * weight.row_bytes >= preferences.workgroup_bytes
     few_tokens = tokens <= (1 if weight.normed else 2)
-    fits = few_tokens and weight.inputs_touch and enough_rows and long_enough
+    fits = few_tokens and weight.k_contiguous and enough_rows and long_enough
     return preferences.early_loads and fits
 
 

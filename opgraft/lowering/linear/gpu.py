@@ -19,7 +19,7 @@ _MOST_VECTOR_TOKENS = 4
 
 
 def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
-    few_tokens = tokens <= target.preferences.vector_tokens and weight.inputs_touch
+    few_tokens = tokens <= target.preferences.vector_tokens and weight.k_contiguous
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
         return multiply_sum(weight, target, tokens)
     return matrix_units(weight, target, tokens)
@@ -36,7 +36,7 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     if early.suits(weight, target, tokens):
         return early.variant(weight, target, tokens)
     tokens = min(tokens, _MOST_VECTOR_TOKENS)
-    channels = _rows_to_sum(weight, target, tokens) if weight.inputs_touch else MATRIX_TILE
+    channels = _rows_to_sum(weight, target, tokens) if weight.k_contiguous else MATRIX_TILE
     channels = max(channels, weight.rows_per_channel, preferences.normed_rows * weight.normed)
     warps, per_thread = preferences.warps, preferences.weights_per_thread
     if channels > tokens:
@@ -56,7 +56,7 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     if tokens > 1 and fills_device and per_thread > vector and weight.in_features <= 2 * depth:
         per_thread //= 2
         depth = min(per_thread * warps * limits.lanes, longest)
-    if not weight.inputs_touch:
+    if not weight.k_contiguous:
         # The compiler may turn a step's products around in shared memory.
         depth = min(depth, power_of_two_at_most(limits.shared_bytes / (4 * tokens * channels)))
     crowded = tokens * channels * per_thread > preferences.values_per_thread
@@ -138,6 +138,6 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     narrow_bytes = power_of_two_at_most(_stage_bytes(target))
     tiles_per_unit = ceil_div(weight.out_features, narrow * limits.compute_units)
     buffers = min(limits.shared_bytes // (tiles_per_unit * narrow_bytes), preferences.stages)
-    if buffers >= 2 and weight.inputs_touch and narrow * weight.row_bytes >= narrow_bytes:
+    if buffers >= 2 and weight.k_contiguous and narrow * weight.row_bytes >= narrow_bytes:
         return tiled(narrow, buffers + 1, preferences.narrow_warps)
     return tiled(wide, preferences.stages, preferences.warps)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from opgraft.ir.fused.linear import Layer
 from opgraft.ir.schedule import Panels, Schedule, Storage, Variant
-from opgraft.ir.types import ELEMENT_BYTES
+from opgraft.ir.types import element_bytes
 from opgraft.lowering.accumulators import group_width
 from opgraft.lowering.footprint.cpu import STRIP_VECTORS
 from opgraft.lowering.linear import cpu, norm
@@ -37,13 +37,17 @@ def plan(problem: Problem[Any], target: CpuTarget) -> Plan:
     constants = [weight.constant for weight in weights if weight.constant]
     if len(constants) < len(weights):
         return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
-    pays = all(target.preferences.onnx.linear[constant.dtype] for constant in constants)
-    if not pays and (wide := [constant for constant in constants if constant.dtype == "fp32"]):
+    profitable = all(target.preferences.onnx.linear[constant.dtype] for constant in constants)
+    if not profitable and (
+        wide := [constant for constant in constants if constant.dtype == "fp32"]
+    ):
         reason = f"the host is as fast on an fp32 weight, and {wide[0].why_wide}"
         return Plan(schedule, False, reason)
     weight, widest, _ = _stored(problem)
     megabytes = weight.out_features * weight.row_bytes / 1e6
-    return against_nodes(schedule, pays, f"it reads {megabytes:.3g} MB of weights as {widest}")
+    return against_nodes(
+        schedule, profitable, f"it reads {megabytes:.3g} MB of weights as {widest}"
+    )
 
 
 def table(problem: Problem[Any], target: CpuTarget) -> Schedule:
@@ -67,7 +71,7 @@ def _stored(problem: Problem[Any]) -> tuple[Weight, str, tuple[Storage, ...]]:
     )
     dtypes = [constants.get(name, problem.operands[name]).dtype for name in layers]
     # Packed weights may differ in type and layout. The widest one sets the tiles.
-    widest = max(dtypes, key=ELEMENT_BYTES.__getitem__)
+    widest = max(dtypes, key=element_bytes)
     stored = {
         name: _as_stored(problem.operands[name], layer, widest if packed else dtype, packed)
         for (name, layer), dtype in zip(layers.items(), dtypes, strict=True)

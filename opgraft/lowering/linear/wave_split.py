@@ -55,7 +55,7 @@ def _cannot(
     if addend and addend.shape[:-1] != x.shape[:-1]:
         return "takes no bias"
     rows = (x, addend) if addend else (x,)
-    if not weight.inputs_touch or any(o.contiguous_axis != len(o.shape) - 1 for o in rows):
+    if not weight.k_contiguous or any(o.contiguous_axis != len(o.shape) - 1 for o in rows):
         return "needs rows that are contiguous in memory, and a weight stored (out, in)"
     if problem.tokens == 0:
         return "needs at least one token"

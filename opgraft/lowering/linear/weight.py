@@ -15,7 +15,7 @@ class Weight(NamedTuple):
     in_features: int
     out_features: int
     element_bytes: int
-    inputs_touch: bool
+    k_contiguous: bool
     """Whether input channels are neighbours in memory, as they are in `nn.Linear`."""
     fits_matrix_units: bool
     rows_per_channel: int = 1
@@ -57,6 +57,6 @@ def _one(layer: Layer, weight: Operand, x_dtype: str) -> Weight:
         raise CannotRun("the weight's shape is not known in advance")
     if not in_features or not out_features:
         raise CannotRun("the weight is empty")
-    inputs_touch = weight.contiguous_axis != 1 - layer.in_axis or out_features == 1
+    k_contiguous = weight.contiguous_axis != 1 - layer.in_axis or out_features == 1
     same_16_bits = x_dtype == weight.dtype != "fp32"
-    return Weight(in_features, out_features, weight.element_bytes, inputs_touch, same_16_bits)
+    return Weight(in_features, out_features, weight.element_bytes, k_contiguous, same_16_bits)

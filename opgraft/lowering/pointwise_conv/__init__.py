@@ -32,10 +32,10 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
     if problem.node_by_node and isinstance(target, CpuTarget):
         storage = (Storage("weight", weight.constant.dtype),) if weight.constant else ()
         schedule = Schedule("cpu", (variant,), storage)
-        pays = target.preferences.onnx.pointwise_conv
+        profitable = target.preferences.onnx.pointwise_conv
         against = "the host is faster: it keeps convolutions in one layout"
-        reason = "the target's descriptor says that it pays" if pays else against
-        return Plan(schedule, pays, reason, can_be_timed=False)
+        reason = "the target's descriptor says that it pays" if profitable else against
+        return Plan(schedule, profitable, reason, can_be_timed=False)
     gains = target.preferences.pointwise_conv
     if problem.tokens is None:
         return Plan(schedule, False, "the pixel count is not known in advance")

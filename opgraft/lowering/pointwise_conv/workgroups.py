@@ -76,9 +76,11 @@ def _fit(threads: int, limits: VulkanLimits) -> int:
 def _row_aligned(
     image: Image, channel_tiles: int, need: int, rule: RowAligned, limits: VulkanLimits
 ) -> _Workgroup | None:
-    pays = channel_tiles in rule.channel_tiles and image.tiles(_WIDE[0]) >= rule.least_pixel_tiles
+    profitable = (
+        channel_tiles in rule.channel_tiles and image.tiles(_WIDE[0]) >= rule.least_pixel_tiles
+    )
     most, row = _fit(rule.threads, limits) // channel_tiles, ceil_div(image.width, 2)
-    if not pays or most < need or channel_tiles > limits.workgroup_size[1]:
+    if not profitable or most < need or channel_tiles > limits.workgroup_size[1]:
         return None
     divisor = next(size for size in range(most, 0, -1) if row % size == 0)
     return _Workgroup(divisor if 2 * divisor >= most and divisor >= need else most, channel_tiles)

@@ -19,13 +19,13 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if not isinstance(target, GpuTarget) or not terms.can_run(problem, target):
         return linear.plan(problem, target)
     x, weight, rule = problem.operands["x"], weight_of(problem), target.preferences.router.policies
-    misfit = policies.misfit(problem, weight, rule) if rule else None
-    if rule and not misfit:
+    mismatch = policies.mismatch(problem, weight, rule) if rule else None
+    if rule and not mismatch:
         return policies.plan(problem, weight, rule, target)
 
     variants = by_tokens(problem, partial(_variant, problem, target), terms.MOST_TOKENS)
     schedule = Schedule("triton", variants)
-    if doubt := misfit or unknown_gain(problem):
+    if doubt := mismatch or unknown_gain(problem):
         return Plan(schedule, False, doubt)
     activations = (problem.tokens or 0) * weight.in_features * x.element_bytes
     megabytes = (weight.out_features * weight.row_bytes + activations) / 1e6
@@ -35,6 +35,6 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
 
 def _variant(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Variant:
     weight = weight_of(problem)
-    if tokens <= target.preferences.router.vector_tokens and weight.inputs_touch:
+    if tokens <= target.preferences.router.vector_tokens and weight.k_contiguous:
         return gpu.multiply_sum(weight, target, tokens)
     return terms.variant(problem, target, tokens)

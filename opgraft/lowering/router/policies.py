@@ -22,7 +22,7 @@ class _Policy(NamedTuple):
     split_k: int
 
 
-def misfit(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies) -> str | None:
+def mismatch(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies) -> str | None:
     if [problem.operands[name].dtype for name in ("x", "weight")] != ["bf16", "fp32"]:
         return "the tile policies take a bf16 activation and an fp32 weight"
     if weight.out_features % rule.channel_multiple:

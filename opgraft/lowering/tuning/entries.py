@@ -55,8 +55,8 @@ def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuni
     if not valid or not ruled.can_be_timed:
         return plan
     if problem.static_tokens or problem.node_by_node:
-        pays, reason = _verdict(valid, problem, target)
-        return plan._replace(pays=pays, reason=reason, max_tokens=None)
+        profitable, reason = _verdict(valid, problem, target)
+        return plan._replace(profitable=profitable, reason=reason, max_tokens=None)
     return plan._replace(timed={e.tokens: _verdict([e], problem, target) for e in valid})
 
 

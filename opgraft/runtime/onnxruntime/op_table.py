@@ -16,7 +16,7 @@ from opgraft.hosts.onnx.signature import Signature, op_type_for
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
 from opgraft.ir.schedule import Schedule
-from opgraft.ir.types import ELEMENT_BYTES, Dim, Shape
+from opgraft.ir.types import Dim, Shape, element_bytes
 from opgraft.kernels.instances import Views, instantiate
 from opgraft.kernels.views import Matrix, Strided
 from opgraft.lowering.problem import Problem
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
 
 class _Stored(Facts):
-    """The file has settled how each weight is kept."""
+    """The file has fixed how each weight is kept."""
 
     node_by_node = True
 
@@ -118,7 +118,7 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         )
 
     def tensor(name: str, dtype: str, shape: Sequence[Dim], sources: Sequence[int] = ()) -> str:
-        type_ = f"{int(ONNX_DTYPES[dtype])}, {ELEMENT_BYTES[dtype]}"
+        type_ = f"{int(ONNX_DTYPES[dtype])}, {element_bytes(dtype)}"
         return f'{{"{name}", {type_}, {sizes.entries(tuple(shape))}, {_listed(sources)}}}'
 
     row = _ROW.format(

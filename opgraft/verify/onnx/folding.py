@@ -13,8 +13,9 @@ import onnx_ir as ir
 from opgraft.hosts.onnx import tensors
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_nodes, kind_of
 from opgraft.hosts.onnx.signature import DOMAIN
+from opgraft.ir.types import KERNEL_DTYPES
 
-_FLOATS = [ONNX_DTYPES[name] for name in ("bf16", "fp16", "fp32")]
+_FLOATS = [ONNX_DTYPES[name] for name in KERNEL_DTYPES]
 
 
 def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:

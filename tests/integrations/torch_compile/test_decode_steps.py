@@ -150,6 +150,6 @@ def test_weights_are_loaded_early_only_where_no_running_kernel_can_write_them(de
     parameters = [torch.nn.Parameter(tensor.clone(), False) for tensor in tensors]
     result, (code,) = run_and_get_code(compiled, *parameters)
     calls = [line.split()[1] for line in code.split("extern_kernels.opgraft['")[1:]]
-    assert calls == ["fresh", "settled", *["fresh"] * (opgraft.reports()[-1].launches - 2)]
+    assert calls == ["mutable", "immutable", *["mutable"] * (opgraft.reports()[-1].launches - 2)]
     assert len(calls) > 2
     assert_as_accurate_as_eager(result, chain, *tensors)

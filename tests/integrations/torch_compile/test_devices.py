@@ -70,7 +70,7 @@ def test_a_call_stays_on_the_stream_of_its_nodes(streams, launches):
     products = module.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     for node, stream in zip(products, streams, strict=True):
         node.meta["custom"] = {"stream": stream}
-    host = FxHost(module.graph, device_type="cpu", replayed=False)
+    host = FxHost(module.graph, device_type="cpu", cuda_graphs=False)
     driver.run(host, load_target("x86-avx2"), Options(policy="always"))
     calls = [graft.call.meta["custom"]["stream"] for graft in host.grafts]
     assert calls == list(streams[:launches])

@@ -31,9 +31,9 @@ class StandardHost(OnnxHost):
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
         if isinstance(op, RmsNorm):
-            return rms_norm.obstacle(op) or self.misfit(op)
+            return rms_norm.obstacle(op) or self.mismatch(op)
         if isinstance(op, Rope):
-            return rope.obstacle(op, self._columns) or self.misfit(op)
+            return rope.obstacle(op, self._columns) or self.mismatch(op)
         return "there is no standard op for it"
 
     def nodes_for(self, grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:
