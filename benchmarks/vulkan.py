@@ -11,20 +11,20 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from timing import DTYPES, describe_machine, medians, relative_error, seconds
 
+from opgraft.declarations.kernel import kernel_for
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline.lone_ops import LoneFacts, lone_op
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
-from opgraft.runtime import launch, specs
-from opgraft.runtime.launchers import wgsl
+from opgraft.runtime import specs
+from opgraft.runtime.launchers import Call, wgsl
 from opgraft.targets import adapter
 
 SHAPES = ["64x128x378x504", "128x256x189x252", "256x64x56x56", "512x512x14x14"]
@@ -46,16 +46,16 @@ class Site:
         problem = problem_of(self.op, target, Options(), LoneFacts(cuda_graphs=True))
         return plan_by_rule(self.op.pattern(), problem, target).schedule
 
-    def dispatches(self, schedule: Schedule) -> Any:
-        return launch.instance_for(self.op, wgsl.fitted(schedule), self.views)
+    def call(self, schedule: Schedule) -> Call:
+        kernel = kernel_for("wgsl", self.op.pattern(), schedule.variants[0])
+        return Call(self.op, "", kernel, self.views, torch.device("cpu"))
 
-    def whole_call(self, schedule: Schedule) -> Callable[[], None]:
-        call = wgsl.launcher(self.dispatches(schedule), self.views)
-        return functools.partial(call, self.tensors)
+    def whole_call(self, schedule: Schedule) -> Callable[[], object]:
+        return functools.partial(wgsl.launcher(self.call(schedule)), self.tensors)
 
     def shader_timer(self, schedule: Schedule) -> Callable[[], float]:
         """The operands stay on the adapter, and the commands are recorded before the clock runs."""
-        (dispatch,), queue = self.dispatches(schedule), adapter.device().queue
+        (dispatch,), queue = wgsl.dispatches_of(self.call(schedule)), adapter.device().queue
         pipeline = wgsl.pipeline_for(dispatch.shader)
         buffers = wgsl.uploaded(dispatch, dict(zip(self.views, self.tensors, strict=True)))
 

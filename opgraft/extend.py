@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
+import msgspec
 import torch
 
+from opgraft.declarations.custom import CustomKernel
+from opgraft.declarations.kernel import KERNELS
+from opgraft.declarations.problem import CannotRun
 from opgraft.hosts.fx.formulas import read_formula
 from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.fused import FUSED_OPS, custom_ops
 from opgraft.ir.fused.custom import CustomOp, Definition
+from opgraft.ir.schedule import Family
+from opgraft.lowering import custom
 from opgraft.lowering.custom import Choice, Operand, Problem, require_takes
-from opgraft.lowering.problem import CannotRun
+from opgraft.lowering.planners import PLANNERS
 from opgraft.pipeline.options import require_known
 from opgraft.runtime import launch, torch_ops
 
@@ -62,7 +69,12 @@ def register_pattern(
     if name in FUSED_OPS:
         remove_pattern(name)
     definition = Definition(read, planner, dict(kernels), version)
-    FUSED_OPS[name] = type(name, (CustomOp,), {"name": f"fused.{name}", "definition": definition})
+    kind = type(name, (CustomOp,), {"name": f"fused.{name}", "definition": definition})
+    FUSED_OPS[name] = kind
+    PLANNERS[name] = dict.fromkeys(get_args(Family), partial(custom.plan, kind))
+    for family in kernels:
+        declared = {"family": family, "name": name, "patterns": (name,)}
+        msgspec.defstruct(name, [], bases=(CustomKernel,), namespace=declared)
     torch_ops.register()
     direct_calls.install()
 
@@ -71,7 +83,9 @@ def remove_pattern(name: str) -> None:
     """Compiled graphs may call its kernel, so torch.compile starts afresh."""
     if name not in (kind.pattern() for kind in custom_ops()):
         raise ValueError(f"no pattern was registered as {name!r}")
-    del FUSED_OPS[name]
+    del FUSED_OPS[name], PLANNERS[name]
+    for family in _FAMILIES:
+        KERNELS.pop((family, name), None)
     launch.forget()
     torch.compiler.reset()
     direct_calls.forget()

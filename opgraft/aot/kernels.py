@@ -10,15 +10,18 @@ import msgspec
 from xdsl.ir import SSAValue
 
 from opgraft.aot.folder import Emitted, Folder, Kernel, Site
+from opgraft.declarations.kernel import kernel_for
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.linear import with_panels
 from opgraft.ir.host import Host
 from opgraft.ir.op import Attrs, host_ids
 from opgraft.ir.schedule import Variant
-from opgraft.ir.types import static_size, type_of
+from opgraft.ir.types import static_size
 from opgraft.kernels.cpu.instance import HEADERS
-from opgraft.kernels.instances import Views, instantiate
+from opgraft.kernels.instances import instantiate
 from opgraft.kernels.mlir.gated_mlp import ENTRY
+from opgraft.kernels.views import Views
 from opgraft.kernels.wgsl.buffers import buffer_bytes
 from opgraft.report import Report
 from opgraft.runtime.launchers import triton_process
@@ -38,13 +41,14 @@ class Call(NamedTuple):
     problem: str
 
     @classmethod
-    def of(cls, op: FusedOp[Any], views: Views) -> Call:
+    def of(cls, op: FusedOp[Any], views: Views, attrs: Attrs | None = None) -> Call:
+        """`attrs` are the op's, once its weights are packed."""
         assert op.schedule is not None
         variant = op.schedule.variant_for(static_size(op.token_dims) or 0)
-        return cls(op.pattern(), op.attrs, variant, views, op.describe())
+        return cls(op.pattern(), attrs or op.attrs, variant, views, op.describe())
 
     def instance(self, family: str) -> Any:
-        return instantiate(family, self.pattern, self.attrs, self.variant, self.views)
+        return instantiate(self.attrs, kernel_for(family, self.pattern, self.variant), self.views)
 
 
 def write_kernels(
@@ -70,7 +74,7 @@ def write_kernels(
         own, launches = code_for(name, call, target)
         files |= own
         tensors = {tensor: view._asdict() for tensor, view in call.views.items()}
-        attrs, schedule = map(msgspec.to_builtins, (call.attrs, call.variant))
+        attrs, schedule = map(msgspec.to_builtins, (with_panels(call.attrs, {}), call.variant))
         kernels.append(
             Kernel(name, call.pattern, call.problem, attrs, sites, schedule, tensors, launches)
         )
@@ -129,7 +133,7 @@ def _tiled_mlir(name: str, program: Any, tensors: Sequence[str]) -> Code:
         "entry": ENTRY,
         "arguments": list(tensors),
         "types": [program.type_of(tensor) for tensor in tensors],
-        "banks": program.banks,
+        "banks": program.kernel.banks,
     }
     return {f"{name}.mlir": program.source().encode()}, [launch]
 
@@ -146,6 +150,5 @@ def site_of(op: FusedOp[Any], host: Host, name_of: Callable[[str], str | None]) 
             return f"{owner.name.removeprefix('core.')}({source(owner.input)}{''.join(details)})"
         return f"<from {host.locate(ids[0])}>"
 
-    results = op.result_shapes(op.attrs, [type_of(operand).shape for operand in op.operands])
-    values = op.named_operands | dict(zip(results, op.results, strict=True))
+    values = op.named_operands | op.named_results
     return Site(str(host.locate_op(op)), {name: source(value) for name, value in values.items()})

@@ -16,7 +16,7 @@ from opgraft.common.extras import require
 from opgraft.hosts.onnx.host import ExportHost, OnnxHost
 from opgraft.hosts.onnx.signature import Signature
 from opgraft.integrations.onnxruntime import exporting
-from opgraft.ir.types import static_size
+from opgraft.ir.types import static_size, type_of
 from opgraft.pipeline.options import Options
 from opgraft.runtime.onnxruntime.op_table import views_of
 from opgraft.targets.detect_cpu import target_or_this_cpu
@@ -77,9 +77,9 @@ def _fix_sizes(model: ir.Model, dims: Mapping[str, int]) -> list[str]:
 def _calls_of(hosts: list[OnnxHost]) -> Iterator[tuple[Call | None, Site]]:
     for host in hosts:
         for op in host.grafts:
-            signature = Signature.of(op)
-            is_fixed = all(static_size(operand.shape) for operand in signature.operands)
-            call = Call.of(op, views_of(op, signature, int)) if is_fixed else None
+            stored = Signature.of(op).op()
+            is_fixed = all(static_size(type_of(value).shape) for value in stored.operands)
+            call = Call.of(op, views_of(stored), stored.attrs) if is_fixed else None
             yield call, site_of(op, host, str)
 
 

@@ -6,7 +6,7 @@ It replaces Triton's driver, so it runs only in a process of its own.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -16,7 +16,6 @@ from opgraft.aot.kernels import Call, Code
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.types import element_bytes
 from opgraft.kernels.views import Matrix, Strided
-from opgraft.runtime.launchers.triton import portable
 from opgraft.targets.schema import GpuTarget
 
 _ANY_DEVICE = GPUTarget("cuda", 80, 32)
@@ -57,14 +56,14 @@ class _Pointer:
 
 
 def compiled(name: str, call: Call, target: GpuTarget) -> Code:
-    device, instance = _device_of(target), call.instance("triton")
+    device, instances = _device_of(target), call.instance("triton")
     triton.runtime.driver.set_active(_Absent(device or _ANY_DEVICE))
-    views = {**call.views, "scratch": Matrix.contiguous("fp32", [instance.scratch])}
+    views = {**call.views, "scratch": Matrix.contiguous("fp32", [scratch := instances[0].scratch])}
     pointers = {tensor: _pointer(tensor, view) for tensor, view in views.items()}
+    is_hopper_on = device and device.backend == "cuda" and device.arch >= 90
     files, launches = {}, list[dict[str, Any]]()
-    for part in instance.launches:
-        if not (device and device.backend == "cuda" and device.arch >= 90):
-            part = portable(part)
+    for instance in instances:
+        part = replace(instance, portable=not is_hopper_on)
         kernel, arguments = _built(part, pointers)
         stem = f"{name}_{len(launches)}" if launches else name
         suffixes = _SUFFIXES[device.backend] if device else ("ttir",)
@@ -74,9 +73,9 @@ def compiled(name: str, call: Call, target: GpuTarget) -> Code:
         launch = {
             "file": f"{stem}.{suffixes[-1]}",
             "entry": kernel.metadata.name,
-            "workgroup": (part.options["num_warps"] * target.limits.lanes, 1, 1),
-            "grid": (part.grid, 1, 1),
-            "scratch_bytes": instance.scratch * element_bytes("fp32"),
+            "workgroup": (part.launch.kernel.threads(target), 1, 1),
+            "grid": part.launch.grid,
+            "scratch_bytes": scratch * element_bytes("fp32"),
             "arguments": arguments,
             "options": part.options,
         }
@@ -111,7 +110,7 @@ def _pointer(name: str, view: Matrix | Strided) -> _Pointer:
 
 def _built(instance: Any, pointers: Mapping[str, _Pointer]) -> tuple[Any, list[dict[str, Any]]]:
     given = instance.bind(pointers)
-    kernel = instance.kernel.warmup(*given, grid=(instance.grid,), **instance.options)
+    kernel = instance.function.warmup(*given, grid=instance.launch.grid, **instance.options)
     return kernel, list(_passed(tuple(kernel.src.signature.values()), given))
 
 

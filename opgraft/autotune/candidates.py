@@ -10,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraft.autotune.sites import Site
+from opgraft.declarations.kernel import Knobs, Space
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.footprint import excess
-from opgraft.lowering.tuning.space import Knobs, Space
-from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import Choice
 
 _STEPS_PER_DOUBLING = 8
@@ -28,10 +26,10 @@ class Candidate(NamedTuple):
 class Candidates:
     def __init__(self, site: Site) -> None:
         self._site, self._seen = site, set[str]()
-        found = spaces(site.problem, site.ruled.schedule, site.tokens, site.target)
+        found = site.spaces
         self._walks = {space.kernel: _Walk(space) for space in found}
         start = found[0].start
-        self.ruled = Candidate(Choice(found[0].kernel, start), found[0].build(start))
+        self.ruled = Candidate(Choice(found[0].kernel, start), found[0].build(start).variant)
         self._seen.add(repr(self.ruled.variant))
         self.record(self.ruled, 1.0)
 
@@ -62,11 +60,11 @@ class Candidates:
         for index in np.argsort(merged)[: np.isfinite(merged).sum()]:
             walk = walks[owners[index]]
             knobs, site = walk.visit(places[index]), self._site
-            variant = walk.space.build(knobs)
-            if repr(variant) in self._seen or not walk.space.worth_trying(variant):
+            variant = (kernel := walk.space.build(knobs)).variant
+            if repr(variant) in self._seen or not walk.space.worth_trying(kernel):
                 continue
             self._seen.add(repr(variant))
-            if not excess(variant, site.problem, site.target, site.tokens):
+            if not kernel.excess(site.problem, site.target, site.tokens):
                 yield Candidate(Choice(walk.space.kernel, knobs), variant)
 
 

@@ -67,7 +67,7 @@ def run(
 
 def _worth_timing(find_sites: FindSites, options: Options) -> list[Site]:
     """Leaves out the sites that would stay the host's, however fast they are alone."""
-    sites = find_sites(options)
+    sites = (site for site in find_sites(options) if site.spaces)
     return [
         s for s in sites if s.ruled.can_be_timed or s.ruled.profitable or options.policy == "always"
     ]

@@ -13,6 +13,7 @@ import numpy as np
 
 from opgraft.autotune.candidates import Candidate, Candidates
 from opgraft.autotune.sites import Bench, Site, Timer
+from opgraft.declarations.kernel import kernel_for
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.tuning.table import Entry
 from opgraft.verify.compare import Array, site_fault, site_tolerance
@@ -134,7 +135,8 @@ _SAMPLE = 1 << 18
 def fault_of(variant: Variant, site: Site, bench: Bench, whole: bool) -> str | None:
     """Unless `whole`, a large result is judged on rows that are spread over it."""
     terms = site.op.terms if isinstance(site.op.terms, int) else 1
-    tolerance = site_tolerance(terms, on_matrix_units=variant.kernel == "split_terms")
+    kernel = kernel_for(site.target.kernels, site.op.pattern(), variant)
+    tolerance = site_tolerance(terms, on_matrix_units=kernel.splits_weight)
     for ours, reference in zip(bench.results(variant), bench.references, strict=True):
         arrays = (ours, *reference)
         if not whole and ours.shape == reference.original.shape:

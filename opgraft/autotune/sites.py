@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from opgraft.declarations.kernel import Space
+from opgraft.declarations.problem import Problem
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.problem import Plan, Problem
+from opgraft.lowering.plan import Plan
+from opgraft.lowering.planners import spaces
 from opgraft.lowering.tuning.key import Key, key_of
 from opgraft.targets.schema import GpuTarget, Target
 from opgraft.verify.compare import Array
@@ -68,11 +71,13 @@ class Site:
         return key_of(self.op.pattern(), self.problem, self.ruled.schedule, self.target)
 
     @property
+    def spaces(self) -> list[Space]:
+        pattern, ruled = self.op.pattern(), self.ruled.schedule
+        return spaces(pattern, self.problem, ruled, self.tokens, self.target)
+
+    @property
     def operand_bytes(self) -> int:
-        stored = {storage.operand: storage.dtype for storage in self.ruled.schedule.storage}
-        operands = (
-            o._replace(dtype=stored.get(n, o.dtype)) for n, o in self.problem.operands.items()
-        )
+        operands = self.problem.stored_as(self.ruled.schedule.storage).operands.values()
         return sum(o.element_bytes * math.prod(filter(None, o.shape)) for o in operands)
 
     def copies(self, model_bytes: int) -> int:

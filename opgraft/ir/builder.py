@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.op import Op
+from opgraft.ir.sizes import sum_of
 from opgraft.ir.types import Dim, TensorType, broadcast_shape, matmul_shape, type_of
 
 
@@ -50,11 +51,12 @@ class CoreBuilder:
         attrs = core.Range(axis, part.start, part.stop, part.step)
         return value if result == source else self.add_op(core.Slice.of([value], [result], attrs))
 
-    def concat(self, parts: Sequence[SSAValue]) -> SSAValue:
-        """Along the last axis, whose sizes are static."""
-        first, width = type_of(parts[0]), sum(int(type_of(part).shape[-1]) for part in parts)
-        result = TensorType.of((*first.shape[:-1], width), first.dtype)
-        return self.add_op(core.Concat.of(parts, [result], core.Axis(first.rank - 1)))
+    def concat(self, parts: Sequence[SSAValue], axis: int = -1) -> SSAValue:
+        first = type_of(parts[0])
+        shape, axis = list(first.shape), axis % first.rank
+        shape[axis] = sum_of(type_of(part).shape[axis] for part in parts)
+        result = TensorType.of(shape, first.dtype)
+        return self.add_op(core.Concat.of(parts, [result], core.Axis(axis)))
 
     def unary(self, kind: type[core.Elementwise], value: SSAValue) -> SSAValue:
         return self.add_op(kind.of([value], [value.type]))

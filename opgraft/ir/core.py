@@ -13,6 +13,7 @@ from xdsl.irdl import traits_def
 
 from opgraft.ir.literals import LiteralAttr
 from opgraft.ir.op import Attrs, AttrsT, Op
+from opgraft.ir.sizes import sum_of
 from opgraft.ir.types import (
     Dim,
     Shape,
@@ -231,8 +232,7 @@ class Concat(Computation[Axis]):
         parts = [type_of(part) for part in self.operands]
         alike = all((part.rank, part.dtype) == (rank, self.type.dtype) for part in parts)
         self.require(alike, "needs one rank and element type throughout")
-        sizes = [part.shape[axis] for part in parts]
-        size = self.type.shape[axis] if static_size(sizes) is None else sum(map(int, sizes))
+        size = sum_of(part.shape[axis] for part in parts)
         return (*parts[0].shape[:axis], size, *parts[0].shape[axis + 1 :]), self.type.dtype
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -16,25 +15,18 @@ UNTILED = (0, 0)
 """The tile of a user's kernel, which divides its work as it likes."""
 
 
+Family = Literal["cpu", "triton", "wgsl", "mlir"]
+
+
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One kernel with its tiling, for token counts up to `max_tokens` (None: any count)."""
+    """A declared kernel as it is stored, for token counts up to `max_tokens` (None: any count)."""
 
     kernel: str
     tile: tuple[int, int]
-    """The tokens and output channels that one workgroup, CPU task or WGSL thread computes."""
     params: dict[str, int]
     max_tokens: int | None = None
     approximation: str = ""
     """How its results differ from exact ones by more than rounding, if they do."""
-
-    def grid(self, tokens: int, channels: int) -> int:
-        """The number of tiles in an output."""
-        return -(-tokens // self.tile[0]) * -(-channels // self.tile[1])
-
-    def folded(self, workgroups: int) -> tuple[int, int]:
-        """So many of a shader's, as a count along one axis and a count of layers along z."""
-        layers = max(-(-workgroups // self.params["max_workgroups"]), 1)
-        return -(-workgroups // layers), layers
 
     def __str__(self) -> str:
         params = "".join(f", {name} {value}" for name, value in self.params.items())
@@ -43,15 +35,12 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         return f"{self.kernel}{tile}{params}{mark}"
 
 
-class Panels(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A weight as [panel, input channel, `width` output channels], padded with zeros."""
+class Packing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Asks for a dense weight to be stored as panels."""
 
     axis: Literal[0, 1]
     """That of the output channels, before packing."""
     width: Literal[32] = 32
-
-    def shape_for(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        return -(-shape[self.axis] // self.width), shape[1 - self.axis], self.width
 
 
 class Storage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -59,7 +48,7 @@ class Storage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     operand: str
     dtype: KernelDType
-    panels: Panels | None = None
+    panels: Packing | None = None
 
     def __str__(self) -> str:
         layout = f"in panels of {self.panels.width} channels" if self.panels else "unpacked"
@@ -69,7 +58,7 @@ class Storage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 class Schedule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Variants by rising token count. The real count picks one at run time."""
 
-    kernels: Literal["cpu", "triton", "wgsl", "mlir", "host"]
+    kernels: Literal[Family, "host"]
     """`host`: the op becomes a fused op of the host's own, and has no variant."""
     variants: tuple[Variant, ...]
     storage: tuple[Storage, ...] = ()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from xdsl.ir import Data, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -13,8 +14,8 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-Dim = int | str
-"""A size, or the name of one. Equal names are equal sizes; different names may still be equal."""
+from opgraft.ir.sizes import Dim as Dim
+from opgraft.ir.sizes import Polynomial, as_dim
 
 Shape = tuple[Dim, ...]
 
@@ -90,9 +91,16 @@ class TensorType(Data[tuple[Shape, str]], TypeAttribute):
 
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> TensorType:
-        def parse_dim() -> Dim:
+        def parse_factor() -> Any:
             size = parser.parse_optional_integer(allow_boolean=False, allow_negative=False)
-            return parser.parse_identifier_or_str_literal(" as a dim") if size is None else size
+            dim = parser.parse_identifier_or_str_literal(" as a dim") if size is None else size
+            factor = Polynomial.of(dim)
+            return factor * parse_factor() if parser.parse_optional_punctuation("*") else factor
+
+        def parse_dim() -> Any:
+            term = parse_factor()
+            rest = Polynomial.of(parse_dim()) if parser.parse_optional_punctuation("+") else 0
+            return as_dim(term + rest)
 
         dtype = parser.parse_identifier(context_msg=" as an element type")
         return cls.of(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_dim), dtype)
@@ -101,8 +109,10 @@ class TensorType(Data[tuple[Shape, str]], TypeAttribute):
         def print_dim(dim: Dim) -> None:
             if isinstance(dim, int):
                 printer.print_int(dim)
-            else:
+            elif isinstance(dim, str):
                 printer.print_identifier_or_string_literal(dim)
+            else:
+                printer.print_string(dim.text(lambda n: n if n.isidentifier() else json.dumps(n)))
 
         printer.print_string(self.dtype)
         with printer.in_square_brackets():
@@ -138,7 +148,7 @@ def static_size(dims: Sequence[Dim]) -> int | None:
 
 
 def dynamic_dims(shape: Shape) -> int:
-    return sum(isinstance(dim, str) for dim in shape)
+    return sum(not isinstance(dim, int) for dim in shape)
 
 
 def may_be_equal(first: Dim, second: Dim) -> bool:

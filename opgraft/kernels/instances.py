@@ -1,20 +1,18 @@
-"""Finds an op's kernel in a family."""
+"""Finds the code of a declared kernel."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
 from typing import Any
 
+from opgraft.declarations.kernel import Kernel
 from opgraft.ir.op import Attrs
-from opgraft.ir.schedule import Variant
-from opgraft.kernels.views import Matrix, Strided
-
-Views = Mapping[str, Strided | Matrix]
-"""The operands and then the results, as a kernel sees them."""
+from opgraft.kernels.views import Views
 
 
-def instantiate(family: str, pattern: str, attrs: Attrs, variant: Variant, views: Views) -> Any:
+def instantiate(attrs: Attrs, kernel: Kernel, views: Views) -> Any:
+    if fault := kernel.unreadable(attrs):
+        raise ValueError(fault)
     # Imported by name, so that a CPU-only machine needs no Triton.
-    kernel = importlib.import_module(f"opgraft.kernels.{family}.{pattern}")
-    return kernel.instantiate(attrs, variant, views)
+    module = importlib.import_module(f"opgraft.kernels.{kernel.family}.{kernel.patterns[0]}")
+    return module.instantiate(attrs, kernel, views)

@@ -14,7 +14,7 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 
 
 class Matrix(NamedTuple):
-    """Strides count elements."""
+    """Its leading axes are folded into rows."""
 
     dtype: str
     rows: int
@@ -42,12 +42,16 @@ class Matrix(NamedTuple):
         return cls(dtype, rows, cols, cols if rows > 1 else 0, 1 if cols > 1 else 0)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.cols
+
+    @property
     def transposed(self) -> Matrix:
         return Matrix(self.dtype, self.cols, self.rows, self.col_stride, self.row_stride)
 
 
 class Strided(NamedTuple):
-    """Its last axis is the channels, and the others number its rows. Strides count elements."""
+    """Its last axis is the channels, and the others number its rows."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -60,6 +64,10 @@ class Strided(NamedTuple):
     def with_channels_last(self, axis: int) -> Strided:
         order = [*range(axis), *range(axis + 1, len(self.shape)), axis]
         return Strided(self.dtype, *(tuple(part[i] for i in order) for part in self[1:]))
+
+
+Views = Mapping[str, Strided | Matrix]
+"""The operands and then the results."""
 
 
 def with_shared_rows(lead: Strided, *others: Strided) -> list[Strided]:
@@ -103,7 +111,7 @@ def on_four_axes(attrs: DecodeAttentionAttrs, tensors: Mapping[str, Strided]) ->
 def as_layer(attrs: PointwiseConvAttrs) -> tuple[Layer, LayerNames]:
     layer = Layer(attrs.dtype, "out_in", attrs.bias, epilogue=attrs.epilogue)
     bias = "bias" if attrs.bias else None
-    return layer, LayerNames("weight", bias, operand_names(attrs.epilogue), "out")
+    return layer, LayerNames(["weight"], bias, operand_names(attrs.epilogue), "out")
 
 
 def as_product(tensors: Mapping[str, Strided]) -> dict[str, Strided]:

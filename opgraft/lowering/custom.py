@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opgraft.declarations import problem as ours
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.schedule import UNTILED, Schedule, Variant
-from opgraft.lowering import problem as ours
+from opgraft.lowering.plan import Plan
 from opgraft.targets.schema import Target
 
 
@@ -51,19 +52,17 @@ class Choice(NamedTuple):
     """It pays only up to this count. A dynamic one gets a guard."""
 
 
-def plan(op: CustomOp, problem: ours.Problem[Any], target: Target) -> ours.Plan:
-    definition, name = op.definition, op.pattern()
+def plan(kind: type[CustomOp], problem: ours.Problem[Any], target: Target) -> Plan:
+    definition, name, attrs = kind.definition, kind.pattern(), problem.attrs
     if target.kernels not in definition.kernels:
         raise ours.CannotRun(f"it has no kernel for {target.kernels} targets")
     operands = {
-        key: Operand(o.dtype, op.attrs.operands[key], o.shape, _is_dense(o))
+        key: Operand(o.dtype, attrs.operands[key], o.shape, _is_dense(o))
         for key, o in problem.operands.items()
     }
-    costs = problem.tokens, problem.call_overhead_us, problem.stands_alone, op.attrs.recomputes
+    costs = problem.tokens, problem.call_overhead_us, problem.stands_alone, attrs.recomputes
     try:
-        choice = definition.planner(
-            Problem(operands, op.attrs.numbers, op.attrs.dtype, *costs), target
-        )
+        choice = definition.planner(Problem(operands, attrs.numbers, attrs.dtype, *costs), target)
     except ours.CannotRun:
         raise
     except Exception as error:
@@ -72,15 +71,15 @@ def plan(op: CustomOp, problem: ours.Problem[Any], target: Target) -> ours.Plan:
     if not isinstance(choice, Choice):
         raise PatternError(f"the planner of {name} returned {choice!r}, and not a Choice")
     for key, value in choice.params.items():
-        if key in (*operands, *op.attrs.numbers, "out"):
+        if key in (*operands, *attrs.numbers, "out"):
             raise PatternError(f"the planner of {name} gave a param an argument's name: {key}")
         if type(value) is not int:
             raise PatternError(f"the planner of {name} gave {key} as {value!r}, not an integer")
-    named = (*operands, *op.attrs.numbers, *choice.params, "out")
+    named = (*operands, *attrs.numbers, *choice.params, "out")
     kernel = definition.kernels[target.kernels]
     require_takes(f"the {target.kernels} kernel of {name}", kernel, named=named)
     schedule = Schedule(target.kernels, (Variant(name, UNTILED, dict(choice.params)),))
-    return ours.Plan(schedule, bool(choice.pays), choice.reason or "no reason", choice.max_tokens)
+    return Plan(schedule, bool(choice.pays), choice.reason or "no reason", choice.max_tokens)
 
 
 def require_takes(

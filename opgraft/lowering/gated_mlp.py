@@ -6,14 +6,13 @@ Each group is drained into the buffer before the next takes its banks.
 
 from __future__ import annotations
 
+from opgraft.common.rounding import ceil_div
+from opgraft.declarations.linear.others import BankGroups
+from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
-from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.footprint.banked import buffer_bytes
+from opgraft.lowering.limits import group_width
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import CannotRun, Plan, Problem
-from opgraft.lowering.rounding import ceil_div
-from opgraft.lowering.tokens import at_each_count
+from opgraft.lowering.plan import Plan, at_each_count
 from opgraft.targets.schema import BankedTarget
 
 
@@ -28,29 +27,28 @@ def plan(problem: Problem[GatedMlpAttrs], target: BankedTarget) -> Plan:
     allowed = max(min(in_banks, preferences.max_tile_tokens // limits.partitions), 1)
     measured = {t.tokens: t.tile for t in preferences.token_tiles if t.hidden == weight.in_features}
 
-    def tiled(subtiles: int) -> Variant:
+    def tiled(subtiles: int) -> BankGroups:
         width = min(group_width(limits.banks, subtiles), tiles)
-        params = {"subtiles": subtiles, "group_width": width}
         tile = (subtiles * limits.partitions, width * limits.bank_values)
-        return Variant("bank_groups", tile, params)
+        return BankGroups(tile, subtiles=subtiles, group_width=width)
 
     def wanted(tokens: int) -> int:
         return min(allowed, ceil_div(measured.get(tokens, tokens), limits.partitions))
 
-    def variant(tokens: int) -> Variant:
+    def kernel(tokens: int) -> BankGroups:
         """A tile of one subtile that still does not fit is refused with the other limits."""
         for subtiles in range(wanted(tokens), 1, -1):
-            if buffer_bytes(tiled(subtiles), problem, target) <= limits.buffer_bytes_per_partition:
+            if tiled(subtiles).buffer_bytes(problem, target) <= limits.buffer_bytes_per_partition:
                 return tiled(subtiles)
         return tiled(1)
 
     steps = range(limits.partitions, (allowed + 1) * limits.partitions, limits.partitions)
     bounds = [*steps, *(count + offset for count in measured for offset in (-1, 0, 1))]
-    schedule = Schedule("mlir", at_each_count(problem, variant, bounds))
+    schedule = at_each_count(problem, kernel, bounds)
     tokens = problem.tokens or steps[-1]
-    chosen = schedule.variant_for(tokens)
+    chosen = BankGroups.from_variant(schedule.variant_for(tokens))
     reason = f"each weight is read once for {chosen.tile[0]} tokens"
-    if chosen.params["subtiles"] < wanted(tokens):
+    if chosen.subtiles < wanted(tokens):
         reason += ", which is as many as the buffer holds"
     rule = "accumulator banks, " + ("in groups" if preferences.group_banks else "ungrouped")
     return Plan(schedule, True, reason, rule=rule)

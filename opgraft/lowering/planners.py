@@ -1,10 +1,13 @@
-"""Which planner each family of kernels has for each op."""
+"""The planner that each op has for each family of kernels. A user's pattern adds a row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from opgraft.declarations.kernel import KERNELS, Kernel, Space, kernel_for
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.ir.schedule import Schedule
 from opgraft.lowering import (
     decode_attention,
     gated_mlp,
@@ -14,47 +17,59 @@ from opgraft.lowering import (
     rope,
     router,
 )
-from opgraft.lowering.footprint import excess
 from opgraft.lowering.linear import lanes
+from opgraft.lowering.plan import Plan
 from opgraft.lowering.pointwise_conv import workgroups
-from opgraft.lowering.problem import CannotRun, Plan, Problem
 from opgraft.targets.schema import Target
 
-_Planners = dict[str, Callable[[Problem[Any], Any], Plan]]
+Planner = Callable[[Problem[Any], Any], Plan]
 
-_ALL_OPS: _Planners = {
-    "linear": linear.plan,
-    "rms_norm": rms_norm.plan,
-    "rope": rope.plan,
-    "router": router.plan,
-    "pointwise_conv": pointwise_conv.plan,
-    "gated_mlp": linear.plan,
-    "decode_attention": decode_attention.plan,
+
+def _row(cpu_and_triton: Planner, **others: Planner) -> dict[str, Planner]:
+    return {"cpu": cpu_and_triton, "triton": cpu_and_triton, **others}
+
+
+PLANNERS: dict[str, Mapping[str, Planner]] = {
+    "linear": _row(linear.plan, wgsl=lanes.plan),
+    "rms_norm": _row(rms_norm.plan, wgsl=rms_norm.plan_shader),
+    "rope": _row(rope.plan, wgsl=rope.plan_shader),
+    "router": _row(router.plan, wgsl=lanes.plan_router),
+    "pointwise_conv": _row(pointwise_conv.plan, wgsl=workgroups.plan),
+    "gated_mlp": _row(linear.plan, wgsl=lanes.plan, mlir=gated_mlp.plan),
+    "decode_attention": _row(decode_attention.plan),
 }
-_SHADERS: _Planners = {
-    "linear": lanes.plan,
-    "rms_norm": rms_norm.plan_shader,
-    "rope": rope.plan_shader,
-    "router": lanes.plan_router,
-    "pointwise_conv": workgroups.plan,
-    "gated_mlp": lanes.plan,
+_ALTERNATIVES: dict[str, Callable[[Problem[Any], Any, int], list[Kernel]]] = {
+    "linear": linear.alternatives,
+    "gated_mlp": linear.alternatives,
+    "router": router.alternatives,
 }
-_PLANNERS: dict[str, _Planners] = {
-    "cpu": _ALL_OPS,
-    "triton": _ALL_OPS,
-    "wgsl": _SHADERS,
-    "mlir": {"gated_mlp": gated_mlp.plan},
-}
+"""For ops that have more than one kernel in a family."""
 
 
 def plan_by_rule(pattern: str, problem: Problem[Any], target: Target) -> Plan:
     """Raises `CannotRun`, also if the schedule would pass one of the target's limits."""
-    planners = _PLANNERS[target.kernels]
-    if pattern not in planners:
-        raise CannotRun(f"the target has a rule for {', '.join(planners)} only")
-    plan = planners[pattern](problem, target)
+    family = target.kernels
+    if family not in PLANNERS[pattern]:
+        others = (other for other in PLANNERS if (family, other) in KERNELS)
+        raise CannotRun(f"the target has a rule for {', '.join(others)} only")
+    plan = PLANNERS[pattern][family](problem, target)
     traced = plan.schedule.variant_for(problem.tokens or 1)
+    attrs = problem.stored_as(plan.schedule.storage).attrs
     for variant in plan.schedule.variants:
-        if fault := excess(variant, problem, target, None if variant is traced else 1):
+        kernel, tokens = kernel_for(family, pattern, variant), None if variant is traced else 1
+        if fault := kernel.unreadable(attrs) or kernel.excess(problem, target, tokens):
             raise CannotRun(fault)
     return plan
+
+
+def spaces(
+    pattern: str, problem: Problem[Any], ruled: Schedule, tokens: int, target: Target
+) -> list[Space]:
+    """Of the kernels that can be tuned. The first is that of the rule's for `tokens`."""
+    first = kernel_for(target.kernels, pattern, ruled.variant_for(tokens))
+    if not first.knobs(problem, target):
+        return []
+    others = _ALTERNATIVES[pattern](problem, target, tokens) if pattern in _ALTERNATIVES else []
+    attrs = problem.stored_as(ruled.storage).attrs
+    kernels = [first, *(k for k in others if k.name != first.name and not k.unreadable(attrs))]
+    return [Space(kernel, problem.at(tokens), target) for kernel in kernels]

@@ -4,34 +4,25 @@ from __future__ import annotations
 
 import math
 
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import VECTOR_BYTES
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.declarations.rows import CpuNorm, TritonNorm, WgslNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
-from opgraft.lowering.problem import (
-    VECTOR_BYTES,
-    CannotRun,
-    Plan,
-    Problem,
-    against_nodes,
-    left_to_merge,
-    warps_within,
-    weigh,
-)
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
-from opgraft.lowering.shaders import dispatch_limits, threads_within
+from opgraft.ir.schedule import QUAD, QUAD_BYTES
+from opgraft.lowering.limits import dispatch_limits, threads_within, warps_within
+from opgraft.lowering.plan import Plan, against_nodes, left_to_merge, only, weigh
 from opgraft.targets.schema import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 
 
 def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     x, width = problem.operands["x"], _width(problem)
     if isinstance(target, CpuTarget):
-        schedule = Schedule("cpu", (_on_cpu(width, x.element_bytes, target),))
+        schedule = only(_on_cpu(width, x.element_bytes, target))
         if problem.node_by_node:
-            profitable = target.preferences.onnx.rms_norm
-            return against_nodes(
-                schedule, profitable, "one node and one pass over memory do it all"
-            )
+            return against_nodes(schedule, target.preferences.onnx.rms_norm)
     else:
-        schedule = Schedule("triton", (_on_gpu(width, x.element_bytes, target),))
+        schedule = only(_on_gpu(width, x.element_bytes, target))
 
     if not problem.stands_alone:
         return left_to_merge(schedule)
@@ -48,8 +39,8 @@ def plan_shader(problem: Problem[RmsNormAttrs], target: VulkanTarget) -> Plan:
     limits, width = target.limits, _width(problem)
     wanted = power_of_two_at_least(ceil_div(width, QUAD)), target.preferences.rows.threads
     threads = threads_within(min(*wanted, limits.shared_bytes // QUAD_BYTES), limits)
-    variant = Variant("norm_rows", (1, width), {"workgroup_x": threads, **dispatch_limits(limits)})
-    return Plan(Schedule("wgsl", (variant,)), True, f"a workgroup of {threads} for each row")
+    kernel = WgslNorm((1, width), workgroup_x=threads, **dispatch_limits(limits))
+    return Plan(only(kernel), True, f"a workgroup of {threads} for each row")
 
 
 def _width(problem: Problem[RmsNormAttrs]) -> int:
@@ -64,17 +55,13 @@ def cpu_accumulators(limits: CpuLimits) -> int:
     return min(limits.vector_registers // 4, 4)
 
 
-def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> Variant:
-    limits, row_bytes = target.limits, width * element_bytes
-    params = {
-        "lanes": limits.lanes,
-        "accumulators": cpu_accumulators(limits),
-        "tiles_per_task": power_of_two_at_most(target.preferences.task_bytes / row_bytes),
-    }
-    return Variant("norm_rows", (1, width), params)
+def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> CpuNorm:
+    rows = power_of_two_at_most(target.preferences.task_bytes / (width * element_bytes))
+    lanes, sums = target.limits.lanes, cpu_accumulators(target.limits)
+    return CpuNorm((1, width), lanes=lanes, accumulators=sums, tiles_per_task=rows)
 
 
-def _on_gpu(width: int, element_bytes: int, target: GpuTarget) -> Variant:
+def _on_gpu(width: int, element_bytes: int, target: GpuTarget) -> TritonNorm:
     limits, preferences = target.limits, target.preferences
     # Each channel takes two registers: its value and its square.
     threads = warps_within(math.inf, limits) * limits.lanes
@@ -86,6 +73,5 @@ def _on_gpu(width: int, element_bytes: int, target: GpuTarget) -> Variant:
     if (blocks := preferences.rms_norm.blocks) and width <= blocks.max_width:
         warps = warps_within(min(chunk / per_warp, blocks.max_threads / limits.lanes), limits)
         chunk = warps * per_warp
-    rows = power_of_two_at_most(warps * per_warp / chunk)
-    params = {"chunk": chunk, "warps": warps, "dependent_launch": int(limits.dependent_launch)}
-    return Variant("norm_rows", (rows, width), params)
+    tile = power_of_two_at_most(warps * per_warp / chunk), width
+    return TritonNorm(tile, chunk=chunk, warps=warps, dependent_launch=limits.dependent_launch)

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xdsl.ir import Operation, SSAValue
 
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.triton import SplitTerms
+from opgraft.declarations.problem import Problem
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.schedule import Variant
 from opgraft.ir.types import Dim, element_bytes, type_of
-from opgraft.lowering.problem import Problem
 from opgraft.targets.schema import Target
 
-_ON_MATRIX_UNITS = ("matrix_units", "split_terms", "conv_pixels", "bank_groups", "attend")
 _OPERATIONS_PER_ELEMENT = 4
 """Of a norm or a rotation, roughly."""
 
@@ -34,7 +34,7 @@ class Roofline(msgspec.Struct, frozen=True):
 
 
 def roofline(
-    op: FusedOp[Any], variant: Variant, problem: Problem[Any], target: Target
+    op: FusedOp[Any], kernel: Kernel, problem: Problem[Any], target: Target
 ) -> Roofline | None:
     """For an op of fixed sizes. None if the descriptor has neither rate."""
     results = [*map(type_of, op.results[: len(op.results) - len(op.updates)])]
@@ -44,9 +44,9 @@ def roofline(
     moved += sum(element_bytes(r.dtype) * n for r, n in zip(results, elements, strict=True))
     with op.expanded() as (steps, _):
         products = arithmetic_of(steps, int).products
-    terms = variant.params.get("terms", 1)
+    terms = kernel.terms if isinstance(kernel, SplitTerms) else 1
     operations = products * terms or _OPERATIONS_PER_ELEMENT * sum(elements)
-    on_matrix_units = variant.kernel in _ON_MATRIX_UNITS and suits_matrix_units(op, target)
+    on_matrix_units = kernel.on_matrix_units and suits_matrix_units(op, target)
     limits = target.limits
     rate = limits.matrix_tflops if on_matrix_units else limits.fp32_tflops
     return floor_of(moved, operations, limits.bandwidth_gb_s, rate)

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import math
 
+from opgraft.common.rounding import power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import VECTOR_BYTES
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.declarations.rows import CpuRope, TritonRope, WgslRope
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
-from opgraft.ir.schedule import QUAD, Schedule, Variant
-from opgraft.lowering.problem import (
-    VECTOR_BYTES,
-    CannotRun,
-    Plan,
-    Problem,
-    against_nodes,
-    left_to_merge,
-    warps_within,
-    weigh,
-)
-from opgraft.lowering.rounding import power_of_two_at_least, power_of_two_at_most
-from opgraft.lowering.shaders import dispatch_limits, threads_within
+from opgraft.ir.schedule import QUAD
+from opgraft.lowering.limits import dispatch_limits, threads_within, warps_within
+from opgraft.lowering.plan import Plan, against_nodes, left_to_merge, only, weigh
 from opgraft.targets.schema import CpuTarget, GpuTarget, VulkanTarget
 
 _WIDEST_ROW = 8192
@@ -29,14 +23,11 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if width > _WIDEST_ROW:
         raise CannotRun(f"its rows have {width} channels, and the kernels take {_WIDEST_ROW}")
     if isinstance(target, CpuTarget):
-        schedule = Schedule("cpu", (_on_cpu(width, element_bytes, target),))
+        schedule = only(_on_cpu(width, element_bytes, target))
         if problem.node_by_node:
-            profitable = target.preferences.onnx.rope
-            return against_nodes(
-                schedule, profitable, "one node and one pass over memory do it all"
-            )
+            return against_nodes(schedule, target.preferences.onnx.rope)
     else:
-        schedule = Schedule("triton", (_on_gpu(problem, width, element_bytes, target),))
+        schedule = only(_on_gpu(problem, width, element_bytes, target))
 
     if any(None in x.shape for x in tensors):
         return Plan(schedule, False, "the token count is not known in advance")
@@ -51,20 +42,18 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
 
 def plan_shader(problem: Problem[RopeAttrs], target: VulkanTarget) -> Plan:
     threads = threads_within(target.preferences.rows.threads, target.limits)
-    params = {"workgroup_x": threads, **dispatch_limits(target.limits)}
-    schedule = Schedule("wgsl", (Variant("rotate_quads", (1, QUAD), params),))
+    schedule = only(WgslRope((1, QUAD), workgroup_x=threads, **dispatch_limits(target.limits)))
     return Plan(schedule, True, f"a thread for each {QUAD} channels")
 
 
-def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> Variant:
+def _on_cpu(width: int, element_bytes: int, target: CpuTarget) -> CpuRope:
     rows_per_task = power_of_two_at_most(target.preferences.task_bytes / (width * element_bytes))
-    params = {"lanes": target.limits.lanes, "tiles_per_task": rows_per_task}
-    return Variant("rotate_rows", (1, width), params)
+    return CpuRope((1, width), lanes=target.limits.lanes, tiles_per_task=rows_per_task)
 
 
 def _on_gpu(
     problem: Problem[RopeAttrs], width: int, element_bytes: int, target: GpuTarget
-) -> Variant:
+) -> TritonRope:
     limits, preferences = target.limits, target.preferences
     # A complex table is read in single elements, which smaller workgroups wait for less.
     is_complex = problem.operands["cos"].is_complex
@@ -76,5 +65,4 @@ def _on_gpu(
         # Few rows are spread over more compute units.
         fewer = rows // min(power_of_two_at_most(problem.tokens / limits.compute_units), rows)
         rows, warps = rows // fewer, max(warps // fewer, 1)
-    params = {"warps": warps, "dependent_launch": int(limits.dependent_launch)}
-    return Variant("rotate_rows", (rows, width), params)
+    return TritonRope((rows, width), warps=warps, dependent_launch=limits.dependent_launch)

@@ -11,15 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from opgraft.declarations.problem import CannotRun, Operand, Problem
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.host import Facts
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size, type_of
-from opgraft.lowering import custom
+from opgraft.lowering.plan import Plan
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.lowering.problem import CannotRun, Operand, Plan, Problem
 from opgraft.lowering.tuning.entries import TUNED, tuned
 from opgraft.lowering.tuning.table import Tuning
 from opgraft.passes.fusion import fuse
@@ -90,8 +89,6 @@ class Lower(_WithoutHost):
 
 def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tuning) -> Plan:
     """A tuned entry for the exact problem, or else the descriptor's rule. Raises `CannotRun`."""
-    if isinstance(op, CustomOp):
-        return custom.plan(op, problem, target)
     return tuned(op.pattern(), problem, target, plan_by_rule(op.pattern(), problem, target), tuning)
 
 

@@ -9,32 +9,18 @@ from typing import Any, Literal
 import msgspec
 
 from opgraft.common.messages import as_json
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.accumulators import group_sizes
-from opgraft.lowering.footprint import footprint
-from opgraft.lowering.footprint.base import Extent, Use
-from opgraft.lowering.footprint.results import result_sizes
-from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, CannotRun, Problem
+from opgraft.common.rounding import ceil_div
+from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
+from opgraft.declarations.kernel import Extent, Kernel, Use, kernel_for
+from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.linear.triton import Gemm
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.lowering.limits import group_sizes
 from opgraft.lowering.roofline import Roofline, roofline
-from opgraft.lowering.rounding import ceil_div
 from opgraft.pipeline.lone_ops import LoneFacts, lone_op
 from opgraft.pipeline.lower import plan_for, problem_of, select
 from opgraft.pipeline.options import Options
 from opgraft.targets.schema import BankedTarget, GpuTarget, Target
-
-_RULES = {
-    "multiply_sum": "multiply and sum, for few tokens",
-    "matrix_units": "matrix units, within the accumulator budget",
-    "split_terms": "matrix units, with the input channels split to fill the device",
-    "wave_split_k": "wave-split-K",
-    "dot_rows": "dot products, within the vector registers",
-    "conv_pixels": "a matrix product with a row for each pixel",
-    "norm_rows": "whole rows",
-    "rotate_rows": "whole rows",
-    "rotate_quads": "four channels for each thread",
-    "attend": "the queries that share a head of the caches, over a slice of them",
-    "lane_split": "the input channels split across lanes",
-}
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -97,35 +83,33 @@ def plan_on(
     except CannotRun as refusal:
         return Plan(*subject, False, False, str(refusal), notes=notes)
     variant = plan.schedule.variant_for(problem.tokens or 0)
-    workgroup, grid, uses = footprint(variant, problem, target)
+    kernel = kernel_for(target.kernels, op.pattern(), variant)
     return Plan(
         *subject,
         True,
         *select(op, plan, options, facts),
-        rule=plan.rule or _RULES.get(variant.kernel, variant.kernel),
-        kernel=variant.kernel,
-        workgroup=workgroup,
-        grid=grid,
-        params=_params(op.pattern(), variant, problem, target),
-        approximation=variant.approximation,
-        resources=uses,
-        roofline=roofline(op, variant, problem, target),
+        rule=plan.rule or kernel.rule or kernel.name,
+        kernel=kernel.name,
+        workgroup=kernel.workgroup(target),
+        grid=kernel.grid(problem.sizes),
+        params=_params(op.pattern(), kernel, problem, target),
+        approximation=kernel.approximation,
+        resources=kernel.resources(problem, target),
+        roofline=roofline(op, kernel, problem, target),
         notes=notes,
     )
 
 
-def _params(
-    pattern: str, variant: Variant, problem: Problem[Any], target: Target
-) -> dict[str, Any]:
-    """The variant's own, and those that every plan of its op has, whatever the kernel."""
-    params, (rows, channels), x = variant.params, variant.tile, problem.operands["x"]
-    inputs, (_, width) = x.shape[-1] or 1, result_sizes(problem, 1)[0]
+def _params(pattern: str, kernel: Kernel, problem: Problem[Any], target: Target) -> dict[str, Any]:
+    """The kernel's own, and those that every plan of its op has, whatever the kernel."""
+    params, (rows, channels), x = kernel.variant.params, kernel.tile, problem.operands["x"]
+    inputs, (_, width) = x.shape[-1] or 1, kernel.results(problem.sizes)[0]
     threads = target.limits.lanes * params["warps"] if isinstance(target, GpuTarget) else 1
     loads = ceil_div(params.get("depth", 1) * x.element_bytes, threads * VECTOR_BYTES)
-    common: dict[str, Any] = {"tile": variant.tile}
+    common: dict[str, Any] = {"tile": kernel.tile}
     match pattern:
-        case "linear" if variant.kernel == "lane_split":
-            common |= {"rows_per_wave": channels // params["workgroup_y"], "unroll": 1}
+        case "linear" if isinstance(kernel, LaneSplit):
+            common |= {"rows_per_wave": channels // kernel.workgroup_y, "unroll": 1}
         case "linear":
             common |= {"rows_per_wave": params.get("register_channels", channels), "unroll": loads}
         case "router":
@@ -134,7 +118,7 @@ def _params(
             steps = ceil_div(inputs, params["chunk"])
             common["elements_per_thread"] = ceil_div(rows * params["chunk"] * steps, threads)
         case "gated_mlp":
-            subtile = MATRIX_TILE if variant.kernel == "matrix_units" else 1
+            subtile = MATRIX_TILE if isinstance(kernel, Gemm) else 1
             bank = target.limits.bank_values if isinstance(target, BankedTarget) else 1
             groups = group_sizes(ceil_div(width, bank), channels // bank)
             common |= {"subtiles": rows // subtile, "groups": groups}

@@ -7,10 +7,13 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from opgraft.declarations.kernel import kernel_for
+from opgraft.declarations.problem import Sizes as CallSizes
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Storage
 from opgraft.ir.types import element_bytes, type_of
+from opgraft.ir.weights import Panels
 from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
 from opgraft.report.before import bytes_read
 from opgraft.report.figures import Work
@@ -33,17 +36,18 @@ class FusedCalls:
         return Work(moved, products or elementwise, on_matrix_units)
 
     def launches(self, op: FusedOp[Any]) -> int:
-        """Another Triton kernel adds up slices, or splits a router's weight beforehand."""
-        if not op.schedule or op.schedule.kernels != "triton":
+        if not op.schedule or not op.schedule.variants:
             return 1
-        params = op.schedule.variant_for(math.prod(map(self._sizes.of, op.token_dims))).params
-        return 1 + (params.get("split_k", 1) > 1) + params.get("split_first", 0)
+        size, tokens = self._sizes.of, math.prod(map(self._sizes.of, op.token_dims))
+        shapes = {name: [*map(size, type_of(v).shape)] for name, v in op.named_operands.items()}
+        kernel = kernel_for(op.schedule.kernels, op.pattern(), op.schedule.variant_for(tokens))
+        return len(kernel.launches(CallSizes(op.attrs, shapes, tokens)))
 
     def _read(self, value: SSAValue, storage: Storage | None) -> int:
         if not storage:
             return bytes_read(value, self._lowered, self._sizes)
         shape = [*map(self._sizes.of, type_of(value).shape)]
-        padded = storage.panels.shape_for(shape) if storage.panels else shape
+        padded = Panels.of(shape, storage.panels).stored_shape if storage.panels else shape
         return math.prod(padded) * element_bytes(storage.dtype)
 
     def _from_expansion(self, op: FusedOp[Any]) -> tuple[Arithmetic, int]:

@@ -19,6 +19,8 @@ class Sizes:
     def of(self, dim: Dim) -> int:
         if isinstance(dim, int):
             return dim
+        if not isinstance(dim, str):
+            return int(dim.evaluate(self.of))
         if dim not in self.dynamic:
             self.dynamic[dim] = self._facts.typical_size([dim])
         size = self.dynamic[dim]

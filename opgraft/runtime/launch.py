@@ -7,20 +7,25 @@ and launch.
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from opgraft.common.messages import warn_of_failure
+from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.ir.fused import FUSED_OPS, FusedOp
-from opgraft.ir.fused.custom import CustomOp
-from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size
-from opgraft.kernels.instances import Views, instantiate
-from opgraft.runtime.launchers import cpu, custom, mlir, triton, triton_process, wgsl
+from opgraft.runtime.launchers import (
+    Call,
+    cpu,
+    custom,
+    mlir,
+    triton,
+    triton_interprets,
+    wgsl,
+)
 from opgraft.runtime.specs import (
     Layout,
     Tensors,
@@ -33,6 +38,8 @@ from opgraft.runtime.specs import (
     views_of,
 )
 from opgraft.targets.detect import GPUS
+
+_LAUNCHERS = {"cpu": cpu, "triton": triton, "wgsl": wgsl, "mlir": mlir, "custom": custom}
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -83,18 +90,9 @@ def launcher_for(
 
 def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:
     """Where the tensors of a family of kernels must be, in a graph with these types of device."""
-    if kernels != "triton" or _triton_interprets():
+    if kernels != "triton" or triton_interprets():
         return "cpu"
     return next((gpu for gpu in GPUS if gpu in present), "cpu" if emulate else GPUS[0])
-
-
-def _triton_interprets() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def instance_for(op: FusedOp[Any], schedule: Schedule, views: Views) -> Any:
-    variant = schedule.variant_for(static_size(op.token_dims) or 0)
-    return instantiate(schedule.kernels, op.pattern(), op.attrs, variant, views)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -115,15 +113,11 @@ def _bound(
         shapes = kind.result_shapes(attrs, [operand.shape for operand in operands])
         results = allocate(shapes, spec, operands[0].device)
         results = [*map(torch.Tensor.copy_, results, run_expansion(op, operands))]
-        return _written_back(pattern, operands, results)
+        for index in range(len(kind.updates)):
+            operands[-1 - index].copy_(results.pop())
+        return results
 
     return expanded
-
-
-def _written_back(pattern: str, operands: Tensors, results: Tensors) -> Tensors:
-    for index in range(len(FUSED_OPS[pattern].updates)):
-        operands[-1 - index].copy_(results.pop())
-    return results
 
 
 def bind(
@@ -134,19 +128,14 @@ def bind(
     device, family = layouts[0][3], spec.schedule.kernels
     if device.type != device_type_for(family, [device.type], emulate=True):
         raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
-    elsewhere = family == "triton" and device.type == "cpu" and not _triton_interprets()
-    if elsewhere and not isinstance(op, CustomOp):
-        return functools.partial(_interpreted_elsewhere, pattern, spec_text)
+    kernel = kernel_for(family, pattern, spec.schedule.variant_for(static_size(op.token_dims) or 0))
     new_results = _allocator(like, device)
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
-    launch: Callable[[Tensors], object]
-    if isinstance(op, CustomOp):
-        to_copy, launch = [], custom.launcher(op, spec.schedule, device, elsewhere)
-    else:
-        to_copy = [view_of(op, layout) is None for layout in layouts]
-        views = views_of(op, [*layouts, *layouts_of(like)])
-        launch = _launcher(op, spec.schedule, views, device, immutable and not any(to_copy))
+    to_copy = [view_of(op, layout) is None for layout in layouts]
+    views = views_of(op, [*layouts, *layouts_of(like)])
+    bound = Call(op, spec_text, kernel, views, device, immutable and not any(to_copy))
+    launch = _LAUNCHERS[kernel.launcher].launcher(bound)
 
     def call(operands: Tensors) -> Tensors:
         outputs = new_results()
@@ -159,26 +148,6 @@ def bind(
         )
 
     return copy_and_call if any(to_copy) else call
-
-
-def _launcher(
-    op: FusedOp[Any], schedule: Schedule, views: Views, device: torch.device, immutable: bool
-) -> Callable[[Tensors], object]:
-    if schedule.kernels == "wgsl":
-        return wgsl.launcher(instance_for(op, wgsl.fitted(schedule), views), views)
-    instance = instance_for(op, schedule, views)
-    if schedule.kernels == "mlir":
-        return mlir.launcher(instance)
-    if schedule.kernels == "cpu":
-        return cpu.launcher(instance, list(views))
-    dtypes = {name: view.dtype for name, view in views.items()}
-    return triton.launcher(instance.immutable() if immutable else instance, dtypes, device)
-
-
-def _interpreted_elsewhere(pattern: str, spec: str, operands: Tensors) -> Tensors:
-    tensors = [operand.detach() for operand in operands]
-    results = list(triton_process.call(True, f"{__name__}:run", pattern, tensors, spec))
-    return _written_back(pattern, operands, results)
 
 
 def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:

@@ -15,8 +15,7 @@ from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Spec
 from opgraft.ir.types import TensorType
-from opgraft.kernels.instances import Views
-from opgraft.kernels.views import Matrix, Strided
+from opgraft.kernels.views import Matrix, Strided, Views
 
 Tensors = list[torch.Tensor]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -68,9 +67,7 @@ def prepared(
 
 def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
     """`layouts` are those of the operands and then of the results that are not `updates`."""
-    shapes = [shape for shape, *_ in layouts[: len(op.operands)]]
-    results = (name for name in op.result_shapes(op.attrs, shapes) if name not in op.updates)
-    names = (*op.operand_names(op.attrs), *results)
+    names = (*op.named_operands, *(name for name in op.named_results if name not in op.updates))
     return {
         name: view_of(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
         for name, layout in zip(names, layouts, strict=True)

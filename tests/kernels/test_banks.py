@@ -12,12 +12,13 @@ from launching import dtypes, examples, planned
 from lone_problems import assert_near_expansion, operands_for
 
 import opgraft
+from opgraft.declarations.kernel import kernel_for
 from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer
 from opgraft.kernels.mlir import gated_mlp
 from opgraft.pipeline.lone_ops import lone_op
-from opgraft.runtime import launch, specs
-from opgraft.runtime.launchers import mlir
+from opgraft.runtime import specs
+from opgraft.runtime.launchers import Call, mlir
 
 pytestmark = pytest.mark.mlir
 
@@ -28,7 +29,8 @@ def audited(target, **sizes):
     op = planned(GatedMlp, lone.attrs, tensors, str(target))
     out = tensors[0].new_full((sizes["tokens"], sizes["intermediate"]), torch.nan)
     views = specs.views_of(op, specs.layouts_of([*tensors, out]))
-    audit = mlir.launcher(launch.instance_for(op, op.schedule, views))([*tensors, out])
+    kernel = kernel_for("mlir", "gated_mlp", op.schedule.variants[0])
+    audit = mlir.launcher(Call(op, op.spec(), kernel, views, out.device))([*tensors, out])
     assert_near_expansion([out], op, tensors)
     return audit
 

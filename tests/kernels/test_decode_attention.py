@@ -7,13 +7,13 @@ from attention_cases import Case
 from devices import DTYPES, HAS_GPU, TRITON_DEVICE
 from launching import run_expansion
 
+from opgraft.declarations.decode_attention import Cache
 from opgraft.ir.core import Filling
 from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.fused.rope import RopeAttrs, Rotated
 from opgraft.ir.schedule import Schedule, Spec, Variant
-from opgraft.lowering.decode_attention import cpu
-from opgraft.lowering.decode_attention.cache import Cache
+from opgraft.lowering.decode_attention import on_cpu
 from opgraft.runtime import launch
 from opgraft.targets.catalog import load_target
 from opgraft.verify.compare import compare, site_tolerance
@@ -335,7 +335,7 @@ def test_triton_writes_nothing_for_a_position_outside_the_cache(position):
     ("target", "tokens"), [("generic-cpu", 1), ("x86-avx2", 4), ("x86-avx512", 16)]
 )
 def test_a_planned_cpu_variant_is_right_at_any_token_count(target, tokens):
-    variant = cpu.variant(Cache(2, 2, 3, 600, 64, 64, 2), load_target(target), tokens)
+    variant = on_cpu(Cache(2, 2, 3, 600, 64, 64), 2, load_target(target), tokens).variant
     for count in (1, tokens, 50):
         check("cpu", Case(length=600, first_position=500, tokens=count), variant)
 

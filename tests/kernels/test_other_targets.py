@@ -13,15 +13,16 @@ from msgspec.structs import replace
 import opgraft
 from opgraft.autotune.candidates import Candidates
 from opgraft.autotune.sites import Site
+from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.strides import RealStrides
 from opgraft.ir.fused.linear import Linear
 from opgraft.ir.fused.router import Router, RouterAttrs
-from opgraft.lowering.footprint import footprint
+from opgraft.kernels.instances import instantiate
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline.lone_ops import lone_op
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
-from opgraft.runtime import launch, specs
+from opgraft.runtime import specs
 from opgraft.targets.catalog import built_in_names, load_target
 
 TRITON = [name for name in built_in_names() if load_target(name).kernels == "triton"]
@@ -36,11 +37,10 @@ def test_a_gpus_schedule_is_right_and_launches_what_its_plan_says(target, patter
     results = run_planned(op, tensors)
     assert_near_expansion(results, op, tensors)
 
-    instance = launch.instance_for(
-        op, op.schedule, specs.views_of(op, specs.layouts_of(tensors + results))
-    )
+    views = specs.views_of(op, specs.layouts_of(tensors + results))
+    kernel = kernel_for("triton", pattern, op.schedule.variants[0])
     plan = opgraft.plan(pattern, target=target, policy="always", **PROBLEMS[pattern])
-    assert (instance.grid, 1, 1) == plan.grid
+    assert instantiate(op.attrs, kernel, views)[0].launch.grid == plan.grid
 
 
 def test_neons_schedule_is_right():
@@ -124,7 +124,11 @@ def test_the_tuners_candidates_are_legal_and_right(target, count, pattern):
 
     variants = [candidate.variant for candidate in candidates.take(10_000)]
     assert len(set(map(repr, variants))) == len(variants) > 0 and not candidates.take(1)
-    uses = (use for v in variants for use in footprint(v, problem, descriptor).uses)
+    uses = (
+        use
+        for v in variants
+        for use in kernel_for(descriptor.kernels, pattern, v).resources(problem, descriptor)
+    )
     assert all(use.limit is None or use.used <= use.limit for use in uses)
     for variant in random.Random(0).sample(variants, min(count, len(variants))):
         op.schedule = replace(op.schedule, variants=(variant,))

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from launching import dtypes, one_layer
 from msgspec.structs import replace
 
+from opgraft.declarations.problem import Operand, Problem
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.lowering import linear, rms_norm
-from opgraft.lowering.problem import Operand, Problem
 from opgraft.targets.catalog import load_target
 
 sizes = st.integers(1, 100) | st.integers(1, 200_000)

@@ -14,7 +14,7 @@ from real_sized_ops import meta
 import opgraft
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.lowering.tuning.spaces import spaces
+from opgraft.lowering.planners import spaces
 from opgraft.lowering.tuning.table import load_tuning
 from opgraft.pipeline.lone_ops import LoneFacts
 from opgraft.pipeline.lower import problem_of
@@ -204,7 +204,7 @@ def test_stages_that_triton_may_not_compile_are_not_tried_and_stay_valid(target,
     tensors, descriptor = [meta("bf16", 32, 2048), meta("bf16", 8192, 2048)], load_target(target)
     op = planned(Linear, attrs, tensors, descriptor)
     problem = problem_of(op, descriptor, Options(), LoneFacts(True))
-    stages = spaces(problem, op.schedule, 32, descriptor)[0].knobs["stages"]
+    stages = spaces("linear", problem, op.schedule, 32, descriptor)[0].knobs["stages"]
     assert len(stages.tried) == tried
     assert stages.start in stages.tried and 4 in stages.valid
 

@@ -16,7 +16,7 @@ from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import TensorType
 from opgraft.passes.draft import Draft, Match
 from opgraft.report import Report, merged, recorder
@@ -118,8 +118,8 @@ class Blend(FusedOp):
     name = "fused.blend"
 
     @staticmethod
-    def operand_names(attrs):
-        return "signal", "gain"
+    def operand_roles(attrs):
+        return {"signal": "activation", "gain": "weight"}
 
     @classmethod
     def result_shapes(cls, attrs, shapes):
@@ -149,7 +149,7 @@ def recorded_blend():
         blend = draft.add(Match(Blend, None, [signal.result, gain.result], [total.result]))
         draft.commit(blend.results, [total.result])
     blend.remarks = blend.site_remarks()
-    blend.schedule = Schedule("user", (Variant("blend", (1, 1), {}),))
+    blend.schedule = Schedule("host", ())
     recording.lowered(module)
     assert [use.operation for use in signal.result.uses] == [blend] == ops_of(module)[2:3]
     return recording.grafted(module)

@@ -124,14 +124,15 @@ def in_the_matcher(pattern, change):
 
 def in_the_kernel(host, pattern, change):
     """The op's expansion stays right, so only the numbers can tell."""
-    kernels = importlib.import_module(
-        f"opgraft.kernels.{'triton' if 'h100' in host else 'cpu'}.{pattern}"
-    )
-    # One that imported this during the patch would keep the fault.
-    for other in FUSED_OPS:
-        importlib.import_module(f"{kernels.__package__}.{other}")
-    right = kernels.instantiate
-    return mock.patch.object(kernels, "instantiate", lambda a, *rest: right(change(a), *rest))
+    module = "linear" if pattern in ("gated_mlp", "router") else pattern
+    family = "triton" if "h100" in host else "cpu"
+    kernels = importlib.import_module(f"opgraft.kernels.{family}.{module}")
+    right, kind = kernels.instantiate, FUSED_OPS[pattern].attrs_type
+
+    def wrong(attrs, *others):
+        return right(change(attrs) if type(attrs) is kind else attrs, *others)
+
+    return mock.patch.object(kernels, "instantiate", wrong)
 
 
 def named(pattern, module):

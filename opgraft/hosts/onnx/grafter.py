@@ -20,6 +20,7 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import host_ids
 from opgraft.ir.schedule import Storage
 from opgraft.ir.types import TensorType, type_of
+from opgraft.ir.weights import Panels
 
 
 class Grafter:
@@ -49,7 +50,8 @@ class Grafter:
         view, weights = self.scope.view_of(value), self.scope.weights
         assert view is not None
         if storage.panels:
-            return weights.packed(view, [*map(int, type_of(value).shape)], storage)
+            panels = Panels.of(type_of(value).shape, storage.panels)
+            return weights.packed(view, storage.dtype, panels)
         # The same views, of the narrow copy.
         build = CoreBuilder(lambda _: None)
         shape = type_of(view.steps[0].operands[0] if view.steps else value).shape

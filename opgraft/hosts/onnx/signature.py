@@ -6,7 +6,7 @@ It holds no tile and no instruction set, so a file that was rewritten on one CPU
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -14,8 +14,11 @@ from xdsl.utils.exceptions import VerifyException
 
 from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
-from opgraft.ir.schedule import Panels
-from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, as_kernel_dtype, type_of
+from opgraft.ir.fused.linear import with_panels
+from opgraft.ir.schedule import Packing
+from opgraft.ir.sizes import Polynomial, sum_of
+from opgraft.ir.types import Dim, Shape, TensorType, type_of
+from opgraft.ir.weights import Panels
 
 DOMAIN = "opgraft"
 DOMAIN_VERSION = 1
@@ -23,14 +26,17 @@ ATTRIBUTE = "spec"
 
 
 class Operand(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    dtype: KernelDType
+    dtype: str
     shape: tuple[int | str, ...]
-    """As the op sees it. Sizes of one name are equal, or broadcast."""
-    panels: Panels | None = None
+    """Before packing. Sizes of one name are equal, or broadcast. A size may be as in `d0 + d1`."""
+    panels: Packing | None = None
 
     @property
-    def stored_shape(self) -> Shape:
-        return self.panels.shape_for([*map(int, self.shape)]) if self.panels else self.shape
+    def dims(self) -> Shape:
+        """As the node is given it."""
+        if self.panels:
+            return Panels.of(self.shape, self.panels).stored_shape
+        return tuple(size if isinstance(size, int) else _parsed(size) for size in self.shape)
 
 
 class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,19 +49,24 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def of(cls, op: FusedOp[Any]) -> Signature:
         assert op.schedule is not None
         storage = {stored.operand: stored for stored in op.schedule.storage}
-        names: dict[tuple[str, int], str] = {}
+        types = {name: type_of(value) for name, value in op.named_operands.items()}
+        # A model's own names stay out. Axes only ever meet when aligned from the last.
+        axes = [pair for t in types.values() for pair in enumerate(t.shape, start=-t.rank)]
+        named = dict.fromkeys(pair for pair in axes if isinstance(pair[1], str))
+        names = {pair: f"d{number}" for number, pair in enumerate(named)}
+        firsts = {dim: name for (_, dim), name in reversed(names.items())}
+
+        def size(axis: int, dim: Dim) -> int | str:
+            if isinstance(dim, Polynomial):
+                return dim.text(lambda own: names.get((axis, own), firsts[own]))
+            return dim if isinstance(dim, int) else names[axis, dim]
 
         def operand(name: str, type_: TensorType) -> Operand:
-            # A model's own names stay out. Axes only ever meet when aligned from the last.
-            shape = tuple(
-                names.setdefault((dim, axis), f"d{len(names)}") if isinstance(dim, str) else dim
-                for axis, dim in enumerate(type_.shape, start=-type_.rank)
-            )
-            if stored := storage.get(name):
-                return Operand(stored.dtype, shape, stored.panels)
-            return Operand(as_kernel_dtype(type_.dtype), shape)
+            shape = tuple(size(*pair) for pair in enumerate(type_.shape, start=-type_.rank))
+            stored = storage.get(name)
+            return Operand((stored or type_).dtype, shape, stored.panels if stored else None)
 
-        operands = tuple(operand(name, type_of(value)) for name, value in op.named_operands.items())
+        operands = tuple(operand(name, type_) for name, type_ in types.items())
         return cls(1, op.pattern(), msgspec.to_builtins(op.attrs), operands)
 
     @classmethod
@@ -74,11 +85,13 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def op(self, size: Callable[[Dim], Dim] = lambda dim: dim) -> FusedOp[Any]:
-        """The op on operands of its own. `size` may put numbers in the place of names."""
+    def op(self) -> FusedOp[Any]:
+        """The op on operands of its own, with its weights in the formats that the file has."""
         kind = FUSED_OPS[self.pattern]
         attrs = msgspec.convert(self.attrs, kind.attrs_type)
-        types = [TensorType.of([*map(size, o.shape)], o.dtype) for o in self.operands]
+        named = zip(kind.operand_names(attrs), self.operands, strict=False)
+        attrs = with_panels(attrs, {n: Panels.of(o.shape, o.panels) for n, o in named if o.panels})
+        types = [TensorType.of(operand.dims, operand.dtype) for operand in self.operands]
         operands = [core.Input.of((), [type_]).result for type_ in types]
         kind.of(operands, (), attrs).check_operands()
         return kind.from_operands(attrs, operands)
@@ -88,3 +101,8 @@ def op_type_for(pattern: str, text: str) -> str:
     """onnxruntime picks a kernel by this name alone, so it stands for the whole signature."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     return f"{FUSED_OPS[pattern].__name__}_{digest}"
+
+
+def _parsed(size: str) -> Any:
+    products = ([int(f) if f.isdigit() else f for f in t.split(" * ")] for t in size.split(" + "))
+    return sum_of(math.prod(map(Polynomial.of, factors)) for factors in products)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_graphs
-from opgraft.ir.schedule import Panels
+from opgraft.ir.weights import Panels
 
 Array = NDArray[Any]
 Source = Callable[[], Array]
@@ -101,12 +101,12 @@ def narrowed(source: Source, dtype: str, shape: Sequence[int]) -> Converted:
     return Converted(lambda: pieces_of(source), dtype, shape)
 
 
-def packed(source: Source, dtype: str, shape: Sequence[int], panels: Panels) -> Converted:
+def packed(source: Source, dtype: str, panels: Panels) -> Converted:
     def pieces() -> Iterator[Array]:
-        for piece in pieces_of(source, panels.axis, panels.width):
-            columns = piece if panels.axis else piece.T
+        for piece in pieces_of(source, panels.out_axis, panels.width):
+            columns = piece if panels.out_axis else piece.T
             if spare := -columns.shape[1] % panels.width:
                 columns = np.pad(columns, [(0, 0), (0, spare)])
             yield columns.reshape(len(columns), -1, panels.width).transpose(1, 0, 2)
 
-    return Converted(pieces, dtype, panels.shape_for(shape))
+    return Converted(pieces, dtype, panels.stored_shape)

@@ -16,8 +16,8 @@ from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.host import Constant
 from opgraft.ir.op import Op, host_ids
-from opgraft.ir.schedule import Storage
 from opgraft.ir.types import as_kernel_dtype, element_bytes, type_of, widens
+from opgraft.ir.weights import Panels
 
 _FOLDED_BYTES = 1 << 30
 """onnxruntime folds no larger constant, so a function body would convert it in every run."""
@@ -80,10 +80,8 @@ class Weights:
         dtype, why_wide = self._narrowest(root)
         return Constant(as_kernel_dtype(dtype), self._private[root], why_wide)
 
-    def packed(self, view: View, shape: list[int], storage: Storage) -> ir.Value:
-        assert storage.panels
-        tensor = tensors.packed(view.source(), storage.dtype, shape, storage.panels)
-        return self._add(view.root, tensor, "packed")
+    def packed(self, view: View, dtype: str, panels: Panels) -> ir.Value:
+        return self._add(view.root, tensors.packed(view.source(), dtype, panels), "packed")
 
     def narrowed(self, root: ir.Value) -> ir.Value:
         """One copy for all readers, in the narrowest type that holds it."""

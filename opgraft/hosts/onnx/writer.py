@@ -62,7 +62,7 @@ class Writer:
         """Sizes come from the value itself: 0 copies an axis, and -1 takes what is left."""
         if source == shape:
             return value
-        dynamic = [axis for axis, dim in enumerate(shape) if isinstance(dim, str)]
+        dynamic = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
         # Such a size is computed, and if it were 0, that would be read as "copy this axis".
         moved = not all(_stays(source, shape, axis) for axis in dynamic)
         before, after = without_unit_dims(source), without_unit_dims(shape)
@@ -91,7 +91,7 @@ class Writer:
 
 
 def _may_become(old: Dim, new: Dim) -> bool:
-    return old == new or (isinstance(old, str) and isinstance(new, int))
+    return old == new or (not isinstance(old, int) and isinstance(new, int))
 
 
 def _stays(source: Shape, shape: Shape, axis: int) -> bool:
@@ -105,6 +105,6 @@ def can_reshape(source: Shape, shape: Shape) -> bool:
     inferred = [
         dim
         for axis, dim in enumerate(shape)
-        if isinstance(dim, str) and not _stays(source, shape, axis) and source.count(dim) != 1
+        if not isinstance(dim, int) and not _stays(source, shape, axis) and source.count(dim) != 1
     ]
     return source == shape or (len(inferred) <= 1 and 0 not in shape)

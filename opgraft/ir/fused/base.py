@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
 from xdsl.ir import SSAValue
@@ -13,9 +13,12 @@ from xdsl.ir import SSAValue
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import AttrsT, Op, Remark
 from opgraft.ir.schedule import Spec
-from opgraft.ir.types import KERNEL_DTYPES, Dim, Shape, TensorType, type_of
+from opgraft.ir.types import INDEX_DTYPES, KERNEL_DTYPES, Dim, Shape, TensorType, type_of
 
 SizeT = TypeVar("SizeT")
+Role = Literal["activation", "weight", "index", "state"]
+"""A weight is the same for all tokens, an index holds integers, and a state is updated in place."""
+Roles = Mapping[str, Role]
 
 
 class FusedOp(Op[AttrsT]):
@@ -28,12 +31,10 @@ class FusedOp(Op[AttrsT]):
     The others see every tensor as a matrix, and write contiguous results.
     """
     updates: ClassVar[Mapping[str, str]] = {}
-    """Results that are an operand with a part replaced. They come last, as do those operands.
+    """Results that are a state with a part replaced. They come last, as do those operands.
 
     Kernels write that part into the operand, and do not see the result.
     """
-    other_dtypes: ClassVar[Mapping[str, Collection[str]]] = {}
-    """For operands that are not, or not always, floats."""
 
     @classmethod
     def pattern(cls) -> str:
@@ -41,8 +42,16 @@ class FusedOp(Op[AttrsT]):
 
     @staticmethod
     @abstractmethod
-    def operand_names(attrs: AttrsT) -> tuple[str, ...]:
+    def operand_roles(attrs: AttrsT) -> Roles:
         """The operands that an op with these attributes takes, in order."""
+
+    @classmethod
+    def operand_names(cls, attrs: AttrsT) -> tuple[str, ...]:
+        return tuple(cls.operand_roles(attrs))
+
+    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+        """For operands that are neither indices nor always floats."""
+        return {}
 
     @classmethod
     @abstractmethod
@@ -51,7 +60,7 @@ class FusedOp(Op[AttrsT]):
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         """Each result's shape and element type, by name.
 
-        It moves sizes around and never compares them, so symbolic ones pass through unguarded.
+        It moves and adds (`sum_of`) sizes and never compares them, so symbolic ones need no guard.
         """
 
     @abstractmethod
@@ -95,6 +104,11 @@ class FusedOp(Op[AttrsT]):
         return dict(zip(self.operand_names(self.attrs), self.operands, strict=True))
 
     @property
+    def named_results(self) -> dict[str, SSAValue]:
+        names = self.result_shapes(self.attrs, [type_of(value).shape for value in self.operands])
+        return dict(zip(names, self.results, strict=True))
+
+    @property
     def token_dims(self) -> Shape:
         return type_of(self.operands[0]).shape[:-1]
 
@@ -113,12 +127,12 @@ class FusedOp(Op[AttrsT]):
         self.require(fault is None, str(fault))
 
     def check_operands(self) -> None:
-        names = self.operand_names(self.attrs)
-        self.require(len(names) == len(self.operands), f"takes the operands {', '.join(names)}")
+        roles, others = self.operand_roles(self.attrs), self.other_dtypes()
+        self.require(len(roles) == len(self.operands), f"takes the operands {', '.join(roles)}")
         types = {name: type_of(value) for name, value in self.named_operands.items()}
         for name, type_ in types.items():
-            readable = type_.dtype in self.other_dtypes.get(name, KERNEL_DTYPES)
-            self.require(readable, f"cannot read {name} as {type_.dtype}")
+            readable = others.get(name, INDEX_DTYPES if roles[name] == "index" else KERNEL_DTYPES)
+            self.require(type_.dtype in readable, f"cannot read {name} as {type_.dtype}")
         self.check_shapes(types)
 
     def verify_(self) -> None:

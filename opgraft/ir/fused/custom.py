@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.formula import Formula
-from opgraft.ir.fused.base import FusedOp, SizeT
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, type_of
 
@@ -45,8 +45,8 @@ class CustomOp(FusedOp[CustomAttrs]):
     definition: ClassVar[Definition]
 
     @staticmethod
-    def operand_names(attrs: CustomAttrs) -> tuple[str, ...]:
-        return tuple(attrs.operands)
+    def operand_roles(attrs: CustomAttrs) -> Roles:
+        return dict.fromkeys(attrs.operands, "activation")
 
     @classmethod
     def result_shapes(

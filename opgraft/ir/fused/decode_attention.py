@@ -6,15 +6,15 @@ The query and the key may first be normalised, head by head, and then rotated. T
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.base import FusedOp, SizeT
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, normalised
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
+from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
 from opgraft.ir.fused.rope import RopeAttrs, rotated
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import (
@@ -79,18 +79,22 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
     attrs_type = DecodeAttentionAttrs
     strided = True
     updates: ClassVar = {"new_keys": "keys", "new_values": "values"}
-    other_dtypes: ClassVar = {"position": ("int64", "int32"), "mask": ("bool", *KERNEL_DTYPES)}
 
     @staticmethod
-    def operand_names(attrs: DecodeAttentionAttrs) -> tuple[str, ...]:
-        return (
-            *attrs.norm_names("x").values(),
-            *attrs.norm_names("key").values(),
-            *("value", "position"),
-            *(["mask"] if attrs.masked else []),
-            *(["cos", "sin"] if attrs.rope else []),
-            *("keys", "values"),
-        )
+    def operand_roles(attrs: DecodeAttentionAttrs) -> Roles:
+        return {
+            **norm_roles(attrs.query_norm, attrs.norm_names("x")),
+            **norm_roles(attrs.key_norm, attrs.norm_names("key")),
+            "value": "activation",
+            "position": "index",
+            **dict.fromkeys(["mask"] * attrs.masked, "activation"),
+            **dict.fromkeys(["cos", "sin"] * bool(attrs.rope), "activation"),
+            "keys": "state",
+            "values": "state",
+        }
+
+    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+        return {"mask": ("bool", *KERNEL_DTYPES)}
 
     @classmethod
     def result_shapes(

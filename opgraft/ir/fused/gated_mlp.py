@@ -15,6 +15,7 @@ from opgraft.ir.types import KernelDType, TensorType
 class GatedMlpAttrs(LinearAttrs, frozen=True, kw_only=True):
     """The layers are the gate, with its activation as an epilogue, and the up projection."""
 
+    rows_per_channel = 2
     dtype: KernelDType
     """Of the product."""
 
@@ -33,10 +34,7 @@ class GatedMlp(Layers[GatedMlpAttrs]):
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         self.require(len(self.attrs.layers) == 2, "has two layers: the gate and the up projection")
         super().check_shapes(types)
-        gate, up = (
-            types[names.weight].shape[1 - layer.in_axis]
-            for layer, names in zip(self.attrs.layers, self.attrs.names, strict=True)
-        )
+        gate, up = (weight.out_features for weight in self.attrs.weights(types))
         self.require(gate == up, f"weight has {gate} output channels, and layer1_weight {up}")
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:

@@ -5,19 +5,21 @@ Each is `alpha * (x @ weight) + beta * addend`, summed in fp32 and rounded once,
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
+from msgspec.structs import replace
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import epilogue
-from opgraft.ir.fused.base import FusedOp, SizeT
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, normalised
-from opgraft.ir.op import Attrs
+from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
+from opgraft.ir.op import Attrs, AttrsT
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
+from opgraft.ir.weights import DENSE, Dense, Format, Panels, PartT, Weight
 
 
 class Layer(Attrs, frozen=True):
@@ -29,6 +31,7 @@ class Layer(Attrs, frozen=True):
     alpha: float = 1.0
     beta: float = 1.0
     epilogue: tuple[Step, ...] = ()
+    format: Format = DENSE
 
     @property
     def in_axis(self) -> int:
@@ -42,17 +45,24 @@ class Layer(Attrs, frozen=True):
 class LayerNames(NamedTuple):
     """Those of one layer's operands and result. An absent operand has none."""
 
-    weight: str
+    parts: list[str]
+    """Of the weight."""
     addend: str | None
     steps: list[str | None]
     out: str
 
     @property
+    def weight(self) -> str:
+        return self.parts[0]
+
+    @property
     def operands(self) -> list[str]:
-        return [name for name in (self.weight, self.addend, *self.steps) if name]
+        return [name for name in (*self.parts, self.addend, *self.steps) if name]
 
 
 class LinearAttrs(Attrs, frozen=True):
+    rows_per_channel: ClassVar[int] = 1
+    """How many rows of weights are summed for one channel of a result."""
     layers: tuple[Layer, ...]
     norm: RmsNormAttrs | None = None
 
@@ -61,7 +71,7 @@ class LinearAttrs(Attrs, frozen=True):
         prefixes = [f"layer{index}_" if index else "" for index in range(len(self.layers))]
         return [
             LayerNames(
-                f"{prefix}weight",
+                [prefix + part for part in layer.format.parts],
                 f"{prefix}addend" if layer.addend else None,
                 epilogue.operand_names(layer.epilogue, prefix),
                 f"{prefix}out",
@@ -75,6 +85,18 @@ class LinearAttrs(Attrs, frozen=True):
         names = RmsNorm.operand_names(self.norm) if self.norm else ("x",)
         return {name: name if name == "x" else f"norm_{name}" for name in names}
 
+    def weights(self, operands: Mapping[str, PartT]) -> list[Weight[PartT]]:
+        return [
+            Weight(layer.format, layer.in_axis, [operands[name] for name in names.parts])
+            for layer, names in zip(self.layers, self.names, strict=True)
+        ]
+
+    def out_features(self, shapes: Mapping[str, Sequence[SizeT]]) -> list[SizeT]:
+        return [
+            layer.format.shape([shapes[name] for name in names.parts])[1 - layer.in_axis]
+            for layer, names in zip(self.layers, self.names, strict=True)
+        ]
+
 
 LinearAttrsT = TypeVar("LinearAttrsT", bound=LinearAttrs)
 
@@ -83,14 +105,28 @@ class Layers(FusedOp[LinearAttrsT]):
     """What `linear`, `gated_mlp` and `router` share."""
 
     @staticmethod
-    def operand_names(attrs: LinearAttrsT) -> tuple[str, ...]:
-        return (*attrs.norm_names.values(), *(n for names in attrs.names for n in names.operands))
+    def operand_roles(attrs: LinearAttrsT) -> Roles:
+        roles = dict(norm_roles(attrs.norm, attrs.norm_names))
+        for names in attrs.names:
+            roles |= {n: "weight" if n in names.parts else "activation" for n in names.operands}
+        return roles
+
+    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+        return {
+            name: dtypes
+            for layer, names in zip(self.attrs.layers, self.attrs.names, strict=True)
+            for name, dtypes in zip(names.parts, layer.format.parts.values(), strict=True)
+        }
 
     @classmethod
     def result_shapes(
         cls, attrs: LinearAttrsT, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
-        return layer_shapes(attrs, dict(zip(cls.operand_names(attrs), shapes, strict=True)))
+        widths = attrs.out_features(dict(zip(cls.operand_names(attrs), shapes, strict=True)))
+        return {
+            names.out: ((*shapes[0][:-1], width), layer.result_dtype)
+            for layer, names, width in zip(attrs.layers, attrs.names, widths, strict=True)
+        }
 
     @property
     def terms(self) -> Dim:
@@ -103,12 +139,11 @@ class Layers(FusedOp[LinearAttrsT]):
             self.require(not attrs.norm.residual, "its norm cannot add a residual")
             own = {name: types[ours] for name, ours in attrs.norm_names.items()}
             self.require_no(RmsNorm.mismatch(own, prefix="norm_"))
-        for layer, names in zip(attrs.layers, attrs.names, strict=True):
-            weight = types[names.weight]
-            fits = weight.rank == 2 and x.rank >= 1
-            fits = fits and may_be_equal(x.shape[-1], weight.shape[layer.in_axis])
+        for weight, names in zip(attrs.weights(types), attrs.names, strict=True):
+            fits = weight.format.fits([part.shape for part in weight.parts], 1 - weight.in_axis)
+            fits = fits and x.rank >= 1 and may_be_equal(x.shape[-1], weight.in_features)
             self.require(fits, f"{names.weight} {weight.text} does not fit x {x.text}")
-            result = (*x.shape[:-1], weight.shape[1 - layer.in_axis])
+            result = (*x.shape[:-1], weight.out_features)
             if names.addend:
                 addend = types[names.addend]
                 what = f"{names.addend} {addend.text} does not fit the result"
@@ -121,7 +156,7 @@ class Layers(FusedOp[LinearAttrsT]):
         if attrs.norm:
             (x,) = normalised(build, attrs.norm, {k: named[v] for k, v in attrs.norm_names.items()})
         for layer, names in zip(attrs.layers, attrs.names, strict=True):
-            weight = build.cast(named[names.weight], "fp32")
+            weight = layer.format.dequantize(build, [named[name] for name in names.parts])
             if layer.weight_axes == "out_in":
                 weight = build.transpose(weight, (1, 0))
             addend = build.cast(named[names.addend], "fp32") if names.addend else None
@@ -134,11 +169,11 @@ class Layers(FusedOp[LinearAttrsT]):
         return results
 
     def describe(self) -> str:
-        types = {name: type_of(value).text for name, value in self.named_operands.items()}
+        types = {name: type_of(value) for name, value in self.named_operands.items()}
         return ", ".join(
-            f"{types['x']} @ {types[names.weight]}{'.T' if layer.weight_axes == 'out_in' else ''}"
-            + (f" + {types[names.addend]}" if names.addend else "")
-            for layer, names in zip(self.attrs.layers, self.attrs.names, strict=True)
+            f"{types['x'].text} @ {weight.text}{'.T' * weight.in_axis}"
+            + (f" + {types[names.addend].text}" if names.addend else "")
+            for weight, names in zip(self.attrs.weights(types), self.attrs.names, strict=True)
         )
 
     def extras(self) -> str:
@@ -150,14 +185,23 @@ class Linear(Layers[LinearAttrs]):
     attrs_type = LinearAttrs
 
 
-def layer_shapes(
-    attrs: LinearAttrs, shapes: Mapping[str, Sequence[SizeT]]
-) -> dict[str, tuple[Sequence[SizeT], str]]:
-    tokens = shapes["x"][:-1]
-    return {
-        names.out: ((*tokens, shapes[names.weight][1 - layer.in_axis]), layer.result_dtype)
+def with_panels(attrs: AttrsT, packed: Mapping[str, Panels]) -> AttrsT:
+    """The weights named in `packed` are in panels, and no others.
+
+    Stored formats note panels beside an op's attributes, since the file chose them, not the model.
+    """
+    weights = [names.weight for names in attrs.names] if isinstance(attrs, LinearAttrs) else []
+    if others := packed.keys() - weights:
+        raise ValueError(f"no kernel reads {min(others)} in panels")
+    if not isinstance(attrs, LinearAttrs):
+        return attrs
+    layers = (
+        replace(layer, format=packed.get(names.weight, DENSE))
+        if isinstance(layer.format, Dense | Panels)
+        else layer
         for layer, names in zip(attrs.layers, attrs.names, strict=True)
-    }
+    )
+    return replace(attrs, layers=tuple(layers))
 
 
 def _can_be_added(addend: Shape, result: Shape) -> bool:

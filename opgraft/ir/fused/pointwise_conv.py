@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import epilogue
-from opgraft.ir.fused.base import FusedOp, SizeT
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
@@ -31,9 +31,10 @@ class PointwiseConv(FusedOp[PointwiseConvAttrs]):
     strided = True
 
     @staticmethod
-    def operand_names(attrs: PointwiseConvAttrs) -> tuple[str, ...]:
+    def operand_roles(attrs: PointwiseConvAttrs) -> Roles:
         steps = filter(None, epilogue.operand_names(attrs.epilogue))
-        return ("x", "weight", *(["bias"] if attrs.bias else []), *steps)
+        names = ("x", "weight", *(["bias"] if attrs.bias else []), *steps)
+        return {name: "weight" if name == "weight" else "activation" for name in names}
 
     @classmethod
     def result_shapes(

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.base import FusedOp, SizeT
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import KernelDType, TensorType, type_of
 
@@ -38,14 +38,14 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
     attrs_type = RmsNormAttrs
 
     @staticmethod
-    def operand_names(attrs: RmsNormAttrs) -> tuple[str, ...]:
+    def operand_roles(attrs: RmsNormAttrs) -> Roles:
         present = {
             "x": True,
             "residual": attrs.residual is not None,
             "weight": attrs.weight,
             "epsilon": attrs.epsilon is None,
         }
-        return tuple(name for name in present if present[name])
+        return {n: "weight" if n == "weight" else "activation" for n in present if present[n]}
 
     @classmethod
     def result_shapes(
@@ -82,6 +82,12 @@ class RmsNorm(FusedOp[RmsNormAttrs]):
         weight = f"(1 + {types['weight']})" if attrs.one_plus_weight else types["weight"]
         rounding = "" if attrs.round_normed == "fp32" else f".to({attrs.round_normed})"
         return f"{text}{rounding} * {weight}"
+
+
+def norm_roles(attrs: RmsNormAttrs | None, names: Mapping[str, str]) -> Roles:
+    """For an op that a norm may be merged into. `names` are that op's for the norm's operands."""
+    roles: Roles = RmsNorm.operand_roles(attrs) if attrs else {"x": "activation"}
+    return {names[name]: role for name, role in roles.items()}
 
 
 def normalised(

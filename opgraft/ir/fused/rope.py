@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.base import FusedOp, SizeT
+from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import KernelDType, TensorType, broadcasts_to, type_of
 
@@ -57,8 +57,8 @@ class Rope(FusedOp[RopeAttrs]):
     strided = True
 
     @staticmethod
-    def operand_names(attrs: RopeAttrs) -> tuple[str, ...]:
-        return (*(x for x, _ in tensor_names(attrs)), "cos", "sin")
+    def operand_roles(attrs: RopeAttrs) -> Roles:
+        return dict.fromkeys([*(x for x, _ in tensor_names(attrs)), "cos", "sin"], "activation")
 
     @classmethod
     def result_shapes(

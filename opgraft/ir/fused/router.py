@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.ir.fused.base import Roles
 from opgraft.ir.fused.linear import Layers, LinearAttrs
 from opgraft.ir.types import TensorType
 
@@ -22,8 +23,9 @@ class Router(Layers[RouterAttrs]):
     also_counts_as = ("linear",)
 
     @staticmethod
-    def operand_names(attrs: RouterAttrs) -> tuple[str, ...]:
-        return (*Layers.operand_names(attrs), *(("high", "low") if attrs.presplit else ()))
+    def operand_roles(attrs: RouterAttrs) -> Roles:
+        terms: Roles = {"high": "weight", "low": "weight"} if attrs.presplit else {}
+        return {**Layers.operand_roles(attrs), **terms}
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         layers = self.attrs.layers

@@ -47,8 +47,8 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
   for (int64_t query = first_query; query < end_query; query += kQueries)
     for (int q = 0; q < kQueries; ++q) gathered[query + q].clear();
   Block<Config> block;
-  for (int64_t start = slice.first; start < slice.end; start += Config::depth) {
-    block.cached = {start, min(start + Config::depth, slice.end)};
+  for (int64_t start = slice.first; start < slice.end; start += Config::block_k) {
+    block.cached = {start, min(start + Config::block_k, slice.end)};
     for (int64_t query = first_query; query < end_query; query += kQueries) {
       block.multiply(queries + query, keys, values);
       for (int q = 0; q < kQueries; ++q) {

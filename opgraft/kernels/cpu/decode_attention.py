@@ -3,8 +3,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from opgraft.declarations.decode_attention import CpuAttention
 from opgraft.ir.fused.decode_attention import SEEN, DecodeAttentionAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu import rope
 from opgraft.kernels.cpu.instance import Argument, Call, Instance, tensor
 from opgraft.kernels.cpu.rms_norm import norm
@@ -12,7 +12,7 @@ from opgraft.kernels.views import Matrix, Strided, on_four_axes
 
 
 def instantiate(
-    attrs: DecodeAttentionAttrs, variant: Variant, tensors: Mapping[str, Strided]
+    attrs: DecodeAttentionAttrs, kernel: CpuAttention, tensors: Mapping[str, Strided]
 ) -> Instance:
     views = on_four_axes(attrs, tensors)
     rows = {name: Matrix(v.dtype, 1, v.shape[-1], 0, v.strides[-1]) for name, v in views.items()}
@@ -40,7 +40,7 @@ def instantiate(
         "empty_is_zero": int(attrs.softmax.empty_is_zero),
         **(rope.constants(attrs.rope) if attrs.rope else {}),
     }
-    return Instance("decode_attention.h", variant, arguments, constants)
+    return Instance("decode_attention.h", kernel, arguments, constants)
 
 
 def _mask(attrs: DecodeAttentionAttrs, views: Mapping[str, Strided]) -> Call:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from opgraft.ir.schedule import Variant
+from opgraft.declarations.families import CpuKernel
 from opgraft.kernels.views import Matrix, Strided
 
 HEADERS = Path(__file__).parent
@@ -25,6 +25,14 @@ class Tensor(NamedTuple):
 
     name: str
     view: Matrix | Strided
+
+    @property
+    def dtype(self) -> str:
+        return self.view.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
 
 
 @dataclass(frozen=True)
@@ -65,9 +73,9 @@ class Program(NamedTuple):
 @dataclass(frozen=True)
 class Instance:
     header: str
-    variant: Variant
+    kernel: CpuKernel
     arguments: Sequence[Argument]
-    constants: Mapping[str, int] = field(default_factory=dict)
+    constants: dict[str, int] = field(default_factory=dict)
 
     def program(self, names: Sequence[str]) -> Program:
         """For pointers in the order of `names`."""
@@ -95,9 +103,7 @@ class Instance:
             scalars.append(argument)
             return f"float(launch->scalars[{len(scalars) - 1}])"
 
-        tokens, channels = self.variant.tile
-        schedule = {"tile_tokens": tokens, "tile_channels": channels, **self.variant.params}
-        config = {**schedule, **self.constants}
+        config = {name: int(n) for name, n in (self.kernel.arguments | self.constants).items()}
         source = _SOURCE.format(
             lanes=config["lanes"],
             header=self.header,
@@ -106,7 +112,7 @@ class Instance:
             sizes=len(sizes),
             scalars=len(scalars) + 1,
             pointers=", ".join(f"void* data{slot}" for slot in range(len(names))),
-            kernel=self.variant.kernel,
+            kernel=self.kernel.name,
         )
         return Program(source, sizes, [*scalars, 0.0])
 

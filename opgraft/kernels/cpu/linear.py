@@ -2,41 +2,44 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.declarations.linear.cpu import BlockPanels, CpuLinear, DotRows
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
-from opgraft.ir.schedule import Variant
+from opgraft.ir.weights import DENSE, Panels, Weight
 from opgraft.kernels.cpu.epilogue import epilogue
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, tensor
 from opgraft.kernels.cpu.rms_norm import norm
 from opgraft.kernels.views import Matrix
 
 
-def instantiate(attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
-    """A packed weight has a row for each panel."""
+def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Matrix]) -> Instance:
+    weights = attrs.weights({name: Tensor(name, view) for name, view in matrices.items()})
 
-    def weight_for(layer: Layer, name: str) -> Tensor | Call:
-        weight = matrices[name]
-        if variant.params.get("packed"):
-            return Call(f"packed<{variant.params['panel_channels']}>", [Tensor(name, weight)])
-        if variant.kernel == "block_panels":
-            return Call(layer.weight_axes, [Tensor(name, weight)])
-        kernel_axes = "out_in" if variant.kernel == "dot_rows" else "in_out"
-        return Tensor(name, weight if layer.weight_axes == kernel_axes else weight.transposed)
-
-    def built(layer: Layer, names: LayerNames) -> Call:
-        view = weight_for(layer, names.weight)
+    def built(layer: Layer, names: LayerNames, weight: Weight[Tensor]) -> Call:
+        view = _loader(weight, kernel)
         steps = epilogue(layer.epilogue, names.steps, matrices)
         operands = [view, tensor(matrices, names.addend), layer.alpha, layer.beta, steps]
         return Call(f"layer<{layer.dtype}>", operands)
 
-    layers = [built(*pair) for pair in zip(attrs.layers, attrs.names, strict=True)]
+    layers = [built(*own) for own in zip(attrs.layers, attrs.names, weights, strict=True)]
     outs = [tensor(matrices, names.out) for names in attrs.names]
     if isinstance(attrs, GatedMlpAttrs):
         results = [Call("gated", [*layers, outs[0]])]
     else:
         results = [Call("plain", pair) for pair in zip(layers, outs, strict=True)]
     prologue = norm(attrs.norm, matrices, "norm_") if attrs.norm else None
-    dtypes = {matrices[names.weight].dtype for names in attrs.names}
-    all_bf16 = dtypes | {(attrs.norm or matrices["x"]).dtype} == {"bf16"}
+    dense_bf16 = all((weight.format, weight.dtype) == (DENSE, "bf16") for weight in weights)
+    all_bf16 = dense_bf16 and (attrs.norm or matrices["x"]).dtype == "bf16"
     arguments = [tensor(matrices, "x"), prologue, *results]
-    return Instance("linear.h", variant, arguments, {"all_bf16": int(all_bf16)})
+    return Instance("linear.h", kernel, arguments, {"all_bf16": int(all_bf16)})
+
+
+def _loader(weight: Weight[Tensor], kernel: CpuLinear) -> Tensor | Call:
+    """The weight as one of the types of weights.h. A packed one has a row for each panel."""
+    if isinstance(weight.format, Panels):
+        return Call(f"packed<{weight.format.width}>", weight.parts)
+    if isinstance(kernel, BlockPanels):
+        return Call("out_in" if weight.in_axis else "in_out", weight.parts)
+    ((name, view),) = weight.parts
+    assert isinstance(view, Matrix)
+    return Tensor(name, view if weight.in_axis == isinstance(kernel, DotRows) else view.transposed)

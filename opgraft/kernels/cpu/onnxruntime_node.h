@@ -27,8 +27,10 @@ struct Tensor {
 struct Op {
   const char* name;
   const char* spec;
-  size_t dynamic_sizes;
+  size_t named_sizes;
   std::vector<Tensor> operands, results;
+  // The dynamic sizes that are sums of the named ones, and are numbered after them.
+  Shape (*sums)(const int64_t* sizes);
   int (*run)(const int64_t* sizes, void* const* data);
 };
 
@@ -107,7 +109,7 @@ inline void broadcast(const char* from, const Shape& small, char* to, const Shap
 class Call {
  public:
   Call(const Op& op, ort::Context* context)
-      : op_(op), context_(context), sizes_(op.dynamic_sizes, 1) {}
+      : op_(op), context_(context), sizes_(op.named_sizes, 1) {}
 
   // Throws a `Mismatch`, or `Refused` where onnxruntime itself failed.
   void run() {
@@ -118,13 +120,17 @@ class Call {
       throw Mismatch{"it has the wrong number of inputs or outputs"};
     shapes_.reserve(inputs), data_.reserve(inputs + outputs);
     for (size_t index = 0; index < inputs; ++index) read(index);
+    for (int64_t sum : op_.sums(sizes_.data())) sizes_.push_back(sum);
+    for (size_t index = 0; index < inputs; ++index) check_shape(index);
     bool has_work = false;
     for (size_t index = 0; index < outputs; ++index) has_work |= allocate(index);
     if (!has_work) return;
     for (size_t index = 0; index < inputs; ++index) repeat(index);
     running = context_;
     if (const int status = op_.run(sizes_.data(), data_.data()))
-      throw Mismatch{status == 1 ? "it ran out of memory" : "the thread pool failed"};
+      throw Mismatch{status == 1   ? "it ran out of memory"
+                     : status == 2 ? "the thread pool failed"
+                                   : "an index is out of range"};
   }
 
  private:
@@ -145,12 +151,20 @@ class Call {
     check(ort::tensor_data(value, &data_.emplace_back()));
     if (type != expected.type) throw Mismatch{std::string(expected.name) + " has the wrong type"};
 
-    bool fits = rank == expected.shape.size();
-    for (size_t axis = 0; fits && axis < rank; ++axis) {
-      const int64_t wanted = expected.shape[axis];
-      if (wanted < 0 && sizes_[~wanted] == 1) sizes_[~wanted] = shape[axis];
-      fits =
-          wanted < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~wanted] : shape[axis] == wanted;
+    for (size_t axis = 0; axis < std::min(rank, expected.shape.size()); ++axis)
+      if (const int64_t entry = expected.shape[axis]; is_named(entry) && sizes_[~entry] == 1)
+        sizes_[~entry] = shape[axis];
+  }
+
+  bool is_named(int64_t entry) const { return entry < 0 && size_t(~entry) < op_.named_sizes; }
+
+  void check_shape(size_t index) const {
+    const Tensor& expected = op_.operands[index];
+    const Shape& shape = shapes_[index];
+    bool fits = shape.size() == expected.shape.size();
+    for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
+      const int64_t entry = expected.shape[axis];
+      fits = entry < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~entry] : shape[axis] == entry;
     }
     if (!fits)
       throw Mismatch{std::string(expected.name) + " is " + text_of(shape) + ", and must be " +
@@ -161,7 +175,7 @@ class Call {
   bool allocate(size_t index) {
     const Tensor& result = op_.results[index];
     for (int64_t entry : result.shape)
-      if (entry < 0 && sizes_[~entry] != 1 && !reaches(result, entry))
+      if (is_named(entry) && sizes_[~entry] != 1 && !reaches(result, entry))
         throw Mismatch{"its results would differ in a size that they must share"};
     const Shape shape = sized(result.shape);
     ort::Value* value;

@@ -2,20 +2,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.declarations.pointwise_conv import CpuConv
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.epilogue import epilogue
 from opgraft.kernels.cpu.instance import Call, Instance, tensor
 from opgraft.kernels.views import Strided, as_product
 
 
 def instantiate(
-    attrs: PointwiseConvAttrs, variant: Variant, tensors: Mapping[str, Strided]
+    attrs: PointwiseConvAttrs, kernel: CpuConv, tensors: Mapping[str, Strided]
 ) -> Instance:
     views = as_product(tensors)
     x, weight, bias, out = (tensor(views, name) for name in ("x", "weight", "bias", "out"))
     steps = epilogue(attrs.epilogue, operand_names(attrs.epilogue), views)
     layer = Call(f"layer<{attrs.dtype}>", [weight, bias, 1.0, 1.0, steps])
     # A tile spans all channels, so one library serves any number of them.
-    return Instance("pointwise_conv.h", variant, [x, layer, out], {"tile_channels": 1})
+    return Instance("pointwise_conv.h", kernel, [x, layer, out], {"tile_channels": 1})

@@ -2,15 +2,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.declarations.rows import CpuNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.instance import Call, Instance, tensor
 from opgraft.kernels.views import Matrix
 
 
-def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
+def instantiate(attrs: RmsNormAttrs, kernel: CpuNorm, matrices: Mapping[str, Matrix]) -> Instance:
     operands = [tensor(matrices, name) for name in ("x", "residual", "out", "sum")]
-    return Instance("rms_norm.h", variant, [norm(attrs, matrices), *operands])
+    return Instance("rms_norm.h", kernel, [norm(attrs, matrices), *operands])
 
 
 def norm(attrs: RmsNormAttrs, matrices: Mapping[str, Matrix], prefix: str = "") -> Call:

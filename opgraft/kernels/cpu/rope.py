@@ -2,19 +2,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from opgraft.declarations.rows import CpuRope
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor
 from opgraft.kernels.views import Strided, with_shared_rows
 
 
-def instantiate(attrs: RopeAttrs, variant: Variant, tensors: Mapping[str, Strided]) -> Instance:
+def instantiate(attrs: RopeAttrs, kernel: CpuRope, tensors: Mapping[str, Strided]) -> Instance:
     rotations = []
     for (x, out), rotated in zip(tensor_names(attrs), attrs.tensors, strict=True):
         names = (out, x, "cos", "sin")
         views = with_shared_rows(*(tensors[name] for name in names))
         rotations.append(Call(f"rotation<{rotated.start}>", [*map(Tensor, names, views)]))
-    return Instance("rope.h", variant, rotations, constants(attrs))
+    return Instance("rope.h", kernel, rotations, constants(attrs))
 
 
 def constants(attrs: RopeAttrs) -> dict[str, int]:

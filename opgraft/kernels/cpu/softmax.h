@@ -54,15 +54,15 @@ OPGRAFT_INLINE void prefetch_row(const Matrix<T, kDense>& rows, int64_t row) {
       prefetch(rows.at(row, 0), byte);
 }
 
-// `Config::register_tokens` queries, and a block of at most `Config::depth` tokens of the cache.
+// `Config::register_tokens` queries, and a block of at most `Config::block_k` tokens of the cache.
 // The pass over each cache prefetches what the next pass reads of the other, so memory never idles.
 template <class Config>
 struct Block {
   static constexpr int kQueries = Config::register_tokens;
-  static_assert(Config::depth % kLanes == 0);
+  static_assert(Config::block_k % kLanes == 0);
   Extent cached;
   // First the products of the queries with the keys, and then the softmax's weights.
-  Floats weights[kQueries][Config::depth / kLanes];
+  Floats weights[kQueries][Config::block_k / kLanes];
   Floats fades[kQueries];
 
   template <class Keys, class Values>
@@ -124,7 +124,7 @@ struct Block {
     const auto [first, end] = cached;
     Floats sums[kQueries][kVectors] = {};
     for (int64_t row = first; row < end; ++row) {
-      if (channel == 0) prefetch_row<Config, Config::width>(keys, min(row + Config::depth, last));
+      if (channel == 0) prefetch_row<Config, Config::width>(keys, min(row + Config::block_k, last));
       OPGRAFT_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t c = v * kLanes;
         const Floats value = values.load(row, channel + c, min(kLanes, kChannels - c));

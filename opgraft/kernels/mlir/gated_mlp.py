@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from opgraft.declarations.linear.others import BankGroups
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_TYPES
 from opgraft.kernels.mlir.scalars import Scalars
 from opgraft.kernels.mlir.text import schedule_attribute
@@ -130,20 +131,16 @@ class Program:
     """It takes the operands and then the result, as contiguous matrices with any token count."""
 
     attrs: GatedMlpAttrs
-    variant: Variant
+    kernel: BankGroups
     matrices: Mapping[str, Matrix]
 
     @property
-    def banks(self) -> int:
-        return self.variant.params["subtiles"] * self.variant.params["group_width"]
-
-    @property
     def partitions(self) -> int:
-        return self.variant.tile[0] // self.variant.params["subtiles"]
+        return self.kernel.tile[0] // self.kernel.subtiles
 
     @property
     def bank_values(self) -> int:
-        return self.variant.tile[1] // self.variant.params["group_width"]
+        return self.kernel.tile[1] // self.kernel.group_width
 
     def type_of(self, name: str) -> str:
         matrix = self.matrices[name]
@@ -160,7 +157,7 @@ class Program:
             **fields,
             entry=ENTRY,
             arguments=", ".join(f"%{name}: {self.type_of(name)}" for name in self.matrices),
-            schedule=schedule_attribute(Schedule("mlir", (self.variant,))),
+            schedule=schedule_attribute(Schedule("mlir", (self.kernel.variant,))),
             constants="\n".join(
                 f"  %{name} = arith.constant {value} : index" for name, value in constants.items()
             ),
@@ -175,19 +172,19 @@ class Program:
 
     def _fields(self) -> dict[str, object]:
         x, weight, out = (self.matrices[name] for name in ("x", "weight", "out"))
-        height, values, drained = self.variant.tile[0], self.bank_values, self._drained_dtype
+        height, values, drained = self.kernel.tile[0], self.bank_values, self._drained_dtype
         return {
             "tile_tokens": height,
             "partitions": self.partitions,
             "values": values,
-            "group_width": self.variant.params["group_width"],
+            "group_width": self.kernel.group_width,
             "hidden": x.cols,
             "outputs": out.cols,
             "tiles": math.ceil(out.cols / values),
             "x": self.type_of("x"),
             "out": self.type_of("out"),
             "drained": ELEMENT_TYPES[drained].mlir,
-            "psum": _memref("fp32", self.banks, self.partitions, values),
+            "psum": _memref("fp32", self.kernel.banks, self.partitions, values),
             "sbuf_tokens": _memref(x.dtype, height, x.cols),
             "sbuf_weights": _memref(weight.dtype, self.partitions, values),
             "sbuf_drained": _memref(drained, height, out.cols),
@@ -257,8 +254,10 @@ class Program:
         return [*scalars.lines, f"linalg.yield {result} : {ELEMENT_TYPES[drained].mlir}"]
 
 
-def instantiate(attrs: GatedMlpAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Program:
-    return Program(attrs, variant, matrices)
+def instantiate(
+    attrs: GatedMlpAttrs, kernel: BankGroups, matrices: Mapping[str, Matrix]
+) -> Program:
+    return Program(attrs, kernel, matrices)
 
 
 def _memref(dtype: str, *shape: int | str) -> str:

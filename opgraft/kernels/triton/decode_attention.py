@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
-from msgspec.structs import replace
 
+from opgraft.declarations.decode_attention import Cache, TritonAttention
+from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.triton.common import await_operands, dot, narrow, prefetch_block
 from opgraft.kernels.triton.heads import (
     Index,
@@ -30,8 +30,6 @@ from opgraft.kernels.views import Strided, on_four_axes
 
 _SHORTEST_SIDE = 16
 _SCANNED_PER_WARP = 1024
-_SLICE_EXTRA = 4
-"""After a slice's sums come its top score and its total, padded so that rows stay aligned."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +68,14 @@ def _prefetch(
     group: tl.tensor,
     extent: tl.tuple,
     width: tl.constexpr,
-    depth: tl.constexpr,
+    block_k: tl.constexpr,
 ) -> None:
     first, end, strides = extent[0], extent[1], cache.strides
     corner = cache.start + batch.to(tl.int64) * strides[0] + group.to(tl.int64) * strides[1]
     if (strides[3] == 1) & (first < end):
         corner += first.to(tl.int64) * strides[2]
         block: tl.constexpr = triton.next_power_of_2(width)
-        prefetch_block(corner, end - first, width, depth, block, strides[2])
+        prefetch_block(corner, end - first, width, block_k, block, strides[2])
 
 
 @triton.jit
@@ -125,7 +123,7 @@ def attend(
     length: tl.tensor,
     shape: tl.constexpr,
     tile_tokens: tl.constexpr,
-    depth: tl.constexpr,
+    block_k: tl.constexpr,
     split_k: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
@@ -143,8 +141,8 @@ def attend(
         # The position may be stale here, so it only guesses how much of the cache is in use.
         guess = tl.minimum(tl.load(position.start, volatile=True).to(tl.int32) + tokens, length)
         extent = _share(0, tl.where(guess > 0, guess, length), part, split_k)
-        _prefetch(keys, batch, group, extent, tl.constexpr(shape.width), 2 * depth)
-        _prefetch(values, batch, group, extent, tl.constexpr(shape.value_width), 2 * depth)
+        _prefetch(keys, batch, group, extent, tl.constexpr(shape.width), 2 * block_k)
+        _prefetch(values, batch, group, extent, tl.constexpr(shape.value_width), 2 * block_k)
         await_operands()
 
     row, token = tile * tile_tokens + tl.arange(0, tile_tokens), tl.arange(0, shape.token_block)
@@ -167,14 +165,14 @@ def attend(
     top = tl.full((tile_tokens, 1), NOTHING, tl.float32)
     total = tl.zeros((tile_tokens, 1), tl.float32)
     sums = tl.zeros((tile_tokens, value_channel.numel), tl.float32)
-    for start in range(first, end, depth):
-        cached = start + tl.arange(0, depth)
+    for start in range(first, end, block_k):
+        cached = start + tl.arange(0, block_k)
         seen = Index(batch, group, cached, cached < end)
         some_keys = gather(keys, seen, channel, channel < shape.width)
         some_values = gather(values, seen, value_channel, value_channel < shape.value_width)
         if shape.attrs.masked:
             bias = bias_at(mask, at, cached[None, :], seen.exist[None, :], shape)
-        scores = dot(query, some_keys.T, tl.zeros((tile_tokens, depth), tl.float32))
+        scores = dot(query, some_keys.T, tl.zeros((tile_tokens, block_k), tl.float32))
         scores *= shape.attrs.softmax.scale
         if shape.attrs.masked:
             scores = biased(scores, bias)
@@ -222,15 +220,13 @@ def add_slices(
 
 
 def instantiate(
-    attrs: DecodeAttentionAttrs, variant: Variant, tensors: Mapping[str, Strided]
-) -> Instance:
-    views, params = on_four_axes(attrs, tensors), variant.params
-    batch, heads, tokens, width = views["x"].shape
-    _, groups, length, value_width = views["values"].shape
-    padded = [max(triton.next_power_of_2(size), _SHORTEST_SIDE) for size in (width, value_width)]
-    sharing, slices = heads // groups, params["split_k"]
+    attrs: DecodeAttentionAttrs, kernel: TritonAttention, tensors: Mapping[str, Strided]
+) -> list[Instance]:
+    views = on_four_axes(attrs, tensors)
+    sizes = Sizes.of(attrs, tensors, tokens := views["x"].shape[2])
+    _, groups, sharing, length, width, value_width = cache = Cache.of(sizes)
     token_block = min(triton.next_power_of_2(tokens), _SHORTEST_SIDE)
-    scanned = params["warps"] * _SCANNED_PER_WARP // token_block
+    scanned = kernel.warps * _SCANNED_PER_WARP // token_block
     full = [bool(attrs.rope and views[t].shape[-1] != attrs.rope.pairs) for t in ("cos", "sin")]
     shape = _Shape(
         attrs,
@@ -239,9 +235,9 @@ def instantiate(
         sharing,
         width,
         value_width,
-        padded_width=padded[0],
-        padded_value_width=padded[1],
-        slice_width=padded[1] + _SLICE_EXTRA,
+        padded_width=cache.padded_widths[0],
+        padded_value_width=cache.padded_widths[1],
+        slice_width=cache.slice_width,
         full_cos=full[0],
         full_sin=full[1],
         token_block=token_block,
@@ -272,12 +268,10 @@ def instantiate(
         "length": length,
         "shape": shape,
     }
-    grid = batch * groups * variant.grid(sharing * tokens, 1) * slices
-    if slices == 1:
-        return Instance(attend, variant, grid, pointers, arguments, asserts=True)
-    queries = batch * heads * tokens
-    warps = min(triton.next_power_of_2(triton.cdiv(slices * padded[1], 1024)), params["warps"])
-    one_query = replace(variant, params={**params, "stages": 1, "warps": warps})
-    adding = Instance(add_slices, one_query, queries, {**pointers, "scratch": "scratch"}, arguments)
-    scratch, pointers = queries * slices * shape.slice_width, {**pointers, "out": "scratch"}
-    return Instance(attend, variant, grid, pointers, arguments, scratch, adding, asserts=True)
+    main, *reduces = kernel.launches(sizes).values()
+    first = {**pointers, "out": "scratch" if reduces else "out"}
+    adding = {**pointers, "scratch": "scratch"}
+    return [
+        Instance(attend, main, first, arguments, kernel.scratch(sizes), asserts=True),
+        *(Instance(add_slices, launch, adding, arguments) for launch in reduces),
+    ]

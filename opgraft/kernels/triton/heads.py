@@ -5,9 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import round_as
+from opgraft.kernels.triton.common import Rows, round_as
 from opgraft.kernels.triton.merged_norm import inverse_root, weighted
-from opgraft.kernels.triton.rows import Rows
 
 
 class View(NamedTuple):

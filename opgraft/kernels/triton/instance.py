@@ -1,12 +1,12 @@
-"""One Triton kernel, with all the arguments of a call but its tensors."""
+"""One launch of a Triton function, with all its arguments but the tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from opgraft.ir.schedule import Variant
+from opgraft.declarations.kernel import Launch
 
 Pointers = str | tuple["Pointers", ...] | None
 """The name of a tensor, or a tuple of them. None stands for an absent one."""
@@ -14,46 +14,40 @@ Pointers = str | tuple["Pointers", ...] | None
 
 @dataclass(frozen=True)
 class Instance:
-    kernel: Any
-    variant: Variant
-    grid: int
+    function: Any
+    launch: Launch
     pointers: Mapping[str, Pointers]
     arguments: Mapping[str, object]
     scratch: int = 0
-    """The size of an fp32 tensor named `scratch`, which belongs to one call."""
-    then: Instance | None = None
-    """A kernel to launch after this one."""
+    """The size of an fp32 tensor named `scratch`, which the launches of one call share."""
     asserts: bool = False
     """Whether its `device_assert`s are compiled in."""
     fp_fusion: bool = True
     """Whether a product and the sum after it may become one multiply-add."""
-
-    def bind(self, tensors: Mapping[str, object]) -> list[object]:
-        """The kernel's arguments in order."""
-        tokens, channels = self.variant.tile
-        schedule = {"tile_tokens": tokens, "tile_channels": channels, **self.variant.params}
-        pointers = {name: resolve(names, tensors) for name, names in self.pointers.items()}
-        named = {**schedule, **self.arguments, **pointers}
-        return [named.get(name) for name in self.kernel.arg_names]
+    portable: bool = False
+    """Without dependent launch or a register cap, for the interpreter or another GPU."""
 
     @property
-    def launches(self) -> list[Instance]:
-        return [self, *(self.then.launches if self.then else ())]
+    def _params(self) -> dict[str, int]:
+        params: dict[str, int] = self.launch.kernel.arguments
+        return params | {"dependent_launch": False, "maxnreg": 0} if self.portable else params
 
-    def immutable(self) -> Instance:
-        """For weights that no kernel in flight writes. It is the same compiled kernel."""
-        return replace(self, arguments={**self.arguments, "immutable": 1})
+    def bind(self, tensors: Mapping[str, object]) -> list[object]:
+        """The function's arguments in order."""
+        pointers = {name: resolve(names, tensors) for name, names in self.pointers.items()}
+        named = {**self._params, **self.arguments, **pointers}
+        return [named.get(name) for name in self.function.arg_names]
 
     @property
     def options(self) -> dict[str, int]:
-        params = self.variant.params
+        params = self._params
         return {
             "num_warps": params["warps"],
             "num_stages": params.get("stages", 1),
             "enable_fp_fusion": self.fp_fusion,
             **({"debug": True, "sanitize_overflow": False} if self.asserts else {}),
             # Only Triton's CUDA backend knows these.
-            **({"maxnreg": params["most_registers"]} if "most_registers" in params else {}),
+            **({"maxnreg": params["maxnreg"]} if params.get("maxnreg") else {}),
             **({"launch_pdl": True} if params["dependent_launch"] else {}),
         }
 

@@ -5,21 +5,24 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
+from opgraft.declarations.pointwise_conv import TritonConv
+from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.triton.common import (
+    Rows,
     Tile,
     await_operands,
     dot,
     index_type,
+    load,
     narrow,
     row_offsets,
     span,
     unravel,
+    with_new_axes,
 )
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.rows import Rows, load, with_new_axes
 from opgraft.kernels.views import Strided, as_layer, as_product
 
 
@@ -42,7 +45,7 @@ def conv_pixels(
     layer: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
-    depth: tl.constexpr,
+    block_k: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (outputs + tile_channels - 1) // tile_channels
@@ -57,8 +60,8 @@ def conv_pixels(
 
     early = per_channel(operands, operand_strides, tile)
     sums = tl.zeros((tile_tokens, tile_channels), tl.float32)
-    for start in range(0, inputs, depth):
-        k = start + tl.arange(0, depth)
+    for start in range(0, inputs, block_k):
+        k = start + tl.arange(0, block_k)
         a = load(with_new_axes(x_rows, 1), k[None, :], inputs, "")
         sums = dot(a, load(with_new_axes(weight_rows, 0), k[:, None], inputs, ""), sums)
 
@@ -69,8 +72,8 @@ def conv_pixels(
 
 
 def instantiate(
-    attrs: PointwiseConvAttrs, variant: Variant, tensors: Mapping[str, Strided]
-) -> Instance:
+    attrs: PointwiseConvAttrs, kernel: TritonConv, tensors: Mapping[str, Strided]
+) -> list[Instance]:
     views = as_product(tensors)
     x, weight, out = views["x"], views["weight"], views["out"]
     layer, layer_names = as_layer(attrs)
@@ -89,5 +92,5 @@ def instantiate(
         "layer": layer,
     }
     pointers: dict[str, Pointers] = {"x": "x", "weight": "weight", "operands": names, "out": "out"}
-    grid, fp_fusion = variant.grid(out.rows, out.shape[-1]), allows_fp_fusion([layer])
-    return Instance(conv_pixels, variant, grid, pointers, arguments, fp_fusion=fp_fusion)
+    (launch,) = kernel.launches(Sizes.of(attrs, tensors, out.rows)).values()
+    return [Instance(conv_pixels, launch, pointers, arguments, fp_fusion=allows_fp_fusion([layer]))]

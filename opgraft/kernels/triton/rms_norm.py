@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
+from opgraft.declarations.problem import Sizes
+from opgraft.declarations.rows import TritonNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.triton.common import await_operands, narrow, round_as, round_to, span
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.views import Matrix
@@ -98,7 +99,9 @@ def rms_norm(
             tl.store(sum + token * width + channel, narrow(hidden, sum.dtype.element_ty), mask)
 
 
-def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
+def instantiate(
+    attrs: RmsNormAttrs, kernel: TritonNorm, matrices: Mapping[str, Matrix]
+) -> list[Instance]:
     x, residual, weight = matrices["x"], matrices.get("residual"), matrices.get("weight")
     arguments = {
         "tokens": x.rows,
@@ -113,7 +116,5 @@ def instantiate(attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Ma
         "round_root": attrs.round_root,
         "round_normed": attrs.round_normed,
     }
-    # A tile spans whole rows, whatever their width turns out to be.
-    return Instance(
-        rms_norm, variant, variant.grid(x.rows, 1), {name: name for name in matrices}, arguments
-    )
+    (launch,) = kernel.launches(Sizes.of(attrs, matrices, x.rows)).values()
+    return [Instance(rms_norm, launch, {name: name for name in matrices}, arguments)]

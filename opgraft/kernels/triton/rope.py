@@ -6,11 +6,18 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from opgraft.declarations.problem import Sizes
+from opgraft.declarations.rows import TritonRope
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
-from opgraft.ir.schedule import Variant
-from opgraft.kernels.triton.common import await_operands, index_type, narrow, row_offsets, unravel
+from opgraft.kernels.triton.common import (
+    Rows,
+    await_operands,
+    index_type,
+    narrow,
+    row_offsets,
+    unravel,
+)
 from opgraft.kernels.triton.instance import Instance
-from opgraft.kernels.triton.rows import Rows
 from opgraft.kernels.views import Strided, with_shared_rows
 
 
@@ -138,17 +145,19 @@ def rotate_rows(
         first -= (rows[which] + tile_tokens - 1) // tile_tokens * tile_tokens
 
 
-def instantiate(attrs: RopeAttrs, variant: Variant, tensors: Mapping[str, Strided]) -> Instance:
+def instantiate(
+    attrs: RopeAttrs, kernel: TritonRope, tensors: Mapping[str, Strided]
+) -> list[Instance]:
     names = tuple((out, x, "cos", "sin") for x, out in tensor_names(attrs))
     views = [with_shared_rows(*(tensors[name] for name in group)) for group in names]
     outs = [group[0] for group in views]
-    grid = sum(variant.grid(out.rows, 1) for out in outs)
+    (launch,) = kernel.launches(Sizes.of(attrs, tensors, outs[0].rows)).values()
     full = (tensors[table].shape[-1] != attrs.pairs for table in ("cos", "sin"))
     arguments = {
         "rows": tuple(out.rows for out in outs),
         "sizes": tuple(out.shape[:-1] for out in outs),
         "strides": tuple(tuple(view.strides for view in group) for group in views),
-        "index": index_type(grid * variant.tile[0]),
+        "index": index_type(launch.grid[0] * kernel.tile[0]),
         "shape": _Shape(attrs, tuple(out.shape[-1] for out in outs), *full),
     }
-    return Instance(rotate_rows, variant, grid, {"tensors": names}, arguments)
+    return [Instance(rotate_rows, launch, {"tensors": names}, arguments)]

@@ -1,30 +1,32 @@
 """fp32 logits from 16-bit matrix units: the weight is one short term, or the sum of two."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import triton
 import triton.language as tl
 from msgspec.structs import replace
 
+from opgraft.declarations.linear.triton import SplitTerms
+from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.router import LOW_SCALE, RouterAttrs
-from opgraft.ir.schedule import Variant
-from opgraft.kernels.triton import linear
-from opgraft.kernels.triton.common import Tile, await_operands, dot, narrow, span
+from opgraft.kernels.triton.common import (
+    Rows,
+    Tile,
+    await_operands,
+    dot,
+    narrow,
+    span,
+    with_new_axes,
+)
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance
-from opgraft.kernels.triton.linear import operand_strides, place, weight_rows
-from opgraft.kernels.triton.rows import Rows, with_new_axes
+from opgraft.kernels.triton.linear import operand_strides
+from opgraft.kernels.triton.weights import place, weight_rows
 from opgraft.kernels.views import Matrix
 
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 _TF32_BITS = tl.constexpr(-(1 << 13))
 _LOW_SCALE = tl.constexpr(LOW_SCALE)
-_REDUCED_CHANNELS = 128
-"""The width of a tile of `add_slices`."""
-_SPLIT_AT_ONCE = 2048
-"""The width of a tile of `split_weight`."""
 
 
 @triton.jit
@@ -79,7 +81,7 @@ def split_weight(
     channel, k = span(tl.program_id(0) // across, 1), span(tl.program_id(0) % across, tile_channels)
     if dependent_launch:
         await_operands()
-    row = _load(weight_rows(weight, placed, channel), k, in_features, False)
+    row = _load(weight_rows((weight,), placed, channel)[0], k, in_features, False)
     high, low = _split(row, tl.bfloat16)
     start = _pair_rows(pairs + pairs_start, 2 * channel, in_features)
     tl.store(start + k, high, k < in_features)
@@ -103,21 +105,21 @@ def split_terms(
     pairs_start: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_channels: tl.constexpr,
-    depth: tl.constexpr,
+    block_k: tl.constexpr,
     terms: tl.constexpr,
     split_k: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
     """With `split_k` slices of the input channels, `out` is [slices, tokens, channels]."""
     across: tl.constexpr = placed.end_tile
-    length: tl.constexpr = (in_features + depth * split_k - 1) // (depth * split_k) * depth
+    length: tl.constexpr = (in_features + block_k * split_k - 1) // (block_k * split_k) * block_k
     whole: tl.constexpr = length * split_k == in_features
     layer: tl.constexpr = placed.layer
     channel = span(tl.program_id(0) % across, tile_channels)
     part = tl.program_id(0) // across % split_k
     token = span(tl.program_id(0) // (across * split_k), tile_tokens)
     x_rows = with_new_axes(Rows(x + token * x_strides[0], token < tokens, x_strides[1]), 1)
-    rows = with_new_axes(weight_rows(weight, placed, channel), 1)
+    rows = with_new_axes(weight_rows((weight,), placed, channel)[0], 1)
     if dependent_launch:
         await_operands()
 
@@ -125,8 +127,8 @@ def split_terms(
     if pairs is None:
         high_sums = tl.zeros((tile_channels, tile_tokens), tl.float32)
         low_sums = high_sums
-        for start in range(0, length, depth):
-            k = part * length + start + tl.arange(0, depth)[None, :]
+        for start in range(0, length, block_k):
+            k = part * length + start + tl.arange(0, block_k)[None, :]
             a, w = _load(x_rows, k, in_features, whole).T, _load(rows, k, in_features, whole)
             if terms == 1:
                 high_sums = _add_product(w, a, high_sums)
@@ -134,8 +136,8 @@ def split_terms(
                 if low_weight is None:
                     high, low = _split(w, x.dtype.element_ty)
                 else:
-                    low_rows = with_new_axes(weight_rows(low_weight, low_placed, channel), 1)
-                    high, low = w, _load(low_rows, k, in_features, whole)
+                    low_rows = weight_rows((low_weight,), low_placed, channel)[0]
+                    high, low = w, _load(with_new_axes(low_rows, 1), k, in_features, whole)
                 high_sums = _add_product(high, a, high_sums)
                 low_sums = _add_product(low, a, low_sums)
         high_sums, low_sums = high_sums.T, low_sums.T
@@ -144,8 +146,8 @@ def split_terms(
         starts = _pair_rows(pairs + pairs_start, row, in_features)
         rows = Rows(starts, row < 2 * placed.out_features, 1)
         both = tl.zeros((tile_tokens, 2 * tile_channels), tl.float32)
-        for start in range(0, length, depth):
-            k = part * length + start + tl.arange(0, depth)[None, :]
+        for start in range(0, length, block_k):
+            k = part * length + start + tl.arange(0, block_k)[None, :]
             a, w = _load(x_rows, k, in_features, whole), _load(rows, k, in_features, whole)
             both = dot(a, w.T, both)
         high_sums, low_sums = tl.split(tl.reshape(both, (tile_tokens, tile_channels, 2)))
@@ -191,47 +193,37 @@ def add_slices(
     tl.store(out + offsets, finish(sums, layer, operands, strides, tile), mask)
 
 
-def instantiate(attrs: RouterAttrs, variant: Variant, matrices: Mapping[str, Matrix]) -> Instance:
-    if variant.kernel != "split_terms":
-        return linear.instantiate(attrs, variant, matrices)
-    (layer,), (names,), x, out = attrs.layers, attrs.names, matrices["x"], matrices["out"]
-    presplit, slices = attrs.presplit and x.dtype == "bf16", variant.params["split_k"]
+def instantiate(
+    attrs: RouterAttrs, kernel: SplitTerms, matrices: Mapping[str, Matrix]
+) -> list[Instance]:
+    (layer,), (names,), x = attrs.layers, attrs.names, matrices["x"]
+    presplit, sizes = attrs.presplit and x.dtype == "bf16", Sizes.of(attrs, matrices, x.rows)
+    if x.dtype != "bf16" or presplit:
+        kernel = replace(kernel, split_first=None)
     weight = "high" if presplit else "weight"
     stored = replace(layer, weight_axes="in_out") if presplit else layer
-    placed = place(stored, matrices[weight], variant)
-    splits_first = variant.params.get("split_first") and x.dtype == "bf16" and not presplit
-    # The pairs of terms follow the slices' sums, at a multiple of 16 bytes.
-    sums = 4 * triton.cdiv(slices * x.rows * out.cols, 4) * (slices > 1)
+    placed = place(stored, [matrices[weight]], kernel.tile[1])
     arguments = {
-        "pairs_start": sums,
+        "pairs_start": kernel.partial_sums(sizes),
         "tokens": x.rows,
         "x_strides": (x.row_stride, x.col_stride),
         "strides": operand_strides(names, matrices),
         "in_features": x.cols,
         "placed": placed,
-        "low_placed": place(stored, matrices["low"], variant) if presplit else None,
+        "low_placed": place(stored, [matrices["low"]], kernel.tile[1]) if presplit else None,
     }
     pointers = {
         "x": "x",
         "weight": weight,
         "low_weight": "low" if presplit else None,
-        "pairs": "scratch" if splits_first else None,
+        "pairs": "scratch" if kernel.split_first else None,
         "operands": (names.addend,),
+        "slices": "scratch",
         "out": "out",
     }
-
-    def over_rows(kernel: Any, rows: int, cols: int, width: int) -> Instance:
-        tiled = replace(variant, tile=(1, width), params={**variant.params, "stages": 1})
-        named = {**pointers, "slices": "scratch"}
-        return Instance(kernel, tiled, tiled.grid(rows, cols), named, arguments)
-
-    grid = variant.grid(x.rows, out.cols) * slices
-    instance = Instance(split_terms, variant, grid, pointers, arguments)
-    if slices > 1:
-        adding = over_rows(add_slices, x.rows, out.cols, _REDUCED_CHANNELS)
-        written = {**pointers, "out": "scratch"}
-        instance = dataclasses.replace(instance, pointers=written, scratch=sums, then=adding)
-    if splits_first:
-        splitting = over_rows(split_weight, out.cols, x.cols, _SPLIT_AT_ONCE)
-        instance = dataclasses.replace(splitting, scratch=sums + out.cols * x.cols, then=instance)
-    return instance
+    functions = {"split": split_weight, "main": split_terms, "reduce": add_slices}
+    own = {"main": {**pointers, "out": "scratch"}} if kernel.split_k > 1 else {}
+    return [
+        Instance(functions[step], launch, own.get(step, pointers), arguments, kernel.scratch(sizes))
+        for step, launch in kernel.launches(sizes).items()
+    ]

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import dot, narrow_as
+from opgraft.kernels.triton.common import Rows, dot, load, narrow_as, with_new_axes
 from opgraft.kernels.triton.merged_norm import inverse_root, weighted
-from opgraft.kernels.triton.rows import Rows, load, with_new_axes
+from opgraft.kernels.triton.weights import load_weight
 
 
 class Stored(NamedTuple):
     """What a tile reads beside the activation. The weight stands in for what is absent."""
 
-    weight: Rows
-    up: Rows
+    weight: tl.tuple
+    up: tl.tuple
     scale: Rows
 
 
@@ -29,40 +29,39 @@ def _squares(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _at_rank(rows: Rows, of_tokens: tl.constexpr, work: tl.constexpr) -> Rows:
-    """Both sides are loaded at the product's rank.
-
-    Axes that were added after the load would send them through shared memory, into another layout.
-    """
-    axes: tl.constexpr = (1,) if work.use_matrix_units else (1, 2, 3) if of_tokens else (0, 2, 3)
-    return with_new_axes(rows, axes)  # type: ignore[no-any-return]
-
-
-@triton.jit
 def _step_channels(work: tl.constexpr) -> tl.tensor:
-    depth: tl.constexpr = work.depth
+    block_k: tl.constexpr = work.block_k
     if work.use_matrix_units:
-        k = tl.arange(0, depth)[None, :]
+        k = tl.arange(0, block_k)[None, :]
     else:
         fold: tl.constexpr = work.fold
-        k = (tl.arange(0, depth // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
+        k = (tl.arange(0, block_k // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
     return k
 
 
 @triton.jit
-def _load_stored(stored: Stored, k: tl.tensor, work: tl.constexpr) -> tl.tuple:
+def _load_stored(stored: Stored, index: tl.constexpr, k: tl.tensor, work: tl.constexpr) -> tl.tuple:
+    """Both sides are loaded at the product's rank.
+
+    Axes that were added after the load would send them through shared memory, into another layout.
+    """
     end: tl.constexpr = work.in_features
-    w = load(_at_rank(stored.weight, False, work), k, end, "evict_first")
-    u = load(_at_rank(stored.up, False, work), k, end, "evict_first") if work.gated else w
+    axes: tl.constexpr = (1,) if work.use_matrix_units else (0, 2, 3)
+    placed: tl.constexpr = work.placed[index]
+    up: tl.constexpr = work.placed[-1]
+    w = load_weight(stored.weight, placed, axes, k, end)
+    u = load_weight(stored.up, up, axes, k, end) if work.gated else w
     s = load(stored.scale, k, end, "") if work.norm is not None and work.norm.weight else w
     return w, u, s
 
 
 @triton.jit
-def first_step(stored: Stored, begin: tl.tensor, work: tl.constexpr) -> tl.tuple:
+def first_step(
+    stored: Stored, index: tl.constexpr, begin: tl.tensor, work: tl.constexpr
+) -> tl.tuple:
     """What `sums_of` takes as `early`. It reads no activation, so it need not wait for one."""
-    k = (0 if work.slices == 1 else begin) + _step_channels(work)
-    return _load_stored(stored, k, work) if work.early_load else (k,)
+    k = (0 if work.split_k == 1 else begin) + _step_channels(work)
+    return _load_stored(stored, index, k, work) if work.early_load else (k,)
 
 
 @triton.jit
@@ -96,22 +95,24 @@ def _step(
 def sums_of(
     x: Rows,
     stored: Stored,
+    index: tl.constexpr,
     early: tl.tuple,
     epsilon: tl.tensor,
     begin: tl.tensor,
     work: tl.constexpr,
 ) -> tl.tuple:
     """Over one slice of the input channels."""
-    depth: tl.constexpr = work.depth
+    block_k: tl.constexpr = work.block_k
     end: tl.constexpr = work.in_features
     norm: tl.constexpr = work.norm
-    channels: tl.constexpr = stored.weight.starts.numel
+    channels: tl.constexpr = stored.weight[0].starts.numel
     if work.use_matrix_units:
         sums = tl.zeros((channels, x.starts.numel), tl.float32)
     else:
-        sums = tl.zeros((x.starts.numel, channels, depth // work.fold), tl.float32)
-    ups, tokens, step = sums, _at_rank(x, True, work), _step_channels(work)
-    if work.slices == 1:
+        sums = tl.zeros((x.starts.numel, channels, block_k // work.fold), tl.float32)
+    token_axes: tl.constexpr = (1,) if work.use_matrix_units else (1, 2, 3)
+    ups, tokens, step = sums, with_new_axes(x, token_axes), _step_channels(work)
+    if work.split_k == 1:
         begin, stop = 0, end
     else:
         stop = tl.minimum(begin + work.length, end)
@@ -120,7 +121,7 @@ def sums_of(
         values = load(tokens, begin + step, end, "")
     roots = 1.0
     if norm is not None:
-        if work.early_load and depth >= end and not work.use_matrix_units:
+        if work.early_load and block_k >= end and not work.use_matrix_units:
             wide = values.to(tl.float32)
             roots = inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
         else:
@@ -128,10 +129,10 @@ def sums_of(
             roots = roots[:, None] if work.use_matrix_units else roots[:, None, None, None]
     if work.early_load:
         sums, ups = _step(sums, ups, early, values, roots, work)
-        begin += depth
-    if work.length > depth or not work.early_load:
-        for start in range(begin, stop, depth):
-            later = _load_stored(stored, start + step, work)
+        begin += block_k
+    if work.length > block_k or not work.early_load:
+        for start in range(begin, stop, block_k):
+            later = _load_stored(stored, index, start + step, work)
             sums, ups = _step(sums, ups, later, load(tokens, start + step, end, ""), roots, work)
     if work.use_matrix_units:
         sums, ups = sums.T, ups.T

@@ -11,9 +11,11 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
 from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.ir.schedule import QUAD, QUAD_BYTES, Variant
+from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.kernels.templates import filled
 from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -73,7 +75,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_id) local: v
 
 
 def instantiate(
-    attrs: LinearAttrs, variant: Variant, matrices: Mapping[str, Matrix]
+    attrs: LinearAttrs, kernel: LaneSplit, matrices: Mapping[str, Matrix]
 ) -> list[Dispatch]:
     tensors = {name: Tensor.of(matrices[name]) for name in attrs.norm_names.values()}
     for layer, names in zip(attrs.layers, attrs.names, strict=True):
@@ -81,32 +83,31 @@ def instantiate(
         tensors[names.weight] = Tensor.of(matrices[names.weight], "fixed", layer.in_axis)
         if names.out in matrices:
             tensors[names.out] = Tensor.of(matrices[names.out], "result")
-    return dispatches(tensors, variant, partial(_shader, attrs, variant))
+    return dispatches(tensors, kernel, partial(_shader, attrs, kernel))
 
 
-def _shader(attrs: LinearAttrs, variant: Variant, tensors: Tensors) -> Shader:
-    x, gated, params = tensors["x"], isinstance(attrs, GatedMlpAttrs), variant.params
-    lanes, rows, depth = params["workgroup_x"], params["workgroup_y"], params["depth"] // QUAD
-    height, layers = variant.tile[0], attrs.names[:1] if gated else attrs.names
+def _shader(attrs: LinearAttrs, kernel: LaneSplit, tensors: Tensors) -> Shader:
+    x, gated = tensors["x"], isinstance(attrs, GatedMlpAttrs)
+    lanes, rows, block_k = kernel.workgroup_x, kernel.workgroup_y, kernel.block_k // QUAD
+    height, layers = kernel.tile[0], attrs.names[:1] if gated else attrs.names
     weights = [tensors[names.weight] for names in layers]
-    *firsts, across = itertools.accumulate((variant.grid(1, w.rows) for w in weights), initial=0)
-    tiles = variant.grid(x.rows, 1) * across
-    along, stacked = variant.folded(tiles)
+    *firsts, across = itertools.accumulate((kernel.tiles(1, w.rows) for w in weights), initial=0)
+    sizes = Sizes.of(attrs, tensors, x.rows)
+    grid, staged = kernel.grid(sizes), kernel.shared_quads(sizes)
     starts = ["layer.y", *([f"{start_of(tensors['layer1_weight'])}u"] if gated else [])]
     slots = list(itertools.product(range(len(starts)), range(height)))
-    staged = max(height * depth, len(slots) * lanes * rows)
 
     source = "\n" + constants(
         TOKENS=x.rows,
         QUADS=x.quads,
         TILE_TOKENS=height,
-        DEPTH=depth,
+        DEPTH=block_k,
         LANES=lanes,
         ROWS=rows,
         THREADS=lanes * rows,
         ACROSS=across,
-        TILES=tiles,
-        TILES_IN_A_LAYER=along,
+        TILES=kernel.tiles(x.rows) * across,
+        TILES_IN_A_LAYER=grid[0],
     )
     source += f"var<workgroup> staged: array<vec4f, {staged}>;\n"
     source += norm_functions(attrs.norm, x.channels, "norm_") if attrs.norm else ""
@@ -152,7 +153,7 @@ def _shader(attrs: LinearAttrs, variant: Variant, tensors: Tensors) -> Shader:
         ),
     )
     # A bound on one thread's loop iterations: the stretches, the stores, and the norms.
-    steps = math.ceil(x.quads / depth) * (2 * math.ceil(depth / lanes) + 3)
+    steps = math.ceil(x.quads / block_k) * (2 * math.ceil(block_k / lanes) + 3)
     steps += height * (len(attrs.layers) * (lanes + 1) + 2)
     steps += height * norm_loop_steps(x.quads, lanes * rows) if attrs.norm else 0
-    return Shader(source, (lanes, rows, 1), (along, 1, stacked), staged * QUAD_BYTES, steps)
+    return Shader(source, kernel.workgroup(), grid, staged * QUAD_BYTES, steps)

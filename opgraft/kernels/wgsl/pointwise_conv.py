@@ -10,8 +10,10 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from opgraft.declarations.pointwise_conv import WgslConv, WideTiles
+from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import QUAD, Variant
+from opgraft.ir.schedule import QUAD
 from opgraft.kernels.templates import filled
 from opgraft.kernels.views import Strided, as_layer
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -46,7 +48,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 
 
 def instantiate(
-    attrs: PointwiseConvAttrs, variant: Variant, views: Mapping[str, Strided]
+    attrs: PointwiseConvAttrs, kernel: WgslConv, views: Mapping[str, Strided]
 ) -> list[Dispatch]:
     def tensor(name: str, view: Strided) -> Tensor:
         if len(view.shape) == 1:
@@ -55,18 +57,16 @@ def instantiate(
         return Tensor(view.dtype, view.shape, 1, role, rows_innermost=True)
 
     tensors = {name: tensor(name, view) for name, view in views.items()}
-    return dispatches(tensors, variant, partial(_shader, attrs, variant))
+    return dispatches(tensors, kernel, partial(_shader, attrs, kernel))
 
 
-def _shader(attrs: PointwiseConvAttrs, variant: Variant, tensors: Tensors) -> Shader:
-    x, y = variant.params["workgroup_x"], variant.params["workgroup_y"]
-    wide = variant.kernel == "wide_tiles"
+def _shader(attrs: PointwiseConvAttrs, kernel: WgslConv, tensors: Tensors) -> Shader:
+    x, y = kernel.workgroup_x, kernel.workgroup_y
+    wide = isinstance(kernel, WideTiles)
     (batch, outputs, *rows, width), inputs = tensors["out"].shape, tensors["x"].quads
-    height, tile_height, quads = math.prod(rows), variant.tile[0] // 2, variant.tile[1] // QUAD
+    height, tile_height, quads = math.prod(rows), kernel.tile[0] // 2, kernel.tile[1] // QUAD
     down, across = math.ceil(height / tile_height), math.ceil(width / 2)
-    pixel_threads, channel_threads = (x, y) if wide else (y, x)
-    along, layers = variant.folded(math.ceil(batch * down * across / pixel_threads))
-    beside = math.ceil(outputs / (variant.tile[1] * channel_threads))
+    grid = kernel.grid(Sizes.of(attrs, tensors, tensors["x"].rows))
     sizes = constants(
         HEIGHT=height,
         WIDTH=width,
@@ -77,7 +77,7 @@ def _shader(attrs: PointwiseConvAttrs, variant: Variant, tensors: Tensors) -> Sh
         DOWN=down,
         ACROSS=across,
         TILES=batch * down * across,
-        TILES_IN_A_LAYER=along * pixel_threads,
+        TILES_IN_A_LAYER=grid[0] * x if wide else grid[1] * y,
     )
 
     pixels = {f"{dy}{dx}": (dy, dx) for dy in range(tile_height) for dx in range(2)}
@@ -111,5 +111,4 @@ def _shader(attrs: PointwiseConvAttrs, variant: Variant, tensors: Tensors) -> Sh
         ),
     )
     source = f"\n{sizes}{finishers([as_layer(attrs)], tensors)}{main}"
-    grid = (along, beside, layers) if wide else (beside, along, layers)
-    return Shader(source, (x, y, 1), grid, loop_steps=inputs + 1)
+    return Shader(source, kernel.workgroup(), grid, loop_steps=inputs + 1)

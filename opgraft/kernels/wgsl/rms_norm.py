@@ -6,8 +6,10 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from opgraft.declarations.problem import Sizes
+from opgraft.declarations.rows import WgslNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.schedule import QUAD_BYTES, Variant
+from opgraft.ir.schedule import QUAD_BYTES
 from opgraft.kernels.templates import filled
 from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -78,20 +80,20 @@ def norm_loop_steps(quads: int, threads: int) -> int:
 
 
 def instantiate(
-    attrs: RmsNormAttrs, variant: Variant, matrices: Mapping[str, Matrix]
+    attrs: RmsNormAttrs, kernel: WgslNorm, matrices: Mapping[str, Matrix]
 ) -> list[Dispatch]:
     roles = {"x": "tokens", "residual": "tokens", "out": "result", "sum": "result"}
     tensors = {name: Tensor.of(m, roles.get(name, "fixed")) for name, m in matrices.items()}
-    return dispatches(tensors, variant, partial(_shader, attrs, variant))
+    return dispatches(tensors, kernel, partial(_shader, attrs, kernel))
 
 
-def _shader(attrs: RmsNormAttrs, variant: Variant, tensors: Tensors) -> Shader:
-    x, threads = tensors["x"], variant.params["workgroup_x"]
-    along, layers = variant.folded(x.rows)
-    sizes = constants(ROWS=x.rows, ROWS_IN_A_LAYER=along, QUADS=x.quads, THREADS=threads)
+def _shader(attrs: RmsNormAttrs, kernel: WgslNorm, tensors: Tensors) -> Shader:
+    x, threads = tensors["x"], kernel.workgroup_x
+    grid = kernel.grid(Sizes.of(attrs, tensors, x.rows))
+    sizes = constants(ROWS=x.rows, ROWS_IN_A_LAYER=grid[0], QUADS=x.quads, THREADS=threads)
     staged = "var<workgroup> staged: array<vec4f, THREADS>;\n"
     store_sum = "\n    store_sum(row, quad, hidden(row, quad));" if attrs.residual else ""
     source = f"\n{sizes}{staged}{norm_functions(attrs, x.channels)}"
     source += filled(_MAIN, store_sum=store_sum)
     steps = 2 * norm_loop_steps(x.quads, threads)
-    return Shader(source, (threads, 1, 1), (along, 1, layers), threads * QUAD_BYTES, steps)
+    return Shader(source, kernel.workgroup(), grid, threads * QUAD_BYTES, steps)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from opgraft.declarations.problem import Sizes
+from opgraft.declarations.rows import WgslRope
 from opgraft.ir.fused.rope import RopeAttrs, members, tensor_names
-from opgraft.ir.schedule import Variant
 from opgraft.kernels.templates import filled
 from opgraft.kernels.views import Strided
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -43,17 +44,17 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 """
 
 
-def instantiate(attrs: RopeAttrs, variant: Variant, views: Mapping[str, Strided]) -> list[Dispatch]:
+def instantiate(attrs: RopeAttrs, kernel: WgslRope, views: Mapping[str, Strided]) -> list[Dispatch]:
     results = [out for _, out in tensor_names(attrs)]
     tensors = {
         name: Tensor(view.dtype, view.shape, role="result" if name in results else "tokens")
         for name, view in views.items()
     }
-    return dispatches(tensors, variant, partial(_shader, attrs, variant))
+    return dispatches(tensors, kernel, partial(_shader, attrs, kernel))
 
 
-def _shader(attrs: RopeAttrs, variant: Variant, tensors: Tensors) -> Shader:
-    pairs, threads, halves = attrs.pairs, variant.params["workgroup_x"], attrs.writes == "halves"
+def _shader(attrs: RopeAttrs, kernel: WgslRope, tensors: Tensors) -> Shader:
+    pairs, threads, halves = attrs.pairs, kernel.workgroup_x, attrs.writes == "halves"
     firsts, seconds = members(attrs.reads, pairs)
     source, stores, end = "", [], 0
     for (x, out), rotated in zip(tensor_names(attrs), attrs.tensors, strict=True):
@@ -76,9 +77,9 @@ def _shader(attrs: RopeAttrs, variant: Variant, tensors: Tensors) -> Shader:
         )
         first, end = end, end + tensors[x].rows * tensors[x].quads
         stores.append(filled(_STORE, x=x, out=out, first=first, end=end, quads=tensors[x].quads))
-    along, layers = variant.folded(math.ceil(end / threads))
-    source += filled(_MAIN, threads=threads, in_a_layer=along * threads, stores=lines(stores))
-    return Shader(source, (threads, 1, 1), (along, 1, layers))
+    grid = kernel.grid(Sizes.of(attrs, tensors, tensors["x"].rows))
+    source += filled(_MAIN, threads=threads, in_a_layer=grid[0] * threads, stores=lines(stores))
+    return Shader(source, kernel.workgroup(), grid)
 
 
 def _table_row(table: Tensor, x: Tensor) -> str:

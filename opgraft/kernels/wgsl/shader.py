@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraft.ir.schedule import Variant
+from opgraft.declarations.families import WgslKernel
+from opgraft.declarations.kernel import Extent
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors, pieces
 
-Extent = tuple[int, int, int]
 _BINDING_BYTES = 8
 """Of one element of a buffer, as the shaders declare it."""
 
@@ -32,7 +32,7 @@ class Dispatch(NamedTuple):
 
 
 def dispatches(
-    tensors: Tensors, variant: Variant, write: Callable[[Tensors], Shader]
+    tensors: Tensors, kernel: WgslKernel, write: Callable[[Tensors], Shader]
 ) -> list[Dispatch]:
     """One, unless the tensors are too large for the target's buffers."""
 
@@ -41,7 +41,7 @@ def dispatches(
         accessors = (_accessor(name, tensor) for name, tensor in placed.items())
         return own._replace(source="\n".join([library("numbers"), *accessors, own.source]))
 
-    return [Dispatch(whole(p), p) for p in pieces(tensors, variant.params["buffer_bytes"])]
+    return [Dispatch(whole(p), p) for p in pieces(tensors, kernel.buffer_bytes)]
 
 
 @functools.cache

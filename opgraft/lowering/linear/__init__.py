@@ -5,12 +5,16 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from opgraft.ir.schedule import Schedule
+from opgraft.common.rounding import power_of_two_at_least
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.problem import Problem
 from opgraft.lowering.linear import cpu, gpu, panels, wave_split
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
-from opgraft.lowering.problem import Plan, Problem, weigh
-from opgraft.lowering.tokens import by_tokens
+from opgraft.lowering.plan import Plan, by_tokens, weigh
 from opgraft.targets.schema import CpuTarget, GpuTarget
+
+_MOST_GEMV_TOKENS = 8
+"""With more, it is never the faster."""
 
 
 def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
@@ -20,10 +24,9 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     if isinstance(target, GpuTarget) and target.preferences.wave_split:
         return wave_split.plan(problem, weight, target.preferences.wave_split, target)
     if isinstance(target, CpuTarget):
-        variants = by_tokens(problem, partial(cpu.variant, weight, target), cpu.TALLEST)
+        schedule = by_tokens(problem, partial(cpu.kernel, weight, target), cpu.TALLEST)
     else:
-        variants = by_tokens(problem, partial(gpu.variant, weight, target), gpu.TALLEST)
-    schedule = Schedule(target.kernels, variants)
+        schedule = by_tokens(problem, partial(gpu.kernel, weight, target), gpu.TALLEST)
 
     stored, gains = problem.operands["weight"], target.preferences.linear
     max_tokens = gains.max_tokens[stored.dtype]
@@ -42,3 +45,14 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     what = f"{megabytes:.3g} MB of weights"
     verdict = weigh(schedule, megabytes * rate[stored.dtype], what, problem.call_overhead_us)
     return verdict._replace(max_tokens=max_tokens)
+
+
+def alternatives(problem: Problem[Any], target: CpuTarget | GpuTarget, tokens: int) -> list[Kernel]:
+    """The kernels that the tuner may try beside the rule's."""
+    if isinstance(target, CpuTarget):
+        return panels.alternatives(problem, target, tokens) if problem.node_by_node else []
+    weight, rounded = weight_of(problem), min(power_of_two_at_least(tokens), gpu.TALLEST)
+    found: list[Kernel] = [gpu.gemv(weight, target, rounded)] if tokens <= _MOST_GEMV_TOKENS else []
+    if target.limits.matrix_units and weight.fits_matrix_units:
+        found.append(gpu.gemm(weight, target, rounded))
+    return found

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.linear import norm
-from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_most
+from opgraft.common.rounding import ceil_div, power_of_two_at_most
+from opgraft.declarations.linear.cpu import AddRows, DotRows
+from opgraft.lowering.limits import group_width
+from opgraft.lowering.linear.weight import Stacked
 from opgraft.targets.schema import CpuTarget
 
 TALLEST = 16
-"""More tokens get the variant for this many."""
+"""More tokens get the kernel for this many."""
 
 
-def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+def kernel(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows | AddRows:
     # A channel of a gated MLP is as much work as one long row.
     rows = weight.rows_per_channel
     weight = weight._replace(
@@ -22,7 +21,7 @@ def variant(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
     return (_dot_rows if weight.k_contiguous else _add_rows)(weight, target, tokens)
 
 
-def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     limits, preferences = target.limits, target.preferences
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
@@ -35,33 +34,32 @@ def _dot_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
         register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
     )
     channels = equal_share(weight.out_features, widest, register_channels, limits.cores)
-    params = {
-        "lanes": limits.lanes,
-        **norm.cpu_params(weight, target),
-        "register_tokens": register_tokens,
-        "register_channels": register_channels,
-        "bf16_dot": int(limits.bf16_dot),
-        "cache_line_bytes": limits.cache_line_bytes,
-        "prefetch_bytes": preferences.prefetch_bytes,
-        "tiles_per_task": power_of_two_at_most(preferences.task_bytes / (channels * row_bytes)),
-    }
-    return Variant("dot_rows", (tokens, channels), params)
+    return DotRows(
+        (tokens, channels),
+        lanes=limits.lanes,
+        accumulators=weight.norm_accumulators(target),
+        register_tokens=register_tokens,
+        register_channels=register_channels,
+        bf16_dot=limits.bf16_dot,
+        cache_line_bytes=limits.cache_line_bytes,
+        prefetch_bytes=preferences.prefetch_bytes,
+        tiles_per_task=power_of_two_at_most(preferences.task_bytes / (channels * row_bytes)),
+    )
 
 
-def _add_rows(weight: Weight, target: CpuTarget, tokens: int) -> Variant:
+def _add_rows(weight: Stacked, target: CpuTarget, tokens: int) -> AddRows:
     limits, preferences = target.limits, target.preferences
     # As wide as the first-level cache holds sums for.
     widest = limits.l1_bytes // (4 * tokens * weight.rows_per_channel)
-    step = max(limits.lanes, limits.cache_line_bytes // weight.element_bytes)
+    step = max(limits.lanes, weight.count_in(limits.cache_line_bytes))
     channels = equal_share(weight.out_features, widest, step, limits.cores)
-    tile_bytes = channels * weight.row_bytes
-    params = {
-        "lanes": limits.lanes,
-        **norm.cpu_params(weight, target),
-        "register_rows": limits.vector_registers // 4,
-        "tiles_per_task": power_of_two_at_most(preferences.task_bytes / tile_bytes),
-    }
-    return Variant("add_rows", (tokens, channels), params)
+    return AddRows(
+        (tokens, channels),
+        lanes=limits.lanes,
+        accumulators=weight.norm_accumulators(target),
+        register_rows=limits.vector_registers // 4,
+        tiles_per_task=power_of_two_at_most(preferences.task_bytes / (channels * weight.row_bytes)),
+    )
 
 
 def equal_share(channels: int, widest: int, step: int, cores: int) -> int:

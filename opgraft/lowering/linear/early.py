@@ -6,18 +6,18 @@ workgroups with deep steps keep the memory busy across the boundary.
 
 from __future__ import annotations
 
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.linear import norm
-from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import VECTOR_BYTES, warps_within
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import VECTOR_BYTES
+from opgraft.declarations.linear.triton import Gemv
+from opgraft.lowering.limits import warps_within
+from opgraft.lowering.linear.weight import Stacked
 from opgraft.targets.schema import GpuTarget
 
 _MOST_STEPS = 7
 """For one token. A longer loop runs faster whole, with its first step only prefetched."""
 
 
-def suits(weight: Weight, target: GpuTarget, tokens: int) -> bool:
+def suits(weight: Stacked, target: GpuTarget, tokens: int) -> bool:
     """Few or short rows need other shapes of workgroup to fill the device."""
     preferences = target.preferences
     enough_rows = weight.out_features >= _rows_at_once(target) / preferences.warps
@@ -27,32 +27,33 @@ def suits(weight: Weight, target: GpuTarget, tokens: int) -> bool:
     return preferences.early_loads and fits
 
 
-def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+def gemv(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv:
     preferences, longest = target.preferences, power_of_two_at_least(weight.in_features)
     rows = max(tokens, weight.rows_per_channel, 1 + weight.normed)
-    stretch = preferences.workgroup_bytes / (2 * tokens * weight.element_bytes)
+    stretch = preferences.workgroup_bytes / weight.bytes_of(2 * tokens)
     step = max(power_of_two_at_most(stretch), 2 * VECTOR_BYTES)
     if weight.normed:
         # Over many waves, the work of the norm counts for more than the time to the first result.
         is_narrow = weight.out_features > 4 * _rows_at_once(target)
-        depth = min(step if is_narrow or weight.in_features % step else step // 2, longest)
+        block_k = min(step if is_narrow or weight.in_features % step else step // 2, longest)
     else:
         # With fewer warps each, all of its workgroups start before the last kernel ends.
         all_start = weight.out_features <= _rows_at_once(target)
         if not all_start and weight.row_bytes < preferences.workgroup_bytes:
             rows = 2
-        depth = min(step, max(longest // 2, step // 2))
-        is_narrow = tokens == 1 and all_start and weight.in_features <= 2 * depth
-    warps = preferences.narrow_warps if is_narrow else preferences.warps
-    params = {
-        "depth": depth,
-        "fold": min(VECTOR_BYTES // weight.element_bytes, depth) if weight.normed else 1,
-        "warps": warps_within(warps, target.limits),
-        "early_load": int(ceil_div(weight.in_features, depth) <= _MOST_STEPS // tokens),
-        "dependent_launch": int(target.limits.dependent_launch),
-    }
-    params |= norm.gpu_params(weight, target, tokens, params["warps"])
-    return Variant("multiply_sum", (tokens, rows // weight.rows_per_channel), params)
+        block_k = min(step, max(longest // 2, step // 2))
+        is_narrow = tokens == 1 and all_start and weight.in_features <= 2 * block_k
+    wanted = preferences.narrow_warps if is_narrow else preferences.warps
+    warps = warps_within(wanted, target.limits)
+    return Gemv(
+        (tokens, rows // weight.rows_per_channel),
+        block_k=block_k,
+        fold=min(weight.count_in(VECTOR_BYTES), block_k) if weight.normed else 1,
+        warps=warps,
+        early_load=ceil_div(weight.in_features, block_k) <= _MOST_STEPS // tokens,
+        dependent_launch=target.limits.dependent_launch,
+        chunk=weight.norm_chunk(target, tokens, warps),
+    )
 
 
 def _rows_at_once(target: GpuTarget) -> int:

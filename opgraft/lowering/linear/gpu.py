@@ -2,39 +2,39 @@
 
 from __future__ import annotations
 
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.accumulators import group_width
-from opgraft.lowering.linear import early, norm
-from opgraft.lowering.linear.weight import Weight
-from opgraft.lowering.problem import MATRIX_TILE, VECTOR_BYTES, warps_within
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
+from opgraft.declarations.linear.triton import Gemm, Gemv
+from opgraft.lowering.limits import group_width, warps_within
+from opgraft.lowering.linear import early
+from opgraft.lowering.linear.weight import Stacked
 from opgraft.targets.schema import GpuTarget
 
 TALLEST = 128
-"""More tokens get the variant for this many."""
+"""More tokens get the kernel for this many."""
 _WIDE_TILE = 64
-_MOST_SLICES = 32
+_MOST_SPLITS = 32
 _MOST_VECTOR_TOKENS = 4
-"""Past this, multiplying and summing is bound by arithmetic, and a taller tile only spills."""
+"""Past this, a GEMV is bound by arithmetic, and a taller tile only spills."""
 
 
-def variant(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm:
     few_tokens = tokens <= target.preferences.vector_tokens and weight.k_contiguous
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
-        return multiply_sum(weight, target, tokens)
-    return matrix_units(weight, target, tokens)
+        return gemv(weight, target, tokens)
+    return gemm(weight, target, tokens)
 
 
-def has_many_short_rows(weight: Weight, target: GpuTarget) -> bool:
+def has_many_short_rows(weight: Stacked, target: GpuTarget) -> bool:
     """A few such rows take no longer than their launch, whoever runs them."""
     at_once = 2 * target.limits.compute_units * target.preferences.warps_per_unit
     return weight.row_bytes < target.preferences.least_row_bytes and weight.out_features > at_once
 
 
-def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+def gemv(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv:
     limits, preferences = target.limits, target.preferences
     if early.suits(weight, target, tokens):
-        return early.variant(weight, target, tokens)
+        return early.gemv(weight, target, tokens)
     tokens = min(tokens, _MOST_VECTOR_TOKENS)
     channels = _rows_to_sum(weight, target, tokens) if weight.k_contiguous else MATRIX_TILE
     channels = max(channels, weight.rows_per_channel, preferences.normed_rows * weight.normed)
@@ -47,30 +47,30 @@ def multiply_sum(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
     # Too few tiles to fill the device get more warps each, as far as a row has work for them.
     to_fill = limits.compute_units * preferences.warps_per_unit * channels / weight.out_features
     longest = power_of_two_at_least(weight.in_features)
-    vector = VECTOR_BYTES // weight.element_bytes
+    vector = weight.count_in(VECTOR_BYTES)
     useful = longest / (limits.lanes * min(per_thread, vector))
     warps = warps_within(min(max(warps, to_fill), useful), limits)
-    depth = min(per_thread * warps * limits.lanes, longest)
+    block_k = min(per_thread * warps * limits.lanes, longest)
     # Several tokens' products take long enough that a row's next loads must hide behind them.
     fills_device = weight.out_features >= 2 * channels * limits.compute_units
-    if tokens > 1 and fills_device and per_thread > vector and weight.in_features <= 2 * depth:
+    if tokens > 1 and fills_device and per_thread > vector and weight.in_features <= 2 * block_k:
         per_thread //= 2
-        depth = min(per_thread * warps * limits.lanes, longest)
+        block_k = min(per_thread * warps * limits.lanes, longest)
     if not weight.k_contiguous:
         # The compiler may turn a step's products around in shared memory.
-        depth = min(depth, power_of_two_at_most(limits.shared_bytes / (4 * tokens * channels)))
+        block_k = min(block_k, power_of_two_at_most(limits.shared_bytes / (4 * tokens * channels)))
     crowded = tokens * channels * per_thread > preferences.values_per_thread
-    params = {
-        "depth": depth,
-        "fold": min(vector, depth) if crowded else 1,
-        "warps": warps,
-        "dependent_launch": int(limits.dependent_launch),
-    }
-    params |= norm.gpu_params(weight, target, tokens, warps)
-    return Variant("multiply_sum", (tokens, channels // weight.rows_per_channel), params)
+    return Gemv(
+        (tokens, channels // weight.rows_per_channel),
+        block_k=block_k,
+        fold=min(vector, block_k) if crowded else 1,
+        warps=warps,
+        dependent_launch=limits.dependent_launch,
+        chunk=weight.norm_chunk(target, tokens, warps),
+    )
 
 
-def _rows_to_sum(weight: Weight, target: GpuTarget, tokens: int) -> int:
+def _rows_to_sum(weight: Stacked, target: GpuTarget, tokens: int) -> int:
     """One for each token, so that the activation costs no more loads than the weight.
 
     Fewer only where compute units would stand idle.
@@ -91,37 +91,38 @@ def _stage_bytes(target: GpuTarget) -> float:
 
 
 def pipeline(step_bytes: int, length: int, target: GpuTarget) -> tuple[int, int]:
-    """The depth and stages of a matrix product that loads `step_bytes` for each input channel."""
+    """The block_k and stages of a matrix product that loads `step_bytes` for each input channel."""
     limits, preferences = target.limits, target.preferences
-    depth = max(power_of_two_at_most(min(_stage_bytes(target) / step_bytes, length)), MATRIX_TILE)
-    return depth, max(min(preferences.stages, limits.shared_bytes // (depth * step_bytes)), 1)
+    block_k = max(power_of_two_at_most(min(_stage_bytes(target) / step_bytes, length)), MATRIX_TILE)
+    return block_k, max(min(preferences.stages, limits.shared_bytes // (block_k * step_bytes)), 1)
 
 
-def whole_slices(steps: int, most: int) -> int:
+def even_split(steps: int, most: int) -> int:
     """The most slices of equally many steps, none of which is empty."""
     return ceil_div(steps, ceil_div(steps, most))
 
 
-def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
+def gemm(weight: Stacked, target: GpuTarget, tokens: int) -> Gemm:
     limits, preferences = target.limits, target.preferences
     narrow, wide = MATRIX_TILE * weight.rows_per_channel, _WIDE_TILE * weight.rows_per_channel
     threads = warps_within(preferences.warps, limits) * limits.lanes
     budget = threads * preferences.matrix_values_per_thread // (MATRIX_TILE * narrow)
     tokens = MATRIX_TILE * power_of_two_at_most(min(tokens // MATRIX_TILE, budget))
 
-    def tiled(channels: int, stages: int, warps: int, slices: int = 1) -> Variant:
-        step_bytes = (channels + tokens) * weight.element_bytes
-        depth, _ = pipeline(step_bytes, weight.in_features, target)
+    def tiled(channels: int, stages: int, warps: int, split_k: int = 1) -> Gemm:
+        step_bytes = weight.bytes_of(channels + tokens)
+        block_k, _ = pipeline(step_bytes, weight.in_features, target)
         stages = 1 if weight.normed and not preferences.pipelines_norm else stages
-        params = {
-            "depth": depth,
-            "split_k": whole_slices(ceil_div(weight.in_features, depth), min(slices, _MOST_SLICES)),
-            "stages": min(stages, limits.shared_bytes // (depth * step_bytes)),
-            "warps": warps_within(warps, limits),
-            "dependent_launch": int(limits.dependent_launch),
-        }
-        params |= norm.gpu_params(weight, target, tokens, params["warps"])
-        return Variant("matrix_units", (tokens, channels // weight.rows_per_channel), params)
+        steps, warps = ceil_div(weight.in_features, block_k), warps_within(warps, limits)
+        return Gemm(
+            (tokens, channels // weight.rows_per_channel),
+            block_k=block_k,
+            split_k=even_split(steps, min(split_k, _MOST_SPLITS)),
+            stages=min(stages, limits.shared_bytes // (block_k * step_bytes)),
+            warps=warps,
+            dependent_launch=limits.dependent_launch,
+            chunk=weight.norm_chunk(target, tokens, warps),
+        )
 
     if tokens > MATRIX_TILE:
         # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
@@ -129,9 +130,9 @@ def matrix_units(weight: Weight, target: GpuTarget, tokens: int) -> Variant:
         return tiled(min(width * narrow, wide), preferences.stages, preferences.warps)
 
     # Few long rows would leave most units idle, so several workgroups share each.
-    slices = limits.compute_units // ceil_div(weight.out_features, wide)
-    if slices > 1 and weight.row_bytes > preferences.unsplit_row_bytes:
-        return tiled(wide, preferences.stages, preferences.warps, slices)
+    split_k = limits.compute_units // ceil_div(weight.out_features, wide)
+    if split_k > 1 and weight.row_bytes > preferences.unsplit_row_bytes:
+        return tiled(wide, preferences.stages, preferences.warps, split_k)
 
     # Narrow tiles keep every unit busy, if all fit in shared memory at once with two buffers each
     # and a row is long enough to use them. Wide tiles load the activation less often.

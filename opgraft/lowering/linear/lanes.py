@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraft.ir.schedule import QUAD, QUAD_BYTES, Schedule, Variant
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.problem import Problem
+from opgraft.ir.schedule import QUAD, QUAD_BYTES
+from opgraft.lowering.limits import dispatch_limits, threads_within
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import Plan, Problem
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
-from opgraft.lowering.shaders import dispatch_limits, threads_within
-from opgraft.lowering.tokens import by_tokens
+from opgraft.lowering.plan import Plan, by_tokens
 from opgraft.targets.schema import VulkanTarget
 
 
@@ -24,12 +25,14 @@ def plan(problem: Problem[Any], target: VulkanTarget) -> Plan:
         min(preferences.tile_tokens, room // (lanes * rows * weight.rows_per_channel))
     )
 
-    def variant(tokens: int) -> Variant:
-        depth = min(power_of_two_at_most(room / tokens), quads) * QUAD
-        params = {"workgroup_x": lanes, "workgroup_y": rows, "depth": depth}
-        return Variant("lane_split", (tokens, rows * QUAD), params | dispatch_limits(limits))
+    def kernel(tokens: int) -> LaneSplit:
+        tile = tokens, rows * QUAD
+        block_k = min(power_of_two_at_most(room / tokens), quads) * QUAD
+        return LaneSplit(
+            tile, workgroup_x=lanes, workgroup_y=rows, block_k=block_k, **dispatch_limits(limits)
+        )
 
-    schedule = Schedule("wgsl", by_tokens(problem, variant, tallest))
+    schedule = by_tokens(problem, kernel, tallest)
     reason = f"{lanes} lanes share out each weight row, and the tokens are in workgroup memory"
     return Plan(schedule, True, reason, preferences.max_tokens)
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from opgraft.ir.schedule import Schedule, Variant
+from opgraft.declarations.families import VECTOR_BYTES
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.triton import WaveSplitK
+from opgraft.declarations.problem import Problem
+from opgraft.lowering.limits import warps_within
 from opgraft.lowering.linear import gpu
-from opgraft.lowering.linear.weight import Weight, unknown_gain
-from opgraft.lowering.problem import VECTOR_BYTES, Plan, Problem, warps_within
-from opgraft.lowering.tokens import by_tokens
+from opgraft.lowering.linear.weight import Stacked, unknown_gain
+from opgraft.lowering.plan import Plan, by_tokens
 from opgraft.targets.schema import GpuTarget
 from opgraft.targets.schema.gpu import WaveSplit, WaveTile
 
@@ -21,17 +24,17 @@ _LOAD = VECTOR_BYTES // _BF16_BYTES
 """The input channels that a lane reads at once."""
 
 
-def plan(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget) -> Plan:
+def plan(problem: Problem[Any], weight: Stacked, rule: WaveSplit, target: GpuTarget) -> Plan:
     """What it cannot run gets the general kernels, which the default policy does not choose."""
     cannot = _cannot(problem, weight, rule, target)
 
-    def variant_for(tokens: int) -> Variant:
+    def kernel(tokens: int) -> Kernel:
         tile = next((tile for tile in rule.tiles if tokens <= tile.max_tokens), None)
         if tile and not cannot:
-            return variant(problem, tile, rule, target)
-        return gpu.variant(weight, target, tokens)
+            return _kernel(problem, tile, rule, target)
+        return gpu.kernel(weight, target, tokens)
 
-    schedule = Schedule("triton", by_tokens(problem, variant_for, gpu.TALLEST))
+    schedule = by_tokens(problem, kernel, gpu.TALLEST)
     if doubt := unknown_gain(problem):
         return Plan(schedule, False, doubt)
     if fault := cannot or _should_not(weight, rule):
@@ -41,7 +44,7 @@ def plan(problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarg
 
 
 def _cannot(
-    problem: Problem[Any], weight: Weight, rule: WaveSplit, target: GpuTarget
+    problem: Problem[Any], weight: Stacked, rule: WaveSplit, target: GpuTarget
 ) -> str | None:
     """Why the kernel is not able to run the problem, unless it is too many tokens."""
     attrs, operands = problem.attrs, problem.operands
@@ -66,26 +69,26 @@ def _cannot(
     return None
 
 
-def _should_not(weight: Weight, rule: WaveSplit) -> str | None:
+def _should_not(weight: Stacked, rule: WaveSplit) -> str | None:
     """Why it is not the default for a problem that it can run."""
     if weight.in_features > rule.max_in_features:
         return f"can run it, but the host is faster past {rule.max_in_features} input channels"
     return None
 
 
-def variant(problem: Problem[Any], tile: WaveTile, rule: WaveSplit, target: GpuTarget) -> Variant:
+def _kernel(problem: Problem[Any], tile: WaveTile, rule: WaveSplit, target: GpuTarget) -> Kernel:
     limits = target.limits
     waves = warps_within(rule.waves, limits)
     caps = (problem.max_compute_units, *(limits.workgroup_counts or ())[:1])
-    params = {
-        "rows_per_wave": tile.rows_per_wave,
-        "unroll": tile.unroll,
-        "depth": limits.lanes * _LOAD * tile.unroll,
-        "fold": _LOAD,
-        "warps": waves,
+    return WaveSplitK(
+        (tile.max_tokens, waves * tile.rows_per_wave),
+        rows_per_wave=tile.rows_per_wave,
+        unroll=tile.unroll,
+        block_k=limits.lanes * _LOAD * tile.unroll,
+        fold=_LOAD,
+        warps=waves,
         # One number is both the grid and the stride.
-        "workgroups": min([limits.compute_units, *filter(None, caps)]),
-        "stage_elements": min(rule.stage_bytes, limits.shared_bytes) // _BF16_BYTES,
-        "dependent_launch": int(limits.dependent_launch),
-    }
-    return Variant("wave_split_k", (tile.max_tokens, waves * tile.rows_per_wave), params)
+        workgroups=min([limits.compute_units, *filter(None, caps)]),
+        stage_elements=min(rule.stage_bytes, limits.shared_bytes) // _BF16_BYTES,
+        dependent_launch=limits.dependent_launch,
+    )

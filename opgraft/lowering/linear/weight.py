@@ -2,47 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-from opgraft.ir.fused.linear import Layer
-from opgraft.lowering.footprint.results import rows_per_channel
-from opgraft.lowering.problem import CannotRun, Operand, Problem
+from opgraft.common.rounding import power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.problem import CannotRun, Operand, Problem
+from opgraft.ir.weights import Weight
+from opgraft.lowering.rms_norm import cpu_accumulators
+from opgraft.targets.schema import CpuTarget, GpuTarget
 
 
-class Weight(NamedTuple):
-    """All of them, as if they were stacked."""
+class Stacked(NamedTuple):
+    """All of them as one matrix."""
 
     in_features: int
     out_features: int
-    element_bytes: int
+    bits: float
     k_contiguous: bool
     """Whether input channels are neighbours in memory, as they are in `nn.Linear`."""
     fits_matrix_units: bool
+    format: type
     rows_per_channel: int = 1
-    """2 for a gated MLP."""
     normed: bool = False
 
     @property
     def row_bytes(self) -> int:
-        return self.in_features * self.element_bytes
+        return self.bytes_of(self.in_features)
+
+    def bytes_of(self, count: int) -> int:
+        return math.ceil(count * self.bits / 8)
+
+    def count_in(self, size_bytes: int) -> int:
+        """A power of two, as blocks and vectors are."""
+        return power_of_two_at_most(8 * size_bytes / self.bits)
+
+    def norm_accumulators(self, target: CpuTarget) -> int | None:
+        return cpu_accumulators(target.limits) if self.normed else None
+
+    def norm_chunk(self, target: GpuTarget, tokens: int, warps: int) -> int | None:
+        """How much of each row a workgroup reads at once for its sum of squares."""
+        values = warps * target.limits.lanes * target.preferences.values_per_thread / (2 * tokens)
+        chunk = min(power_of_two_at_most(values), power_of_two_at_least(self.in_features))
+        return chunk if self.normed else None
 
 
-def weight_of(problem: Problem[Any]) -> Weight:
+def weight_of(problem: Problem[Any]) -> Stacked:
     attrs = problem.attrs
     x_dtype = attrs.norm.dtype if attrs.norm else problem.operands["x"].dtype
-    layers = zip(attrs.layers, attrs.names, strict=True)
-    first, *others = (_one(layer, problem.operands[n.weight], x_dtype) for layer, n in layers)
+    first, *others = (_one(weight, x_dtype) for weight in attrs.weights(problem.operands))
     if any(other._replace(out_features=first.out_features) != first for other in others):
         raise CannotRun("its weights differ in their types or layouts")
     return first._replace(
         out_features=sum(weight.out_features for weight in (first, *others)),
-        rows_per_channel=rows_per_channel(problem),
+        rows_per_channel=attrs.rows_per_channel,
         normed=attrs.norm is not None,
     )
 
 
 def unknown_gain(problem: Problem[Any]) -> str | None:
-    """Why it cannot be said whether a kernel pays, if it cannot."""
+    """Why it cannot be said whether a kernel is profitable, if it cannot."""
     weights = [problem.operands[names.weight] for names in problem.attrs.names]
     if not all(weight.static for weight in weights):
         return "the weight's shape is dynamic"
@@ -51,12 +69,13 @@ def unknown_gain(problem: Problem[Any]) -> str | None:
     return "the token count is not known in advance" if problem.tokens is None else None
 
 
-def _one(layer: Layer, weight: Operand, x_dtype: str) -> Weight:
-    in_features, out_features = weight.shape[layer.in_axis], weight.shape[1 - layer.in_axis]
-    if in_features is None or out_features is None:
+def _one(weight: Weight[Operand], x_dtype: str) -> Stacked:
+    inputs, outputs = weight.in_features, weight.out_features
+    if inputs is None or outputs is None:
         raise CannotRun("the weight's shape is not known in advance")
-    if not in_features or not out_features:
+    if not inputs or not outputs:
         raise CannotRun("the weight is empty")
-    k_contiguous = weight.contiguous_axis != 1 - layer.in_axis or out_features == 1
+    axis = weight.format.contiguous_axis(weight.parts[0].contiguous_axis)
+    k_contiguous = axis != 1 - weight.in_axis or outputs == 1
     same_16_bits = x_dtype == weight.dtype != "fp32"
-    return Weight(in_features, out_features, weight.element_bytes, k_contiguous, same_16_bits)
+    return Stacked(inputs, outputs, weight.bits, k_contiguous, same_16_bits, type(weight.format))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.accumulators import group_width
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import MATRIX_TILE
+from opgraft.declarations.pointwise_conv import TritonConv
+from opgraft.lowering.limits import group_width, warps_within
 from opgraft.lowering.linear.gpu import pipeline
-from opgraft.lowering.problem import MATRIX_TILE, warps_within
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.targets.schema import GpuTarget
 
 _TALLEST = 128
 _SHORT_STEP = 64
-"""A product is short if all its steps of this depth fit a pipeline at once."""
+"""A product is short if all its steps of this length fit a pipeline at once."""
 _MOST_PADDING = 0.25
 _FULL = 0.75
 """Of the compute units. Smaller tiles would cost more than the idle ones do."""
@@ -19,9 +19,9 @@ _SHARED_STAGES = 3
 """So that as many workgroups fit on a unit."""
 
 
-def variant(
+def kernel(
     static: bool, pixels: int, inputs: int, outputs: int, element_bytes: int, target: GpuTarget
-) -> Variant:
+) -> TritonConv:
     limits, preferences = target.limits, target.preferences
     warps = warps_within(preferences.warps, limits)
     is_short = inputs <= _SHORT_STEP * preferences.stages
@@ -43,18 +43,18 @@ def variant(
 
     length = min(power_of_two_at_least(inputs), _SHORT_STEP) if is_short else inputs
     step_bytes = (rows + channels) * element_bytes
-    depth, stages = pipeline(step_bytes, length, target)
+    block_k, stages = pipeline(step_bytes, length, target)
     tiles = ceil_div(pixels, rows) * ceil_div(outputs, channels)
     # A workgroup that has its unit to itself can fill the shared memory.
-    alone = static and tiles <= limits.compute_units and depth <= _SHORT_STEP and not is_short
-    if alone and 2 * depth * step_bytes * _SHARED_STAGES <= limits.shared_bytes:
-        depth *= 2
-    if tiles > 2 * limits.compute_units or depth > _SHORT_STEP:
+    alone = static and tiles <= limits.compute_units and block_k <= _SHORT_STEP and not is_short
+    if alone and 2 * block_k * step_bytes * _SHARED_STAGES <= limits.shared_bytes:
+        block_k *= 2
+    if tiles > 2 * limits.compute_units or block_k > _SHORT_STEP:
         stages = min(stages, _SHARED_STAGES)
-    params = {
-        "depth": depth,
-        "stages": min(stages, ceil_div(inputs, depth)),
-        "warps": warps,
-        "dependent_launch": int(limits.dependent_launch),
-    }
-    return Variant("conv_pixels", (rows, channels), params)
+    return TritonConv(
+        (rows, channels),
+        block_k=block_k,
+        stages=min(stages, ceil_div(inputs, block_k)),
+        warps=warps,
+        dependent_launch=limits.dependent_launch,
+    )

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from opgraft.common.rounding import ceil_div
+from opgraft.declarations.pointwise_conv import TritonConv
+from opgraft.declarations.problem import Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.problem import Problem, warps_within
-from opgraft.lowering.rounding import ceil_div
+from opgraft.lowering.limits import warps_within
 from opgraft.targets.schema import GpuTarget
 
 _SIDE, _WARPS, _STAGES = 128, 8, 3
@@ -42,22 +43,23 @@ def fits_registers(problem: Problem[PointwiseConvAttrs], target: GpuTarget) -> b
     )
 
 
-def if_faster(half: Variant, pixels: int, inputs: int, outputs: int, target: GpuTarget) -> Variant:
+def if_faster(
+    half: TritonConv, pixels: int, inputs: int, outputs: int, target: GpuTarget
+) -> TritonConv:
     """The square tile replaces `half` unless its last wave leaves more of the device idle."""
-    limits, depth = target.limits, half.params["depth"]
+    limits, block_k = target.limits, half.block_k
 
     def resident(rows: int) -> int:
-        return limits.shared_bytes // (_STAGES * (rows + _SIDE) * depth * _FP16_BYTES)
+        return limits.shared_bytes // (_STAGES * (rows + _SIDE) * block_k * _FP16_BYTES)
 
     def rows_in_whole_waves(rows: int) -> int:
         tiles = ceil_div(pixels, rows) * ceil_div(outputs, _SIDE)
         return ceil_div(tiles, resident(rows) * limits.compute_units) * resident(rows) * rows
 
-    is_half = half.tile == (_SIDE // 2, _SIDE) and inputs > _STAGES * depth
+    is_half = half.tile == (_SIDE // 2, _SIDE) and inputs > _STAGES * block_k
     fits = resident(_SIDE) >= 2 and warps_within(_WARPS, limits) == _WARPS
     if not (is_half and fits):
         return half
     if rows_in_whole_waves(_SIDE) > rows_in_whole_waves(_SIDE // 2):
         return half
-    params = half.params | {"stages": _STAGES, "warps": _WARPS, "most_registers": _REGISTERS}
-    return replace(half, tile=(_SIDE, _SIDE), params=params)
+    return replace(half, tile=(_SIDE, _SIDE), stages=_STAGES, warps=_WARPS, maxnreg=_REGISTERS)

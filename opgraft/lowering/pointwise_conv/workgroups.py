@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from opgraft.common.rounding import ceil_div, power_of_two_at_least
+from opgraft.declarations.pointwise_conv import Image, NarrowTiles, WideTiles
+from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.ir.schedule import QUAD, Schedule, Variant
-from opgraft.lowering.footprint.vulkan import Image, image_of
-from opgraft.lowering.problem import CannotRun, Plan, Problem
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least
-from opgraft.lowering.shaders import dispatch_limits
+from opgraft.ir.schedule import QUAD
+from opgraft.lowering.limits import dispatch_limits
+from opgraft.lowering.plan import Plan, only
 from opgraft.targets.schema import VulkanTarget
 from opgraft.targets.schema.vulkan import RowAligned, VulkanLimits
 
@@ -33,7 +34,10 @@ def plan(problem: Problem[PointwiseConvAttrs], target: VulkanTarget) -> Plan:
     outputs, inputs = problem.operands["weight"].shape[:2]
     if not outputs or not inputs:
         raise CannotRun("the weight is empty, or its shape is not known in advance")
-    image, dtype = image_of(problem), problem.operands["x"].dtype
+    batch, _, *sides = problem.operands["x"].shape
+    if not (batch and all(sides)):
+        raise CannotRun("the image is empty, or its size is not known in advance")
+    image, dtype = Image.of(problem.sizes.shapes["x"]), problem.operands["x"].dtype
     pixels = image.batch * image.height * image.width
     work = ceil_div(pixels, _WIDE[0]) * ceil_div(outputs, _WIDE[1])
     wide = dtype in preferences.wide_tile_from and work >= preferences.wide_tile_from[dtype]
@@ -57,10 +61,10 @@ def plan(problem: Problem[PointwiseConvAttrs], target: VulkanTarget) -> Plan:
         rule, group = f"{rule}, re-tiled", _lengthened(group, need, axis, limits)
 
     x, y = group if wide else reversed(group)
-    kernel = "wide_tiles" if wide else "narrow_tiles"
-    params = {"workgroup_x": x, "workgroup_y": y, **dispatch_limits(limits, axis)}
+    kind = WideTiles if wide else NarrowTiles
+    kernel = kind(tile, workgroup_x=x, workgroup_y=y, **dispatch_limits(limits, axis))
     reason = f"a {rule} workgroup over {pixel_tiles} pixel tiles and {channel_tiles} channel tiles"
-    return Plan(Schedule("wgsl", (Variant(kernel, tile, params),)), True, reason, rule=rule)
+    return Plan(only(kernel), True, reason, rule=rule)
 
 
 def _halved(threads: int, limit: int) -> int:
@@ -76,11 +80,9 @@ def _fit(threads: int, limits: VulkanLimits) -> int:
 def _row_aligned(
     image: Image, channel_tiles: int, need: int, rule: RowAligned, limits: VulkanLimits
 ) -> _Workgroup | None:
-    profitable = (
-        channel_tiles in rule.channel_tiles and image.tiles(_WIDE[0]) >= rule.least_pixel_tiles
-    )
+    fits = channel_tiles in rule.channel_tiles and image.tiles(_WIDE[0]) >= rule.least_pixel_tiles
     most, row = _fit(rule.threads, limits) // channel_tiles, ceil_div(image.width, 2)
-    if not profitable or most < need or channel_tiles > limits.workgroup_size[1]:
+    if not fits or most < need or channel_tiles > limits.workgroup_size[1]:
         return None
     divisor = next(size for size in range(most, 0, -1) if row % size == 0)
     return _Workgroup(divisor if 2 * divisor >= most and divisor >= need else most, channel_tiles)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
+from opgraft.common.rounding import power_of_two_at_least
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.triton import Gemm
+from opgraft.declarations.problem import Problem
 from opgraft.ir.fused.router import RouterAttrs
-from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering import linear
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
-from opgraft.lowering.problem import Plan, Problem, weigh
+from opgraft.lowering.plan import Plan, by_tokens, weigh
 from opgraft.lowering.router import policies, terms
-from opgraft.lowering.tokens import by_tokens
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 
@@ -23,8 +25,7 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
     if rule and not mismatch:
         return policies.plan(problem, weight, rule, target)
 
-    variants = by_tokens(problem, partial(_variant, problem, target), terms.MOST_TOKENS)
-    schedule = Schedule("triton", variants)
+    schedule = by_tokens(problem, partial(_kernel, problem, target), terms.MOST_TOKENS)
     if doubt := mismatch or unknown_gain(problem):
         return Plan(schedule, False, doubt)
     activations = (problem.tokens or 0) * weight.in_features * x.element_bytes
@@ -33,8 +34,18 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
     return weigh(schedule, saved_us, f"{megabytes:.3g} MB of operands", problem.call_overhead_us)
 
 
-def _variant(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Variant:
+def _kernel(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Kernel:
     weight = weight_of(problem)
     if tokens <= target.preferences.router.vector_tokens and weight.k_contiguous:
-        return gpu.multiply_sum(weight, target, tokens)
-    return terms.variant(problem, target, tokens)
+        return gpu.gemv(weight, target, tokens)
+    return terms.kernel(problem, target, tokens)
+
+
+def alternatives(
+    problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget, tokens: int
+) -> list[Kernel]:
+    found = [k for k in linear.alternatives(problem, target, tokens) if not isinstance(k, Gemm)]
+    if isinstance(target, GpuTarget) and terms.can_run(problem, target):
+        rounded = min(power_of_two_at_least(tokens), terms.MOST_TOKENS)
+        found.append(terms.kernel(problem, target, rounded))
+    return found

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opgraft.common.rounding import ceil_div
+from opgraft.declarations.linear.triton import SplitTerms
+from opgraft.declarations.problem import Problem
 from opgraft.ir.fused.router import RouterAttrs
-from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.linear.weight import Weight, unknown_gain
-from opgraft.lowering.problem import Plan, Problem, warps_within
-from opgraft.lowering.rounding import ceil_div
+from opgraft.lowering.limits import warps_within
+from opgraft.lowering.linear.weight import Stacked, unknown_gain
+from opgraft.lowering.plan import Plan, at_each_count
 from opgraft.lowering.router import terms
-from opgraft.lowering.tokens import at_each_count
 from opgraft.targets.schema import GpuTarget
 from opgraft.targets.schema.gpu import RouterPolicies
 
@@ -22,7 +23,7 @@ class _Policy(NamedTuple):
     split_k: int
 
 
-def mismatch(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies) -> str | None:
+def mismatch(problem: Problem[RouterAttrs], weight: Stacked, rule: RouterPolicies) -> str | None:
     if [problem.operands[name].dtype for name in ("x", "weight")] != ["bf16", "fp32"]:
         return "the tile policies take a bf16 activation and an fp32 weight"
     if weight.out_features % rule.channel_multiple:
@@ -31,24 +32,19 @@ def mismatch(problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies
 
 
 def plan(
-    problem: Problem[RouterAttrs], weight: Weight, rule: RouterPolicies, target: GpuTarget
+    problem: Problem[RouterAttrs], weight: Stacked, rule: RouterPolicies, target: GpuTarget
 ) -> Plan:
     limits, cores = target.limits, target.limits.compute_units
 
-    def variant(tokens: int) -> Variant:
+    def kernel(tokens: int) -> SplitTerms:
         _, rows, split_k = _choose(tokens, weight, rule, cores)
         subgroups = ceil_div(rows, rule.subgroup_tokens) * (rule.channels / rule.subgroup_channels)
-        stage_bytes = rule.depth * (2 * rows + rule.channels * weight.element_bytes)
-        params = {
-            "depth": rule.depth,
-            "split_k": split_k,
-            "stages": max(min(rule.stages, limits.shared_bytes // stage_bytes), 1),
-            "warps": warps_within(subgroups, limits),
-        }
-        return terms.with_terms(problem, target, (rows, rule.channels), params)
+        stage_bytes = rule.depth * (2 * rows + weight.bytes_of(rule.channels))
+        stages = max(min(rule.stages, limits.shared_bytes // stage_bytes), 1)
+        tile, warps = (rows, rule.channels), warps_within(subgroups, limits)
+        return terms.tiled(problem, target, tile, rule.depth, split_k, stages, warps)
 
-    bounds = _bounds(weight, rule, cores)
-    schedule = Schedule("triton", at_each_count(problem, variant, bounds))
+    schedule = at_each_count(problem, kernel, _bounds(weight, rule, cores))
     if doubt := unknown_gain(problem):
         return Plan(schedule, False, doubt)
     name, _, split_k = _choose(problem.tokens or 1, weight, rule, cores)
@@ -57,7 +53,7 @@ def plan(
     return Plan(schedule, True, reason, rule=f"{name} tile policy")
 
 
-def _choose(tokens: int, weight: Weight, rule: RouterPolicies, cores: int) -> _Policy:
+def _choose(tokens: int, weight: Stacked, rule: RouterPolicies, cores: int) -> _Policy:
     def tiles(height: int) -> int:
         return ceil_div(tokens, height) * ceil_div(weight.out_features, rule.channels)
 
@@ -74,7 +70,7 @@ def _choose(tokens: int, weight: Weight, rule: RouterPolicies, cores: int) -> _P
     return _Policy("small", small, _least_filling(tiles(small), splits(small), cores))
 
 
-def _bounds(weight: Weight, rule: RouterPolicies, cores: int) -> Iterator[int]:
+def _bounds(weight: Stacked, rule: RouterPolicies, cores: int) -> Iterator[int]:
     """The token counts after which the choice can change. It is not monotonic in them."""
     across = ceil_div(weight.out_features, rule.channels)
     last = rule.default_tokens * ceil_div(ceil_div(cores, 2), across)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.families import MATRIX_TILE
+from opgraft.declarations.linear.triton import SplitTerms
+from opgraft.declarations.problem import Problem
 from opgraft.ir.fused.router import RouterAttrs
-from opgraft.ir.schedule import Variant
-from opgraft.lowering.accumulators import group_width
+from opgraft.lowering.limits import group_width, warps_within
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.problem import MATRIX_TILE, Problem, warps_within
-from opgraft.lowering.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.targets.schema import GpuTarget
 
 MOST_TOKENS = 16384
-"""More get the variant for this many."""
+"""More get the kernel for this many."""
 _WIDEST = 64
 _MOST_STAGES = 3
 """So that two workgroups share a unit: one splits weights while the other multiplies."""
@@ -28,7 +31,7 @@ def can_run(problem: Problem[RouterAttrs], target: GpuTarget) -> bool:
     return has_units and (weight != "fp32" or problem.may_approximate)
 
 
-def variant(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Variant:
+def kernel(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> SplitTerms:
     limits, preferences, weight = target.limits, target.preferences, weight_of(problem)
     warps = warps_within(preferences.warps, limits)
     budget = warps * limits.lanes * preferences.matrix_values_per_thread // _count(problem)
@@ -41,50 +44,54 @@ def variant(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Va
         one_wave = ceil_div(tokens, _WIDEST) * across <= limits.compute_units
         tile = min(rows, _WIDEST) if one_wave else rows, channels
         return _split_first(problem, target, tile, warps)
-    depth, stages = gpu.pipeline(
-        2 * rows + channels * weight.element_bytes, weight.in_features, target
-    )
+    block_k, stages = gpu.pipeline(2 * rows + weight.bytes_of(channels), weight.in_features, target)
 
     tiles = ceil_div(tokens, rows) * across
-    steps = ceil_div(weight.in_features, depth)
+    steps = ceil_div(weight.in_features, block_k)
     slices = ceil_div(limits.compute_units, tiles)
     # Well past one workgroup for each unit, two for each take no longer.
     if slices * tiles > _ONE_EACH * limits.compute_units:
         slices = 2 * limits.compute_units // tiles
-    slices = max(min(slices, steps // _LEAST_STEPS), 1)
-    params = {
-        "depth": depth,
-        "split_k": gpu.whole_slices(steps, slices),
-        "stages": min(stages, _MOST_STAGES),
-        "warps": warps,
-    }
-    return with_terms(problem, target, (rows, channels), params)
+    split_k = gpu.even_split(steps, max(min(slices, steps // _LEAST_STEPS), 1))
+    stages = min(stages, _MOST_STAGES)
+    return tiled(problem, target, (rows, channels), block_k, split_k, stages, warps)
 
 
 def _split_first(
     problem: Problem[RouterAttrs], target: GpuTarget, tile: tuple[int, int], warps: int
-) -> Variant:
+) -> SplitTerms:
     """With many token tiles, a launch that splits the weight once is cheaper than each doing it."""
     step_bytes, room = 2 * tile[0] + 4 * tile[1], target.limits.shared_bytes
     longest = min(room / target.preferences.stages / step_bytes, weight_of(problem).in_features)
-    depth = max(power_of_two_at_most(longest), MATRIX_TILE)
-    stages = max(min(target.preferences.stages, room // (depth * step_bytes)), 1)
-    params = {"depth": depth, "split_k": 1, "stages": stages, "warps": warps}
-    params["split_first"] = int(not problem.attrs.presplit)
-    return with_terms(problem, target, tile, params)
+    block_k = max(power_of_two_at_most(longest), MATRIX_TILE)
+    stages = max(min(target.preferences.stages, room // (block_k * step_bytes)), 1)
+    unsplit = tiled(problem, target, tile, block_k, 1, stages, warps)
+    return replace(unsplit, split_first=not problem.attrs.presplit)
 
 
 def _count(problem: Problem[RouterAttrs]) -> int:
     return 1 if problem.operands["weight"].dtype in (problem.operands["x"].dtype, "bf16") else 2
 
 
-def with_terms(
-    problem: Problem[RouterAttrs], target: GpuTarget, tile: tuple[int, int], params: dict[str, int]
-) -> Variant:
-    """The variant with these tiles, marked as an approximation if it splits an fp32 weight."""
+def tiled(
+    problem: Problem[RouterAttrs],
+    target: GpuTarget,
+    tile: tuple[int, int],
+    block_k: int,
+    split_k: int,
+    stages: int,
+    warps: int,
+) -> SplitTerms:
     # bf16 terms hold a bf16 activation exactly. An fp16 one needs tf32's longer significand.
     term = "bf16" if problem.operands["x"].dtype == "bf16" else "tf32"
     splits = problem.operands["weight"].dtype == "fp32"
-    fixed = {"terms": _count(problem), "dependent_launch": int(target.limits.dependent_launch)}
-    approximation = f"the weight is split into two {term} terms" if splits else ""
-    return Variant("split_terms", tile, params | fixed, approximation=approximation)
+    return SplitTerms(
+        tile,
+        f"the weight is split into two {term} terms" if splits else "",
+        block_k=block_k,
+        split_k=split_k,
+        stages=stages,
+        warps=warps,
+        terms=_count(problem),
+        dependent_launch=target.limits.dependent_launch,
+    )

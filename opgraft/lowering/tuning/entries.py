@@ -8,23 +8,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.schedule import Schedule, Variant
-from opgraft.lowering.footprint import excess
-from opgraft.lowering.problem import CannotRun, Plan, Problem
-from opgraft.lowering.tokens import table
+from opgraft.lowering.plan import Plan, table
+from opgraft.lowering.planners import spaces
 from opgraft.lowering.tuning.key import key_of
-from opgraft.lowering.tuning.spaces import spaces
 from opgraft.lowering.tuning.table import Entry, Tuning
 from opgraft.targets.schema import GpuTarget, Target
 
 TUNED = "tuned entry"
 NO_LONGER_LEGAL = "Its tuned schedule is no longer legal"
-_OFF_UNLESS_NAMED = {
-    "matrix_units": {"split_k": 1},
-    "multiply_sum": {"early_load": 0},
-    "split_terms": {"split_first": 0},
-}
-"""An entry that lacks one of these knobs was timed without it."""
 
 
 def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuning: Tuning) -> Plan:
@@ -37,7 +30,7 @@ def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuni
     variants, faults = {}, {}
     for tokens, entry in entries.items():
         try:
-            variants[tokens] = _variant(entry, problem, ruled.schedule, target)
+            variants[tokens] = _variant(pattern, entry, problem, ruled.schedule, target)
         except CannotRun as refusal:
             faults[tokens] = str(refusal)
 
@@ -60,21 +53,21 @@ def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuni
     return plan._replace(timed={e.tokens: _verdict([e], problem, target) for e in valid})
 
 
-def _variant(entry: Entry, problem: Problem[Any], ruled: Schedule, target: Target) -> Variant:
-    kernel, knobs = entry.choice.kernel, entry.choice.knobs
-    space = next(
-        (s for s in spaces(problem, ruled, entry.tokens, target) if s.kernel == kernel), None
-    )
-    if not space:
-        raise CannotRun(f"the kernel {kernel!r} is ruled out here")
-    for name, value in knobs.items():
-        if name not in space.knobs or value not in space.knobs[name].valid:
-            raise CannotRun(f"{kernel} takes no {name!r} of {value}")
-    unused = {n: off for n, off in _OFF_UNLESS_NAMED.get(kernel, {}).items() if n in space.knobs}
-    variant = space.build(space.start | unused | knobs)
-    if fault := excess(variant, problem, target, entry.tokens):
+def _variant(
+    pattern: str, entry: Entry, problem: Problem[Any], ruled: Schedule, target: Target
+) -> Variant:
+    name, values = entry.choice.kernel, entry.choice.knobs
+    found = spaces(pattern, problem, ruled, entry.tokens, target)
+    if not (space := next((space for space in found if space.kernel == name), None)):
+        raise CannotRun(f"the kernel {name!r} is ruled out here")
+    for key, value in values.items():
+        if key not in space.knobs or value not in space.knobs[key].valid:
+            raise CannotRun(f"{name} takes no {key!r} of {value}")
+    unnamed = {key: knob.off for key, knob in space.knobs.items() if knob.off is not None}
+    kernel = space.build(space.start | unnamed | values)
+    if fault := kernel.excess(problem, target, entry.tokens):
         raise CannotRun(fault)
-    return variant
+    return kernel.variant
 
 
 def _with_rows(ruled: Schedule, variants: Mapping[int, Variant], static: bool) -> Schedule:

@@ -8,18 +8,20 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from opgraft.declarations.problem import Operand, Problem
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.linear import LinearAttrs, with_panels
 from opgraft.ir.literals import changed_fields
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.problem import Operand, Problem
+from opgraft.ir.types import ELEMENT_TYPES
+from opgraft.ir.weights import Panels
 from opgraft.targets.schema import CpuTarget, GpuTarget, Target
 
 Host = Literal["torch", "onnxruntime"]
 _EPSILON = "epsilon"
 """It is no part of a key. It costs no time, and with dynamic shapes it becomes an operand."""
 _OPERAND = re.compile(
-    r"(bf16|fp16|fp32|bool|int32|int64)\[((\d+|\?|tokens)(, (?!])|(?=])))*]"
+    rf"({'|'.join(ELEMENT_TYPES)})\[((\d+|\?|tokens)(, (?!])|(?=])))*]"
     r"(, strided|, contiguous along axis \d+)?(, packed)?(, complex)?"
 )
 
@@ -42,21 +44,24 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def key_of(pattern: str, problem: Problem[Any], schedule: Schedule, target: Target) -> Key:
     """`schedule` is the rule's, which says how constants are stored."""
-    attrs, storage = problem.attrs, {stored.operand: stored for stored in schedule.storage}
-    weights = [names.weight for names in attrs.names] if isinstance(attrs, LinearAttrs) else []
+    problem, attrs = problem.stored_as(schedule.storage), with_panels(problem.attrs, {})
+    layers = problem.attrs.layers if isinstance(attrs, LinearAttrs) else ()
+    names = attrs.names if isinstance(attrs, LinearAttrs) else ()
+    formats = {n: layer.format for layer, own in zip(layers, names, strict=True) for n in own.parts}
 
     def describe(name: str, operand: Operand) -> str:
-        stored, rank = storage.get(name), len(operand.shape)
-        sizes = [str("?" if size is None else size) for size in operand.shape]
-        axis = operand.contiguous_axis
-        if name not in weights and not FUSED_OPS[pattern].strided:
+        packed = isinstance(format_ := formats.get(name), Panels)
+        shape = format_.matrix if isinstance(format_, Panels) else operand.shape
+        sizes, rank = [str("?" if size is None else size) for size in shape], len(shape)
+        axis = rank - 1 if packed else operand.contiguous_axis
+        if not format_ and not FUSED_OPS[pattern].strided:
             # These kernels fold the leading axes, so only their product matters.
             sizes = ["tokens"] * (rank > 1 or name == "x") + sizes[-1:]
         layout = "" if axis == rank - 1 or not rank else ", strided"
         if layout and axis is not None and len(sizes) == rank:
             layout = f", contiguous along axis {axis}"
-        layout += ", packed" * bool(stored and stored.panels) + ", complex" * operand.is_complex
-        return f"{(stored or operand).dtype}[{', '.join(sizes)}]{layout}"
+        layout += ", packed" * packed + ", complex" * operand.is_complex
+        return f"{operand.dtype}[{', '.join(sizes)}]{layout}"
 
     operands = {n: describe(n, o) for n, o in problem.operands.items() if not n.endswith(_EPSILON)}
     return Key(*place_of(target, problem.node_by_node), pattern, _plain(attrs), operands)

@@ -44,16 +44,18 @@ class _Projection(NamedTuple):
     part: core.Slice | None
 
     def operands(self, build: CoreBuilder) -> list[SSAValue]:
-        _, weight, *addend = self.linear.operands
+        (layer,), operands = self.linear.attrs.layers, self.linear.operands[1:]
         if not self.part:
-            return [weight, *addend]
-        (layer,), bounds = self.linear.attrs.layers, self.part.attrs
-        width = self.linear.type.shape[-1]
+            return [*operands]
+        parts, addend = operands[: len(layer.format.parts)], operands[len(layer.format.parts) :]
+        width, bounds = self.linear.type.shape[-1], self.part.attrs
         channels = range(int(width))[bounds.start : bounds.stop : bounds.step]
         cut = [
             build.slice(a, -1, channels) if type_of(a).shape[-1:] == (width,) else a for a in addend
         ]
-        return [build.slice(weight, 1 - layer.in_axis, channels), *cut]
+        if (weight := layer.format.slice(build, parts, 1 - layer.in_axis, channels)) is None:
+            raise NearMiss("the gate and the up projection share a weight that cannot be sliced")
+        return [*weight, *cut]
 
 
 def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:

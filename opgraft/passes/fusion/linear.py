@@ -103,7 +103,8 @@ def _beside(first: Linear, other: Linear, veto: Veto) -> Linear | None:
 
 
 def _has_rows(linear: Linear) -> bool:
-    return sum(type_of(value).rank > 1 for value in linear.operands[1:]) > len(linear.attrs.layers)
+    roles, (_, *others) = linear.operand_roles(linear.attrs), linear.named_operands.items()
+    return any(roles[name] != "weight" and type_of(value).rank > 1 for name, value in others)
 
 
 def _is_sibling(linear: Linear) -> bool:

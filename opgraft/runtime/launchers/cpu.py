@@ -8,22 +8,23 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opgraft.kernels.cpu.instance import ERRORS, Instance
+from opgraft.kernels.cpu.instance import ERRORS
 from opgraft.runtime.cpp_build import build_library
+from opgraft.runtime.launchers import Call, Launcher
 from opgraft.targets.detect_cpu import cpu_features
 
 
-def launcher(instance: Instance, names: Sequence[str]) -> Callable[[Sequence[torch.Tensor]], None]:
-    """`names` are those of the tensors that the launcher will be given."""
-    program = instance.program(names)
-    run, launch = _load(program.source("run"), len(names)), program.launch(_torch_parallel_for())
+def launcher(call: Call) -> Launcher:
+    program, name = call.instance().program(list(call.views)), call.kernel.name
+    run = _load(program.source("run"), len(call.views))
+    launch = program.launch(_torch_parallel_for())
     data_ptr = torch.Tensor.data_ptr
 
-    def call(tensors: Sequence[torch.Tensor]) -> None:
+    def launched(tensors: Sequence[torch.Tensor]) -> None:
         if status := run(launch, *map(data_ptr, tensors)):
-            raise RuntimeError(f"the {instance.variant.kernel} kernel failed: {ERRORS[status]}")
+            raise RuntimeError(f"the {name} kernel failed: {ERRORS[status]}")
 
-    return call
+    return launched
 
 
 @functools.cache

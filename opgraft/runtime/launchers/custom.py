@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,22 +11,20 @@ import torch
 
 from opgraft.common.extras import Unavailable
 from opgraft.ir.fused.custom import CustomOp
-from opgraft.ir.schedule import Schedule
-from opgraft.runtime.launchers import triton_process
+from opgraft.runtime.launchers import Call, Launcher, triton_process
 
 
-def launcher(
-    op: CustomOp, schedule: Schedule, device: torch.device, elsewhere: bool
-) -> Callable[[Sequence[torch.Tensor]], None]:
-    """It takes the operands and then the result. `elsewhere` is in Triton's interpreter."""
-    kernel = op.definition.kernels[schedule.kernels]
-    if elsewhere:
+def launcher(call: Call) -> Launcher:
+    op, family, device = call.op, call.kernel.family, call.device
+    assert isinstance(op, CustomOp)
+    kernel = op.definition.kernels[family]
+    if call.needs_interpreter_process:
         kernel = partial(_through_interpreter, _importable_name(kernel))
     # The interpreter truncates to bf16, where a GPU rounds.
-    rounds_here = (schedule.kernels, device.type, op.attrs.dtype) == ("triton", "cpu", "bf16")
-    names, scalars = op.operand_names(op.attrs), op.attrs.numbers | schedule.variants[0].params
+    rounds_here = (family, device.type, op.attrs.dtype) == ("triton", "cpu", "bf16")
+    names, scalars = op.operand_names(op.attrs), op.attrs.numbers | call.kernel.params
 
-    def call(tensors: Sequence[torch.Tensor]) -> None:
+    def launched(tensors: Sequence[torch.Tensor]) -> None:
         *operands, result = tensors
         out = torch.empty_like(result, dtype=torch.float32) if rounds_here else result
         named = {name: t.detach().contiguous() for name, t in zip(names, operands, strict=True)}
@@ -37,7 +35,7 @@ def launcher(
         if rounds_here:
             result.copy_(out)
 
-    return call
+    return launched
 
 
 def _importable_name(kernel: Any) -> str:

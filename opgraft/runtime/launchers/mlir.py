@@ -15,6 +15,7 @@ import torch
 
 from opgraft.common.extras import require
 from opgraft.kernels.mlir.gated_mlp import ENTRY, OBSERVER, Event, Program
+from opgraft.runtime.launchers import Call
 
 # With the output channels innermost, a product vectorises and each sum keeps its order.
 _CHANNELS_INNERMOST = """
@@ -68,10 +69,10 @@ class Audit:
     def fault(self, program: Program, tokens: int) -> str | None:
         if self.misused or self.live:
             return f"bank {[*self.misused, *self.live][0]} is not drained once after each use"
-        if self.most_live > program.banks:
-            return f"{self.most_live} banks are live, and the schedule has {program.banks}"
+        if self.most_live > program.kernel.banks:
+            return f"{self.most_live} banks are live, and the schedule has {program.kernel.banks}"
         weight_tiles = itertools.product(
-            range(0, tokens, program.variant.tile[0]),
+            range(0, tokens, program.kernel.tile[0]),
             range(2),
             range(0, program.matrices["out"].cols, program.bank_values),
             range(0, program.matrices["x"].cols, program.partitions),
@@ -81,11 +82,12 @@ class Audit:
         return None
 
 
-def launcher(program: Program) -> Callable[[Sequence[torch.Tensor]], Audit]:
+def launcher(call: Call) -> Callable[[Sequence[torch.Tensor]], Audit]:
+    program = call.instance()
     engine = _engine(program.source(audited=True))
     describe = require("torch_mlir.runtime").get_ranked_memref_descriptor
 
-    def call(tensors: Sequence[torch.Tensor]) -> Audit:
+    def launched(tensors: Sequence[torch.Tensor]) -> Audit:
         # NumPy has no bf16, and a descriptor holds only an address and sizes.
         arrays = [
             tensor.detach().reshape(matrix.rows, matrix.cols).contiguous()
@@ -95,10 +97,10 @@ def launcher(program: Program) -> Callable[[Sequence[torch.Tensor]], Audit]:
         _running.audit = audit = Audit()
         engine.invoke(ENTRY, *(ctypes.pointer(ctypes.pointer(describe(a))) for a in arrays))
         if fault := audit.fault(program, len(arrays[0])):
-            raise RuntimeError(f"the {program.variant.kernel} kernel broke its schedule: {fault}")
+            raise RuntimeError(f"the {program.kernel.name} kernel broke its schedule: {fault}")
         return audit
 
-    return call
+    return launched
 
 
 _observer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(

@@ -4,47 +4,60 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
-import msgspec
 import torch
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.kernels.triton.instance import Instance, resolve
+from opgraft.runtime.launchers import Call, Launcher, triton_process
 from opgraft.targets.detect import has_dependent_launch
-
-Launcher = Callable[[Sequence[torch.Tensor]], object]
 
 _POINTER_ALIGNMENT = 16
 """Triton compiles another kernel for a pointer that is not a multiple of this."""
 
 
-def launcher(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
-    """`dtypes` are those of the tensors that the launcher will be given, by name."""
-    if not instance.then:
-        return _one_kernel(instance, dtypes, device)
-    dtypes = {**dtypes, "scratch": "fp32"}
-    kernels = [_one_kernel(part, dtypes, device) for part in instance.launches]
+def launcher(call: Call) -> Launcher:
+    if call.needs_interpreter_process:
+        return partial(_in_interpreter_process, call)
+    device, instances = call.device, call.instance()
+    dtypes = {name: view.dtype for name, view in call.views.items()}
+    if call.immutable_weights:  # It is the same compiled kernel.
+        arguments = {**instances[0].arguments, "immutable": 1}
+        instances[0] = dataclasses.replace(instances[0], arguments=arguments)
+    if len(instances) == 1:
+        return _one_kernel(instances[0], dtypes, device)
+    scratch = instances[0].scratch
+    kernels = [_one_kernel(part, {**dtypes, "scratch": "fp32"}, device) for part in instances]
 
-    def call(tensors: Sequence[torch.Tensor]) -> None:
-        tensors = [*tensors, torch.empty(instance.scratch, dtype=torch.float32, device=device)]
+    def launched(tensors: Sequence[torch.Tensor]) -> None:
+        tensors = [*tensors, torch.empty(scratch, dtype=torch.float32, device=device)]
         for kernel in kernels:
             kernel(tensors)
 
-    return call
+    return launched
+
+
+def _in_interpreter_process(call: Call, tensors: Sequence[torch.Tensor]) -> None:
+    op, count = call.op, len(call.op.operands)
+    operands, run = [tensor.detach() for tensor in tensors[:count]], "opgraft.runtime.launch:run"
+    places = [*tensors[count:], *tensors[count - len(op.updates) : count]]
+    results = triton_process.call(True, run, op.pattern(), operands, call.spec)
+    for place, result in zip(places, results, strict=True):
+        place.copy_(result)
 
 
 def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.device) -> Launcher:
     if device.type != "cuda" or not has_dependent_launch(torch.cuda.get_device_properties(device)):
-        instance = portable(instance)
-    names, grid = list(dtypes), (instance.grid, 1, 1)
+        instance = dataclasses.replace(instance, portable=True)
+    names, grid = list(dtypes), instance.launch.grid
 
     def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
         arguments = instance.bind(dict(zip(names, tensors, strict=True)))
         with torch.accelerator.device_index(device.index):
-            return instance.kernel[grid](*arguments, **instance.options)
+            return instance.function[grid](*arguments, **instance.options)
 
     if device.type != "cuda":
         return through_jit
@@ -53,10 +66,10 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
     # fixed here, so we compile the kernel for aligned pointers now, and launch that directly.
     aligned = {n: torch.empty(1, dtype=TORCH_DTYPES[t], device=device) for n, t in dtypes.items()}
     with torch.cuda.device(device):
-        built = instance.kernel.warmup(*instance.bind(aligned), grid=grid, **instance.options)
+        built = instance.function.warmup(*instance.bind(aligned), grid=grid, **instance.options)
         compiled = built[grid]
     template = instance.bind({})
-    parameters = enumerate(instance.kernel.arg_names)
+    parameters = enumerate(instance.function.arg_names)
     slots = [
         (slot, instance.pointers[name]) for slot, name in parameters if name in instance.pointers
     ]
@@ -77,11 +90,3 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
             compiled(*arguments, stream=current_stream(index))
 
     return call
-
-
-def portable(instance: Instance) -> Instance:
-    """Without dependent launch or a register cap, for the interpreter or another GPU."""
-    params = {**instance.variant.params, "dependent_launch": 0}
-    params.pop("most_registers", None)
-    variant = msgspec.structs.replace(instance.variant, params=params)
-    return dataclasses.replace(instance, variant=variant)

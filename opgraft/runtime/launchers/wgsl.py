@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 from opgraft.common.extras import Unavailable
-from opgraft.ir.schedule import QUAD, Schedule
+from opgraft.ir.schedule import QUAD
 from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, buffer_bytes
 from opgraft.kernels.wgsl.shader import Dispatch, Shader
+from opgraft.runtime.launchers import Call, Launcher
 from opgraft.targets import adapter
 
 _LLVMPIPE_STEPS = 65535
@@ -23,27 +24,22 @@ _LLVMPIPE_STEPS = 65535
 _one_call_at_a_time = threading.Lock()
 
 
-def fitted(schedule: Schedule) -> Schedule:
+def dispatches_of(call: Call) -> list[Dispatch]:
     """Where this adapter takes less than the target, the same work is dispatched in parts."""
-    limits = adapter.device().limits
-    ours = {
-        "max_workgroups": limits["max-compute-workgroups-per-dimension"],
-        "buffer_bytes": adapter.buffer_limit(limits),
-    }
-    variants = (
-        replace(v, params=v.params | {name: min(v.params[name], n) for name, n in ours.items()})
-        for v in schedule.variants
+    limits, kernel = adapter.device().limits, call.kernel
+    fitted = replace(
+        kernel,
+        max_workgroups=min(kernel.max_workgroups, limits["max-compute-workgroups-per-dimension"]),
+        buffer_bytes=min(kernel.buffer_bytes, adapter.buffer_limit(limits)),
     )
-    return replace(schedule, variants=tuple(variants))
+    return list(call._replace(kernel=fitted).instance())
 
 
-def launcher(
-    dispatches: Sequence[Dispatch], views: Mapping[str, object]
-) -> Callable[[Sequence[torch.Tensor]], None]:
-    device = adapter.device()
+def launcher(call: Call) -> Launcher:
+    device, dispatches, views = adapter.device(), dispatches_of(call), call.views
     pipelines = [pipeline_for(dispatch.shader) for dispatch in dispatches]
 
-    def call(tensors: Sequence[torch.Tensor]) -> None:
+    def launched(tensors: Sequence[torch.Tensor]) -> None:
         named = {
             name: tensor.reshape(view.rows, view.cols) if isinstance(view, Matrix) else tensor
             for (name, view), tensor in zip(views.items(), tensors, strict=True)
@@ -60,7 +56,7 @@ def launcher(
                     for own, staged in _matching_parts(named[name], placed, data):
                         own.copy_(staged)
 
-    return call
+    return launched
 
 
 def uploaded(dispatch: Dispatch, named: Mapping[str, torch.Tensor]) -> list[Any]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.common.messages import warn_once
+from opgraft.declarations.problem import CannotRun
 from opgraft.hosts.onnx import loading, saving
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN
-from opgraft.lowering.problem import CannotRun
 from opgraft.lowering.tuning.table import Tuning
 from opgraft.pipeline.options import Options
 from opgraft.runtime.cpp_build import (

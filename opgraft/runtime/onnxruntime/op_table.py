@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
 from opgraft.common.messages import warn_once
+from opgraft.declarations.kernel import kernel_for
+from opgraft.declarations.problem import Problem
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
 from opgraft.hosts.onnx.signature import Signature, op_type_for
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Constant, Facts
 from opgraft.ir.schedule import Schedule
-from opgraft.ir.types import Dim, Shape, element_bytes
-from opgraft.kernels.instances import Views, instantiate
-from opgraft.kernels.views import Matrix, Strided
-from opgraft.lowering.problem import Problem
+from opgraft.ir.sizes import Polynomial
+from opgraft.ir.types import KERNEL_DTYPES, Shape, as_kernel_dtype, element_bytes, type_of
+from opgraft.kernels.instances import instantiate
+from opgraft.kernels.views import Matrix, Strided, Views
 from opgraft.lowering.tuning.entries import NO_LONGER_LEGAL
 from opgraft.lowering.tuning.table import Tuning
 from opgraft.pipeline.lower import plan_for, problem_of
@@ -37,45 +40,35 @@ class Entry(NamedTuple):
 
 
 class _Stored(Facts):
-    """The file has fixed how each weight is kept."""
+    """The file has fixed how each weight is kept, so none is narrowed or packed again."""
 
     node_by_node = True
 
-    def __init__(self, op: FusedOp[Any], signature: Signature) -> None:
-        self._operands = dict(zip(op.operands, signature.operands, strict=True))
-
-    def constant(self, value: SSAValue) -> Constant:
-        operand = self._operands[value]
-        return Constant(operand.dtype, private=operand.panels is not None)
+    def constant(self, value: SSAValue) -> Constant | None:
+        dtype = type_of(value).dtype
+        return Constant(as_kernel_dtype(dtype), private=False) if dtype in KERNEL_DTYPES else None
 
 
 class _Sizes:
-    """Stands a huge number in for each dynamic size.
+    """Numbers a node's dynamic sizes: the names, and then the sums of them."""
 
-    Views only multiply sizes, and these numbers share no factor, so a product shows its parts.
-    """
-
-    def __init__(self, signature: Signature) -> None:
-        dims = (dim for operand in signature.operands for dim in operand.shape)
+    def __init__(self, op: FusedOp[Any]) -> None:
+        dims = [dim for value in (*op.operands, *op.results) for dim in type_of(value).shape]
         self.names = list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
+        self.sums = list(dict.fromkeys(dim for dim in dims if isinstance(dim, Polynomial)))
 
-    def number(self, dim: Dim) -> int:
-        return dim if isinstance(dim, int) else 1 + (self.names.index(dim) + 1) * math.factorial(64)
-
-    def formula(self, product: int) -> str:
-        factors = []
-        for index, name in enumerate(self.names):
-            while product and product % self.number(name) == 0:
-                product //= self.number(name)
-                factors.append(f"sizes[{index}]")
-        return " * ".join([f"int64_t({product})", *factors])
+    def formula(self, size: int | Polynomial) -> str:
+        if isinstance(size, int):
+            return f"int64_t({size})"
+        return size.text(lambda name: f"sizes[{self.names.index(name)}]")
 
     def entries(self, shape: Shape) -> str:
-        return _listed(dim if isinstance(dim, int) else ~self.names.index(dim) for dim in shape)
+        dynamic = [*self.names, *self.sums]
+        return _listed(dim if isinstance(dim, int) else ~dynamic.index(dim) for dim in shape)
 
 
-def stored_problem(signature: Signature, op: FusedOp[Any], target: CpuTarget) -> Problem[Any]:
-    return problem_of(op, target, Options(), _Stored(op, signature))
+def stored_problem(op: FusedOp[Any], target: CpuTarget) -> Problem[Any]:
+    return problem_of(op, target, Options(), _Stored())
 
 
 def entry_for(op_type: str, text: str, target: CpuTarget, tuning: Tuning) -> Entry:
@@ -84,7 +77,7 @@ def entry_for(op_type: str, text: str, target: CpuTarget, tuning: Tuning) -> Ent
     if op_type_for(signature.pattern, text) != op_type:
         raise ValueError("it is not the one that the op's name stands for")
     op = signature.op()
-    plan = plan_for(op, stored_problem(signature, op, target), target, tuning)
+    plan = plan_for(op, stored_problem(op, target), target, tuning)
     if NO_LONGER_LEGAL in plan.caveat:
         warn_once(f"A {op.pattern()} follows the rule{plan.caveat}.")
     return entry_with(text, plan.schedule)
@@ -92,18 +85,12 @@ def entry_for(op_type: str, text: str, target: CpuTarget, tuning: Tuning) -> Ent
 
 def entry_with(text: str, schedule: Schedule) -> Entry:
     signature = Signature.parse(text)
-    op, sizes, op_type = signature.op(), _Sizes(signature), op_type_for(signature.pattern, text)
-    planned = {stored.operand: stored.panels for stored in schedule.storage}
-    named = dict(zip(op.named_operands, signature.operands, strict=True))
-    if any(operand.panels != planned.get(name) for name, operand in named.items()):
-        raise ValueError("no kernel reads its operands as they are packed")
-
-    results = op.result_shapes(op.attrs, [operand.shape for operand in signature.operands])
-    views = views_of(op, signature, sizes.number)
-    tokens = sizes.formula(math.prod(map(sizes.number, op.token_dims)))
-    kernels, calls = {}, []
+    op, op_type = signature.op(), op_type_for(signature.pattern, text)
+    sizes, views, kernels, calls = _Sizes(op), views_of(op), {}, []
+    tokens = sizes.formula(math.prod(map(Polynomial.of, op.token_dims)))
     for variant in schedule.variants:
-        program = instantiate("cpu", op.pattern(), op.attrs, variant, views).program(list(views))
+        kernel = kernel_for("cpu", op.pattern(), variant)
+        program = instantiate(op.attrs, kernel, views).program(list(views))
         symbol = f"kernel_{hashlib.sha256(program.template.encode()).hexdigest()[:24]}"
         kernels[symbol] = program.source(symbol, "hidden")
         calls.append(
@@ -117,41 +104,37 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
             )
         )
 
-    def tensor(name: str, dtype: str, shape: Sequence[Dim], sources: Sequence[int] = ()) -> str:
+    def tensor(name: str, value: SSAValue, sources: Sequence[int] = ()) -> str:
+        shape, dtype = type_of(value).data
         type_ = f"{int(ONNX_DTYPES[dtype])}, {element_bytes(dtype)}"
-        return f'{{"{name}", {type_}, {sizes.entries(tuple(shape))}, {_listed(sources)}}}'
+        return f'{{"{name}", {type_}, {sizes.entries(shape)}, {_listed(sources)}}}'
 
     row = _ROW.format(
         name=json.dumps(op_type),
         spec=json.dumps(text),
         count=len(sizes.names),
-        operands=_listed(tensor(name, o.dtype, o.stored_shape) for name, o in named.items()),
-        results=_listed(
-            tensor(name, dtype, shape, sources)
-            for (name, (shape, dtype)), sources in zip(results.items(), _sources(op), strict=True)
-        ),
+        sums=_listed(map(sizes.formula, sizes.sums)),
+        operands=_listed(itertools.starmap(tensor, op.named_operands.items())),
+        results=_listed(map(tensor, op.named_results, op.results, _sources(op))),
         calls="".join(calls),
     )
     return Entry(kernels, len(views), row)
 
 
-def views_of(op: FusedOp[Any], signature: Signature, size: Callable[[Dim], int]) -> Views:
-    shapes = [operand.shape for operand in signature.operands]
-    return {
-        name: _view(op, o.dtype, [*map(size, o.stored_shape)], o.panels is not None)
-        for name, o in zip(op.named_operands, signature.operands, strict=True)
-    } | {
-        name: _view(op, dtype, [*map(size, shape)])
-        for name, (shape, dtype) in op.result_shapes(op.attrs, shapes).items()
-    }
+def views_of(op: FusedOp[Any]) -> Views:
+    """onnxruntime's tensors are contiguous. A weight has a row for each step of its first axis."""
+    roles = op.operand_roles(op.attrs)
 
+    def view(name: str, value: SSAValue) -> Matrix | Strided:
+        shape, dtype = [*map(Polynomial.of, type_of(value).shape)], type_of(value).dtype
+        if op.strided:
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            return Strided(dtype, tuple(shape), strides)
+        if roles.get(name) == "weight" and len(shape) > 2:
+            shape = [shape[0], math.prod(shape[1:])]
+        return Matrix.contiguous(dtype, shape or [1])
 
-def _view(op: FusedOp[Any], dtype: str, shape: list[int], packed: bool = False) -> Matrix | Strided:
-    """onnxruntime's tensors are contiguous."""
-    if op.strided:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return Strided(dtype, tuple(shape), strides)
-    return Matrix.contiguous(dtype, [shape[0], math.prod(shape[1:])] if packed else shape or [1])
+    return {name: view(name, v) for name, v in (op.named_operands | op.named_results).items()}
 
 
 def _sources(op: FusedOp[Any]) -> Iterator[list[int]]:
@@ -173,6 +156,7 @@ _ROW = """\
     {{{name},
      {spec},
      {count}, {operands}, {results},
+     [](const int64_t* sizes) -> Shape {{ return {sums}; }},
      [](const int64_t* sizes, void* const* data) -> int {{{calls}
      }}}},
 """

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.hosts.onnx.signature import Signature
 from opgraft.ir.fused import FusedOp
@@ -38,8 +39,10 @@ class NodeKernels:
         return [array_of(result) for result in launch.run(op.pattern(), tensors, spec)]
 
     def splits_weight(self, node: ir.Node) -> bool:
-        schedule = self._calls[_key(node)][0].schedule
-        return bool(schedule and any(v.kernel == "split_terms" for v in schedule.variants))
+        op = self._calls[_key(node)][0]
+        assert op.schedule is not None
+        family, variants = op.schedule.kernels, op.schedule.variants
+        return any(kernel_for(family, op.pattern(), v).splits_weight for v in variants)
 
 
 def _key(node: ir.Node) -> tuple[str, str | None]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
+from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.host import FxHost
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.host import Location
@@ -109,7 +110,8 @@ def _tolerance(pattern: str, spec: str, operands: Tensors) -> Tolerance:
     attrs, decoded = specs.decode(kind, spec)
     op = specs.checked_op(kind, attrs, specs.layouts_of(operands))
     variant = decoded.schedule.variant_for(math.prod(map(int, op.token_dims)))
-    return site_tolerance(int(op.terms), on_matrix_units=variant.kernel == "split_terms")
+    kernel = kernel_for(decoded.schedule.kernels, pattern, variant)
+    return site_tolerance(int(op.terms), on_matrix_units=kernel.splits_weight)
 
 
 torch_ops.define(

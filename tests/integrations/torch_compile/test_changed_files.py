@@ -28,9 +28,9 @@ class Compiled:
         """The variant that a call binds its kernel for."""
         launch._bound.cache_clear()
         direct_calls.forget()
-        with mock.patch.object(launch, "instance_for", wraps=launch.instance_for) as spy:
+        with mock.patch.object(launch, "kernel_for", wraps=launch.kernel_for) as spy:
             assert_as_accurate_as_eager(self.run(self.x), self.layer, self.x)
-        return spy.call_args and spy.call_args.args[1].variants[0]
+        return spy.call_args and spy.call_args.args[2]
 
 
 @pytest.mark.parametrize(

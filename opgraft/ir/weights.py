@@ -1,0 +1,137 @@
+"""A linear layer's weight: the tensors that are stored, and the format that gives them meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+from xdsl.ir import SSAValue
+
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.op import Attrs
+from opgraft.ir.schedule import Packing
+from opgraft.ir.types import ELEMENT_TYPES, KERNEL_DTYPES
+
+
+class WeightFormat(Attrs, frozen=True, tag_field="name"):
+    """Its methods take the parts in order. The defaults are those of one plain matrix."""
+
+    parts: ClassVar[Mapping[str, Collection[str]]] = {"weight": KERNEL_DTYPES}
+    """The stored tensors, such as codes and scales, with their element types. `weight` is first."""
+
+    def shape(self, shapes: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        """The logical one, with its axes in the order of the layer's `weight_axes`."""
+        return shapes[0]
+
+    def fits(self, shapes: Sequence[Sequence[Any]], out_axis: int) -> bool:
+        """Whether the parts make up a weight. Kernels rely on this."""
+        return len(shapes[0]) == 2
+
+    def contiguous_axis(self, stored: int | None) -> int | None:
+        """The logical axis that is contiguous in memory, given that of the first part."""
+        return stored
+
+    def bits(self, dtypes: Sequence[str]) -> float:
+        """How many are read for each element of the logical matrix."""
+        return ELEMENT_TYPES[dtypes[0]].bits
+
+    def dequantize(self, build: CoreBuilder, parts: Sequence[SSAValue]) -> SSAValue:
+        """The logical matrix in fp32, as `core` ops."""
+        return build.cast(parts[0], "fp32")
+
+    def slice(
+        self, build: CoreBuilder, parts: Sequence[SSAValue], out_axis: int, channels: range
+    ) -> list[SSAValue] | None:
+        """Views of the parts that hold these output channels. None if there are no such views."""
+        return None
+
+
+class Dense(WeightFormat, frozen=True, tag="dense"):
+    def slice(
+        self, build: CoreBuilder, parts: Sequence[SSAValue], out_axis: int, channels: range
+    ) -> list[SSAValue] | None:
+        return [build.slice(parts[0], out_axis, channels)]
+
+
+class Panels(WeightFormat, frozen=True, tag="panels"):
+    """[panel, input channel, `width` output channels], padded with zeros."""
+
+    matrix: tuple[int, int]
+    """The logical shape."""
+    out_axis: Literal[0, 1]
+    width: int
+
+    @classmethod
+    def of(cls, shape: Sequence[Any], packing: Packing) -> Panels:
+        rows, cols = map(int, shape)
+        return cls((rows, cols), packing.axis, packing.width)
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        outputs, inputs = self.matrix[self.out_axis], self.matrix[1 - self.out_axis]
+        return -(-outputs // self.width), inputs, self.width
+
+    def shape(self, shapes: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        return self.matrix
+
+    def fits(self, shapes: Sequence[Sequence[Any]], out_axis: int) -> bool:
+        return (tuple(shapes[0]), out_axis) == (self.stored_shape, self.out_axis)
+
+    def contiguous_axis(self, stored: int | None) -> int | None:
+        return self.out_axis
+
+    def dequantize(self, build: CoreBuilder, parts: Sequence[SSAValue]) -> SSAValue:
+        # Widened first, since onnxruntime cannot fold every step on a 16-bit type.
+        (count, inputs, width), axis = self.stored_shape, self.out_axis
+        turned = build.transpose(build.cast(parts[0], "fp32"), (1, 0, 2) if axis else (0, 2, 1))
+        padded = build.reshape(turned, (inputs, count * width) if axis else (count * width, inputs))
+        return build.slice(padded, axis, range(self.matrix[axis]))
+
+
+Format = Dense | Panels
+"""All that a layer's attributes can name."""
+DENSE = Dense()
+
+
+class Part(Protocol):
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> Sequence[Any]: ...
+
+
+PartT = TypeVar("PartT", bound=Part)
+
+
+@dataclass(frozen=True)
+class Weight(Generic[PartT]):
+    """Its parts are types in the IR, operands in a planner, and views in a kernel."""
+
+    format: Format
+    in_axis: int
+    parts: Sequence[PartT]
+
+    @property
+    def shape(self) -> Sequence[Any]:
+        return self.format.shape([part.shape for part in self.parts])
+
+    @property
+    def in_features(self) -> Any:
+        return self.shape[self.in_axis]
+
+    @property
+    def out_features(self) -> Any:
+        return self.shape[1 - self.in_axis]
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype
+
+    @property
+    def bits(self) -> float:
+        return self.format.bits([part.dtype for part in self.parts])
+
+    @property
+    def text(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

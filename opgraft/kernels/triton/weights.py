@@ -1,0 +1,76 @@
+"""How Triton kernels find, prefetch and load a layer's weight. Each format is a case here."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from opgraft.ir.fused.linear import Layer
+from opgraft.kernels.triton.common import Rows, load, prefetch_block, with_new_axes
+from opgraft.kernels.views import Matrix
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A layer, with its weight's layout and its share of the channel tiles."""
+
+    layer: Layer
+    out_features: int
+    strides: tuple[tuple[int, int], ...]
+    """Of each part: along the output channels, and along k."""
+    first_tile: int
+    end_tile: int
+
+
+def place(layer: Layer, parts: list[Matrix], channels: int, first_tile: int = 0) -> Placed:
+    """For tiles of so many `channels`."""
+    outputs = layer.format.shape([part.shape for part in parts])[1 - layer.in_axis]
+    strides = tuple((part if layer.in_axis else part.transposed)[3:] for part in parts)
+    return Placed(layer, outputs, strides, first_tile, first_tile + triton.cdiv(outputs, channels))
+
+
+@triton.jit
+def weight_rows(parts: tl.tuple, placed: tl.constexpr, channel: tl.tensor) -> tl.tuple:
+    """For each part, the `Rows` of these output channels."""
+    rows = ()  # type: tl.tuple
+    for part in tl.static_range(len(parts)):
+        rows += (_rows_of(parts[part], placed, part, channel),)
+    return rows
+
+
+@triton.jit
+def _rows_of(
+    start: tl.tensor, placed: tl.constexpr, part: tl.constexpr, channel: tl.tensor
+) -> Rows:
+    out_stride: tl.constexpr = placed.strides[part][0]
+    in_stride: tl.constexpr = placed.strides[part][1]
+    return Rows(start + channel * out_stride, channel < placed.out_features, in_stride)
+
+
+@triton.jit
+def load_weight(
+    rows: tl.tuple, placed: tl.constexpr, axes: tl.constexpr, k: tl.tensor, end: tl.constexpr
+) -> tl.tensor:
+    """Its values at the input channels `k`, as floats. `axes` are added to those of the rows."""
+    return load(with_new_axes(rows[0], axes), k, end, "evict_first")
+
+
+@triton.jit
+def prefetch_weight(
+    parts: tl.tuple,
+    placed: tl.constexpr,
+    first: tl.tensor,
+    begin: tl.tensor,
+    work: tl.constexpr,
+    channels: tl.constexpr,
+) -> None:
+    """One block, from the output channel `first` and the input channel `begin` on."""
+    out_stride: tl.constexpr = placed.strides[0][0]
+    in_stride: tl.constexpr = placed.strides[0][1]
+    block_k: tl.constexpr = work.block_k
+    corner = parts[0] + first * out_stride + begin.to(tl.int64) * in_stride
+    rows, cols = placed.out_features - first, work.in_features - begin
+    if in_stride == 1:
+        prefetch_block(corner, rows, cols, channels, block_k, out_stride)
+    elif out_stride == 1:
+        prefetch_block(corner, cols, rows, block_k, channels, in_stride)

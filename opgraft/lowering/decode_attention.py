@@ -1,0 +1,106 @@
+"""Plans `fused.decode_attention`. Its time is that of reading the visible part of the caches."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.decode_attention import Cache, CpuAttention, TritonAttention
+from opgraft.declarations.families import MATRIX_TILE
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
+from opgraft.ir.schedule import Schedule
+from opgraft.lowering.limits import group_width, warps_within
+from opgraft.lowering.plan import Plan, by_tokens, weigh
+from opgraft.targets.schema import CpuTarget, GpuTarget
+
+_MOST_TOKENS = 16
+_WIDEST_HEAD = 512
+_MOST_QUERIES = 128
+"""On a CPU, their sums stay in the second-level cache."""
+_TASKS_PER_CORE = 8
+"""With this many, it hardly matters that they cannot be shared out evenly."""
+_CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
+_UNSPLIT = 64
+"""A cache this short takes no longer than a second launch, which adds up the slices."""
+
+
+def plan(problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget) -> Plan:
+    cache, element_bytes = Cache.of(problem.sizes), problem.operands["values"].element_bytes
+    if (tokens := problem.tokens or 0) > _MOST_TOKENS:
+        raise CannotRun(f"it has {tokens} tokens, and the kernels are for up to {_MOST_TOKENS}")
+    if (width := max(cache.width, cache.value_width)) > _WIDEST_HEAD:
+        raise CannotRun(f"its heads have {width} channels, and the kernels take {_WIDEST_HEAD}")
+    if isinstance(target, CpuTarget):
+        schedule = by_tokens(problem, partial(on_cpu, cache, element_bytes, target), _MOST_TOKENS)
+    else:
+        schedule = by_tokens(problem, partial(_on_gpu, cache, element_bytes, target), _MOST_TOKENS)
+    # Alone, it would be timed on made-up masks and on copies of its caches.
+    return _verdict(schedule, problem, target)._replace(can_be_timed=False)
+
+
+def _verdict(
+    schedule: Schedule, problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget
+) -> Plan:
+    gains = target.preferences.decode_attention
+    if problem.tokens is None:
+        return Plan(schedule, False, "the token count is not known in advance")
+    if problem.copies_to_update:
+        return Plan(schedule, False, "its caches are parts of another tensor, and would be copied")
+    if any(problem.operands[name].contiguous_axis != 3 for name in ("keys", "values")):
+        return Plan(schedule, False, "the channels of its caches are not contiguous in memory")
+    what = "the launches around it and the hidden part of the cache"
+    verdict = weigh(schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us)
+    return verdict._replace(max_tokens=min(gains.max_tokens, _MOST_TOKENS))
+
+
+def on_cpu(cache: Cache, element_bytes: int, target: CpuTarget, tokens: int) -> CpuAttention:
+    limits, queries = target.limits, cache.sharing * tokens
+    register_tokens = _even_part(queries, max(limits.vector_registers // 4, 2))
+    tile = register_tokens * _even_part(
+        ceil_div(queries, register_tokens), max(_MOST_QUERIES // register_tokens, 1)
+    )
+    # The registers hold queries x vectors sums, a weight for each query and one value.
+    vectors = group_width(limits.vector_registers - register_tokens - 1, register_tokens)
+
+    row_bytes = (cache.width + cache.value_width) * element_bytes
+    # A block of both caches stays in the first-level cache, beside the block being prefetched.
+    block_k = min(power_of_two_at_most(limits.l1_bytes / (2 * row_bytes)), _CPU_BLOCK)
+    tasks = cache.query_tiles(tokens, tile)
+    even = limits.cores // math.gcd(limits.cores, tasks)
+    return CpuAttention(
+        (tile, cache.value_width),
+        lanes=limits.lanes,
+        register_tokens=register_tokens,
+        register_vectors=_even_part(ceil_div(cache.value_width, limits.lanes), min(vectors, 8)),
+        block_k=max(block_k, limits.lanes),
+        cache_line_bytes=limits.cache_line_bytes,
+        split_k=min(even, ceil_div(_TASKS_PER_CORE * limits.cores, tasks)),
+        # Each further block of queries takes about as long as reading the row did.
+        rows_per_task=ceil_div(target.preferences.task_bytes * register_tokens, row_bytes * tile),
+    )
+
+
+def _even_part(count: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `count`."""
+    return ceil_div(count, ceil_div(count, most))
+
+
+def _on_gpu(cache: Cache, element_bytes: int, target: GpuTarget, tokens: int) -> TritonAttention:
+    limits, preferences = target.limits, target.preferences
+    tiles = cache.query_tiles(tokens, MATRIX_TILE)
+    split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, _LEAST_GPU_BLOCK))
+    split_k = min(max(split_k, 1), _MOST_SPLITS) if cache.length > _UNSPLIT else 1
+    # Half of the shared memory is left to the queries and the weights.
+    room = min(2 * preferences.stage_bytes, limits.shared_bytes / 2)
+    rows = room / (sum(cache.padded_widths) * element_bytes)
+    whole_slice = power_of_two_at_least(ceil_div(cache.length, split_k))
+    return TritonAttention(
+        (MATRIX_TILE, cache.value_width),
+        block_k=max(power_of_two_at_most(min(rows, whole_slice, _GPU_BLOCK)), MATRIX_TILE),
+        split_k=split_k,
+        stages=1,
+        warps=warps_within(preferences.warps, limits),
+        dependent_launch=limits.dependent_launch,
+    )

@@ -1,0 +1,86 @@
+"""What a planner answers: a kernel for each token count, and whether it is profitable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from opgraft.common.rounding import power_of_two_at_least
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.problem import Problem
+from opgraft.ir.schedule import Schedule, Variant
+
+
+class Plan(NamedTuple):
+    """A schedule that can run the problem, and whether it should."""
+
+    schedule: Schedule
+    profitable: bool
+    reason: str
+    max_tokens: int | None = None
+    """It is profitable only in calls with at most this many tokens."""
+    rule: str = ""
+    """Its name, if it is not the general one of the kernel."""
+    can_be_timed: bool = True
+    """Whether timing the op alone shows if it is profitable, or its neighbours decide that."""
+    timed: Mapping[int, tuple[bool, str]] = {}
+    """For a dynamic count: at each count with a tuned entry, whether it is profitable and why."""
+    caveat: str = ""
+    """To be added to any reason that is given for it."""
+
+    def is_profitable_at(self, tokens: int) -> bool:
+        return self.profitable and (self.max_tokens is None or tokens <= self.max_tokens)
+
+
+def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
+    """A plan that is profitable if `what` saves more time than its call costs."""
+    gains = saved_us > call_overhead_us
+    cost = f"{'more' if gains else 'no more'} than the {call_overhead_us:g} us that a call costs"
+    saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
+    return Plan(schedule, gains, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+
+
+def left_to_merge(schedule: Schedule) -> Plan:
+    reason = "the host can merge it with its neighbours into one kernel"
+    return Plan(schedule, False, reason, can_be_timed=False)
+
+
+def against_nodes(
+    schedule: Schedule, profitable: bool, gain: str = "one node and one pass over memory do it all"
+) -> Plan:
+    """For a host that runs node by node. The descriptor says which ops are profitable."""
+    reason = gain if profitable else "the host's own nodes are as fast on this target"
+    return Plan(schedule, profitable, reason)
+
+
+def only(kernel: Kernel) -> Schedule:
+    return Schedule(kernel.family, (kernel.variant,))
+
+
+def by_tokens(problem: Problem[Any], choose: Callable[[int], Kernel], largest: int) -> Schedule:
+    """Counts are rounded up to a power of two, and those past `largest` are treated as that."""
+
+    def rounded(tokens: int) -> Kernel:
+        return choose(min(power_of_two_at_least(tokens), largest))
+
+    return at_each_count(problem, rounded, (1 << power for power in range(largest.bit_length())))
+
+
+def at_each_count(
+    problem: Problem[Any], choose: Callable[[int], Kernel], bounds: Iterable[int]
+) -> Schedule:
+    """For a dynamic count, a table of kernels. The choice changes only after one of `bounds`."""
+    counts = [problem.tokens or 1] if problem.static_tokens else sorted({*bounds} - {0})
+    kernels = [*map(choose, counts)]
+    return Schedule(kernels[0].family, table(counts, [kernel.variant for kernel in kernels]))
+
+
+def table(bounds: Sequence[int], variants: Sequence[Variant]) -> tuple[Variant, ...]:
+    """Equal neighbours become one row, and the last row takes any count."""
+    steps = zip(bounds, variants, variants[1:], strict=False)
+    return (
+        *(replace(v, max_tokens=bound) for bound, v, after in steps if v != after),
+        variants[-1],
+    )
