@@ -19,6 +19,7 @@ from opgraft.declarations.families import (
 from opgraft.declarations.kernel import Extent, Kernel, Knob, Launch, any_size, powers
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.targets.schema import CpuTarget, GpuTarget
+from opgraft.targets.schema.common import Count
 
 _RULE = "the queries that share a head of the caches, over a slice of them"
 _SLICE_EXTRA = 4
@@ -64,13 +65,13 @@ class _Attention(Kernel, frozen=True, kw_only=True):
 
 
 class CpuAttention(_Attention, CpuKernel, frozen=True, kw_only=True):
-    name = "attend"
+    name, at_run_time = "attend", ("split_k", "rows_per_task")
     register_tokens: int
     register_vectors: int
     block_k: int = field(name="depth")
     cache_line_bytes: int
-    split_k: int
-    rows_per_task: int
+    split_k: Count
+    rows_per_task: Count
 
     def registers(self) -> int:
         """The sums, a weight for each query, and one value."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
@@ -28,6 +28,8 @@ class CpuKernel(Kernel, frozen=True, kw_only=True):
     """A C++ function of its name. Its workgroup is one thread."""
 
     family = launcher = "cpu"
+    at_run_time: ClassVar[Collection[str]] = ("tile_channels", "tiles_per_task")
+    """These follow a model's sizes. They are no template arguments, so its layers share builds."""
     lanes: int
 
     def registers(self) -> int:

@@ -12,6 +12,7 @@ from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Family, Variant
 from opgraft.ir.weights import Dense, WeightFormat
+from opgraft.targets.schema.common import Count
 
 Extent = tuple[int, int, int]
 Knobs = Mapping[str, int]
@@ -60,7 +61,7 @@ class Kernel(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     on_matrix_units: ClassVar[bool] = False
     splits_weight: ClassVar[bool] = False
 
-    tile: tuple[int, int]
+    tile: tuple[Count, Count]
     """The tokens and output channels that one workgroup, CPU task or WGSL thread computes."""
     approximation: str = ""
 

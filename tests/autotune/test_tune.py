@@ -83,9 +83,9 @@ def test_timing_for_a_target_that_is_not_this_device_warns(tmp_path):
 def test_a_candidate_that_writes_nothing_is_dropped(tmp_path):
     launcher, variants = launch.cpu.launcher, []
 
-    def idle_but_for_the_rule(instance, names):
-        variants.append(instance.variant)
-        return launcher(instance, names) if instance.variant == variants[0] else lambda _: None
+    def idle_but_for_the_rule(call):
+        variants.append(call.kernel)
+        return launcher(call) if call.kernel == variants[0] else lambda _: None
 
     launch._bound.cache_clear()
     with (

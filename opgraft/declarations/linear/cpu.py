@@ -99,7 +99,7 @@ class _OuterProducts(CpuLinear, frozen=True, kw_only=True):
 class AddPanels(_OuterProducts, frozen=True, kw_only=True):
     """For few tokens: panels go from memory straight into registers."""
 
-    name, formats = "add_panels", (Panels,)
+    name, formats, at_run_time = "add_panels", (Panels,), ("tiles_per_task",)
     prefetch_bytes: int
     tiles_per_task: int
 

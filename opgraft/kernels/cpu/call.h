@@ -148,19 +148,19 @@ Status for_each_row(ParallelFor parallel_for, int64_t rows, Body body) {
 
 // Calls `body(token, channel)` with the first corner of each tile of `out`, on the host's threads.
 template <class Config, class Body>
-Status for_each_tile(ParallelFor parallel_for, const Layout& out, Body body) {
-  const int64_t across = ceil_div(out.cols, Config::tile_channels);
+Status for_each_tile(const Config& config, const Layout& out, Body body) {
+  const int64_t across = ceil_div(out.cols, config.tile_channels);
   auto run_range = [&](int64_t begin, int64_t end) {
     int64_t token = begin / across * Config::tile_tokens;
-    int64_t channel = begin % across * Config::tile_channels;
+    int64_t channel = begin % across * config.tile_channels;
     for (; begin < end; ++begin) {
       body(token, channel);
-      channel += Config::tile_channels;
+      channel += config.tile_channels;
       if (channel >= out.cols) token += Config::tile_tokens, channel = 0;
     }
   };
   const int64_t tiles = ceil_div(out.rows, Config::tile_tokens) * across;
-  return for_each_range(parallel_for, tiles, Config::tiles_per_task, run_range);
+  return for_each_range(config.parallel_for, tiles, config.tiles_per_task, run_range);
 }
 
 }  // namespace opgraft

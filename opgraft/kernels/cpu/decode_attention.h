@@ -62,8 +62,9 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
 
 template <class Config, class X, class Key, class Value, class Position, class Mask, class Keys,
           class Values, class Out>
-Status attend(ParallelFor parallel_for, X x, Key key, Value value, Position position, Mask mask,
+Status attend(const Config& config, X x, Key key, Value value, Position position, Mask mask,
               Keys keys, Values values, Out out, float scale) {
+  const ParallelFor parallel_for = config.parallel_for;
   using Element = std::remove_pointer_t<decltype(keys.data)>;
   constexpr int64_t kWidth = Config::width, kQueries = Config::register_tokens;
   static_assert(Config::tile_tokens % kQueries == 0);
@@ -114,8 +115,8 @@ Status attend(ParallelFor parallel_for, X x, Key key, Value value, Position posi
     if (mask.is_same_for_all_heads()) *extent = extent[-(number % heads)];
     rows += tiles * extent->size();
   }
-  const int64_t worthwhile_threads = max(rows / Config::rows_per_task, 1);
-  const int64_t slices = min(worthwhile_threads, Config::split_k), tasks = groups * tiles * slices;
+  const int64_t worthwhile_threads = max(rows / config.rows_per_task, 1);
+  const int64_t slices = min(worthwhile_threads, config.split_k), tasks = groups * tiles * slices;
   const Buffer<Gathered<Config>> gathered(groups * slices * padded);
   if (!gathered) return kOutOfMemory;
 

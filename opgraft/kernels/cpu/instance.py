@@ -54,7 +54,7 @@ def tensor(views: Mapping[str, Matrix | Strided], name: str | None) -> Tensor | 
 class Program(NamedTuple):
     """It defines `int SYMBOL(const Launch*, void* data...)`, with a pointer for each tensor.
 
-    Sizes, strides and scalars go in the `Launch`, so one source serves all of their values.
+    Sizes, strides, scalars and tile counts go in the `Launch`, so one source serves all of them.
     """
 
     template: str
@@ -103,12 +103,15 @@ class Instance:
             scalars.append(argument)
             return f"float(launch->scalars[{len(scalars) - 1}])"
 
-        config = {name: int(n) for name, n in (self.kernel.arguments | self.constants).items()}
+        fixed = {name: int(n) for name, n in (self.kernel.arguments | self.constants).items()}
+        given = {name: fixed.pop(name) for name in self.kernel.at_run_time}
         source = _SOURCE.format(
-            lanes=config["lanes"],
+            lanes=fixed["lanes"],
             header=self.header,
-            config="\n  ".join(f"static constexpr int64_t {k} = {v};" for k, v in config.items()),
+            fixed="\n  ".join(f"static constexpr int64_t {k} = {v};" for k, v in fixed.items()),
+            fields=", ".join(given),
             arguments=",\n      ".join(map(text, self.arguments)),
+            given=", ".join(map(size, given.values())),
             sizes=len(sizes),
             scalars=len(scalars) + 1,
             pointers=", ".join(f"void* data{slot}" for slot in range(len(names))),
@@ -125,7 +128,9 @@ using namespace opgraft;
 
 namespace {{
 struct Config {{
-  {config}
+  {fixed}
+  ParallelFor parallel_for;
+  int64_t {fields};
 }};
 
 struct Launch {{
@@ -138,8 +143,8 @@ struct Launch {{
 extern "C" __attribute__((visibility("VISIBILITY"))) int SYMBOL(const void* given, {pointers}) {{
   const Launch* launch = static_cast<const Launch*>(given);
   const int64_t* sizes = launch->sizes;
-  return {kernel}<Config>(
-      launch->parallel_for,
+  return {kernel}(
+      Config{{launch->parallel_for, {given}}},
       {arguments});
 }}
 """

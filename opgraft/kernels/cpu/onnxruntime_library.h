@@ -108,7 +108,8 @@ ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lac
   return guarded("library", [&] {
     if (!recent) throw Mismatch{"it needs onnxruntime 1.17 or later"};
     if (lacking)
-      throw Mismatch{std::string("this CPU has no ") + lacking + ". Build it again for this machine"};
+      throw Mismatch{std::string("this CPU has no ") + lacking +
+                     ". Build it again for this machine"};
     static const std::vector<Offered> offered(ops.begin(), ops.end());
     ort::Domain* domain = domain_of(options, name);
     const std::string prefix = std::string(name) + "." + address_of(domain) + ".";

@@ -151,7 +151,7 @@ class Call {
     check(ort::tensor_data(value, &data_.emplace_back()));
     if (type != expected.type) throw Mismatch{std::string(expected.name) + " has the wrong type"};
 
-    for (size_t axis = 0; axis < std::min(rank, expected.shape.size()); ++axis)
+    for (size_t axis = 0; rank == expected.shape.size() && axis < rank; ++axis)
       if (const int64_t entry = expected.shape[axis]; is_named(entry) && sizes_[~entry] == 1)
         sizes_[~entry] = shape[axis];
   }

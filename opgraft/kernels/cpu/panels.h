@@ -28,9 +28,12 @@ OPGRAFT_INLINE void add_outer_product(const float* x, const Floats (&weights)[kV
 template <class Config>
 struct PanelSums {
   static constexpr int kBlock = Config::register_tokens, kChannelStep = Config::panel_channels;
-  static_assert(Config::tile_tokens % kBlock == 0 && Config::tile_channels % kChannelStep == 0);
+  static_assert(Config::tile_tokens % kBlock == 0);
   using Activation = Staged<WidenedStep, kBlock>;
-  Floats sums[Config::tile_channels / kStrip][Config::tile_tokens][2];
+  Floats (*sums)[Config::tile_tokens][2];
+
+  static int64_t bytes(const Tile& tile) { return ceil_div(tile.channels, kStrip) * sizeof *sums; }
+  PanelSums(void* memory, const Tile&) : sums(decltype(sums)(memory)) {}
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) {
     return sums[uint64_t(c) / kStrip][t][uint64_t(c) / kLanes % 2];
@@ -40,7 +43,7 @@ struct PanelSums {
 // For few tokens: packed weights go from memory straight into registers.
 template <class Config>
 struct AddPanels : PanelSums<Config> {
-  using PanelSums<Config>::kBlock;
+  using PanelSums<Config>::kBlock, PanelSums<Config>::PanelSums;
 
   template <class X, class Weight>
   void fill(const X& x, const Weight& weight, const Tile& tile) {
@@ -96,7 +99,7 @@ struct AddPanels : PanelSums<Config> {
 // For many tokens: a piece of a strip is widened once, into the first-level cache, for all of them.
 template <class Config>
 struct BlockPanels : PanelSums<Config> {
-  using PanelSums<Config>::kBlock;
+  using PanelSums<Config>::kBlock, PanelSums<Config>::PanelSums;
   static_assert(Config::block_k % kLanes == 0);
 
   template <class X, class Weight>

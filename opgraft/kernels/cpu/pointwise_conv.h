@@ -34,7 +34,8 @@ void multiply_block(const float* pixels, int64_t pitch, const Floats* panel, int
 }
 
 template <class Config, class X, class Layer, class Out>
-Status conv_pixels(ParallelFor parallel_for, X x, Layer layer, Out out) {
+Status conv_pixels(const Config& config, X x, Layer layer, Out out) {
+  const ParallelFor parallel_for = config.parallel_for;
   constexpr int kRows = Config::register_tokens, kVectors = Config::register_vectors;
   constexpr int kWidth = kVectors * kLanes;
   static_assert(Config::tile_tokens % kRows == 0);
@@ -77,7 +78,7 @@ Status conv_pixels(ParallelFor parallel_for, X x, Layer layer, Out out) {
   std::atomic<bool> out_of_memory = false;
   const int64_t tiles = ceil_div(pixels, Config::tile_tokens);
   const Status status =
-      for_each_range(parallel_for, tiles, Config::tiles_per_task, [&](int64_t begin, int64_t end) {
+      for_each_range(parallel_for, tiles, config.tiles_per_task, [&](int64_t begin, int64_t end) {
         const Buffer<Floats> staged(Config::tile_tokens * pitch);
         if (!staged) out_of_memory = true;
         for (; staged && begin < end; ++begin) run_tile(begin * Config::tile_tokens, staged.data());

@@ -17,5 +17,4 @@ def instantiate(
     x, weight, bias, out = (tensor(views, name) for name in ("x", "weight", "bias", "out"))
     steps = epilogue(attrs.epilogue, operand_names(attrs.epilogue), views)
     layer = Call(f"layer<{attrs.dtype}>", [weight, bias, 1.0, 1.0, steps])
-    # A tile spans all channels, so one library serves any number of them.
-    return Instance("pointwise_conv.h", kernel, [x, layer, out], {"tile_channels": 1})
+    return Instance("pointwise_conv.h", kernel, [x, layer, out])

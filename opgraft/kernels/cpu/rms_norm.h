@@ -64,9 +64,9 @@ auto norm(Weight weight, Epsilon epsilon_operand, float epsilon) {
 }
 
 template <class Config, class Norm, class X, class Residual, class Out, class Sum>
-Status norm_rows(ParallelFor parallel_for, Norm norm, X x, Residual residual, Out out, Sum sum) {
+Status norm_rows(const Config& config, Norm norm, X x, Residual residual, Out out, Sum sum) {
   // A tile spans whole rows, whatever their width turns out to be.
-  return for_each_tile<Config>(parallel_for, {x.rows, 1}, [&](int64_t token, int64_t) {
+  return for_each_tile(config, {x.rows, 1}, [&](int64_t token, int64_t) {
     for (int64_t row = token; row < min(token + Config::tile_tokens, x.rows); ++row)
       norm.template run<Config::accumulators>(x, residual, out, sum, row);
   });

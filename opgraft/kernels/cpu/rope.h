@@ -92,10 +92,10 @@ Rotation<kStart, Tensors...> rotation(Tensors... tensors) {
 
 // The rows of all tensors are numbered one after another.
 template <class Config, class... Rotations>
-Status rotate_rows(ParallelFor parallel_for, Rotations... rotations) {
+Status rotate_rows(const Config& config, Rotations... rotations) {
   static_assert(Config::tile_tokens == 1);
   const int64_t rows = (rotations.out.rows() + ...);
-  return for_each_tile<Config>(parallel_for, {rows, 1}, [&](int64_t row, int64_t) {
+  return for_each_tile(config, {rows, 1}, [&](int64_t row, int64_t) {
     auto run = [&](const auto& one) OPGRAFT_LAMBDA {
       if (row >= 0 && row < one.out.rows()) one.template run<Config>(row);
       row -= one.out.rows();

@@ -84,11 +84,11 @@ struct Tile {
 // `channel`, `channel + gap` and so on. Tokens that do not fill the block go to a smaller one.
 template <class Config, class Step, int kTokens, class Weight>
 void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_t tokens,
-               int64_t channel, int64_t gap, float (*sums)[Config::tile_channels], int64_t column) {
+               int64_t channel, int64_t gap, float* sums, int64_t pitch) {
   if constexpr (kTokens > 1)
     if (tokens < kTokens)
       return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, gap, sums,
-                                                  column);
+                                                  pitch);
 
   constexpr int kChannels = Config::register_channels;
   // Rows past the end repeat the last one, and are never stored.
@@ -119,7 +119,7 @@ void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_
   OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
     OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
       const Floats lanes = acc[t][c];
-      sums[t][column + c * gap] = sum_lanes(&lanes);
+      sums[t * pitch + c * gap] = sum_lanes(&lanes);
     }
 }
 
@@ -129,8 +129,12 @@ struct DotRows {
   using Step = StepKind;
   using Activation = Staged<Step>;
   static constexpr int kChannelStep = 1;
-  static_assert(Config::tile_channels % Config::register_channels == 0);
-  float sums[Config::tile_tokens][Config::tile_channels];
+  float* sums;
+  int64_t pitch;
+
+  static int64_t padded(const Tile& tile) { return tile.channels + Config::register_channels; }
+  static int64_t bytes(const Tile& tile) { return tile.tokens * padded(tile) * sizeof(float); }
+  DotRows(void* memory, const Tile& tile) : sums((float*)memory), pitch(padded(tile)) {}
 
   template <class Weight>
   void fill(const Activation& x, const Weight& weight, const Tile& tile) {
@@ -139,12 +143,13 @@ struct DotRows {
     const int64_t gap = ceil_div(tile.channels, Config::register_channels);
     for (int64_t c = 0; c < gap; ++c)
       for (int64_t t = 0; t < tile.tokens; t += Config::register_tokens)
-        dot_block<Config, Step, Config::register_tokens>(x, weight, tile.token + t, tile.tokens - t,
-                                                         tile.channel + c, gap, sums + t, c);
+        dot_block<Config, Step, Config::register_tokens>(
+            x, weight, tile.token + t, tile.tokens - t, tile.channel + c, gap, sums + t * pitch + c,
+            pitch);
   }
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t count) {
-    return Matrix<fp32, true>{{}, sums[t]}.load(0, c, count);
+    return Matrix<fp32, true>{{}, sums + t * pitch}.load(0, c, count);
   }
 };
 
@@ -154,8 +159,12 @@ template <class Config>
 struct AddRows {
   using Activation = Staged<WidenedStep>;
   static constexpr int kChannelStep = 1;
-  static_assert(Config::tile_channels % kLanes == 0);
-  Floats sums[Config::tile_channels / kLanes][Config::tile_tokens] = {};
+  Floats (*__restrict sums)[Config::tile_tokens];
+
+  static int64_t bytes(const Tile& tile) { return ceil_div(tile.channels, kLanes) * sizeof *sums; }
+  AddRows(void* memory, const Tile& tile) : sums((Floats(*)[Config::tile_tokens])memory) {
+    std::memset(memory, 0, bytes(tile));
+  }
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) { return sums[c / kLanes][t]; }
 

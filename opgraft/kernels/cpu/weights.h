@@ -1,7 +1,7 @@
 // How linear kernels read a weight: a type for each format and layout.
 //
 // `DotRows` and `AddRows` take any type with the `rows`, `cols`, `data`, `at` and `load` of a
-// `Matrix`. `BlockPanels` takes one with `stage` and `ahead`, and reads it in strips of two vectors.
+// `Matrix`. `BlockPanels` takes one with `stage` and `ahead`, and reads strips of two vectors.
 #pragma once
 
 #include "call.h"
@@ -39,8 +39,8 @@ OPGRAFT_INLINE void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
-// `stage` widens the input channels [k, k + size_k) of the strip at `channel`, and `ahead` says what
-// the call after it will read.
+// `stage` widens the input channels [k, k + size_k) of the strip at `channel`, and `ahead` says
+// what the call after it will read.
 
 // [panel][input channel][kPanel output channels], with zeros past the last one.
 template <class T, int kPanel>
