@@ -11,22 +11,20 @@ from typing import Any
 import torch
 from functorch.compile import make_boxed_func
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
 from opgraft.aot.folder import Emitted, Folder, Site
 from opgraft.aot.kernels import Call, site_of, write_kernels
-from opgraft.aot.torch_export import exported
 from opgraft.aot.whole_model import WholeModel
 from opgraft.common.extras import require
-from opgraft.hosts.fx.host import FxHost
+from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.locations import input_name
-from opgraft.hosts.fx.parts import parts_of
-from opgraft.hosts.fx.programs import following_signatures
-from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta, uncompiled
-from opgraft.integrations.torch_compile.graphs import NO_GRAPH
-from opgraft.integrations.torch_compile.prebuild import traced_calls
+from opgraft.hosts.fx.programs import following_signatures, functional
+from opgraft.integrations.torch_compile.graft_pass import traced_calls
+from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta, uncompiled
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
@@ -35,6 +33,9 @@ from opgraft.runtime import launch, specs, torch_ops  # noqa: F401 (registers th
 from opgraft.targets.detect import resolve_target
 
 _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
+_AS_INDUCTOR_DOES = ("clamp", "gelu", "hardsigmoid", "hardswish", "hardtanh", "silu")
+"""Our patterns match Inductor's decompositions of these. torch-mlir cannot lower all its others."""
+_NOT_DECOMPOSED = ("addmm", "bmm", "clamp_max", "clamp_min", "mm")
 
 
 def emit(
@@ -59,7 +60,7 @@ def emit(
 
     if dialect is not None:
         whole = WholeModel(dialect)
-        program = exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
+        program = _exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
         with following_signatures(program):
             host, report = grafted(program.graph)
         return _whole_model(program, host, report, whole, folder)
@@ -124,3 +125,42 @@ def _whole_model(
     except NotImplementedError as error:
         raise ValueError(f"torch-mlir cannot import this model: {error}") from None
     return whole.write(importer.module, placeholder, _TO_TORCH, report, folder)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _exported(
+    model: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """As a graph that both our patterns and torch-mlir can read."""
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    table = torch.export.default_decompositions()
+    table.update(require("torch_mlir.extras.fx_decomp_util").get_decomposition_table())
+    inductors = select_decomp_table()
+    table.update({op: inductors[op] for op in inductors if _name(op) in _AS_INDUCTOR_DOES})
+    for op in [op for op in table.keys() if _name(op) in _NOT_DECOMPOSED]:  # noqa: SIM118 (not a dict)
+        table.pop(op)
+    with torch.no_grad():
+        program = torch.export.export(module, tuple(inputs), kwargs, dynamic_shapes=dynamic_shapes)
+        # Decomposed, attention has other strides. Only a write can tell a view from a copy.
+        nodes = (node for part in parts_of(program.graph_module) for node in part.graph.nodes)
+        if not any(_writes(node.target) for node in nodes):
+            view_to_reshape(program.graph_module)
+    program = functional(program, table)
+    # torch-mlir lowers only a sorted top-k, and any order serves for an unsorted one.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
+        node.args = node.args[:4]
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "sorted"}
+    return program
+
+
+def _writes(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def _name(op: Any) -> str:
+    return str(op.__name__).partition(".")[0]

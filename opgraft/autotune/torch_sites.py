@@ -16,11 +16,11 @@ from opgraft.autotune.run import run
 from opgraft.autotune.sites import Site
 from opgraft.autotune.summary import TuningReport
 from opgraft.autotune.torch_bench import bench_for
-from opgraft.hosts.fx.host import FxHost
-from opgraft.hosts.fx.parts import parts_of
-from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta
+from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.integrations.torch_compile.graphs import (
+    call_once,
     inductor_settings,
+    refuse_meta,
     setting_in_the_way,
     target_for,
 )

@@ -11,8 +11,13 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
 from opgraft.integrations.torch_compile import backend
-from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta, uncompiled
-from opgraft.integrations.torch_compile.graphs import inductor_settings, require_runner
+from opgraft.integrations.torch_compile.graphs import (
+    call_once,
+    inductor_settings,
+    refuse_meta,
+    require_runner,
+    uncompiled,
+)
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
 from opgraft.targets.detect import resolve_target

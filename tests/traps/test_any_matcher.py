@@ -7,7 +7,7 @@ from onnx_graphs import model_of, normal, op_types, rewritten, saved, weight
 
 import opgraft
 from opgraft.hosts.fx.host import FxHost
-from opgraft.integrations.torch_compile.call_once import call_once
+from opgraft.integrations.torch_compile.graphs import call_once
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options

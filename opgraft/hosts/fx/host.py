@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
@@ -93,3 +93,8 @@ class FxHost(Host):
         if self.device_type not in (None, device.type):
             return f"its tensors are on {device.type}, and the target runs on {self.device_type}"
         return None
+
+
+def parts_of(module: GraphModule) -> list[GraphModule]:
+    """Itself, and the branches and bodies inside it."""
+    return [child for child in module.modules() if isinstance(child, GraphModule)]

@@ -1,8 +1,9 @@
-"""Lets grafted calls write into their caches. Inductor copies one first if it is still needed."""
+"""Lets grafted calls write into their KV caches, and advances the caches' token counters."""
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor.fx_utils import get_node_storage
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opgraft.hosts.fx.grafter import Graft
@@ -27,7 +28,7 @@ def are_own_tensors(caches: Sequence[Node]) -> bool:
 
 
 def update_in_place(graft: Graft) -> None:
-    """Otherwise the call stays as it is, and copies its caches."""
+    """Inductor copies a cache first if it is still needed. A call that we leave copies them all."""
     call, count = graft.call, len(graft.op.updates)
     operands = cast(list[Node], call.args[0])
     read, written = operands[:-count], operands[-count:]
@@ -51,7 +52,7 @@ def _can_hold(call: Node, result: int, cache: Node) -> bool:
     does not start its storage has other elements.
     """
     value, others = cache.meta["val"], [user for user in cache.users if user is not call]
-    writes = [user for user in others if is_copy_back(user) and user.args[0] is cache]
+    writes = [user for user in others if _is_copy_back(user) and user.args[0] is cache]
     needs_no_copy = bool(writes) and writes == others
     return (
         all(_is_result(cast(Node, write.args[1]), call, result) for write in writes)
@@ -66,6 +67,37 @@ def _is_result(node: Node, call: Node, index: int) -> bool:
     return node.target is operator.getitem and node.args == (call, index)
 
 
-def is_copy_back(node: Node) -> bool:
+def _is_copy_back(node: Node) -> bool:
     """How a functional graph ends a write to one of its inputs."""
     return node.target is aten.copy_.default and cast(Node, node.args[0]).op == "placeholder"
+
+
+def count_together(graph: Graph) -> None:
+    """Each layer's cache may count its own tokens. One launch can add to all of those counters."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    alike = defaultdict[tuple[torch.device, int], list[Node]](list)
+    for copy in filter(_is_copy_back, copies):
+        counter, total = copy.args[:2]
+        if _is_step_of(counter, total):
+            alike[counter.meta["val"].device, total.args[1]].append(total)
+    for (_, step), totals in alike.items():
+        if len(totals) > 1:
+            with graph.inserting_before(min(copies)):
+                _add_at_once(graph, totals, step)
+
+
+def _is_step_of(counter: Any, total: Any) -> bool:
+    value = counter.meta["val"]
+    if value.ndim or value.dtype != torch.int64 or len(total.users) > 1 or total.kwargs:
+        return False
+    adds = total.target is aten.add.Tensor and total.args[0] is counter
+    return adds and type(total.args[1]) is int
+
+
+def _add_at_once(graph: Graph, totals: list[Node], step: int) -> None:
+    added = graph.call_function(aten._foreach_add.Scalar, ([t.args[0] for t in totals], step))
+    added.meta["val"] = [total.meta["val"] for total in totals]
+    for index, total in enumerate(totals):
+        part = graph.call_function(operator.getitem, (added, index))
+        total.replace_all_uses_with(part, propagate_meta=True)
+        graph.erase_node(total)

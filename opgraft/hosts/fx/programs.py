@@ -12,7 +12,7 @@ from torch._inductor.fx_utils import get_node_storage
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from opgraft.hosts.fx.parts import parts_of
+from opgraft.hosts.fx.host import parts_of
 
 aten = torch.ops.aten
 

@@ -18,6 +18,7 @@ from opgraft.integrations.torch_compile.file_guards import guard_files
 from opgraft.integrations.torch_compile.graft_pass import (
     GraftPass,
     PassChain,
+    build_kernels,
     context_digest,
     take_outcomes,
 )
@@ -30,7 +31,6 @@ from opgraft.integrations.torch_compile.graphs import (
     stand_in_note,
     target_for,
 )
-from opgraft.integrations.torch_compile.prebuild import build_kernels
 from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged

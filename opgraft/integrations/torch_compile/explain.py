@@ -9,12 +9,12 @@ from typing import Any
 from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
-from opgraft.hosts.fx.host import FxHost
-from opgraft.hosts.fx.parts import parts_of
-from opgraft.integrations.torch_compile.call_once import call_once, refuse_meta
+from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.integrations.torch_compile.graphs import (
     NO_GRAPH,
+    call_once,
     inductor_settings,
+    refuse_meta,
     setting_in_the_way,
     target_for,
 )

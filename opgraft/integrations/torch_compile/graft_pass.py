@@ -1,31 +1,35 @@
-"""Our pipeline as one of Inductor's post-grad passes, and how its reports survive the cache."""
+"""Our pipeline as one of Inductor's post-grad passes, and what it leaves: a report, and kernels."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
+import torch
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from opgraft.hosts.fx.counters import count_together
-from opgraft.hosts.fx.host import FxHost
-from opgraft.hosts.fx.in_place import update_in_place
+from opgraft.hosts.fx.grafter import Graft
+from opgraft.hosts.fx.host import FxHost, parts_of
+from opgraft.hosts.fx.in_place import count_together, update_in_place
 from opgraft.hosts.fx.locations import locate
-from opgraft.hosts.fx.parts import parts_of
-from opgraft.hosts.fx.sizes import describe_marks
-from opgraft.integrations.torch_compile.prebuild import TracedCall, traced_calls
+from opgraft.hosts.fx.sizes import describe_marks, hints
+from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
 from opgraft.integrations.torch_compile.whole_matmuls import apply_matmul_rules, pad_matmuls
 from opgraft.ir.fused import custom_ops
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
+from opgraft.runtime.launch import bind
+from opgraft.runtime.specs import Layout
 from opgraft.targets.schema import Target
 from opgraft.verify.torch import site_checks
 from opgraft.verify.torch.excerpts import snapshot
@@ -35,6 +39,21 @@ _REPORT_PREFIX = "opgraft report "
 
 So the pass leaves its report in a counter's name, and it is stored and shared with the cache entry.
 """
+
+
+class TracedCall(NamedTuple):
+    pattern: str
+    spec: str
+    device: str
+    operands: tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
+    """The shape, strides and type of each, in the call that was traced."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [
+            (torch.Size(shape), strides, TORCH_DTYPES[dtype], torch.device(self.device))
+            for shape, strides, dtype in self.operands
+        ]
 
 
 class Outcome(NamedTuple):
@@ -126,3 +145,30 @@ def _package_digest() -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def traced_calls(grafts: Sequence[Graft]) -> list[TracedCall]:
+    """Each once. One with a size that depends on data is built when it runs."""
+    calls: dict[TracedCall, None] = {}
+    for graft in grafts:
+        tensors = [node.meta["val"] for node in cast(list[Node], graft.call.args[0])]
+        layouts = ((t.shape, t.stride(), dtype_name(t.dtype)) for t in tensors)
+        operands = tuple((hints(shape), hints(strides), t) for shape, strides, t in layouts)
+        if all(None not in (*shape, *strides) for shape, strides, _ in operands):
+            spec, device = str(graft.call.args[1]), str(tensors[0].device)
+            calls[TracedCall(graft.op.pattern(), spec, device, operands)] = None
+    return list(calls)
+
+
+def build_kernels(calls: Sequence[TracedCall]) -> None:
+    """While the graph is compiled, when a failure can still leave it to Inductor."""
+    # A C++ compiler is a process of its own. Triton's is not known to be safe in threads.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_build, [call for call in calls if call.device == "cpu"]))
+    for call in calls:
+        if call.device != "cpu":
+            _build(call)
+
+
+def _build(call: TracedCall) -> None:
+    bind(call.pattern, call.spec, call.layouts)

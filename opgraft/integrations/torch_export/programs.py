@@ -18,8 +18,7 @@ from torch.fx import GraphModule, Interpreter
 
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.fx.composites import put_back, spell_out
-from opgraft.hosts.fx.host import FxHost
-from opgraft.hosts.fx.parts import parts_of
+from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.programs import following_signatures, functional
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.torch_compile.graphs import require_runner, target_for
