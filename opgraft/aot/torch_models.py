@@ -9,22 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
-from torch.utils._pytree import tree_leaves
 
 from opgraft.aot.folder import Emitted, Folder, Site
 from opgraft.aot.kernels import Call, site_of, write_kernels
 from opgraft.aot.whole_model import WholeModel
 from opgraft.common.extras import require
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.host import FxHost, parts_of
+from opgraft.hosts.fx.internals import PlainAOTInput, tree_leaves, uncompiled, view_to_reshape
 from opgraft.hosts.fx.locations import input_name
 from opgraft.hosts.fx.programs import following_signatures, functional
 from opgraft.integrations.torch_compile.graft_pass import traced_calls
-from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta, uncompiled
+from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
@@ -72,7 +69,7 @@ def emit(
             host, report = grafted(GraphModule(part, copy.deepcopy(part.graph)).graph)
             calls.extend(_calls_of(host, names if part is graph else []))
             reports.append(report)
-        return make_boxed_func(graph)
+        return internals.make_boxed_func(graph)
 
     def backend(graph: GraphModule, examples: Sequence[Any]) -> Any:
         names = list(map(input_name, graph.graph.find_nodes(op="placeholder")))
@@ -140,7 +137,7 @@ def _exported(
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     table = torch.export.default_decompositions()
     table.update(require("torch_mlir.extras.fx_decomp_util").get_decomposition_table())
-    inductors = select_decomp_table()
+    inductors = internals.select_decomp_table()
     table.update({op: inductors[op] for op in inductors if _name(op) in _AS_INDUCTOR_DOES})
     for op in [op for op in table.keys() if _name(op) in _NOT_DECOMPOSED]:  # noqa: SIM118 (not a dict)
         table.pop(op)
@@ -159,7 +156,7 @@ def _exported(
 
 
 def _writes(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return isinstance(target, internals.OpOverload) and internals.schema_of(target).is_mutable
 
 
 def _name(op: Any) -> str:

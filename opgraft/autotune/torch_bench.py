@@ -7,15 +7,15 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import torch
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule, Node
 
 from opgraft.autotune.sites import Bench, Reference, Timer, clock_timer
 from opgraft.hosts.fx.grafter import Graft
+from opgraft.hosts.fx.internals import callable_of, compile_fx, compile_fx_inner, functorch_config
 from opgraft.hosts.fx.sizes import hints
 from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.schedule import Spec, Variant
@@ -162,9 +162,9 @@ def _compiled(
         codes.append(compile_fx_inner(*arguments, **named))
         return codes[-1]
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    with functorch_config.patch(enable_autograd_cache=False):
         compile_fx(module, inputs, inner_compile=keep, config_patches=settings)
-    return codes[0].current_callable  # type: ignore[attr-defined,no-any-return]
+    return cast(Callable[[list[Any]], object], callable_of(codes[0]))
 
 
 def _graph_timer(work: Callable[[], object], runs: int) -> Timer:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from opgraft.autotune.run import run
@@ -17,6 +16,7 @@ from opgraft.autotune.sites import Site
 from opgraft.autotune.summary import TuningReport
 from opgraft.autotune.torch_bench import bench_for
 from opgraft.hosts.fx.host import FxHost, parts_of
+from opgraft.hosts.fx.internals import make_boxed_func
 from opgraft.integrations.torch_compile.graphs import (
     call_once,
     inductor_settings,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from opgraft.functional.call import call, dtype_of, optional
+from opgraft.hosts.fx.internals import foreach_copy_, version_of
 from opgraft.ir.fused.linear import Layer
 from opgraft.ir.fused.router import LOW_SCALE, Router, RouterAttrs
 
@@ -36,7 +37,7 @@ def split_weight(weight: Tensor) -> SplitWeight:
 
 def _state(weight: Tensor) -> tuple[int, int] | None:
     """torch counts no writes to a tensor that was made in inference mode."""
-    return None if weight.is_inference() else (weight.data_ptr(), weight._version)
+    return None if weight.is_inference() else (weight.data_ptr(), version_of(weight))
 
 
 def _up_to_date(split: SplitWeight) -> Tensor | SplitWeight:
@@ -45,7 +46,7 @@ def _up_to_date(split: SplitWeight) -> Tensor | SplitWeight:
     fits = all(torch.is_tensor(t) and t.shape == split.weight.shape[::-1] for t in split[1:])
     if fits and _split_at.get(split.high) != state:
         with torch.inference_mode():
-            torch._foreach_copy_(split[1:], split_weight(split.weight)[1:])
+            foreach_copy_(split[1:], split_weight(split.weight)[1:])
         _split_at[split.high] = state
     return split
 

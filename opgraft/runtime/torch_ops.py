@@ -14,12 +14,14 @@ from typing import Any, NoReturn
 
 import torch
 
+from opgraft.hosts.fx import internals
 from opgraft.ir.fused import FUSED_OPS
 
 _LIBRARY = torch.library.Library("opgraft", "DEF")
 _TAGS = (torch.Tag.flexible_layout,)
 """Kernels read strides at launch, so Inductor need not copy an operand into any layout."""
 _BACKENDS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_after_autograd = functools.cache(partial(internals.resolve, "after_autograd_keyset"))
 
 _defined: set[str] = set()
 
@@ -64,7 +66,7 @@ def define(
 
 def _autograd(op: Any, real: Callable[..., Any], keys: Any, operands: Any, spec: str) -> Any:
     """Without this, torch drops the gradient. `register_autograd` would cost each call 8 µs."""
-    below = keys & torch._C._after_autograd_keyset
+    below = keys & _after_autograd()
     call = real if below.highestPriorityTypeId() in _BACKENDS else partial(op.redispatch, below)
     if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
         return list(_NoGradient.apply(call, spec, *operands))  # type: ignore[no-untyped-call]

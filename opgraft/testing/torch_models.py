@@ -7,16 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 
+from opgraft.hosts.fx.internals import compile_fx, inductor_config, uncompiled
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.torch_compile.graphs import (
     call_once,
     inductor_settings,
     refuse_meta,
     require_runner,
-    uncompiled,
 )
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
@@ -43,7 +41,7 @@ def check(
     subject, taken, reports = Subject(uncompiled(model), inputs, kwargs), list[Taken](), []
 
     def compiled_by(compiler: Callable[..., Any]) -> Observed:
-        with config.patch(fallback_random=True):
+        with inductor_config.patch(fallback_random=True):
             return subject.observe(partial(call_once, model, backend=compiler, dynamic=dynamic))
 
     def recording(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import Call, NotCore, by_name, finite
 from opgraft.hosts.fx.types import ir_type, shape_of
 from opgraft.ir import core
@@ -16,12 +17,8 @@ from opgraft.ir.types import Dim, TensorType, may_be_equal, type_of
 
 aten = torch.ops.aten
 
-GPU_KERNELS = (
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_cudnn_attention,
-)
-KERNELS = (aten._scaled_dot_product_flash_attention_for_cpu, *GPU_KERNELS)
+GPU_KERNELS = (internals.sdpa_flash, internals.sdpa_efficient, internals.sdpa_cudnn)
+KERNELS = (internals.sdpa_cpu, *GPU_KERNELS)
 """What `scaled_dot_product_attention` becomes."""
 
 
@@ -128,6 +125,6 @@ def _number(node: Any) -> float | None:
         return None
     if not isinstance(number, int | float):
         return None
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with internals.unset_fake_temporarily():
         exact = torch.tensor(number, dtype=torch.float64, device="cpu")
         return float(exact.to(node.meta["val"].dtype))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import torch
-from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Graph, Node
 
-_COLLECTIVES = ("_c10d_functional", "c10d_functional", "c10d", "_dtensor", "symm_mem")
+from opgraft.hosts.fx.internals import COLLECTIVES, control_deps, is_mutation_op
 
 
 def barrier_at(node: Node) -> str | None:
     """What a call is, in the user's terms, if the work on its two sides must stay there."""
-    namespace = getattr(node.target, "namespace", None)
     # Ranks with uneven shards may graft differently, and must still communicate in one order.
-    if namespace in _COLLECTIVES:
+    if getattr(node.target, "namespace", None) in COLLECTIVES:
         return "a collective"
     if _orders_streams(node):
         return "a wait between streams"
@@ -25,9 +22,7 @@ def has_streams(graph: Graph) -> bool:
 
 
 def _orders_streams(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return str(node.target.name()) == "control_deps"
-    return getattr(node.target, "namespace", None) == "streams"
+    return node.target is control_deps or getattr(node.target, "namespace", None) == "streams"
 
 
 def stream_of(node: Node) -> int | None:

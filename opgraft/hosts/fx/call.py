@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.fx.internals import schema_of
 from opgraft.hosts.fx.types import dim_of, ir_type
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -61,7 +62,7 @@ Reader = Callable[[Call], Op[Any]]
 
 def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments of a call of an ATen op, in the order of its schema."""
-    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    defaults = {argument.name: argument.default_value for argument in schema_of(target).arguments}
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 

@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.barriers import barrier_at
 from opgraft.hosts.fx.grafter import PROVENANCE, Graft, erase_if_dead
@@ -39,8 +37,8 @@ def put_back(graph: Graph, composites: Sequence[Composite], grafts: Sequence[Gra
     # Last first, so that the inputs of each are still those that it was spelled out on.
     for original, inputs, steps, results in reversed(composites):
         now = [heirs.get(node.name, node) for node in inputs]
-        used = {i: r for i, r in enumerate(results) if r in steps and not r._erased}
-        if not used or any(s.name in heirs for s in steps) or any(n._erased for n in now):
+        used = {i: r for i, r in enumerate(results) if r in steps and not internals.is_erased(r)}
+        if not used or any(s.name in heirs for s in steps) or any(map(internals.is_erased, now)):
             continue
         with graph.inserting_before(min(used.values())):
             pairs = dict(zip(original.all_input_nodes, now, strict=True))
@@ -48,7 +46,7 @@ def put_back(graph: Graph, composites: Sequence[Composite], grafts: Sequence[Gra
             for index, result in used.items():
                 result.replace_all_uses_with(_part_of(whole, index))
         erase_if_dead(graph, list(steps))
-    stable_topological_sort(graph)
+    internals.stable_topological_sort(graph)
 
 
 def _part_of(whole: Node, index: int) -> Node:
@@ -61,13 +59,14 @@ def _part_of(whole: Node, index: int) -> Node:
 
 def _is_composite(node: Node, rules: Mapping[Any, Any]) -> bool:
     op = node.target
-    if getattr(op, "namespace", None) != "aten" or not isinstance(op, torch._ops.OpOverload):
+    if getattr(op, "namespace", None) != "aten" or not isinstance(op, internals.OpOverload):
         return False
     if op.overloadpacket in READERS or not node.users or barrier_at(node):
         return False
     is_attention = op is torch.ops.aten.scaled_dot_product_attention.default
     is_known = all("val" in argument.meta for argument in (node, *node.all_input_nodes))
-    return is_known and (op in rules or op._can_decompose()) and (is_attention or is_pure(node))
+    decomposes = op in rules or internals.can_decompose(op)()
+    return is_known and decomposes and (is_attention or is_pure(node))
 
 
 def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
@@ -80,11 +79,11 @@ def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
         args, kwargs = map_arg((node.args, node.kwargs), named.__getitem__)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    mode = detect_fake_mode([node.meta["val"], *values])
+    mode = internals.detect_fake_mode([node.meta["val"], *values])
     if not mode or not mode.shape_env:
         return None
     # A guard would narrow the program's sizes behind its back.
-    with mode, mode.shape_env.suppress_guards(), enable_python_dispatcher():
+    with mode, mode.shape_env.suppress_guards(), internals.enable_python_dispatcher():
         # The tracer would take two nodes that share a fake tensor for one.
         apart = [value.detach() if torch.is_tensor(value) else value for value in values]
         try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
@@ -117,7 +118,7 @@ def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., 
     products = call(aten.matmul.default, query, call(aten.transpose.int, keys, 2, 3))
     scores = call(aten.mul.Tensor, products, op.attrs.scale)
     scores = call(aten.add.Tensor, scores, *bias) if bias else scores
-    softmax = aten._safe_softmax.default if op.attrs.empty_is_zero else aten.softmax.int
+    softmax = internals.safe_softmax if op.attrs.empty_is_zero else aten.softmax.int
     attended = call(aten.matmul.default, call(softmax, scores, -1), values)
     return call(cast, attended, TORCH_DTYPES[op.type.dtype])
 

@@ -8,13 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.emitter import emit
+from opgraft.hosts.fx.internals import detect_fake_mode, is_erased, stable_topological_sort
 from opgraft.hosts.fx.strides import memory_order
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
@@ -174,6 +173,6 @@ def erase_if_dead(graph: Graph, nodes: list[Node]) -> None:
     """Touches only what fed `nodes`: other unused nodes may be there for their effects."""
     while nodes:
         node = nodes.pop()
-        if not (node._erased or node.users) and node.op == "call_function" and is_pure(node):
+        if not (is_erased(node) or node.users) and node.op == "call_function" and is_pure(node):
             nodes += node.all_input_nodes
             graph.erase_node(node)

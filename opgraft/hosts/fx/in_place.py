@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._inductor.fx_utils import get_node_storage
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.grafter import Graft
+from opgraft.hosts.fx.internals import auto_functionalized_v2, get_node_storage, mutated_list
 from opgraft.hosts.fx.strides import memory_order
 
 aten = torch.ops.aten
@@ -22,7 +21,7 @@ aten = torch.ops.aten
 
 def are_own_tensors(caches: Sequence[Node]) -> bool:
     """Whether each is dense, and is neither a view of another node nor a neighbour of the rest."""
-    is_dense = all(is_non_overlapping_and_dense_or_false(cache.meta["val"]) for cache in caches)
+    is_dense = all(internals.is_non_overlapping_and_dense_or_false(c.meta["val"]) for c in caches)
     is_view = any(getattr(cache.target, "is_view", False) for cache in caches)
     return is_dense and not is_view and len(set(map(get_node_storage, caches))) == len(caches)
 
@@ -38,10 +37,9 @@ def update_in_place(graft: Graft) -> None:
         return
     if not all(_can_hold(call, *pair) for pair in zip(results, written, strict=True)):
         return
-    indices = {f"_written_{index}_base_index": index for index in range(count)}
-    named: dict[str, Any] = {"operands": read, "spec": call.args[1], "_all_bases": written}
+    call.kwargs = {"operands": read, "spec": call.args[1], **mutated_list("written", written)}
     call.args = (getattr(torch.ops.opgraft, f"{graft.op.pattern()}_in_place").default,)
-    call.target, call.kwargs = auto_functionalized_v2, named | indices | {"_written_length": count}
+    call.target = auto_functionalized_v2
     call.meta["val"] = tuple(call.meta["val"])
 
 
@@ -95,7 +93,7 @@ def _is_step_of(counter: Any, total: Any) -> bool:
 
 
 def _add_at_once(graph: Graph, totals: list[Node], step: int) -> None:
-    added = graph.call_function(aten._foreach_add.Scalar, ([t.args[0] for t in totals], step))
+    added = graph.call_function(internals.foreach_add, ([t.args[0] for t in totals], step))
     added.meta["val"] = [total.meta["val"] for total in totals]
     for index, total in enumerate(totals):
         part = graph.call_function(operator.getitem, (added, index))

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from opgraft.hosts.fx.internals import source_name_of
 from opgraft.ir.host import Location
 
 _TORCH, _OPGRAFT = Path(torch.__file__).parent, Path(__file__).parents[2]
@@ -32,7 +33,7 @@ def locate(node: Node) -> Location:
 
 def input_name(placeholder: Node) -> str:
     """Of one of Dynamo's own graph."""
-    return _dotted(placeholder.meta["grapharg"].source.name)
+    return _dotted(source_name_of(placeholder.meta["grapharg"]))
 
 
 def _dotted(path: str) -> str:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor.fx_utils import get_node_storage
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from opgraft.hosts.fx.host import parts_of
+from opgraft.hosts.fx.internals import assert_tensor_metadata, get_node_storage
 
 aten = torch.ops.aten
 
@@ -28,9 +28,8 @@ def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
             "written has two names, as in transformers' static cache: export with strict=True"
         ) from error
     # Each would count as a reader of its tensor.
-    check = aten._assert_tensor_metadata.default
     for part in parts_of(plain.graph_module):
-        for node in part.graph.find_nodes(op="call_function", target=check):
+        for node in part.graph.find_nodes(op="call_function", target=assert_tensor_metadata):
             part.graph.erase_node(node)
     with following_signatures(plain):
         _copy_inputs_that_become_state(plain)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx import attention
+from opgraft.hosts.fx import attention, internals
 from opgraft.hosts.fx.call import Call, NotCore, Reader, by_name, finite, integers
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
@@ -233,13 +233,13 @@ def _matmul_with_addend(call: Call) -> Op[Any]:
     return call.make(core.Matmul, lhs, rhs, addend, attrs=core.Scales(alpha, beta))
 
 
-_RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
+_RESHAPES = (aten.view, aten.reshape, internals.unsafe_view, aten.squeeze, aten.unsqueeze)
 
 READERS: dict[object, Reader] = {
     **dict.fromkeys(_RESHAPES, _view(core.Reshape)),
     # The IR has no strides, so a copy is the same value.
     **dict.fromkeys((aten.clone, aten.alias), _view(core.Reshape)),
-    **dict.fromkeys((prims.convert_element_type, aten._to_copy), _cast),
+    **dict.fromkeys((prims.convert_element_type, internals.to_copy), _cast),
     aten.expand: _view(core.Broadcast),
     aten.permute: _permute,
     aten.slice: _slice,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
+from opgraft.hosts.fx.internals import StatelessSymbolicContext, expr_of, hint_of, tracked_fakes_of
 from opgraft.hosts.fx.types import dim_of
 from opgraft.ir.types import Dim
 
@@ -28,14 +29,14 @@ class Sizes:
     def typical(self, dims: Sequence[Dim]) -> int | None:
         """None for a size that depends on data."""
         product = self._product(dims)
-        return product if isinstance(product, int) else product.node.hint
+        return product if isinstance(product, int) else hint_of(product)
 
     def assume_at_most(self, dims: Sequence[Dim], bound: int) -> bool:
         """Adds a guard, so that a call on the other side of `bound` gets a graph of its own."""
         product = self._product(dims)
         if statically_known_true(product <= bound):
             return True
-        if isinstance(product, int) or product.node.hint is None or not self._may_guard:
+        if isinstance(product, int) or hint_of(product) is None or not self._may_guard:
             return False
         return not _forbids(product, bound) and bool(product <= bound)
 
@@ -44,9 +45,9 @@ class Sizes:
         product = self._product(dims)
         if isinstance(product, int):
             return True
-        if product.node.hint is None or not self._may_guard:
+        if hint_of(product) is None or not self._may_guard:
             return False
-        symbols = product.node.expr.free_symbols
+        symbols = expr_of(product).free_symbols
         if any(own & symbols for own, _ in _marked_sizes(product)):
             return False
         self._apart += [(product, count) for count in counts]
@@ -63,7 +64,7 @@ class Sizes:
 
 def hints(sizes: Sequence[int | torch.SymInt]) -> tuple[Any, ...]:
     """As they were traced. One that depends on data is None."""
-    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+    return tuple(size if isinstance(size, int) else hint_of(size) for size in sizes)
 
 
 def describe_marks(inputs: Sequence[Any]) -> str:
@@ -74,25 +75,22 @@ def describe_marks(inputs: Sequence[Any]) -> str:
 
 def _forbids(size: torch.SymInt, bound: int) -> bool:
     """`mark_dynamic` makes a guard an error if it narrows a given range or leaves one value."""
-    symbols = size.node.expr.free_symbols
+    symbols = expr_of(size).free_symbols
     marks = [mark for marked, mark in _marked_sizes(size) if marked & symbols]
     if any(isinstance(mark, StrictMinMaxConstraint) for mark in marks):
         return True
     smallest = dict.fromkeys(symbols, _SMALLEST_DYNAMIC_SIZE)
-    steps = (size.node.expr.subs({**smallest, s: _SMALLEST_DYNAMIC_SIZE + 1}) for s in symbols)
-    return bool(marks) and size.node.hint <= bound and any(step > bound for step in steps)
+    steps = (expr_of(size).subs({**smallest, s: _SMALLEST_DYNAMIC_SIZE + 1}) for s in symbols)
+    return bool(marks) and hint_of(size) <= bound and any(step > bound for step in steps)
 
 
 def _marked_sizes(size: torch.SymInt) -> list[tuple[set[Any], Any]]:
     """The symbols of each input dim that the user has marked, with the mark."""
     return [
-        (dim.node.expr.free_symbols, mark)
-        for tracked in size.node.shape_env.tracked_fakes or ()
+        (expr_of(dim).free_symbols, mark)
+        for tracked in tracked_fakes_of(size) or ()
         if isinstance(tracked.fake, torch.Tensor)
-        for dim, mark in zip(
-            cast(Sequence[int | torch.SymInt], tracked.fake.shape),
-            getattr(tracked.symbolic_context, "constraint_sizes", ()),
-            strict=False,
-        )
+        if isinstance(context := tracked.symbolic_context, StatelessSymbolicContext)
+        for dim, mark in zip(list[Any](tracked.fake.shape), context.constraint_sizes, strict=False)
         if isinstance(dim, torch.SymInt) and mark is not None and not mark.warn_only
     ]

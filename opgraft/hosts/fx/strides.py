@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.fx.internals import expr_of, hint_of
 from opgraft.ir.host import Facts
 
 _ANY_LARGE_SIZE = 1 << 12
@@ -40,9 +41,9 @@ def _magnitude(stride: int | torch.SymInt) -> int:
     """Each dense stride is a multiple of the next, so any valid sizes put them in one order."""
     if isinstance(stride, int):
         return stride
-    if stride.node.hint is not None:
-        return int(stride.node.hint)
-    expression = stride.node.expr
+    if (hint := hint_of(stride)) is not None:
+        return int(hint)
+    expression = expr_of(stride)
     return int(expression.subs(dict.fromkeys(expression.free_symbols, _ANY_LARGE_SIZE)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
+from opgraft.hosts.fx.internals import expr_of
 from opgraft.ir.types import ELEMENT_TYPES, Dim, Shape, TensorType, UnknownType
 
 TORCH_DTYPES: dict[str, torch.dtype] = {
@@ -21,7 +22,7 @@ def dim_of(size: int | torch.SymInt) -> Dim:
     """A dynamic size is named by its expression. Reading that adds no guard."""
     if isinstance(size, int):
         return size
-    expression = size.node.expr
+    expression = expr_of(size)
     return int(expression) if expression.is_number else str(expression)
 
 

@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
+from opgraft.common.extras import Unavailable
 from opgraft.common.messages import forget, warn_of_failure, warn_once
-from opgraft.integrations.torch_compile import direct_calls
-from opgraft.integrations.torch_compile.file_guards import guard_files
-from opgraft.integrations.torch_compile.graft_pass import (
-    GraftPass,
-    PassChain,
-    build_kernels,
-    context_digest,
-    take_outcomes,
-)
-from opgraft.integrations.torch_compile.graphs import (
-    gradients_in_the_way,
-    inductor_settings,
-    refuse_torch_in_a_spaced_path,
-    require_runner,
-    setting_in_the_way,
-    stand_in_note,
-    target_for,
-)
-from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.internals import compile_fx
+from opgraft.integrations.torch_compile import graphs
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
-from opgraft.runtime.launch import device_type_for
+from opgraft.targets.catalog import own_files
 from opgraft.targets.schema import Target
 
 _reports: list[Report] = []
-direct_calls.install()
+_missing: Unavailable | None = None
+"""A private name that this torch lacks. Every graph is then left to Inductor."""
+
+try:
+    from opgraft.hosts.fx.internals import BackendCompilerFailed, CppCompileError, inductor_config
+    from opgraft.integrations.torch_compile import direct_calls, graft_pass
+    from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules
+    from opgraft.runtime.launch import device_type_for
+
+    _DYNAMO_CONTROL_FLOW = (internals.RestartAnalysis, internals.SkipFrame)
+    for owner in internals.MEMBERS:
+        internals.resolve(owner)
+    direct_calls.install()
+except Unavailable as error:
+    _missing = error
 
 
 def reports() -> list[Report]:
@@ -57,23 +56,30 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    guard_files(options or {})
+    if not _missing:
+        _guard_files(options or {})  # Before they are read, so that no change falls in between.
     chosen = Options.parse({"mode": mode, **(options or {})})
-    settings, target = inductor_settings(chosen), target_for(chosen, inputs)
-    require_runner(target, chosen.emulate)
-    if note := gradients_in_the_way(graph) or setting_in_the_way(settings):
+    settings, target = graphs.inductor_settings(chosen), graphs.target_for(chosen, inputs)
+    graphs.require_runner(target, chosen.emulate)
+    if _missing:
+        if chosen.strict:
+            raise _missing
+        cause: Exception = _missing
+    elif note := graphs.gradients_in_the_way(graph) or graphs.setting_in_the_way(settings):
         warn_once(note)
         keep_report(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)
-    try:
-        return _with_our_pass(graph, inputs, chosen, target, dict(settings))
-    except (RestartAnalysis, SkipFrame):
-        raise  # Dynamo steers by these.
-    except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        refuse_torch_in_a_spaced_path(cause)
-        if chosen.strict:
+    else:
+        try:
+            return _with_our_pass(graph, inputs, chosen, target, dict(settings))
+        except _DYNAMO_CONTROL_FLOW:
             raise
+        except Exception as error:
+            cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+            if isinstance(cause, CppCompileError):
+                graphs.refuse_torch_in_a_spaced_path(cause.output)
+            if chosen.strict:
+                raise
 
     # Under another cache key, so that a mended machine grafts again. If this raises too, the
     # failure was not ours.
@@ -93,27 +99,28 @@ def _with_our_pass(
 ) -> Any:
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     device_type = device_type_for(target.kernels, devices, options.emulate)
-    cuda_graphs = settings.get("triton.cudagraphs", config.triton.cudagraphs)
-    pads = target.kernels == "triton" and config.shape_padding and config.pattern_matcher
-    if pads:
+    cuda_graphs = settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+    would_pad = inductor_config.shape_padding and inductor_config.pattern_matcher
+    if pads := target.kernels == "triton" and would_pad:
         settings["shape_padding"] = False
-    ours = GraftPass(target, options, device_type, cuda_graphs, pads, context_digest(graph, inputs))
-    theirs = config.post_grad_custom_pre_pass or ()
+    context = graft_pass.context_digest(graph, inputs)
+    ours = graft_pass.GraftPass(target, options, device_type, cuda_graphs, pads, context)
+    theirs = inductor_config.post_grad_custom_pre_pass or ()
     passes = (*theirs, ours) if isinstance(theirs, Sequence) else (theirs, ours)
-    settings["post_grad_custom_pre_pass"] = PassChain(passes)
+    settings["post_grad_custom_pre_pass"] = graft_pass.PassChain(passes)
 
-    take_outcomes()  # A compile that failed may have left one.
+    graft_pass.take_outcomes()  # A compile that failed may have left one.
     compiled = compile_fx(
         graph, inputs, config_patches=settings, decompositions=without_matmul_rules()
     )
-    outcomes = take_outcomes()
-    build_kernels([call for outcome in outcomes for call in outcome.calls])
+    outcomes = graft_pass.take_outcomes()
+    graft_pass.build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
     report.files.update(options.files)  # Inductor's cache does not hold them.
     keep_report(report)
     for note in report.notes if report.found else ():
         warn_once(note)
-    if report.launches and (stand_in := stand_in_note(target, device_type)):
+    if report.launches and (stand_in := graphs.stand_in_note(target, device_type)):
         report.notes.append(stand_in)
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
@@ -121,12 +128,56 @@ def _with_our_pass(
     return compiled
 
 
+class _WatchedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = str(path)
+        self._stamp, self._content = self._stamp_now(), path.read_bytes()
+
+    def is_unchanged(self, _frame: object) -> bool:
+        """It runs in every call, so it reads the file only if its date or size has moved."""
+        try:
+            if (stamp := self._stamp_now()) != self._stamp:
+                # An empty one is being written over.
+                if Path(self.path).read_bytes() not in (self._content, b""):
+                    return False
+                self._stamp = stamp
+        except OSError:
+            pass  # A compiled graph outlives its files.
+        return True
+
+    def _stamp_now(self) -> tuple[int, int, int]:
+        status = os.stat(self.path)  # noqa: PTH116 (pathlib doubles the time)
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _guard_files(options: Mapping[str, Any]) -> None:
+    """Makes Dynamo recompile once the descriptor or tuning file changes: it sees only the paths."""
+    if not (context := internals.TracingContext.try_get()):
+        return
+    files, tuning = own_files(options.get("target", "host")), options.get("tuning")
+    if isinstance(tuning, str | os.PathLike) and Path(tuning).expanduser().is_file():
+        files.append(Path(tuning).expanduser().absolute())
+    watched = [_WatchedFile(file) for file in files]
+
+    def files_are_unchanged(builder: Any, _guard: Any) -> None:
+        for file in watched:
+            cause = f"opgraft: {file.path} has changed"
+            builder.guard_manager.root.add_lambda_guard(file.is_unchanged, [cause], None)
+
+    if watched:
+        guard = internals.GlobalStateSource().make_guard(files_are_unchanged)
+        context.guards_context.dynamo_guards.add(guard)
+
+
 def _reset() -> None:
     """`torch.compiler.reset()` calls this."""
     forget()
-    direct_calls.forget()
-    if cuda_graphs := sys.modules.get("torch._inductor.cudagraph_trees"):
-        cuda_graphs.reset_cudagraph_trees()
+    if not _missing:
+        direct_calls.forget()
+    # Until it is imported it has nothing to reset. If it is gone, that must not pass in silence.
+    trees = internals.module_of("reset_cudagraph_trees")
+    if trees in sys.modules or not importlib.util.find_spec(trees):
+        internals.reset_cudagraph_trees()
 
 
 # A function, not an object: transformers copies its compile config deeply.

@@ -13,17 +13,10 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._inductor.codegen.custom_extern_kernel_codegen import (
-    CUSTOM_EXTERN_KERNEL_CODEGEN,
-    CustomCodegen,
-)
-from torch._inductor.codegen.wrapper import ExternKernelAllocLine
-from torch._inductor.ir import FallbackKernel
-from torch._inductor.select_algorithm import extern_kernels
-from torch._inductor.virtualized import V
-from torch.autograd import profiler
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.barriers import has_streams
+from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, extern_codegen
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
@@ -32,6 +25,7 @@ from opgraft.runtime.specs import Tensors, decode
 from opgraft.verify.torch import site_checks
 
 _ANY_LAYOUTS = "dynamic"
+_PROFILER, _IS_ON = internals.profiler_flag()
 
 
 class _Calls(dict[str, Callable[..., Any]]):
@@ -50,11 +44,11 @@ _calls = _Calls()
 
 
 def install() -> None:
-    vars(extern_kernels).update(opgraft=_calls, opgraft_checked=site_checks.run)
+    vars(internals.extern_kernels).update(opgraft=_calls, opgraft_checked=site_checks.run)
     in_place = [f"{pattern}_in_place" for pattern, kind in FUSED_OPS.items() if kind.updates]
     for name in (*FUSED_OPS, *in_place, "checked"):
-        codegen = CustomCodegen(python=partial(_write_call, name))
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
+        codegen = extern_codegen.CustomCodegen(python=partial(_write_call, name))
+        extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
 
 
 def forget() -> None:
@@ -70,9 +64,9 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
         if not (launcher := launch):
             launcher = launcher_for(pattern, operands, spec, immutable)
             launch = launcher if fixed else None
-        if not profiler._is_profiler_enabled:
+        if not _PROFILER[_IS_ON]:
             return launcher(operands)
-        with torch._C._profiler._RecordFunctionFast(f"opgraft::{pattern}"):
+        with RecordFunctionFast(f"opgraft::{pattern}"):
             return launcher(operands)
 
     return call
@@ -88,7 +82,7 @@ def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]
     # One function lays out the traced results and the real ones, and checking that takes time.
     for result in list[Any](node.outputs):
         result.skip_size_stride_alignment_checks = True
-    write(ExternKernelAllocLine(V.graph.wrapper_code, node))
+    write(internals.ExternKernelAllocLine(V.graph.wrapper_code, node))
 
 
 _LOAD_EARLY = ("linear", "gated_mlp")

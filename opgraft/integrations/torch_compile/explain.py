@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from opgraft.hosts.fx.host import FxHost, parts_of
+from opgraft.hosts.fx.internals import make_boxed_func
 from opgraft.integrations.torch_compile.graphs import (
     NO_GRAPH,
     call_once,

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 import torch
-from torch._dynamo.utils import counters
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.in_place import count_together, update_in_place
+from opgraft.hosts.fx.internals import CustomGraphPass, counters
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks, hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name

@@ -10,14 +10,10 @@ from types import CodeType
 from typing import Any
 
 import torch
-import torch._inductor.config
-from torch._C._dynamo.eval_frame import reset_code
-from torch._dynamo.convert_frame import register_bytecode_hook
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._inductor.exc import CppCompileError
 from torch.fx import GraphModule
 
 from opgraft.common.extras import Unavailable, require
+from opgraft.hosts.fx import internals
 from opgraft.lowering.custom import PatternError
 from opgraft.pipeline.options import Options, require_known
 from opgraft.targets import adapter
@@ -37,24 +33,25 @@ def target_for(options: Options, inputs: Sequence[Any]) -> Target:
 
 
 def inductor_settings(options: Options) -> dict[str, Any]:
-    mode = options.mode or "default"
-    require_known("mode", [mode], torch._inductor.list_mode_options())
-    return dict(torch._inductor.list_mode_options(mode))
+    if not options.mode:
+        return {}
+    require_known("mode", [options.mode], internals.list_mode_options())
+    return dict(internals.list_mode_options(options.mode))
 
 
 def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
     """Why Inductor, with `settings` over its own, must be left to itself."""
     for name, (needed, otherwise) in _NEEDED_SETTINGS.items():
-        if bool(settings.get(name, getattr(torch._inductor.config, name))) != needed:
+        if bool(settings.get(name, getattr(internals.inductor_config, name))) != needed:
             change = f"turn {'on' if needed else 'off'} torch._inductor.config.{name}"
             return f"{otherwise}, so this graph is left to it. For opgraft's kernels, {change}."
     return None
 
 
-def refuse_torch_in_a_spaced_path(failure: BaseException) -> None:
+def refuse_torch_in_a_spaced_path(compiler_output: str) -> None:
     """Inductor's own error is a page of the linker's, which does not say what to do."""
     folder = str(Path(torch.__file__).parent)
-    if isinstance(failure, CppCompileError) and " " in folder and "-ltorch" in failure.output:
+    if " " in folder and "-ltorch" in compiler_output:
         raise Unavailable(
             f"Inductor cannot link its CPU code, since torch's path has a space in it: {folder}. "
             "Install torch into an environment whose path has none"
@@ -103,21 +100,18 @@ def call_once(
     backend: Callable[..., Any],
     dynamic: bool,
 ) -> Any:
+    """One call through torch.compile, which leaves nothing behind in Dynamo."""
     # Dynamo's limits on recompiling a function would hide graphs from us.
     no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-    with torch.no_grad(), _leaving_no_compiled_code(), torch._dynamo.config.patch(no_limits):
+    with torch.no_grad(), _leaving_no_compiled_code(), internals.dynamo_config.patch(no_limits):
         compiled = torch.compile(_call, backend=backend, dynamic=dynamic)
         try:
-            return compiled(uncompiled(model), inputs, kwargs)
-        except BackendCompilerFailed as error:
+            return compiled(internals.uncompiled(model), inputs, kwargs)
+        except internals.BackendCompilerFailed as error:
             # These are for the user, who never named the backend that Dynamo would blame.
             if isinstance(cause := error.inner_exception, PatternError | Unavailable):
                 raise cause from cause.__cause__
             raise
-
-
-def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
-    return getattr(model, "_orig_mod", model)
 
 
 def refuse_meta(model: Callable[..., Any], inputs: Sequence[Any]) -> None:
@@ -138,8 +132,8 @@ def _leaving_no_compiled_code() -> Iterator[None]:
     """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
     compiled: list[CodeType] = []
     try:
-        with register_bytecode_hook(lambda code, _: compiled.append(code)):
+        with internals.register_bytecode_hook(lambda code, _: compiled.append(code)):
             yield
     finally:
         for code in compiled:
-            reset_code(code)
+            internals.reset_code(code)

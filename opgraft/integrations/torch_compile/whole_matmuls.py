@@ -11,15 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes import joint_graph
-from torch._inductor.fx_passes.post_grad import reorder_for_locality
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
-from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, map_arg
+
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.internals import V, inductor_config, select_decomp_table
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -39,18 +34,19 @@ def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence
 
     def after_first_passes(module: GraphModule, *arguments: Any, **named: Any) -> Any:
         # The order of nodes is that of the layers in a merged op, and so part of a tuning key.
-        if config.reorder_for_locality:
-            reorder_for_locality(module.graph)
+        if inductor_config.reorder_for_locality:
+            internals.reorder_for_locality(module.graph)
             module.recompile()
         return compiler(module, *arguments, **named)
 
     # A cache hit would skip `compiler`.
     with (
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        config.patch(fx_graph_cache=False, shape_padding=False),
+        internals.functorch_config.patch(enable_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False, shape_padding=False),
     ):
-        rules = without_matmul_rules()
-        return compile_fx(graph, inputs, inner_compile=after_first_passes, decompositions=rules)
+        return internals.compile_fx(
+            graph, inputs, inner_compile=after_first_passes, decompositions=without_matmul_rules()
+        )
 
 
 def apply_matmul_rules(graph: Graph) -> None:
@@ -66,14 +62,14 @@ def apply_matmul_rules(graph: Graph) -> None:
 
 def pad_matmuls(graph: Graph) -> None:
     """Inductor's shape padding, which is among its joint-graph patterns that end in a matmul."""
-    padding = PatternMatcherPass()
+    padding = internals.PatternMatcherPass()
     for key in (("call_function", op) for op in _MATMULS):
-        padding[key].extend(joint_graph.patterns[key])
-    with config.patch(shape_padding=True):
+        padding[key].extend(internals.joint_graph.patterns[key])
+    with inductor_config.patch(shape_padding=True):
         padding.apply(graph)
 
 
 def _decompose(node: torch.fx.Node, op: Callable[..., Any]) -> None:
-    match = CallFunctionVarArgs(op).match(node)
-    assert isinstance(match, Match)
+    match = internals.CallFunctionVarArgs(op).match(node)
+    assert isinstance(match, internals.Match)
     match.replace_by_example(lambda *args: op(*args, **node.kwargs), node.args)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import sys
 
-_READER = "torch._export.serde.serialize"
+from opgraft.hosts.fx.internals import module_of
+
+_READER = module_of("export_serde")
 """It resolves a saved program's ops by name, and torch imports it on first use."""
 
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
 
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.fx.composites import put_back, spell_out
 from opgraft.hosts.fx.host import FxHost, parts_of
+from opgraft.hosts.fx.internals import cond, flat_inputs_of, view_to_reshape
 from opgraft.hosts.fx.programs import following_signatures, functional
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.torch_compile.graphs import require_runner, target_for
@@ -109,7 +109,7 @@ def example_of(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any
 
 def _run_example(program: ExportedProgram) -> None:
     """Its graph alone is run, which writes to no buffer."""
-    inputs = program._graph_module_flat_inputs(*example_of(program))
+    inputs = flat_inputs_of(program)(*example_of(program))
     with torch.no_grad():
         _BothBranches(program.graph_module).run(*inputs)
 
@@ -122,7 +122,7 @@ class _BothBranches(Interpreter):
         self.extra_traceback = False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is not torch.ops.higher_order.cond:
+        if target is not cond:
             return super().call_function(target, args, kwargs)
         taken, other = args[1:3] if args[0] else args[2:0:-1]
         with contextlib.suppress(RuntimeError, IndexError):

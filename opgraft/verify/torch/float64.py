@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch.fx import Interpreter
-from torch.utils._pytree import tree_leaves, tree_map
 
 from opgraft.hosts.fx.attention import GPU_KERNELS
 from opgraft.hosts.fx.call import by_name
 from opgraft.hosts.fx.emitter import run_expansion
+from opgraft.hosts.fx.internals import OpOverload, schema_of, sdpa_math, tree_leaves, tree_map
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
@@ -38,8 +38,8 @@ def call_in_float64(target: Any, /, *args: Any, **kwargs: Any) -> Any:
     Tensors that it writes keep their type, and so do views, which must share their memory.
     """
     if getattr(target, "namespace", "") == "opgraft":
-        return _expanded(target._opname, *args)
-    schema = getattr(target, "_schema", None)
+        return _expanded(target.overloadpacket.__name__, *args)
+    schema = schema_of(target) if isinstance(target, OpOverload) else None
     if target is aten.view.dtype:
         return _reinterpreted(*args)
     if schema is None or (target.is_view and target is not aten.view_as_complex.default):
@@ -88,10 +88,10 @@ def _attended(target: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, ...]:
     named = by_name(target, args, kwargs)
     names = ("query", "key", "value", "attn_bias", "dropout_p", "is_causal")
     wide = (_converted(_WIDE, named.get(name)) for name in names)
-    exact, _ = aten._scaled_dot_product_attention_math(*wide, scale=named["scale"], enable_gqa=True)
+    exact, _ = sdpa_math(*wide, scale=named["scale"], enable_gqa=True)
     if named.get("compute_log_sumexp", True):
         return exact, *_called(target, args, kwargs, dict.fromkeys(_FLOATS, torch.float16))[1:]
-    unused = target._schema.returns[1:]
+    unused = schema_of(target).returns[1:]
     return exact, *(exact.new_empty(0) if str(r.type) == "Tensor" else 0 for r in unused)
 
 
@@ -122,7 +122,7 @@ def _writing(target: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 
 def written_by(target: Any, args: Sequence[Any], kwargs: Any) -> list[torch.Tensor]:
-    declared, given = target._schema.arguments, by_name(target, args, kwargs)
+    declared, given = schema_of(target).arguments, by_name(target, args, kwargs)
     values = [given[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 

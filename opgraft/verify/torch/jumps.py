@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from opgraft.hosts.fx.call import by_name
+from opgraft.hosts.fx.internals import to_copy
 from opgraft.verify.choices import Choices, Ranking, Step
 from opgraft.verify.compare import Array
 from opgraft.verify.torch.float64 import array_of
@@ -52,7 +53,7 @@ def chosen(func: Any, args: Sequence[Any], kwargs: Any, result: Any, choose: Cho
             result[0].copy_(scores.gather(axis, indices).reshape(own.shape))
         return result
     level = _LEVELS.get(packet) if func is not aten.round.decimals else None
-    if packet is aten._to_copy and not (result.is_floating_point() or result.is_complex()):
+    if packet is to_copy and not (result.is_floating_point() or result.is_complex()):
         level = np.sign if result.dtype == torch.bool else np.trunc
     if level and x.layout == torch.strided:
         # A number is compared in the tensor's own type.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.internals import TorchDispatchMode, tree_leaves, tree_map_only
 from opgraft.hosts.fx.strides import memory_order
 from opgraft.verify.choices import Choices, Taken
 from opgraft.verify.compare import Array
@@ -114,7 +114,7 @@ class _Eager(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, internals.HigherOrderOperator):
             return func(*tree_map_only(Callable, self._inside, args), **kwargs)  # type: ignore[call-overload]
         written = written_by(func, args, kwargs)
         # In training, batch norm writes its statistics, and its schema does not say so.
@@ -159,7 +159,8 @@ def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    is_strided = tensor.layout == torch.strided
+    return int(internals.storage_address(tensor.untyped_storage())) if is_strided else id(tensor)
 
 
 def _is_dense(value: object) -> bool:
