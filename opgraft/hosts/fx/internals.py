@@ -184,11 +184,6 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(model, "_orig_mod", model)
 
 
-def profiler_flag() -> tuple[dict[str, Any], str]:
-    """The dict and key that say whether a profiler runs. A hot path has no time for a call."""
-    return vars(resolve("profiler")), "_is_profiler_enabled"
-
-
 def mutated_list(name: str, tensors: Sequence[Any]) -> dict[str, Any]:
     """The keywords by which `auto_functionalized_v2` takes the one list that an op writes."""
     indices = {f"_{name}_{index}_base_index": index for index in range(len(tensors))}

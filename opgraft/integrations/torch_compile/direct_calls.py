@@ -16,7 +16,7 @@ import torch
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.barriers import has_streams
-from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, extern_codegen
+from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, profiler
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
@@ -25,7 +25,6 @@ from opgraft.runtime.specs import Tensors, decode
 from opgraft.verify.torch import site_checks
 
 _ANY_LAYOUTS = "dynamic"
-_PROFILER, _IS_ON = internals.profiler_flag()
 
 
 class _Calls(dict[str, Callable[..., Any]]):
@@ -46,9 +45,10 @@ _calls = _Calls()
 def install() -> None:
     vars(internals.extern_kernels).update(opgraft=_calls, opgraft_checked=site_checks.run)
     in_place = [f"{pattern}_in_place" for pattern, kind in FUSED_OPS.items() if kind.updates]
+    codegens = internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN
     for name in (*FUSED_OPS, *in_place, "checked"):
-        codegen = extern_codegen.CustomCodegen(python=partial(_write_call, name))
-        extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{name}.default"] = codegen
+        codegen = internals.extern_codegen.CustomCodegen(python=partial(_write_call, name))
+        codegens[f"torch.ops.opgraft.{name}.default"] = codegen
 
 
 def forget() -> None:
@@ -64,7 +64,7 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
         if not (launcher := launch):
             launcher = launcher_for(pattern, operands, spec, immutable)
             launch = launcher if fixed else None
-        if not _PROFILER[_IS_ON]:
+        if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
             return launcher(operands)
         with RecordFunctionFast(f"opgraft::{pattern}"):
             return launcher(operands)

@@ -124,10 +124,9 @@ def test_this_torch_has_parallel_for():
 
 
 def test_the_profilers_flag_follows_the_profiler():
-    flags, key = internals.profiler_flag()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert flags[key]
-    assert not flags[key]
+        assert internals.profiler._is_profiler_enabled
+    assert not internals.profiler._is_profiler_enabled
 
 
 def test_auto_functionalized_takes_our_keywords():
@@ -275,4 +274,6 @@ def test_no_other_module_uses_a_private_name():
     package = Path(opgraft.__file__).parent
     others = set(package.rglob("*.py")) - {Path(internals.__file__)}
     found = {str(file.relative_to(package)): private_names(file.read_text()) for file in others}
-    assert {file: names for file, names in found.items() if names} == {}
+    # One of `MEMBERS`, read on the hottest path, where any indirection shows.
+    hot = {"integrations/torch_compile/direct_calls.py": ["_is_profiler_enabled"]}
+    assert {file: names for file, names in found.items() if names} == hot
