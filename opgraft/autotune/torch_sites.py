@@ -26,7 +26,6 @@ from opgraft.integrations.torch_compile.graphs import (
 )
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.ir.fused import scheduled_ops
-from opgraft.ir.fused.custom import CustomOp
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline import driver
 from opgraft.pipeline.lower import problem_of
@@ -89,7 +88,7 @@ def _sites_of(
     for graft, excerpt in zip(host.grafts, excerpts(before, graph, host.grafts), strict=True):
         op, problem = graft.op, problems[graft.op]
         sizes = (size for operand in problem.operands.values() for size in operand.shape)
-        if problem.tokens and all(sizes) and not isinstance(op, CustomOp):
+        if problem.tokens and all(sizes):
             ruled = plan_by_rule(op.pattern(), problem, target)
             location = str(host.locate_op(op))
             bench = functools.partial(bench_for, traced, graft, excerpt, settings)

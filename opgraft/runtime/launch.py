@@ -14,6 +14,7 @@ import torch
 
 from opgraft.common.messages import warn_of_failure
 from opgraft.declarations.kernel import kernel_for
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.types import static_size
@@ -158,5 +159,5 @@ def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype in layouts
         ]
-    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    empty = internals.empty_strided_cpu
     return lambda: [empty(*layout) for layout in layouts]

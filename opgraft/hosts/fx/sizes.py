@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, static
 
 from opgraft.hosts.fx.internals import StatelessSymbolicContext, expr_of, hint_of, tracked_fakes_of
 from opgraft.hosts.fx.types import dim_of
+from opgraft.ir.sizes import Polynomial
 from opgraft.ir.types import Dim
 
 _SMALLEST_DYNAMIC_SIZE = 2
@@ -59,7 +60,12 @@ class Sizes:
             bool(product == count)
 
     def _product(self, dims: Sequence[Dim]) -> Any:
-        return math.prod(dim if isinstance(dim, int) else self.by_name[dim] for dim in dims)
+        return math.prod(map(self._size, dims))
+
+    def _size(self, dim: Dim) -> Any:
+        if isinstance(dim, Polynomial):
+            return dim.evaluate(self._size)
+        return dim if isinstance(dim, int) else self.by_name[dim]
 
 
 def hints(sizes: Sequence[int | torch.SymInt]) -> tuple[Any, ...]:

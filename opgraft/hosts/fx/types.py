@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from opgraft.hosts.fx.internals import expr_of
-from opgraft.ir.types import ELEMENT_TYPES, Dim, Shape, TensorType, UnknownType
+from opgraft.ir.types import ELEMENT_TYPES, Shape, TensorType, UnknownType
 
 TORCH_DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, type_.torch) for name, type_ in ELEMENT_TYPES.items()
@@ -18,7 +18,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-def dim_of(size: int | torch.SymInt) -> Dim:
+def dim_of(size: int | torch.SymInt) -> int | str:
     """A dynamic size is named by its expression. Reading that adds no guard."""
     if isinstance(size, int):
         return size

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,7 +18,6 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.barriers import has_streams
 from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, profiler
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
 from opgraft.runtime.launch import launcher_for, run
 from opgraft.runtime.specs import Tensors, decode
@@ -106,10 +105,8 @@ def has_immutable_weights(pattern: str, node: FallbackKernel) -> bool:
     if pattern not in _LOAD_EARLY:
         return False
     graph, kind, inputs = V.graph, FUSED_OPS[pattern], list[Any](node.inputs)
-    attrs = cast(LinearAttrs, decode(kind, node.constant_args[-1])[0])
-    named = dict(zip(kind.operand_names(attrs), inputs, strict=True))
-    early = {"norm_weight", *(names.weight for names in attrs.names)}
-    weights = {operand.get_name() for name, operand in named.items() if name in early}
+    roles = kind.operand_roles(decode(kind, node.constant_args[-1])[0]).values()
+    weights = {t.get_name() for t, role in zip(inputs, roles, strict=True) if role == "weight"}
     written = {*graph.mutated_inputs, *graph.mutated_buffers}
     if _ALIGNS_LATE:
         written |= {graph.graph_input_names[index] for index in graph.inputs_to_check or ()}

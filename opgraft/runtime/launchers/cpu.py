@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from opgraft.hosts.fx.internals import parallel_for_address
 from opgraft.kernels.cpu.instance import ERRORS
 from opgraft.runtime.cpp_build import build_library
 from opgraft.runtime.launchers import Call, Launcher
@@ -17,7 +18,7 @@ from opgraft.targets.detect_cpu import cpu_features
 def launcher(call: Call) -> Launcher:
     program, name = call.instance().program(list(call.views)), call.kernel.name
     run = _load(program.source("run"), len(call.views))
-    launch = program.launch(_torch_parallel_for())
+    launch = program.launch(parallel_for_address())
     data_ptr = torch.Tensor.data_ptr
 
     def launched(tensors: Sequence[torch.Tensor]) -> None:
@@ -33,10 +34,3 @@ def _load(source: str, pointers: int) -> Callable[..., int]:
     run = ctypes.CDLL(str(build_library(source, cpu_features()))).run
     run.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * pointers]
     return run
-
-
-@functools.cache
-def _torch_parallel_for() -> int:
-    """The address of `at::parallel_for` in torch's stable C interface."""
-    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.kernels.triton.instance import Instance, resolve
 from opgraft.runtime.launchers import Call, Launcher, triton_process
@@ -73,7 +74,7 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
     slots = [
         (slot, instance.pointers[name]) for slot, name in parameters if name in instance.pointers
     ]
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    current_device, current_stream = internals.cuda_get_device, internals.cuda_get_raw_stream
     index, data_ptr = device.index, torch.Tensor.data_ptr
 
     def call(tensors: Sequence[torch.Tensor]) -> None:
