@@ -18,6 +18,7 @@ from opgraft.targets.schema import Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+_File = str | os.PathLike[str]
 
 
 def explain(
@@ -68,8 +69,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from opgraft.verify.onnx.feeds import Given
-
-_File = str | os.PathLike[str]
 
 
 @overload

@@ -10,7 +10,7 @@ from typing import Any, get_args
 import msgspec
 import torch
 
-from opgraft.declarations.custom import CustomKernel
+from opgraft.declarations.families import CustomKernel
 from opgraft.declarations.kernel import KERNELS
 from opgraft.declarations.problem import CannotRun
 from opgraft.hosts.fx.formulas import read_formula

@@ -15,7 +15,7 @@ from opgraft.aot.whole_model import WholeModel
 from opgraft.common.extras import require
 from opgraft.hosts.onnx.host import ExportHost, OnnxHost
 from opgraft.hosts.onnx.signature import Signature
-from opgraft.integrations.onnxruntime import exporting
+from opgraft.integrations.onnxruntime import rewrite
 from opgraft.ir.types import static_size, type_of
 from opgraft.pipeline.options import Options
 from opgraft.runtime.onnxruntime.op_table import views_of
@@ -37,12 +37,12 @@ def emit(
     target, folder = target_or_this_cpu(options.target), Folder(output)
     whole = None if dialect is None else WholeModel(dialect)
     progress("reading the model")
-    model = (file := exporting.load_inlined(source)).model
+    model = (file := rewrite.load_inlined(source)).model
     notes = _fix_sizes(model, dims) if dims or not whole else []
 
     progress("finding patterns")
     kind = OnnxHost if target.kernels == "cpu" and not whole else ExportHost
-    edit, hosts, report = exporting.graft(model, target, options, kind)
+    edit, hosts, report = rewrite.graft(model, target, options, kind)
     report.notes.extend(notes)
     report.files.update(file.files)
     if not whole:

@@ -22,6 +22,8 @@ _ROUNDS, _FINAL_ROUNDS = 5, 21
 _FINALISTS = 3
 _MARGIN = 0.98
 """A smaller difference is taken for noise, and what the rule says stands."""
+_SAMPLE = 1 << 18
+"""Judging more elements takes longer than timing a candidate."""
 
 
 class CannotTune(Exception):
@@ -126,10 +128,6 @@ def _medians(timers: Sequence[Timer], rounds: int) -> list[float]:
 
 def _microseconds(seconds: float) -> float:
     return float(f"{seconds * 1e6:.4g}")
-
-
-_SAMPLE = 1 << 18
-"""Judging more elements takes longer than timing a candidate."""
 
 
 def fault_of(variant: Variant, site: Site, bench: Bench, whole: bool) -> str | None:

@@ -25,6 +25,8 @@ Timer = Callable[[], float]
 _STREAMED_BYTES = 256e6
 """For a device whose cache size is not known."""
 _MOST_COPIES = 64
+_LEAST_SECONDS = 2e-3
+"""Of one measurement."""
 
 
 class Reference(NamedTuple):
@@ -85,10 +87,6 @@ class Site:
         cache = self.target.limits.cache_bytes if isinstance(self.target, GpuTarget) else None
         streamed = min(4 * cache if cache else _STREAMED_BYTES, model_bytes)
         return min(math.ceil(streamed / self.operand_bytes), _MOST_COPIES)
-
-
-_LEAST_SECONDS = 2e-3
-"""Of one measurement."""
 
 
 def clock_timer(work: Callable[[], object], runs: int) -> Timer:

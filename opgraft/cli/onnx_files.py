@@ -1,4 +1,4 @@
-"""`opgraft explain`, `rewrite`, `verify` and `library`. Late imports keep --help quick."""
+"""The commands that take a model. Late imports keep --help quick."""
 
 from __future__ import annotations
 
@@ -8,21 +8,25 @@ from typing import Annotated
 import typer
 
 import opgraft
-from opgraft.cli.arguments import (
+from opgraft.cli.common import (
+    STATUSES,
     Dims,
     Disable,
     Html,
+    Inputs,
     InputSets,
     Json,
+    Model,
     Policy,
     Seed,
     StandardOps,
     Target,
     Tuning,
     check_page_path,
+    exit_statuses,
     parse_dims,
+    working,
 )
-from opgraft.cli.console import STATUSES, working
 
 Rewritable = Annotated[Path, typer.Argument(help="An ONNX file, or a .pt2 file from torch.export.")]
 
@@ -146,3 +150,68 @@ def library(
 
         ops = write_library(models, output, target=target, tuning=tuning, progress=progress)
     typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")
+
+
+def emit(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")],
+    target: Target = "host",
+    dialect: Annotated[
+        str | None, typer.Option(help="torch or linalg: write the whole model as MLIR instead.")
+    ] = None,
+    policy: Policy = "profitable",
+    disable: Disable = None,
+    tuning: Tuning = None,
+    dim: Dims = None,
+    json: Json = False,
+) -> None:
+    """Write a target's kernels for a model, and their launch parameters in launch.json.
+
+    They are WGSL, PTX, AMD code objects, C++ or MLIR, for fixed sizes. For a torch model, call
+    opgraft.emit from Python.
+
+    \b
+    Example:
+      opgraft emit model.onnx -o kernels --target mali-g715 --dim tokens=1
+      opgraft emit model.onnx -o whole --target trainium2 --dialect linalg
+    """
+    with working("emit") as progress:
+        from opgraft.aot import onnx_files
+        from opgraft.pipeline.options import Options
+
+        given = {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
+        sizes = parse_dims("emit", dim)
+        emitted = onnx_files.emit(model, sizes, Options.parse(given), dialect, output, progress)
+    typer.echo(emitted.to_json() if json else emitted)
+
+
+def tune(
+    model: Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The tuning file to write, or to add to.")
+    ],
+    budget: Annotated[float, typer.Option(help="About how many seconds to spend.")] = 120,
+    target: Target = "host",
+    policy: Policy = "profitable",
+    disable: Disable = None,
+    inputs: Inputs = None,
+    dim: Dims = None,
+    json: Json = False,
+) -> None:
+    """Time the kernels and the original of each site on this CPU, and write a tuning file.
+
+    An entry is for exact sizes, so run it for each size that you serve. For a torch model, call
+    opgraft.tune from Python.
+
+    \b
+    Example:
+      opgraft tune model.onnx -o tuning.json --dim tokens=1 --budget 300
+      opgraft rewrite model.onnx -o fast.onnx --tuning tuning.json
+    """
+    with exit_statuses("tune"):
+        from opgraft.autotune import onnx_sites as api
+        from opgraft.pipeline.options import Options
+
+        options = Options.parse({"target": target, "policy": policy, "disable": disable})
+        report = api.tune(model, inputs, parse_dims("tune", dim), options, output, budget)
+    typer.echo(report.to_json() if json else report)

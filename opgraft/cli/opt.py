@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from opgraft.cli.console import fail
+from opgraft.cli.common import fail
 
 
 def opt(

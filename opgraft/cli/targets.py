@@ -1,4 +1,4 @@
-"""`opgraft targets`."""
+"""The commands that take only a target: `targets` and `plan`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from opgraft.cli.console import exit_statuses
+from opgraft.cli.common import Json, Policy, Target, Tuning, exit_statuses
 
 _TESTED = {
     "hardware": "ran on real hardware",
@@ -70,3 +70,60 @@ def _table(rows: list[dict[str, Any]]) -> str:
     ]
     head = f"  {'target':{names}}  {'device':{devices}}  its kernels"
     return "\n".join([head, *lines, "", "* detected here: `host` starts from it"])
+
+
+def _size(ops: str) -> Any:
+    return typer.Option(help=f"For {ops}.")
+
+
+def plan(
+    op: Annotated[
+        str,
+        typer.Argument(
+            help="linear, router, pointwise_conv, gated_mlp, rms_norm, rope or decode_attention."
+        ),
+    ],
+    target: Target = "host",
+    tokens: Annotated[int | None, _size("all but pointwise_conv")] = None,
+    in_features: Annotated[int | None, _size("linear and router")] = None,
+    out_features: Annotated[int | None, _size("linear and router")] = None,
+    hidden: Annotated[int | None, _size("gated_mlp and rms_norm")] = None,
+    intermediate: Annotated[int | None, _size("gated_mlp")] = None,
+    in_channels: Annotated[int | None, _size("pointwise_conv")] = None,
+    out_channels: Annotated[int | None, _size("pointwise_conv")] = None,
+    height: Annotated[int | None, _size("pointwise_conv")] = None,
+    width: Annotated[int | None, _size("pointwise_conv")] = None,
+    batch: Annotated[int | None, _size("pointwise_conv and decode_attention")] = None,
+    heads: Annotated[int | None, _size("rope and decode_attention")] = None,
+    head_size: Annotated[int | None, _size("rope and decode_attention")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="bf16, fp16 or fp32. Default: bf16; pointwise_conv, fp16.")
+    ] = None,
+    weight_dtype: Annotated[str | None, _size("router (default: fp32) and rms_norm")] = None,
+    bias: Annotated[bool, typer.Option("--bias", help="For linear and pointwise_conv.")] = False,
+    activation: Annotated[str | None, _size("linear, pointwise_conv and gated_mlp")] = None,
+    policy: Policy = "profitable",
+    tuning: Tuning = None,
+    max_compute_units: Annotated[
+        int | None, typer.Option(help="The most that a persistent grid may hold.")
+    ] = None,
+    approximate: Annotated[
+        bool, typer.Option(help="Whether a router may split its weight.")
+    ] = True,
+    cuda_graphs: Annotated[bool, typer.Option(help="Without, a GPU's call has a cost.")] = True,
+    json: Json = False,
+    kv_heads: Annotated[int | None, _size("decode_attention")] = None,
+    cache_length: Annotated[int | None, _size("decode_attention")] = None,
+) -> None:
+    """Show a target's schedule for one op: its rule, what it uses, and its roofline.
+
+    \b
+    Example:
+      opgraft plan linear --target mi355x --tokens 1 --in-features 2048 --out-features 6144
+    """
+    given: dict[str, Any] = {**locals(), "op": None, "json": None, "bias": bias or None}
+    with exit_statuses("plan"):
+        from opgraft import api
+
+        result = api.plan(op, **{name: v for name, v in given.items() if v is not None})
+    typer.echo(result.to_json() if json else result)

@@ -6,6 +6,8 @@ import warnings
 
 import msgspec
 
+_given: set[object] = set()
+
 
 def as_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value).decode())
@@ -19,9 +21,6 @@ def counted(count: int, noun: str) -> str:
 def escaped(text: str) -> str:
     """A model's own names must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-_given: set[object] = set()
 
 
 def warn_once(message: str) -> None:

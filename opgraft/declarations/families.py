@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.kernel import Extent, Kernel, Knob, Knobs, Use, any_size
 from opgraft.declarations.problem import Problem, Sizes
-from opgraft.ir.schedule import QUAD, QUAD_BYTES
+from opgraft.ir.schedule import QUAD, QUAD_BYTES, UNTILED, Variant
 from opgraft.targets.schema import CpuTarget, GpuTarget, VulkanTarget
 
 WIDEST = 1 << 16
@@ -158,3 +158,24 @@ def _on_axes(what: str, used: Extent, limits: Sequence[int] | None) -> list[Use]
         for axis, size in enumerate(used)
         if size > 1 or not axis
     ]
+
+
+class CustomKernel(Kernel, frozen=True, kw_only=True):
+    """It divides its work as it likes, and its planner answers for the target's limits."""
+
+    launcher = "custom"
+    params: dict[str, int]
+
+    @classmethod
+    def from_variant(cls, variant: Variant) -> Self:
+        return cls(UNTILED, params=variant.params)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.name, self.tile, self.params)
+
+    def grid(self, sizes: Sizes) -> tuple[int, int, int]:
+        return 1, 1, 1
+
+    def resources(self, problem: Problem[Any], target: Any) -> list[Use]:
+        return []

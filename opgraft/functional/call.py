@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 
-from opgraft.hosts.fx.strides import RealStrides, memory_order
+from opgraft.hosts.fx.sizes import RealStrides, memory_order
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused import FusedOp

@@ -8,8 +8,7 @@ from opgraft.functional.call import activation_steps, call, dtype_of, optional
 from opgraft.functional.rms_norm import Norm, norm_attrs
 from opgraft.ir.activations import Activation
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
 
 
 def linear(

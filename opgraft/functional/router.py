@@ -8,8 +8,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from opgraft.functional.call import call, dtype_of, optional
 from opgraft.hosts.fx.internals import foreach_copy_, version_of
-from opgraft.ir.fused.linear import Layer
-from opgraft.ir.fused.router import LOW_SCALE, Router, RouterAttrs
+from opgraft.ir.fused.linear import LOW_SCALE, Layer, Router, RouterAttrs
+
+_split_at = WeakTensorKeyDictionary()
+"""For each high term, the state of the weight that it was made from."""
 
 
 class SplitWeight(NamedTuple):
@@ -18,10 +20,6 @@ class SplitWeight(NamedTuple):
     weight: Tensor
     high: Tensor
     low: Tensor
-
-
-_split_at = WeakTensorKeyDictionary()
-"""For each high term, the state of the weight that it was made from."""
 
 
 def split_weight(weight: Tensor) -> SplitWeight:

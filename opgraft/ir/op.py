@@ -24,6 +24,8 @@ from opgraft.ir.types import TensorType, UnknownType, type_of
 
 HostIds = tuple[str, ...]
 """The host values that equal one IR value: none if a pass made it, several if one merged them."""
+NoteT = TypeVar("NoteT")
+_NOTE_KINDS: dict[str, type] = {}
 
 
 class Attrs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -31,7 +33,6 @@ class Attrs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
 
 AttrsT = TypeVar("AttrsT", bound=Attrs)
-NoteT = TypeVar("NoteT")
 
 
 class Remark(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -64,9 +65,6 @@ class _Note(Generic[NoteT]):
         op.attributes.pop(self.name, None)
         if note is not None:
             op.attributes[self.name] = LiteralAttr(note)
-
-
-_NOTE_KINDS: dict[str, type] = {}
 
 
 class Op(Operation, Generic[AttrsT]):

@@ -21,6 +21,9 @@ Shape = tuple[Dim, ...]
 
 KernelDType = Literal["bf16", "fp16", "fp32"]
 """The element types that kernels read and write."""
+KERNEL_DTYPES: tuple[KernelDType, ...] = get_args(KernelDType)
+FLOAT_DTYPES = (*KERNEL_DTYPES, "fp64")
+INDEX_DTYPES = ("int64", "int32")
 
 
 class ElementType(NamedTuple):
@@ -42,9 +45,6 @@ ELEMENT_TYPES = {
     "int64": ElementType(64, "int64", "INT64", "i64"),
 }
 """A value of any other type keeps its host's name for it, and no fused op reads it."""
-KERNEL_DTYPES: tuple[KernelDType, ...] = get_args(KernelDType)
-FLOAT_DTYPES = (*KERNEL_DTYPES, "fp64")
-INDEX_DTYPES = ("int64", "int32")
 
 
 def element_bytes(dtype: str) -> int:

@@ -1,8 +1,9 @@
-"""Finds the code of a declared kernel."""
+"""Finds the code of a declared kernel, and fills in a kernel's text."""
 
 from __future__ import annotations
 
 import importlib
+from string import Template
 from typing import Any
 
 from opgraft.declarations.kernel import Kernel
@@ -16,3 +17,7 @@ def instantiate(attrs: Attrs, kernel: Kernel, views: Views) -> Any:
     # Imported by name, so that a CPU-only machine needs no Triton.
     module = importlib.import_module(f"opgraft.kernels.{kernel.family}.{kernel.patterns[0]}")
     return module.instantiate(attrs, kernel, views)
+
+
+def filled(template: str, **fields: object) -> str:
+    return Template(template).substitute(fields)

@@ -7,9 +7,9 @@ Each group is drained into the buffer before the next takes its banks.
 from __future__ import annotations
 
 from opgraft.common.rounding import ceil_div
-from opgraft.declarations.linear.others import BankGroups
+from opgraft.declarations.linear import BankGroups
 from opgraft.declarations.problem import CannotRun, Problem
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs
 from opgraft.lowering.limits import group_width
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.plan import Plan, at_each_count

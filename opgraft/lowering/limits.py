@@ -8,6 +8,9 @@ from opgraft.common.rounding import power_of_two_at_most
 from opgraft.targets.schema import GpuLimits
 from opgraft.targets.schema.vulkan import VulkanLimits
 
+_MOST_WARPS = 16
+"""More would leave each thread too few registers."""
+
 
 def group_width(budget: int, subtiles: int) -> int:
     """How many channel tiles fit beside each other in a `budget` of registers or matrix tiles.
@@ -31,10 +34,6 @@ def threads_within(wanted: int, limits: VulkanLimits) -> int:
 def dispatch_limits(limits: VulkanLimits, axis: int = 0) -> dict[str, Any]:
     """The parameters that every shader has. `axis` is that along which its workgroups run."""
     return {"max_workgroups": limits.safe_counts[axis], "buffer_bytes": limits.safe_buffer_bytes}
-
-
-_MOST_WARPS = 16
-"""More would leave each thread too few registers."""
 
 
 def warps_within(wanted: float, limits: GpuLimits) -> int:

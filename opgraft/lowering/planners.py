@@ -23,6 +23,12 @@ from opgraft.lowering.pointwise_conv import workgroups
 from opgraft.targets.schema import Target
 
 Planner = Callable[[Problem[Any], Any], Plan]
+_ALTERNATIVES: dict[str, Callable[[Problem[Any], Any, int], list[Kernel]]] = {
+    "linear": linear.alternatives,
+    "gated_mlp": linear.alternatives,
+    "router": router.alternatives,
+}
+"""For ops that have more than one kernel in a family."""
 
 
 def _row(cpu_and_triton: Planner, **others: Planner) -> dict[str, Planner]:
@@ -38,12 +44,6 @@ PLANNERS: dict[str, Mapping[str, Planner]] = {
     "gated_mlp": _row(linear.plan, wgsl=lanes.plan, mlir=gated_mlp.plan),
     "decode_attention": _row(decode_attention.plan),
 }
-_ALTERNATIVES: dict[str, Callable[[Problem[Any], Any, int], list[Kernel]]] = {
-    "linear": linear.alternatives,
-    "gated_mlp": linear.alternatives,
-    "router": router.alternatives,
-}
-"""For ops that have more than one kernel in a family."""
 
 
 def plan_by_rule(pattern: str, problem: Problem[Any], target: Target) -> Plan:

@@ -19,6 +19,7 @@ from opgraft.targets.schema import Target
 
 _OPERATIONS_PER_ELEMENT = 4
 """Of a norm or a rotation, roughly."""
+SizeOf = Callable[[Dim], int]
 
 
 class Roofline(msgspec.Struct, frozen=True):
@@ -67,9 +68,6 @@ def floor_of(
     least_us = max(memory_us or 0, arithmetic_us or 0)
     bound: Literal["memory", "arithmetic"] = "memory" if least_us == memory_us else "arithmetic"
     return Roofline(moved, operations, memory_us, arithmetic_us, least_us, bound)
-
-
-SizeOf = Callable[[Dim], int]
 
 
 class Arithmetic(NamedTuple):

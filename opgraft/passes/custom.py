@@ -19,8 +19,7 @@ from opgraft.ir.fused.custom import CustomAttrs, CustomOp
 from opgraft.ir.module import ops_of, restore_order
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import Dim, type_of
-from opgraft.passes.draft import Draft, Match
-from opgraft.passes.fusion.merge import Veto
+from opgraft.passes.draft import Draft, Match, Veto
 from opgraft.passes.matching import NearMiss, place_of, require_kernel_dtype
 from opgraft.passes.unify import Overlay, Unifier
 from opgraft.passes.values import kernel_dtype, rounded_result

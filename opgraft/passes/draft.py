@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from xdsl.ir import Operation, SSAValue
@@ -12,7 +12,10 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.op import host_ids
+from opgraft.ir.op import Remark, host_ids
+
+Veto = Callable[[FusedOp[Any]], str | None]
+"""Why a merged op would not be scheduled. None if it would."""
 
 
 class Match(NamedTuple):
@@ -73,3 +76,17 @@ def _erase_if_dead(ops: list[Operation]) -> None:
         if op.parent and is_trivially_dead(op):
             ops += [value.owner for value in op.operands if isinstance(value.owner, Operation)]
             Rewriter.erase_op(op)
+
+
+def merge(draft: Draft, match: Match, parts: Iterable[FusedOp[Any]], veto: Veto) -> Any:
+    """The op of `match`, which takes over the sites of `parts`. None if it is vetoed."""
+    merged = draft.add(match)
+    merged.remarks = sites_of(parts)
+    if veto(merged):
+        return None
+    draft.commit(merged.results, match.replaces)
+    return merged
+
+
+def sites_of(parts: Iterable[FusedOp[Any]]) -> tuple[Remark, ...]:
+    return tuple(remark for part in parts for remark in part.site_remarks())

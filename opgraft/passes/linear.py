@@ -12,8 +12,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
-from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs, Router, RouterAttrs
 from opgraft.ir.op import Op
 from opgraft.ir.types import as_kernel_dtype, type_of
 from opgraft.passes.draft import Match

@@ -14,12 +14,18 @@ from opgraft.ir.activations import ACTIVATIONS, Activation
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.decode_attention import DecodeAttention, DecodeAttentionAttrs
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import (
+    GatedMlp,
+    GatedMlpAttrs,
+    Layer,
+    Linear,
+    LinearAttrs,
+    Router,
+    RouterAttrs,
+)
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
-from opgraft.ir.fused.router import Router, RouterAttrs
 from opgraft.ir.host import Facts
 from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
 from opgraft.pipeline.options import require_known

@@ -21,8 +21,8 @@ from opgraft.lowering.plan import Plan
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.lowering.tuning.entries import TUNED, tuned
 from opgraft.lowering.tuning.table import Tuning
+from opgraft.passes.draft import Veto
 from opgraft.passes.fusion import fuse
-from opgraft.passes.fusion.merge import Veto
 from opgraft.pipeline.options import Options
 from opgraft.targets.catalog import load_target
 from opgraft.targets.schema import CpuTarget, GpuTarget, Target

@@ -12,7 +12,7 @@ from opgraft.common.messages import as_json
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
 from opgraft.declarations.kernel import Extent, Kernel, Use, kernel_for
-from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.linear.triton import Gemm
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.lowering.limits import group_sizes

@@ -1,12 +1,17 @@
-"""What a report knows of a graph beyond its sites."""
+"""What a report knows of a graph beyond its sites: its calls' figures, and its IR as text."""
 
 from __future__ import annotations
 
+import io
+import zlib
 from collections.abc import Iterable
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.printer import Printer
 
 from opgraft.lowering.roofline import Roofline, floor_of
 
@@ -77,3 +82,36 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __repr__(self) -> str:
         return f"<Graph for {self.roof.target}, with {len(self.calls)} calls>"
+
+
+class Listing(msgspec.Struct, frozen=True):
+    before: list[str]
+    after: list[str]
+    """A line for each op."""
+    replaced: list[list[int]]
+    """For each of the graph's calls, its lines in `before`."""
+    calls: list[int]
+    """For each, its line in `after`."""
+
+    def packed(self) -> bytes:
+        """Reports are kept in memory and in Inductor's cache, and layers repeat."""
+        return zlib.compress(msgspec.json.encode(self), level=1)
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Self:
+        return msgspec.json.decode(zlib.decompress(packed), type=cls)
+
+
+class Lister:
+    """Prints one module at several times. A value that stays keeps its name."""
+
+    def __init__(self) -> None:
+        self._printer = Printer()
+
+    def lines(self, module: ModuleOp) -> list[str]:
+        return [*map(self._line, module.ops)]
+
+    def _line(self, op: Operation) -> str:
+        self._printer.stream = stream = io.StringIO()
+        self._printer.print_op(op)
+        return stream.getvalue()

@@ -13,12 +13,8 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
 from opgraft.ir.op import Op
-from opgraft.report.after import FusedCalls
-from opgraft.report.before import HostNodes
-from opgraft.report.figures import Call, Graph, Roof, Traffic, Work
-from opgraft.report.listing import Lister, Listing
-from opgraft.report.sizes import Sizes
-from opgraft.report.snapshot import Snapshot
+from opgraft.report.figures import Call, Graph, Lister, Listing, Roof, Traffic, Work
+from opgraft.report.traffic import FusedCalls, HostNodes, Sizes, Snapshot
 from opgraft.targets.schema import Target
 
 _log = logging.getLogger(__name__)

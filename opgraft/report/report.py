@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from opgraft.common.messages import as_json, counted, escaped
 from opgraft.common.staging import write_files
 from opgraft.report.figures import Graph
-from opgraft.report.sites import Site
-from opgraft.report.text import site_lines
+from opgraft.report.sites import Site, site_lines
 
 
 class Report(msgspec.Struct, frozen=True, dict=True):

@@ -1,9 +1,11 @@
-"""The places where a pattern was found, or nearly."""
+"""The places where a pattern was found, or nearly, grouped by layer and put into words."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +16,8 @@ from opgraft.ir.host import Host, Location
 from opgraft.ir.module import ops_of
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.schedule import Schedule
+
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -55,3 +59,65 @@ def _launch(op: FusedOp[Any]) -> str:
     if extras := op.extras():
         return f"{sites}, with {extras}"
     return sites if counts.total() > 1 else ""
+
+
+def any_layer(location: str) -> str:
+    """`layers.*.mlp (modeling.py:184)`."""
+    path, space, source = location.partition(" ")
+    return _LAYER_NUMBER.sub("*", path) + space + source
+
+
+def likeness(site: Site) -> str:
+    """Equal for sites that differ only in the numbers in their module paths."""
+    return repr(msgspec.structs.replace(site, location=any_layer(site.location)))
+
+
+def stack_of(location: str) -> tuple[str, int] | None:
+    """The outermost list of layers that it lies in, and its place there: `("layers", 3)`."""
+    if not (number := _LAYER_NUMBER.search(location.partition(" ")[0])):
+        return None
+    return location[: number.start()], int(number.group())
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-2, 5`."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    ends = ([number for _, number in run] for _, run in runs)
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ends)
+
+
+def folded(locations: Sequence[str]) -> str:
+    """Locations that differ only in their numbers, as one: `layers.[0-29].mlp`."""
+    path, space, source = locations[0].partition(" ")
+    columns = zip(*(_LAYER_NUMBER.findall(x.partition(" ")[0]) for x in locations), strict=False)
+    texts = (f"[{ranges(map(int, c))}]" if len(set(c)) > 1 else c[0] for c in columns)
+    return _LAYER_NUMBER.sub(lambda number: next(texts, number.group()), path) + space + source
+
+
+def site_lines(sites: Sequence[Site]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[likeness(site)].append(site)
+    for group in groups.values():
+        yield ""
+        yield from _describe(group)
+
+
+def schedule_lines(site: Site) -> Iterator[str]:
+    if site.launch:
+        yield f"in one launch: {site.launch}"
+    if site.schedule and site.schedule.storage:
+        yield f"weights stored as {'; '.join(dict.fromkeys(map(str, site.schedule.storage)))}"
+    for variant in site.schedule.variants if site.schedule else ():
+        yield f"{f'tokens <= {variant.max_tokens}: ' if variant.max_tokens else ''}{variant}"
+
+
+def _describe(group: Sequence[Site]) -> Iterator[str]:
+    site = group[0]
+    several = len({member.location for member in group}) > 1
+    place = any_layer(site.location) if several else site.location
+    yield f"{len(group)} x {site.pattern} at {place}"
+    if site.problem:
+        yield f"    {site.problem}"
+    yield f"    {site.verdict}: {site.reason}"
+    yield from (f"    {line}" for line in schedule_lines(site))

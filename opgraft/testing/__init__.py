@@ -11,8 +11,7 @@ from opgraft.api import is_program
 from opgraft.common.staging import Inputs, write_files
 from opgraft.pipeline.options import Options, refuse_unless_for
 from opgraft.report import Report
-from opgraft.verify.expectations import Expectation
-from opgraft.verify.verdict import CannotJudge, NotEquivalent, Verdict, WrongSite
+from opgraft.verify.verdict import CannotJudge, Expectation, NotEquivalent, Verdict, WrongSite
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -64,11 +63,11 @@ def assert_equivalent(
     expected = Expectation(expect or {})
     try:
         if is_program(model):
-            from opgraft.testing import torch_programs
+            from opgraft.testing import torch_models
 
             refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
             refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
-            return torch_programs.check(model, inputs, kwargs or {}, options, expected)
+            return torch_models.check_program(model, inputs, kwargs or {}, options, expected)
         if isinstance(model, str | os.PathLike):
             from opgraft.targets.detect_cpu import target_or_this_cpu
             from opgraft.testing import onnx_files

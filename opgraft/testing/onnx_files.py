@@ -10,10 +10,9 @@ from opgraft.integrations.onnxruntime.rewrite import save_grafted
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
 from opgraft.verify.compare import blind_spots
-from opgraft.verify.expectations import Expectation, warn_of
 from opgraft.verify.onnx.feeds import Given
 from opgraft.verify.onnx.files import Pair
-from opgraft.verify.verdict import CannotJudge, NotEquivalent
+from opgraft.verify.verdict import CannotJudge, Expectation, NotEquivalent, warn_of
 
 
 def check(

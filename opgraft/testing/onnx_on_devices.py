@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from opgraft.common.staging import staging_for
 from opgraft.hosts.onnx import saving
-from opgraft.integrations.onnxruntime import exporting
+from opgraft.integrations.onnxruntime import rewrite
 from opgraft.integrations.torch_compile.graphs import require_runner, stand_in_note
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
@@ -21,11 +21,10 @@ from opgraft.runtime.launch import device_type_for
 from opgraft.targets.detect import present_devices
 from opgraft.targets.schema import Target
 from opgraft.testing.onnx_files import require_equivalent
-from opgraft.verify.expectations import Expectation, warn_of
 from opgraft.verify.onnx.feeds import Given, feeds_for
 from opgraft.verify.onnx.files import Pair
 from opgraft.verify.torch.node_kernels import NodeKernels
-from opgraft.verify.verdict import Reproduce, Reproducer, WrongSite
+from opgraft.verify.verdict import Expectation, Reproduce, Reproducer, WrongSite, warn_of
 
 _REPRODUCER = (
     "import sys; from opgraft.testing import assert_equivalent; "
@@ -45,12 +44,12 @@ def check(
     require_runner(target, emulate=True)
     present = [device.type for device in present_devices()]
     device_type = device_type_for(target.kernels, present, emulate=True)
-    file = exporting.load_inlined(source)
+    file = rewrite.load_inlined(source)
     # As in `emit`, the ops and schedules are those for fixed sizes.
     feeds, _ = feeds_for(file.model, inputs, dims, seed, smallest=True)
     for value in (value for value in file.model.graph.inputs if value.name in feeds):
         value.shape = ir.Shape(feeds[str(value.name)].shape)
-    _, hosts, report = exporting.graft(file.model, target, options)
+    _, hosts, report = rewrite.graft(file.model, target, options)
     report.files.update(file.files)
     expected.check(report)
     report.notes.extend(filter(None, [stand_in_note(target, device_type)]))

@@ -1,4 +1,4 @@
-"""`assert_equivalent` for a module or a function."""
+"""`assert_equivalent` for a module, a function or a `torch.export` program."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from opgraft.hosts.fx.internals import compile_fx, inductor_config, uncompiled
 from opgraft.integrations.torch_compile import backend
@@ -16,14 +17,16 @@ from opgraft.integrations.torch_compile.graphs import (
     refuse_meta,
     require_runner,
 )
+from opgraft.integrations.torch_export import programs
+from opgraft.integrations.torch_export.programs import opened
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
 from opgraft.targets.detect import resolve_target
 from opgraft.verify.choices import Taken
-from opgraft.verify.expectations import Expectation, warn_of
 from opgraft.verify.torch import site_checks
 from opgraft.verify.torch.outputs import check_outputs
 from opgraft.verify.torch.runs import Observed, Recorder, Subject
+from opgraft.verify.verdict import Expectation, warn_of
 
 
 def check(
@@ -61,5 +64,34 @@ def check(
     expected.check(report := merged(reports, target, options.policy, []))
 
     plain = partial(compiled_by, lambda graph, examples: compile_fx(graph, examples))
+    warn_of(check_outputs(subject, ours, original, taken, plain) + unchecked)
+    return report
+
+
+def check_program(
+    source: object,
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    expected: Expectation,
+) -> Report:
+    program = opened(source)
+    if not (inputs or kwargs):
+        inputs, kwargs = programs.example_of(program)
+    subject, taken = Subject(program.module(), inputs, kwargs), list[Taken]()
+
+    def run(other: ExportedProgram, taken: list[Taken]) -> Observed:
+        def invoke(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            with Recorder(taken):
+                return module(*inputs, **kwargs)
+
+        module = other.module()
+        return subject.observe(invoke)
+
+    with site_checks.watching() as unchecked:
+        rewritten, report = programs.grafted(program, options)
+        expected.check(report)
+        original, ours = subject.eagerly(), run(rewritten, taken)
+    plain = partial(run, program, [])
     warn_of(check_outputs(subject, ours, original, taken, plain) + unchecked)
     return report

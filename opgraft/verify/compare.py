@@ -32,6 +32,7 @@ _MASK_GAP = 8
 """So is a negative one from `_LEAST_MASK` on, if it is so many times as large as all others."""
 _FEW = 64
 """Among fewer elements, one sum that happens to cancel can be the whole tensor."""
+_MULTIPLE = 4
 
 
 class Tolerance(NamedTuple):
@@ -322,9 +323,6 @@ def _are_masks(exact: Array, counted: Array) -> Array:
 
 def _rms(errors: Array) -> float:
     return math.sqrt(np.square(errors).mean()) if errors.size else 0.0
-
-
-_MULTIPLE = 4
 
 
 def site_fault(

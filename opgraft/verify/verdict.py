@@ -1,15 +1,19 @@
-"""What a check has shown, and how a failed one reaches the user."""
+"""What a check expects and has shown, and how a failed one reaches the user."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from opgraft.common.messages import as_json, counted, escaped
+from opgraft.ir.fused import FUSED_OPS
+from opgraft.pipeline.options import require_known
+from opgraft.report import Report
 from opgraft.verify.compare import Comparison
 
 _HEADINGS = ("output", "type", "largest difference", "error", "original's error", "")
@@ -125,3 +129,29 @@ class WrongSite(NotEquivalent):
     def __reduce__(self) -> tuple[type[NotEquivalent], tuple[str]]:
         """For a pool of processes. The site's tensors stay behind."""
         return NotEquivalent, (str(self),)
+
+
+class Expectation:
+    """A check of a model in which nothing was grafted proves nothing."""
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        if not isinstance(counts, Mapping) or not all(type(n) is int for n in counts.values()):
+            raise ValueError(f'expect is {counts!r}: give counts by pattern, as in {{"rope": 4}}')
+        require_known("pattern", counts, FUSED_OPS)
+        self.counts = counts
+
+    def check(self, report: Report) -> None:
+        """Expecting a count of 0 is the way to say that nothing need be grafted."""
+        fused = report.fused
+        wrong = [
+            f"expected {count} {pattern}, and {fused[pattern]} grafted"
+            for pattern, count in self.counts.items()
+            if fused[pattern] != count
+        ]
+        if wrong or not (fused or self.counts):
+            raise NotEquivalent(f"{'; '.join(wrong) or 'nothing was grafted'}\n{report}")
+
+
+def warn_of(blind_spots: Iterable[str]) -> None:
+    for blind_spot in blind_spots:
+        warnings.warn(f"opgraft: {blind_spot}", stacklevel=4)

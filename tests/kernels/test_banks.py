@@ -13,8 +13,7 @@ from lone_problems import assert_near_expansion, operands_for
 
 import opgraft
 from opgraft.declarations.kernel import kernel_for
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer
 from opgraft.kernels.mlir import gated_mlp
 from opgraft.pipeline.lone_ops import lone_op
 from opgraft.runtime import specs

@@ -14,11 +14,10 @@ from launching import planned, run_expansion, run_planned
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import opgraft
-from opgraft.hosts.fx import barriers
+from opgraft.hosts.fx import importer
 from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.targets.catalog import load_target
 
@@ -121,7 +120,7 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
         next(node for node in graph.nodes if "opgraft" in str(node.target)).meta["custom"] = {
             "stream": stream
         }
-        return barriers.has_streams(graph)
+        return importer.has_streams(graph)
 
     layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
     compiled = torch.compile(layers, backend="opgraft", options={"policy": "always"})

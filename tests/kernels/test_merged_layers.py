@@ -11,8 +11,7 @@ from launching import dtypes, examples, one_layer, run_kernel
 
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 
 TORCH_ACTIVATIONS = {name: getattr(F, name, None) for name in ACTIVATIONS}

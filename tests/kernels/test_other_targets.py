@@ -14,9 +14,8 @@ import opgraft
 from opgraft.autotune.candidates import Candidates
 from opgraft.autotune.sites import Site
 from opgraft.declarations.kernel import kernel_for
-from opgraft.hosts.fx.strides import RealStrides
-from opgraft.ir.fused.linear import Linear
-from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.hosts.fx.sizes import RealStrides
+from opgraft.ir.fused.linear import Linear, Router, RouterAttrs
 from opgraft.kernels.instances import instantiate
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline.lone_ops import lone_op

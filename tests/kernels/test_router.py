@@ -15,8 +15,7 @@ from launching import (
 )
 
 from opgraft.functional import split_weight
-from opgraft.ir.fused.linear import Layer
-from opgraft.ir.fused.router import Router, RouterAttrs
+from opgraft.ir.fused.linear import Layer, Router, RouterAttrs
 
 PLAIN = RouterAttrs((Layer("fp32", "out_in"),))
 PRESPLIT = RouterAttrs(PLAIN.layers, presplit=True)

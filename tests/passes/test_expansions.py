@@ -10,12 +10,10 @@ from opgraft.ir import core
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router, RouterAttrs
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
-from opgraft.ir.fused.router import Router, RouterAttrs
 from opgraft.ir.module import new_context, verify
 from opgraft.ir.types import TensorType
 from opgraft.passes import PASSES

@@ -20,8 +20,7 @@ from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import TensorType
 from opgraft.passes.draft import Draft, Match
 from opgraft.report import Report, merged, recorder
-from opgraft.report.figures import Traffic, Work
-from opgraft.report.listing import Listing
+from opgraft.report.figures import Listing, Traffic, Work
 from opgraft.targets.catalog import load_target
 
 

@@ -9,8 +9,8 @@ from onnx_graphs import layer, model_of, saved, weight
 
 import opgraft
 from opgraft.report import Report, Site, merged
-from opgraft.report.layers import folded
 from opgraft.report.page.units import scaled
+from opgraft.report.sites import folded
 
 
 class Parser(HTMLParser):

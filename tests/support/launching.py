@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
 from opgraft.hosts.fx import emitter
-from opgraft.hosts.fx.strides import RealStrides
+from opgraft.hosts.fx.sizes import RealStrides
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
 from opgraft.ir.fused.linear import Layer, LinearAttrs

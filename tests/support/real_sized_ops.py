@@ -7,12 +7,18 @@ from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir import core
 from opgraft.ir.fused.decode_attention import DecodeAttention, DecodeAttentionAttrs
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import (
+    GatedMlp,
+    GatedMlpAttrs,
+    Layer,
+    Linear,
+    LinearAttrs,
+    Router,
+    RouterAttrs,
+)
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
-from opgraft.ir.fused.router import Router, RouterAttrs
 
 
 def meta(dtype, *shape):

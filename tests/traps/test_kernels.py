@@ -12,12 +12,18 @@ from onnx_graphs import model_of, run, saved
 
 import opgraft
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
+from opgraft.ir.fused.linear import (
+    GatedMlp,
+    GatedMlpAttrs,
+    Layer,
+    Linear,
+    LinearAttrs,
+    Router,
+    RouterAttrs,
+)
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
-from opgraft.ir.fused.router import Router, RouterAttrs
 from opgraft.targets.detect_cpu import cpu_features
 from opgraft.verify.compare import compare, site_tolerance
 from opgraft.verify.torch.float64 import array_of, call_in_float64

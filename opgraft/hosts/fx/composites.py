@@ -12,10 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.attention import is_pure
-from opgraft.hosts.fx.barriers import barrier_at
 from opgraft.hosts.fx.grafter import PROVENANCE, Graft, erase_if_dead
+from opgraft.hosts.fx.importer import barrier_at
 from opgraft.hosts.fx.readers import READERS
-from opgraft.hosts.fx.strides import memory_order
+from opgraft.hosts.fx.sizes import memory_order
 
 
 class Composite(NamedTuple):

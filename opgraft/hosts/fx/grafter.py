@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.emitter import emit
 from opgraft.hosts.fx.internals import detect_fake_mode, is_erased, stable_topological_sort
-from opgraft.hosts.fx.strides import memory_order
+from opgraft.hosts.fx.sizes import memory_order
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp

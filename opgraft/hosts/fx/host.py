@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx import grafter, importer, locations, strides
+from opgraft.hosts.fx import grafter, importer, locations, sizes
 from opgraft.hosts.fx.in_place import are_own_tensors
 from opgraft.hosts.fx.sizes import Sizes
 from opgraft.hosts.fx.types import shape_of
@@ -63,7 +63,7 @@ class FxHost(Host):
     def contiguous_axis(self, value: SSAValue) -> int | None:
         ids, op = host_ids(value), value.owner
         if ids and shape_of(self.nodes[ids[0]]) == type_of(value).shape:
-            return strides.contiguous_axis(self.nodes[ids[0]].meta["val"])
+            return sizes.contiguous_axis(self.nodes[ids[0]].meta["val"])
         if isinstance(op, core.Slice):
             axis = self.contiguous_axis(op.input)
             return None if axis == op.attrs.axis and op.attrs.step > 1 else axis
@@ -71,7 +71,7 @@ class FxHost(Host):
 
     def reorders_result(self, op: FusedOp[Any]) -> bool:
         traced = (self.nodes[id_].meta["val"] for result in op.results for id_ in host_ids(result))
-        return any(order != sorted(order) for order in map(strides.memory_order, traced))
+        return any(order != sorted(order) for order in map(sizes.memory_order, traced))
 
     def copies_to_update(self, op: FusedOp[Any]) -> bool:
         ids = [host_ids(op.named_operands[name]) for name in op.updates.values()]

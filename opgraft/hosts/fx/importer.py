@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region, SSAValue
 
 from opgraft.hosts.fx.attention import is_pure
-from opgraft.hosts.fx.barriers import barrier_at, stream_of
 from opgraft.hosts.fx.call import Call, NotCore
+from opgraft.hosts.fx.internals import COLLECTIVES, control_deps, is_mutation_op
 from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.types import ir_type
 from opgraft.ir import core
@@ -101,3 +101,27 @@ class _Importer:
         if not reader or not isinstance(result, TensorType) or result.dtype not in FLOAT_DTYPES:
             raise NotCore
         return reader(Call(self.build, self._value, node, result))
+
+
+def barrier_at(node: Node) -> str | None:
+    """What a call is, in the user's terms, if the work on its two sides must stay there."""
+    # Ranks with uneven shards may graft differently, and must still communicate in one order.
+    if getattr(node.target, "namespace", None) in COLLECTIVES:
+        return "a collective"
+    if _orders_streams(node):
+        return "a wait between streams"
+    return "an in-place write" if is_mutation_op(node) else None
+
+
+def has_streams(graph: Graph) -> bool:
+    return any(stream_of(node) is not None or _orders_streams(node) for node in graph.nodes)
+
+
+def _orders_streams(node: Node) -> bool:
+    return node.target is control_deps or getattr(node.target, "namespace", None) == "streams"
+
+
+def stream_of(node: Node) -> int | None:
+    """Dynamo's number for the stream of a `with` block inside the compiled code."""
+    stream: int | None = node.meta.get("custom", {}).get("stream")
+    return stream

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.internals import auto_functionalized_v2, get_node_storage, mutated_list
-from opgraft.hosts.fx.strides import memory_order
+from opgraft.hosts.fx.sizes import memory_order
 
 aten = torch.ops.aten
 

@@ -1,21 +1,24 @@
-"""The dynamic sizes of a graph, and the guards that bound them."""
+"""A graph's traced sizes and strides, and the guards that bound its dynamic sizes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx.internals import StatelessSymbolicContext, expr_of, hint_of, tracked_fakes_of
 from opgraft.hosts.fx.types import dim_of
+from opgraft.ir.host import Facts
 from opgraft.ir.sizes import Polynomial
 from opgraft.ir.types import Dim
 
 _SMALLEST_DYNAMIC_SIZE = 2
+_ANY_LARGE_SIZE = 1 << 12
 
 
 class Sizes:
@@ -100,3 +103,40 @@ def _marked_sizes(size: torch.SymInt) -> list[tuple[set[Any], Any]]:
         for dim, mark in zip(list[Any](tracked.fake.shape), context.constraint_sizes, strict=False)
         if isinstance(dim, torch.SymInt) and mark is not None and not mark.warn_only
     ]
+
+
+class RealStrides(Facts):
+    """For an op with no graph, whose operands are at hand."""
+
+    def __init__(self, tensors: Mapping[SSAValue, torch.Tensor]) -> None:
+        self.tensors = tensors
+
+    def contiguous_axis(self, value: SSAValue) -> int | None:
+        return contiguous_axis(self.tensors[value])
+
+
+def contiguous_axis(tensor: torch.Tensor) -> int | None:
+    dense = [axis for axis in range(tensor.ndim) if _is_one(tensor.stride()[axis])]
+    # A lone row has any stride, so prefer an axis that has neighbours.
+    return max(dense, key=lambda axis: not _is_one(tensor.shape[axis]), default=None)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """A dense tensor's axes, outermost first. Those of size 1 stay where they are."""
+    long = [axis for axis in range(tensor.ndim) if not _is_one(tensor.shape[axis])]
+    by_stride = iter(sorted(long, key=lambda axis: -_magnitude(tensor.stride()[axis])))
+    return [next(by_stride) if axis in long else axis for axis in range(tensor.ndim)]
+
+
+def _magnitude(stride: int | torch.SymInt) -> int:
+    """Each dense stride is a multiple of the next, so any valid sizes put them in one order."""
+    if isinstance(stride, int):
+        return stride
+    if (hint := hint_of(stride)) is not None:
+        return int(hint)
+    expression = expr_of(stride)
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _ANY_LARGE_SIZE)))
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    return statically_known_true(size == 1)

@@ -8,12 +8,12 @@ from typing import Any
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.onnx.bodies import function_for
 from opgraft.hosts.onnx.cleanup import take_name
 from opgraft.hosts.onnx.emitter import Emitter
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES, static_shape
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, Names, static_shape
 from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
+from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
@@ -104,3 +104,29 @@ def _state_type(value: ir.Value, type_: TensorType) -> None:
     """onnxruntime cannot infer a custom op's shapes, and would take named sizes to be equal."""
     value.dtype = ONNX_DTYPES[type_.dtype]
     value.shape = static_shape(type_.shape)
+
+
+def function_for(signature: Signature, opset: int) -> ir.Function:
+    """It runs in a grafted node's place where our library is not loaded."""
+    op, nodes = signature.op(), list[ir.Node]()
+    writer = Writer(opset, Names(), nodes.append)
+    inputs = [ir.Value(name=name) for name in op.operand_names(op.attrs)]
+    given = dict(zip(op.operands, inputs, strict=True))
+    outputs = [*map(Emitter(writer, given.get).value, op.results)]
+    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": opset})
+    spec = ir.Attr(ATTRIBUTE, ir.AttributeType.STRING, None)
+    name = op_type_for(signature.pattern, signature.text)
+    return ir.Function(DOMAIN, name, graph=graph, attributes=[spec])
+
+
+def as_dtype(writer: Writer, value: ir.Value, source: str, dtype: str) -> ir.Value:
+    return value if source == dtype else writer.cast(value, dtype)
+
+
+def operand_as(grafter: Grafter, value: SSAValue, dtype: str) -> ir.Value:
+    return as_dtype(grafter.writer, grafter.value(value), type_of(value).dtype, dtype)
+
+
+def holding_all(*dtypes: str) -> str:
+    """The narrowest type that holds the values of each."""
+    return dtypes[0] if len(set(dtypes)) == 1 else "fp32"

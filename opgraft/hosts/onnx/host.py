@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from opgraft.hosts.onnx import cleanup, locations
+from opgraft.hosts.onnx import cleanup, nodes
 from opgraft.hosts.onnx.call import Reader
 from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
 from opgraft.hosts.onnx.emitter import WRITABLE
@@ -80,7 +80,7 @@ class OnnxHost(Host):
         return our_node(grafter, op)
 
     def locate(self, host_id: str) -> Location:
-        return locations.locate(self._origins[host_id], host_id)
+        return nodes.locate(self._origins[host_id], host_id)
 
     def constant(self, value: SSAValue) -> Constant | None:
         view = self.scope.view_of(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opgraft.hosts.onnx import limits, sparse
+from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.nodes import all_graphs, all_nodes
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.tensors import INLINE_BYTES, replace_tensors
@@ -25,6 +25,10 @@ _ANY_VERSION = 1000
 """What onnxruntime writes for a library's domain, in each model that it saves."""
 _CONTRIB, _ML = "com.microsoft", "ai.onnx.ml"
 """onnxruntime knows these domains without an import."""
+MOST_NODES = 1_000_000
+MOST_LEVELS = 30
+"""Protobuf itself reads only a few more."""
+TOO_DEEP = f"its bodies and function calls nest more than {MOST_LEVELS} deep, which is our limit"
 
 
 @dataclass
@@ -57,7 +61,7 @@ def load(path: Path, needs_bodies: bool = True, any_opset: bool = False) -> Mode
     """
     with _naming(path):
         proto = _parsed(path)
-        limits.check_size(proto)
+        check_size(proto)
         sparse.to_nodes(proto)
         remainder = _take_remainder(proto)
         described = {value.name for value in proto.graph.value_info}
@@ -130,7 +134,7 @@ def _decoded(content: bytes) -> onnx.ModelProto:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         if "depth" in str(error).lower():
-            raise ValueError(limits.TOO_DEEP) from None
+            raise ValueError(TOO_DEEP) from None
         raise ValueError("the file is truncated, or not an ONNX model") from None
     if not proto.HasField("graph") or not proto.opset_import:
         missing = "opset" if proto.HasField("graph") else "graph"
@@ -262,3 +266,32 @@ def _data_file(location: str, model: Path) -> Path:
     if not file.is_file():
         raise ValueError(f"its external data is missing: there is no file {str(named)!r}")
     return file
+
+
+def check_size(model: onnx.ModelProto) -> None:
+    """Each call of a function counts with the function's nodes."""
+    # A node of ours counts as one, so that no rewrite takes a model past a limit.
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions if f.domain != DOMAIN}
+    measured: dict[tuple[str, str, str], tuple[int, int]] = {}
+
+    def measure(nodes: Iterable[onnx.NodeProto], level: int) -> tuple[int, int]:
+        """How many they are, and how many levels lie below them."""
+        count = depth = 0
+        if level > MOST_LEVELS:
+            raise ValueError(TOO_DEEP)
+        for node in nodes:
+            bodies = (g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs))
+            inner = [measure(body.node, level + 1) for body in bodies]
+            if (id_ := (node.domain, node.op_type, node.overload)) in functions:
+                if id_ not in measured:
+                    measured[id_] = measure(functions[id_].node, level + 1)
+                inner.append(measured[id_])
+            count += 1 + sum(nodes_within for nodes_within, _ in inner)
+            depth = max([depth, *(levels + 1 for _, levels in inner)])
+            if count > MOST_NODES:
+                raise ValueError(f"it has more than {MOST_NODES:,} nodes, which is our limit")
+        if level + depth > MOST_LEVELS:
+            raise ValueError(TOO_DEEP)
+        return count, depth
+
+    measure(model.graph.node, 0)

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from opgraft.hosts.fx import internals
-from opgraft.hosts.fx.barriers import has_streams
+from opgraft.hosts.fx.importer import has_streams
 from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, profiler
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
@@ -24,6 +24,14 @@ from opgraft.runtime.specs import Tensors, decode
 from opgraft.verify.torch import site_checks
 
 _ANY_LAYOUTS = "dynamic"
+_LOAD_EARLY = ("linear", "gated_mlp")
+_ALIGNS_LATE = torch.__version__ >= "2.12.0.dev0"
+"""After torch 2.11, a misaligned argument may be copied just before its first use."""
+_waited: WeakKeyDictionary[object, set[object] | None] = WeakKeyDictionary()
+"""For each generated function, the devices on which one of its calls has waited for all before.
+
+None for a function with streams.
+"""
 
 
 class _Calls(dict[str, Callable[..., Any]]):
@@ -82,17 +90,6 @@ def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]
     for result in list[Any](node.outputs):
         result.skip_size_stride_alignment_checks = True
     write(internals.ExternKernelAllocLine(V.graph.wrapper_code, node))
-
-
-_LOAD_EARLY = ("linear", "gated_mlp")
-_ALIGNS_LATE = torch.__version__ >= "2.12.0.dev0"
-"""After torch 2.11, a misaligned argument may be copied just before its first use."""
-
-_waited: WeakKeyDictionary[object, set[object] | None] = WeakKeyDictionary()
-"""For each generated function, the devices on which one of its calls has waited for all before.
-
-None for a function with streams.
-"""
 
 
 def has_immutable_weights(pattern: str, node: FallbackKernel) -> bool:

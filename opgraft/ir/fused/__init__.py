@@ -10,12 +10,10 @@ from xdsl.ir import Dialect
 from opgraft.ir.fused.base import FusedOp
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.fused.decode_attention import DecodeAttention
-from opgraft.ir.fused.gated_mlp import GatedMlp
-from opgraft.ir.fused.linear import Linear
+from opgraft.ir.fused.linear import GatedMlp, Linear, Router
 from opgraft.ir.fused.pointwise_conv import PointwiseConv
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.fused.rope import Rope
-from opgraft.ir.fused.router import Router
 
 FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
     op.pattern(): op

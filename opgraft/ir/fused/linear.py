@@ -21,6 +21,9 @@ from opgraft.ir.op import Attrs, AttrsT
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
 from opgraft.ir.weights import DENSE, Dense, Format, Panels, PartT, Weight
 
+LOW_SCALE = 1 / 256
+"""A weight that was split beforehand is about `high + LOW_SCALE * low`."""
+
 
 class Layer(Attrs, frozen=True):
     dtype: KernelDType
@@ -211,3 +214,64 @@ def _can_be_added(addend: Shape, result: Shape) -> bool:
         and (tokens == result[:-1] or all(dim == 1 for dim in tokens))
         and channels in ((), (1,), result[-1:])
     )
+
+
+class GatedMlpAttrs(LinearAttrs, frozen=True, kw_only=True):
+    """The layers are the gate, with its activation as an epilogue, and the up projection."""
+
+    rows_per_channel = 2
+    dtype: KernelDType
+    """Of the product."""
+
+
+class GatedMlp(Layers[GatedMlpAttrs]):
+    """`out = activation(gate(x)) * up(x)`. The down projection that follows is a `linear`."""
+
+    name = "fused.gated_mlp"
+    attrs_type = GatedMlpAttrs
+
+    @classmethod
+    def result_shapes(
+        cls, attrs: GatedMlpAttrs, shapes: Sequence[Sequence[SizeT]]
+    ) -> dict[str, tuple[Sequence[SizeT], str]]:
+        shape, _ = super().result_shapes(attrs, shapes)["out"]
+        return {"out": (shape, attrs.dtype)}
+
+    def check_shapes(self, types: Mapping[str, TensorType]) -> None:
+        self.require(len(self.attrs.layers) == 2, "has two layers: the gate and the up projection")
+        super().check_shapes(types)
+        gate, up = (weight.out_features for weight in self.attrs.weights(types))
+        self.require(gate == up, f"weight has {gate} output channels, and layer1_weight {up}")
+
+    def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
+        gate, up = (build.cast(value, "fp32") for value in super().expand(build))
+        return [build.cast(build.mul(gate, up), self.attrs.dtype)]
+
+
+class RouterAttrs(LinearAttrs, frozen=True):
+    presplit: bool = False
+    """Whether two bf16 terms of the weight, each (in, out), follow the other operands."""
+
+
+class Router(Layers[RouterAttrs]):
+    """A layer with a 16-bit activation and fp32 sums and results, as MoE routers have."""
+
+    name = "fused.router"
+    attrs_type = RouterAttrs
+    also_counts_as = ("linear",)
+
+    @staticmethod
+    def operand_roles(attrs: RouterAttrs) -> Roles:
+        terms: Roles = {"high": "weight", "low": "weight"} if attrs.presplit else {}
+        return {**Layers.operand_roles(attrs), **terms}
+
+    def check_shapes(self, types: Mapping[str, TensorType]) -> None:
+        layers = self.attrs.layers
+        plain = len(layers) == 1 and not layers[0].epilogue and not self.attrs.norm
+        self.require(plain and layers[0].dtype == "fp32", "is one fp32 layer, with no neighbour")
+        self.require(types["x"].dtype != "fp32", "x must be bf16 or fp16, not fp32")
+        super().check_shapes(types)
+        shape = types["weight"].shape
+        term = TensorType.of(shape[::-1] if layers[0].in_axis else shape, "bf16")
+        for name in ("high", "low") if self.attrs.presplit else ():
+            self.require(types[name] == term, f"{name} is {types[name].text}, not {term.text}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opgraft.declarations.families import CpuKernel
+from opgraft.ir.fused.epilogue import Step
 from opgraft.kernels.views import Matrix, Strided
 
 HEADERS = Path(__file__).parent
@@ -148,3 +149,13 @@ extern "C" __attribute__((visibility("VISIBILITY"))) int SYMBOL(const void* give
       {arguments});
 }}
 """
+
+
+def epilogue(
+    steps: Sequence[Step], names: Sequence[str | None], views: Mapping[str, Matrix | Strided]
+) -> Call:
+    calls = [
+        Call(f"step<Kind::{step.kind}, {step.dtype}>", [tensor(views, name), step.epsilon])
+        for step, name in zip(steps, names, strict=True)
+    ]
+    return Call("epilogue", calls)

@@ -3,11 +3,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opgraft.declarations.linear.cpu import BlockPanels, CpuLinear, DotRows
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
-from opgraft.ir.fused.linear import Layer, LayerNames, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
 from opgraft.ir.weights import DENSE, Panels, Weight
-from opgraft.kernels.cpu.epilogue import epilogue
-from opgraft.kernels.cpu.instance import Call, Instance, Tensor, tensor
+from opgraft.kernels.cpu.instance import Call, Instance, Tensor, epilogue, tensor
 from opgraft.kernels.cpu.rms_norm import norm
 from opgraft.kernels.views import Matrix
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from opgraft.declarations.pointwise_conv import CpuConv
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.kernels.cpu.epilogue import epilogue
-from opgraft.kernels.cpu.instance import Call, Instance, tensor
+from opgraft.kernels.cpu.instance import Call, Instance, epilogue, tensor
 from opgraft.kernels.views import Strided, as_product
 
 

@@ -13,17 +13,26 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from opgraft.declarations.linear.others import BankGroups
+from opgraft.declarations.linear import BankGroups
 from opgraft.ir.fused import epilogue
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_TYPES
-from opgraft.kernels.mlir.scalars import Scalars
-from opgraft.kernels.mlir.text import schedule_attribute
-from opgraft.kernels.templates import filled
+from opgraft.kernels.instances import filled
+from opgraft.kernels.mlir.text import Scalars, schedule_attribute
 from opgraft.kernels.views import Matrix
 
 ENTRY, OBSERVER = "gated_mlp", "observe"
+_CHANNELS = """\
+%channel = affine.apply affine_map<(f, t) -> ((f + t) * $values)>(%first_tile, %tile)
+%channels = affine.min affine_map<(c) -> ($values, $outputs - c)>(%channel)"""
+_BANK = """\
+%row = arith.muli %subtile, %partitions : index
+%rows = affine.min affine_map<(r)[n] -> ($partitions, n - r)>(%row)[%tokens]
+%first_bank = arith.muli %subtile, %count : index
+%bank = arith.addi %first_bank, %tile : index
+%sums = memref.subview %psum[%bank, 0, 0] [1, %rows, %channels] [1, 1, 1]
+  : $psum to $sums"""
 
 
 class Event(enum.IntEnum):
@@ -114,16 +123,6 @@ _LAYER = """
       }
     }
 """
-_CHANNELS = """\
-%channel = affine.apply affine_map<(f, t) -> ((f + t) * $values)>(%first_tile, %tile)
-%channels = affine.min affine_map<(c) -> ($values, $outputs - c)>(%channel)"""
-_BANK = """\
-%row = arith.muli %subtile, %partitions : index
-%rows = affine.min affine_map<(r)[n] -> ($partitions, n - r)>(%row)[%tokens]
-%first_bank = arith.muli %subtile, %count : index
-%bank = arith.addi %first_bank, %tile : index
-%sums = memref.subview %psum[%bank, 0, 0] [1, %rows, %channels] [1, 1, 1]
-  : $psum to $sums"""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from opgraft.kernels.triton.common import Rows, round_as
-from opgraft.kernels.triton.merged_norm import inverse_root, weighted
+from opgraft.kernels.triton.rms_norm import inverse_root, weighted
 
 
 class View(NamedTuple):

@@ -13,8 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opgraft.declarations.linear.triton import Gemm, Gemv, WaveSplitK
 from opgraft.declarations.problem import Sizes
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
-from opgraft.ir.fused.linear import LayerNames, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs, LayerNames, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.triton.common import Rows, Tile, await_operands, narrow, span
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish

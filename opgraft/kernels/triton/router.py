@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from opgraft.declarations.linear.triton import SplitTerms
 from opgraft.declarations.problem import Sizes
-from opgraft.ir.fused.router import LOW_SCALE, RouterAttrs
+from opgraft.ir.fused.linear import LOW_SCALE, RouterAttrs
 from opgraft.kernels.triton.common import (
     Rows,
     Tile,

@@ -11,17 +11,23 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.problem import Sizes
-from opgraft.ir.fused.gated_mlp import GatedMlpAttrs
-from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs, LinearAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
-from opgraft.kernels.templates import filled
+from opgraft.kernels.instances import filled
 from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
-from opgraft.kernels.wgsl.epilogue import finishers
 from opgraft.kernels.wgsl.rms_norm import norm_functions, norm_loop_steps
-from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, lines, start_of
+from opgraft.kernels.wgsl.shader import (
+    Dispatch,
+    Shader,
+    constants,
+    dispatches,
+    finishers,
+    lines,
+    start_of,
+)
 
 _MAIN = """
 fn weights(start: u32, rows: vec4u, k: u32) -> mat4x4f {

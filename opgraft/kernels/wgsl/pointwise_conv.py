@@ -14,11 +14,10 @@ from opgraft.declarations.pointwise_conv import WgslConv, WideTiles
 from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD
-from opgraft.kernels.templates import filled
+from opgraft.kernels.instances import filled
 from opgraft.kernels.views import Strided, as_layer
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
-from opgraft.kernels.wgsl.epilogue import finishers
-from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, lines
+from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, finishers, lines
 
 _MAIN = """
 // The weights from one quad of inputs to one of outputs.

@@ -10,7 +10,7 @@ from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import WgslNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD_BYTES
-from opgraft.kernels.templates import filled
+from opgraft.kernels.instances import filled
 from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, number

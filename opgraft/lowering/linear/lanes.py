@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
-from opgraft.declarations.linear.others import LaneSplit
+from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.problem import Problem
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.lowering.limits import dispatch_limits, threads_within

@@ -9,7 +9,7 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Storage
 from opgraft.lowering.limits import group_width
 from opgraft.lowering.plan import Plan, only, weigh
-from opgraft.lowering.pointwise_conv import gpu, square
+from opgraft.lowering.pointwise_conv import gpu
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _UNKNOWN_PIXELS = 4096
@@ -31,8 +31,8 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
     else:
         element_bytes = 2 if same_16_bits else 4
         kernel = gpu.kernel(problem.static_tokens, pixels, inputs, outputs, element_bytes, target)
-        if problem.static_tokens and square.fits_registers(problem, target):
-            kernel = square.if_faster(kernel, pixels, inputs, outputs, target)
+        if problem.static_tokens and gpu.square_fits_registers(problem, target):
+            kernel = gpu.square_if_faster(kernel, pixels, inputs, outputs, target)
         schedule = only(kernel)
 
     if problem.node_by_node and isinstance(target, CpuTarget):

@@ -8,7 +8,7 @@ from opgraft.common.rounding import power_of_two_at_least
 from opgraft.declarations.kernel import Kernel
 from opgraft.declarations.linear.triton import Gemm
 from opgraft.declarations.problem import Problem
-from opgraft.ir.fused.router import RouterAttrs
+from opgraft.ir.fused.linear import RouterAttrs
 from opgraft.lowering import linear
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import unknown_gain, weight_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.linear.triton import SplitTerms
 from opgraft.declarations.problem import Problem
-from opgraft.ir.fused.router import RouterAttrs
+from opgraft.ir.fused.linear import RouterAttrs
 from opgraft.lowering.limits import warps_within
 from opgraft.lowering.linear.weight import Stacked, unknown_gain
 from opgraft.lowering.plan import Plan, at_each_count

@@ -8,7 +8,7 @@ from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_tw
 from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.linear.triton import SplitTerms
 from opgraft.declarations.problem import Problem
-from opgraft.ir.fused.router import RouterAttrs
+from opgraft.ir.fused.linear import RouterAttrs
 from opgraft.lowering.limits import group_width, warps_within
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import weight_of

@@ -18,8 +18,7 @@ from opgraft.ir.fused.rope import Rope
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of
 from opgraft.passes.axes import layout_of, source_of
-from opgraft.passes.draft import Draft, Match
-from opgraft.passes.fusion.merge import Veto, merge
+from opgraft.passes.draft import Draft, Match, Veto, merge
 from opgraft.passes.fusion.rope import are_alike
 from opgraft.passes.values import producer
 

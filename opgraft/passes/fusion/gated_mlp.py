@@ -14,14 +14,11 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp, GatedMlpAttrs
-from opgraft.ir.fused.linear import Linear
-from opgraft.ir.fused.router import Router
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Linear, Router
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
 from opgraft.passes.activations import Chain
-from opgraft.passes.draft import Draft, Match, first_host_id
-from opgraft.passes.fusion.merge import Veto, sites_of
+from opgraft.passes.draft import Draft, Match, Veto, first_host_id, sites_of
 from opgraft.passes.matching import NearMiss, add_remark
 from opgraft.passes.values import (
     is_widening,

@@ -11,14 +11,12 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.gated_mlp import GatedMlp
-from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlp, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of, without_unit_dims
-from opgraft.passes.draft import Draft, Match
+from opgraft.passes.draft import Draft, Match, Veto, merge
 from opgraft.passes.epilogue import epilogue_of
-from opgraft.passes.fusion.merge import Veto, merge
 from opgraft.passes.values import is_stored, only_user, producer, unreshaped
 
 _MOST_SIBLINGS = 4

@@ -12,8 +12,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.fused.rope import Rope
 from opgraft.ir.op import Op
-from opgraft.passes.draft import Draft, Match
-from opgraft.passes.fusion.merge import Veto, merge
+from opgraft.passes.draft import Draft, Match, Veto, merge
 
 
 def merge_rotations(module: ModuleOp, veto: Veto) -> None:

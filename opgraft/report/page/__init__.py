@@ -11,9 +11,8 @@ import jinja2
 from opgraft.report.figures import Traffic
 from opgraft.report.page import units
 from opgraft.report.page.chart import charts_of
-from opgraft.report.page.ir import GraphIr
-from opgraft.report.page.rows import rows_of, sections_of
-from opgraft.report.text import schedule_lines
+from opgraft.report.page.rows import GraphIr, rows_of, sections_of
+from opgraft.report.sites import schedule_lines
 
 
 def page_of(report: Any) -> str:

@@ -36,6 +36,9 @@ _TO_LLVM = """builtin.module(
   convert-math-to-libm, convert-to-llvm, reconcile-unrealized-casts)"""
 
 _running = threading.local()
+_observer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(
+    lambda *event: _running.audit.observe(*event)
+)
 
 
 @dataclass
@@ -101,11 +104,6 @@ def launcher(call: Call) -> Callable[[Sequence[torch.Tensor]], Audit]:
         return audit
 
     return launched
-
-
-_observer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(
-    lambda *event: _running.audit.observe(*event)
-)
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,15 +6,20 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from opgraft.targets.schema.common import Amount, Count, Descriptor, Limits, Section, Units
-from opgraft.targets.schema.gains import (
+from opgraft.targets.schema.common import (
     NO_ATTENTION,
+    Amount,
     AttentionGains,
     ConvGains,
+    Count,
+    Descriptor,
+    Limits,
     LinearGains,
     NodeGains,
     NormGains,
     RopeGains,
+    Section,
+    Units,
 )
 
 

@@ -6,14 +6,20 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from opgraft.targets.schema.common import Amount, Axes, Count, Descriptor, Limits, Section, Units
-from opgraft.targets.schema.gains import (
+from opgraft.targets.schema.common import (
     NO_ATTENTION,
+    Amount,
     AttentionGains,
+    Axes,
     ConvGains,
+    Count,
+    Descriptor,
+    Limits,
     LinearGains,
     NormGains,
     RopeGains,
+    Section,
+    Units,
 )
 
 Stages = Annotated[int, msgspec.Meta(ge=1, le=6)]

@@ -11,8 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.locations import locate
-from opgraft.hosts.onnx.nodes import kind_of
+from opgraft.hosts.onnx.nodes import kind_of, locate
 from opgraft.verify.compare import Array, Tolerance, compare, distance, is_float
 from opgraft.verify.onnx.excerpts import reads_of, values_in
 from opgraft.verify.onnx.interpreter import Held, Interpreter

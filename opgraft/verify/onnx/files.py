@@ -26,9 +26,17 @@ from opgraft.verify.compare import (
 from opgraft.verify.onnx import digests
 from opgraft.verify.onnx.coverage import Coverage, unreached_parts
 from opgraft.verify.onnx.draws import Draws
-from opgraft.verify.onnx.feeds import GIVEN, Given, Variation, feeds_for, sets_of, variations
+from opgraft.verify.onnx.feeds import (
+    GIVEN,
+    Given,
+    Variation,
+    changed_inputs,
+    feeds_for,
+    feeds_for_other,
+    sets_of,
+    variations,
+)
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed
-from opgraft.verify.onnx.other_inputs import changed_inputs, feeds_for_other
 from opgraft.verify.onnx.single_nodes import Kernels, SingleNodes
 from opgraft.verify.onnx.site_pairs import SitePairs, Visit
 from opgraft.verify.onnx.sites import SiteChecks

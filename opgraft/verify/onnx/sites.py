@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.locations import locate
-from opgraft.hosts.onnx.nodes import attribute, kind_of
+from opgraft.hosts.onnx.nodes import attribute, kind_of, locate
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
 from opgraft.verify.compare import Tolerance, distance, is_float, site_fault, site_tolerance
 from opgraft.verify.onnx.feeds import as_npz

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import TorchDispatchMode, tree_leaves, tree_map_only
-from opgraft.hosts.fx.strides import memory_order
+from opgraft.hosts.fx.sizes import memory_order
 from opgraft.verify.choices import Choices, Taken
 from opgraft.verify.compare import Array
 from opgraft.verify.torch.float64 import array_of, call_in_float64, written_by

@@ -6,11 +6,15 @@ It becomes `torch.ops.opgraft.checked`, which also takes what the nodes that it 
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +22,7 @@ from torch.fx import GraphModule, Node
 
 from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.host import FxHost
-from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused import FUSED_OPS, custom_ops
 from opgraft.ir.host import Location
 from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs, torch_ops
@@ -26,8 +30,9 @@ from opgraft.runtime.specs import Tensors
 from opgraft.verify.compare import Tolerance, site_fault, site_tolerance
 from opgraft.verify.torch.excerpts import excerpts
 from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, compact_copy, same_bits
-from opgraft.verify.torch.reproducer import reproducer
-from opgraft.verify.verdict import WrongSite
+from opgraft.verify.verdict import Reproducer, WrongSite
+
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,6 @@ class _Site:
 
 
 _unchecked: dict[int, _Site] = {}
-_numbers = itertools.count()
 
 
 def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
@@ -120,3 +124,46 @@ torch_ops.define(
     run,
     lambda operands, spec, pattern, *_: launch.fake(pattern, operands, spec),
 )
+
+
+_SCRIPT = '''\
+"""The nodes that one grafted call replaced, on the inputs that it received."""
+
+from math import inf, nan
+from pathlib import Path
+
+import torch
+from torch import device
+
+{imports}
+
+
+{code}
+
+inputs = torch.load(Path(__file__).with_name("inputs.pt"))
+print(opgraft.testing.assert_equivalent(forward, None, *inputs, **{options!r}))
+'''
+
+
+def reproducer(
+    original: GraphModule, inputs: Sequence[Any], options: Options, folder: Path
+) -> Reproducer:
+    torch.save(list(inputs), tensors := io.BytesIO())
+    files = {folder / "inputs.pt": tensors.getvalue()}
+    chosen = {
+        "target": str(options.target),
+        "disable": options.disable,
+        "approximate": options.approximate,
+    }
+    if options.tuning.entries:
+        files[folder / "tuning.json"] = options.tuning.to_json().encode()
+        chosen["tuning"] = str(folder.absolute() / "tuning.json")
+    if options.max_compute_units:
+        chosen["max_compute_units"] = options.max_compute_units
+    script = folder / "reproduce.py"
+    # The module of a user's planner most likely registers the pattern.
+    modules = {"opgraft", *(kind.definition.planner.__module__ for kind in custom_ops())}
+    imports = "\n".join(f"import {name}" for name in sorted(modules - {"__main__"}))
+    code = original.code.strip() + "\n"
+    files[script] = _SCRIPT.format(imports=imports, code=code, options=chosen).encode()
+    return Reproducer(files, shlex.join(["python", str(script)]))

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from onnx_graphs import assert_close, layer, model_of, normal, run, saved, weight
 
 import opgraft
-from opgraft.hosts.onnx import limits
+from opgraft.hosts.onnx import loading
 
 ONES = {"x": np.ones((1, 64), np.float32)}
 ADD = "t = MatMul(x, w) {y} = Add(t, {b})"
@@ -97,7 +97,7 @@ def test_metadata_keeps_its_order(tmp_path):
 def test_a_rewrite_that_would_not_load_is_not_written(tmp_path):
     source = saved(layer(), tmp_path / "a.onnx")
     with (
-        mock.patch("opgraft.hosts.onnx.bodies.op_type_for", return_value="Another"),
+        mock.patch("opgraft.hosts.onnx.grafter.op_type_for", return_value="Another"),
         pytest.raises(ValueError, match=r"not written: onnxruntime loads .* would refuse"),
     ):
         opgraft.rewrite(source, tmp_path / "b.onnx")
@@ -142,9 +142,9 @@ def with_loops(levels):
 
 @pytest.mark.parametrize("build", [lambda levels: with_functions(levels, 1), with_loops])
 def test_nesting_is_followed_up_to_the_limit_and_refused_past_it(tmp_path, build):
-    (path := tmp_path / "model.onnx").write_bytes(build(limits.MOST_LEVELS).SerializeToString())
+    (path := tmp_path / "model.onnx").write_bytes(build(loading.MOST_LEVELS).SerializeToString())
     assert opgraft.explain(path).fused == {"linear": 1}
-    for levels in (limits.MOST_LEVELS + 1, 60):
+    for levels in (loading.MOST_LEVELS + 1, 60):
         path.write_bytes(build(levels).SerializeToString())
         with pytest.raises(ValueError, match="nest more than 30 deep"):
             opgraft.explain(path)

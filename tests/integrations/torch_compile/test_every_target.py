@@ -16,7 +16,7 @@ from six_patterns import model_and_inputs
 
 import opgraft
 from opgraft.common.extras import Unavailable
-from opgraft.kernels.wgsl import epilogue
+from opgraft.kernels.wgsl import shader
 from opgraft.runtime import launch
 from opgraft.targets import adapter
 from opgraft.targets.catalog import built_in_names, load_target
@@ -103,7 +103,7 @@ def test_a_limit_of_the_adapter_is_named(tmp_path):
 
 @pytest.mark.vulkan
 def test_a_wrong_shader_is_caught_at_its_onnx_node_and_can_be_reproduced(tmp_path, monkeypatch):
-    monkeypatch.setattr(epilogue, "number", lambda value: f"{value * 1.002}")
+    monkeypatch.setattr(shader, "number", lambda value: f"{value * 1.002}")
     source = saved(layer(inputs=47), tmp_path / "m.onnx")
     with pytest.raises(NotEquivalent, match=r"from linear at y: its error is 0\.00[12]") as failure:
         assert_equivalent(source, target="webgpu", reproducer=tmp_path / "case")

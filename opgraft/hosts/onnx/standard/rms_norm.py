@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.grafter import Grafter
-from opgraft.hosts.onnx.standard.dtypes import as_dtype, holding_all, operand_as
+from opgraft.hosts.onnx.grafter import Grafter, as_dtype, holding_all, operand_as
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.types import type_of
 

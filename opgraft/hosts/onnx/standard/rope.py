@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.grafter import Grafter
+from opgraft.hosts.onnx.grafter import Grafter, as_dtype, holding_all, operand_as
 from opgraft.hosts.onnx.standard.columns import Columns
-from opgraft.hosts.onnx.standard.dtypes import as_dtype, holding_all, operand_as
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.fused.rope import Rope, members
 from opgraft.ir.types import Shape, type_of

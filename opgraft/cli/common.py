@@ -1,13 +1,14 @@
-"""The arguments that several commands share."""
+"""What commands share: arguments, progress on a terminal, and one line for bad input."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
-
-from opgraft.cli.console import fail
 
 Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
 Target = Annotated[str, typer.Option(help="host, vulkan, a built-in name, or a TOML file.")]
@@ -39,6 +40,8 @@ Dims = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
 Tuning = Annotated[Path | None, typer.Option(help="A file that `tune` wrote.")]
+STATUSES = {"agree": 0, "differ": 1, "cannot judge": 3}
+"""2 is for bad input."""
 
 
 def parse_dims(command: str, dims: list[str] | None) -> dict[str, int]:
@@ -63,3 +66,42 @@ def check_page_path(command: str, page: Path | None, *models: Path) -> None:
     is_model = page.suffix.lower() in (".onnx", ".pt2")
     if is_model or page.resolve() in (model.resolve() for model in models):
         fail(command, f"--html {page}: that is a model's name. Give another, such as report.html")
+
+
+def fail(command: str, message: str) -> NoReturn:
+    typer.echo(f"opgraft {command}: {' '.join(message.split())}", err=True)
+    raise typer.Exit(2)
+
+
+@contextlib.contextmanager
+def exit_statuses(command: str) -> Iterator[None]:
+    """Turns errors into one line and a status."""
+    from opgraft.common.extras import Unavailable
+    from opgraft.runtime.cpp_build import BuildError
+    from opgraft.verify.verdict import CannotJudge, NotEquivalent
+
+    # Its warnings about a broken file would come before our own line.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    try:
+        yield
+    except NotEquivalent as error:
+        typer.echo(f"opgraft {command}: {error}", err=True)
+        raise typer.Exit(
+            STATUSES["cannot judge" if isinstance(error, CannotJudge) else "differ"]
+        ) from None
+    except OSError as error:
+        fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, BuildError, Unavailable) as error:
+        fail(command, str(error))
+
+
+@contextlib.contextmanager
+def working(command: str) -> Iterator[Callable[[str], object]]:
+    """The same, and gives a function that shows the current step."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    console.quiet = not console.is_terminal
+    with exit_statuses(command), console.status("working") as status:
+        yield lambda step: status.update(Text(step))
