@@ -120,8 +120,7 @@ class Kernel(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         """Names a weight format that it has no loader for."""
         for layer in attrs.layers if isinstance(attrs, LinearAttrs) else ():
             if not isinstance(layer.format, self.formats):
-                format_ = layer.format.__struct_config__.tag
-                return f"the {self.family} kernel {self.name} reads no weight stored as {format_}"
+                return f"the {self.family} kernel {self.name} reads no {layer.format.tag} weight"
         return None
 
     def knobs(self, problem: Problem[Any], target: Any) -> dict[str, Knob]:

@@ -20,9 +20,17 @@ class WeightFormat(Attrs, frozen=True, tag_field="name"):
     parts: ClassVar[Mapping[str, Collection[str]]] = {"weight": KERNEL_DTYPES}
     """The stored tensors, such as codes and scales, with their element types. `weight` is first."""
 
+    @property
+    def tag(self) -> str:
+        return str(self.__struct_config__.tag)
+
     def shape(self, shapes: Sequence[Sequence[Any]]) -> Sequence[Any]:
         """The logical one, with its axes in the order of the layer's `weight_axes`."""
         return shapes[0]
+
+    def dtype(self, dtypes: Sequence[str]) -> str:
+        """The float type that kernels load it as."""
+        return dtypes[0]
 
     def fits(self, shapes: Sequence[Sequence[Any]], out_axis: int) -> bool:
         """Whether the parts make up a weight. Kernels rely on this."""
@@ -126,7 +134,7 @@ class Weight(Generic[PartT]):
 
     @property
     def dtype(self) -> str:
-        return self.parts[0].dtype
+        return self.format.dtype([part.dtype for part in self.parts])
 
     @property
     def bits(self) -> float:

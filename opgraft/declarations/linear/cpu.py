@@ -9,7 +9,7 @@ from msgspec import field
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.families import REGISTER_BLOCKS, CpuTiles, scaled
 from opgraft.declarations.kernel import Extent, Knob, Use, any_size, one_of, powers
-from opgraft.declarations.linear import LinearKernel
+from opgraft.declarations.linear import ROW_FORMATS, LinearKernel
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.weights import Dense, Panels
 from opgraft.targets.schema import CpuTarget
@@ -43,6 +43,7 @@ class DotRows(CpuLinear, frozen=True, kw_only=True):
     """For a weight that is contiguous along k: a dot product for each output."""
 
     name, rule = "dot_rows", "dot products, within the vector registers"
+    formats = ROW_FORMATS
     register_tokens: int
     register_channels: int
     bf16_dot: bool

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import field
 from msgspec.structs import replace
@@ -17,8 +17,9 @@ from opgraft.declarations.families import (
     TritonKernel,
 )
 from opgraft.declarations.kernel import Extent, Knob, Knobs, Launch, any_size, one_of, powers
-from opgraft.declarations.linear import LinearKernel
+from opgraft.declarations.linear import ROW_FORMATS, LinearKernel
 from opgraft.declarations.problem import Problem, Sizes
+from opgraft.ir.types import element_bytes
 from opgraft.targets.schema import GpuTarget
 
 _REDUCED_CHANNELS, _SPLIT_AT_ONCE = 128, 2048
@@ -38,6 +39,7 @@ class _Vector(LinearKernel, TritonKernel, frozen=True, kw_only=True):
 
 class Gemv(_Vector, frozen=True, kw_only=True):
     name, rule = "multiply_sum", "multiply and sum, for few tokens"
+    formats = ROW_FORMATS
     block_k: int = field(name="depth")
     fold: int
     warps: int
@@ -102,8 +104,6 @@ class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
     """A pipelined product on the matrix units. A convolution is one too."""
 
     on_matrix_units = True
-    staged_as: ClassVar[str] = "x"
-    """The operand in whose type the activation is staged."""
     block_k: int = field(name="depth")
     if TYPE_CHECKING:
         stages: int
@@ -114,10 +114,11 @@ class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
     def accumulators(self, problem: Problem[Any]) -> int:
         return self.tile[0] * self.tile[1] * _rows_per_channel(problem)
 
+    def staged_dtypes(self, problem: Problem[Any]) -> list[str]:
+        return [problem.operands[name].dtype for name in ("x", "weight")]
+
     def shared_bytes(self, problem: Problem[Any]) -> int:
-        x_bytes, weight_bytes = (
-            problem.operands[name].element_bytes for name in (self.staged_as, "weight")
-        )
+        x_bytes, weight_bytes = map(element_bytes, self.staged_dtypes(problem))
         step = self.tile[0] * x_bytes + self.tile[1] * _rows_per_channel(problem) * weight_bytes
         return self.stages * self.block_k * step
 
@@ -145,7 +146,7 @@ class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
 
 class Gemm(LinearKernel, MatrixProduct, frozen=True, kw_only=True):
     name, rule = "matrix_units", "matrix units, within the accumulator budget"
-    staged_as = "weight"  # A norm may have narrowed it.
+    formats = ROW_FORMATS
     split_k: int
     stages: int
     warps: int
@@ -167,6 +168,10 @@ class Gemm(LinearKernel, MatrixProduct, frozen=True, kw_only=True):
     def scratch(self, sizes: Sizes) -> int:
         sums = self.grid(sizes)[0] * math.prod(self.tile) * sizes.attrs.rows_per_channel
         return sums if self.slices(sizes)[0] > 1 else 0
+
+    def staged_dtypes(self, problem: Problem[Any]) -> list[str]:
+        """A norm may have narrowed the activation to the weight's type."""
+        return [problem.attrs.weights(problem.operands)[0].dtype] * 2
 
     def knobs(self, problem: Problem[Any], target: GpuTarget) -> dict[str, Knob]:
         knobs = super().knobs(problem, target)

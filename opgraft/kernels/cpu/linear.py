@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from opgraft.declarations.linear.cpu import BlockPanels, CpuLinear, DotRows
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
-from opgraft.ir.weights import DENSE, Panels, Weight
+from opgraft.ir.weights import DENSE, Weight
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, epilogue, tensor
 from opgraft.kernels.cpu.rms_norm import norm
 from opgraft.kernels.views import Matrix
@@ -33,9 +33,9 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
 
 
 def _loader(weight: Weight[Tensor], kernel: CpuLinear) -> Tensor | Call:
-    """The weight as one of the types of weights.h. A packed one has a row for each panel."""
-    if isinstance(weight.format, Panels):
-        return Call(f"packed<{weight.format.width}>", weight.parts)
+    """As a type of weights.h, which has a function of each format's tag that takes its parts."""
+    if weight.format != DENSE:
+        return Call(weight.format.tag, weight.parts)
     if isinstance(kernel, BlockPanels):
         return Call("out_in" if weight.in_axis else "in_out", weight.parts)
     ((name, view),) = weight.parts

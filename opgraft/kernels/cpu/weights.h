@@ -106,9 +106,10 @@ struct OutIn {
   }
 };
 
-template <int kPanel, class Weight>
-Packed<typename Weight::Element, kPanel> packed(Weight panels) {
-  return {panels.data, panels.cols / kPanel};
+// The stored matrix has a row for each panel.
+template <class Weight, int kPanel = 32>
+Packed<typename Weight::Element, kPanel> panels(Weight stored) {
+  return {stored.data, stored.cols / kPanel};
 }
 template <class Weight>
 InOut<Weight> in_out(Weight weight) { return {weight}; }

@@ -28,7 +28,7 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     else:
         schedule = by_tokens(problem, partial(gpu.kernel, weight, target), gpu.TALLEST)
 
-    stored, gains = problem.operands["weight"], target.preferences.linear
+    stored, gains = problem.attrs.weights(problem.operands)[0], target.preferences.linear
     max_tokens = gains.max_tokens[stored.dtype]
     if doubt := unknown_gain(problem):
         return Plan(schedule, False, doubt)

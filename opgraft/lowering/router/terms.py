@@ -48,11 +48,11 @@ def kernel(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Spl
 
     tiles = ceil_div(tokens, rows) * across
     steps = ceil_div(weight.in_features, block_k)
-    slices = ceil_div(limits.compute_units, tiles)
+    wanted = ceil_div(limits.compute_units, tiles)
     # Well past one workgroup for each unit, two for each take no longer.
-    if slices * tiles > _ONE_EACH * limits.compute_units:
-        slices = 2 * limits.compute_units // tiles
-    split_k = gpu.even_split(steps, max(min(slices, steps // _LEAST_STEPS), 1))
+    if wanted * tiles > _ONE_EACH * limits.compute_units:
+        wanted = 2 * limits.compute_units // tiles
+    split_k = gpu.even_split(steps, max(min(wanted, steps // _LEAST_STEPS), 1))
     stages = min(stages, _MOST_STAGES)
     return tiled(problem, target, (rows, channels), block_k, split_k, stages, warps)
 
