@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/with-torch-$(TORCH)
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 
-.PHONY: demo test sanitize-cpu sanitize-gpu
+.PHONY: demo test exhaustive sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+
+exhaustive: $(INSTALLED)
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 -m exhaustive
 
 # The C++ kernels, in torch and in onnxruntime. Python's own leaks are not ours to report.
 sanitize-cpu: $(INSTALLED)

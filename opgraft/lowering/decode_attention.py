@@ -12,7 +12,7 @@ from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.limits import group_width, warps_within
-from opgraft.lowering.plan import Plan, by_tokens, weigh
+from opgraft.lowering.plan import Plan, by_tokens, cost_benefit
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _MOST_TOKENS = 16
@@ -51,7 +51,9 @@ def _verdict(
     if any(problem.operands[name].contiguous_axis != 3 for name in ("keys", "values")):
         return Plan(schedule, False, "the channels of its caches are not contiguous in memory")
     what = "the launches around it and the hidden part of the cache"
-    verdict = weigh(schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us)
+    verdict = cost_benefit(
+        schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us
+    )
     return verdict._replace(max_tokens=min(gains.max_tokens, _MOST_TOKENS))
 
 

@@ -34,7 +34,7 @@ class Plan(NamedTuple):
         return self.profitable and (self.max_tokens is None or tokens <= self.max_tokens)
 
 
-def weigh(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
+def cost_benefit(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
     """A plan that is profitable if `what` saves more time than its call costs."""
     gains = saved_us > call_overhead_us
     cost = f"{'more' if gains else 'no more'} than the {call_overhead_us:g} us that a call costs"

@@ -11,7 +11,7 @@ from opgraft.declarations.rows import CpuNorm, TritonNorm, WgslNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.lowering.limits import dispatch_limits, threads_within, warps_within
-from opgraft.lowering.plan import Plan, against_nodes, left_to_merge, only, weigh
+from opgraft.lowering.plan import Plan, against_nodes, cost_benefit, left_to_merge, only
 from opgraft.targets.schema import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 
 
@@ -32,7 +32,9 @@ def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
         return Plan(schedule, False, "the token count is not known in advance")
     megabytes = problem.tokens * width * x.element_bytes / 1e6
     saved_us = megabytes * target.preferences.rms_norm.saved_us_per_mb
-    return weigh(schedule, saved_us, f"{megabytes:.3g} MB of activations", problem.call_overhead_us)
+    return cost_benefit(
+        schedule, saved_us, f"{megabytes:.3g} MB of activations", problem.call_overhead_us
+    )
 
 
 def plan_shader(problem: Problem[RmsNormAttrs], target: VulkanTarget) -> Plan:

@@ -11,7 +11,7 @@ from opgraft.declarations.rows import CpuRope, TritonRope, WgslRope
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.ir.schedule import QUAD
 from opgraft.lowering.limits import dispatch_limits, threads_within, warps_within
-from opgraft.lowering.plan import Plan, against_nodes, left_to_merge, only, weigh
+from opgraft.lowering.plan import Plan, against_nodes, cost_benefit, left_to_merge, only
 from opgraft.targets.schema import CpuTarget, GpuTarget, VulkanTarget
 
 _WIDEST_ROW = 8192
@@ -36,7 +36,9 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
     what = f"{megabytes:.3g} MB of activations"
     if problem.operands["cos"].is_complex:
         saved_us = gains.complex_saved_us + megabytes * gains.complex_saved_us_per_mb
-        return weigh(schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us)
+        return cost_benefit(
+            schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us
+        )
     return left_to_merge(schedule)._replace(can_be_timed=problem.stands_alone)
 
 
@@ -55,7 +57,7 @@ def _on_gpu(
     problem: Problem[RopeAttrs], width: int, element_bytes: int, target: GpuTarget
 ) -> TritonRope:
     limits, preferences = target.limits, target.preferences
-    # A complex table is read in single elements, which smaller workgroups wait for less.
+    # A complex cos/sin cache is read in single elements, which small workgroups wait for less.
     is_complex = problem.operands["cos"].is_complex
     warps = warps_within(preferences.narrow_warps if is_complex else preferences.warps, limits)
     # One full load of each member for each thread.

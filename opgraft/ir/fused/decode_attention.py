@@ -154,11 +154,11 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             stops = [tensor.start + 2 * rope.pairs for tensor in rope.tensors]
             fits = len(stops) == 2 and max(stops) <= int(width)
             self.require(fits, "it must rotate channels of both the query and the key")
-            for table in ("cos", "sin"):
-                shape = types[table].shape
+            for name in ("cos", "sin"):
+                shape = types[name].shape
                 fits = shape[-1:] in ((rope.pairs,), (2 * rope.pairs,))
                 fits = fits and broadcasts_to(shape[:-1], (batch, 1, tokens))
-                self.require(fits, f"{table} {types[table].text} is not the same for all heads")
+                self.require(fits, f"{name} {types[name].text} is not the same for all heads")
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands

@@ -1,7 +1,7 @@
 """Turns channel pairs `(a, b)` to `(a * cos - b * sin, b * cos + a * sin)`, and copies the rest.
 
-A table has a column for each pair, or one for each rotated channel of the result. Its other axes
-broadcast. Several tensors, such as a query and a key, can share the tables.
+A cos or sin cache has a column for each pair, or one for each rotated channel of the result. Its
+other axes broadcast. Several tensors, such as a query and a key, can share the caches.
 """
 
 from __future__ import annotations
@@ -74,11 +74,11 @@ class Rope(FusedOp[RopeAttrs]):
             x, stop = types[name], rotated.start + 2 * pairs
             fits = x.rank >= 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= stop
             self.require(fits, f"{name} {x.text} needs a fixed width of at least {stop}")
-            for table in ("cos", "sin"):
-                shape = types[table].shape
+            for cache in ("cos", "sin"):
+                shape = types[cache].shape
                 fits = shape[-1:] in ((pairs,), (2 * pairs,))
                 fits = fits and broadcasts_to(shape[:-1], x.shape[:-1])
-                self.require(fits, f"{table} {types[table].text} does not fit {name} {x.text}")
+                self.require(fits, f"{cache} {types[cache].text} does not fit {name} {x.text}")
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         return rotated(build, self.attrs, self.operands)
@@ -94,10 +94,10 @@ class Rope(FusedOp[RopeAttrs]):
 def rotated(build: CoreBuilder, attrs: RopeAttrs, operands: Sequence[SSAValue]) -> list[SSAValue]:
     *tensors, cos, sin = (build.cast(operand, "fp32") for operand in operands)
 
-    def columns(table: SSAValue) -> list[SSAValue]:
-        if type_of(table).shape[-1] == attrs.pairs:
-            return [table, table]
-        return [build.slice(table, -1, part) for part in members(attrs.writes, attrs.pairs)]
+    def columns(cache: SSAValue) -> list[SSAValue]:
+        if type_of(cache).shape[-1] == attrs.pairs:
+            return [cache, cache]
+        return [build.slice(cache, -1, part) for part in members(attrs.writes, attrs.pairs)]
 
     def rotate(x: SSAValue, tensor: Rotated) -> SSAValue:
         *leading, width = type_of(x).shape

@@ -21,8 +21,8 @@ def instantiate(
         scaling, rotation = attrs.norms[name], None
         if attrs.rope:
             rotated = attrs.rope.tensors[which]
-            tables = [tensor(views, table) for table in ("cos", "sin")]
-            rotation = Call(f"rope<{rotated.dtype}, {rotated.start}>", tables)
+            cos_sin = [tensor(views, "cos"), tensor(views, "sin")]
+            rotation = Call(f"rope<{rotated.dtype}, {rotated.start}>", cos_sin)
         normalising = norm(scaling, rows, f"{name}_norm_") if scaling else None
         return Call("projected", [tensor(views, name), normalising, rotation])
 

@@ -42,7 +42,7 @@ OPGRAFT_INLINE void store_pairs(const Row& row, int64_t start, int64_t pair, int
 }
 
 template <class Config, class Row>
-OPGRAFT_INLINE Pairs load_table(const Row& row, int64_t pair, int64_t count) {
+OPGRAFT_INLINE Pairs load_cache(const Row& row, int64_t pair, int64_t count) {
   if (row.cols != Config::pairs)
     return load_pairs<Config::writes_neighbours, Config::pairs>(row, 0, pair, count);
   const Floats shared = row.load(0, pair, count);
@@ -74,8 +74,8 @@ struct Rotation {
     const auto sines = sin.row(row);
     for_each_vector(0, Config::pairs, [&](int64_t pair, int64_t count) OPGRAFT_LAMBDA {
       const Pairs v = load_pairs<Config::reads_neighbours, Config::pairs>(from, kStart, pair, count);
-      const Pairs c = load_table<Config>(cosines, pair, count);
-      const Pairs s = load_table<Config>(sines, pair, count);
+      const Pairs c = load_cache<Config>(cosines, pair, count);
+      const Pairs s = load_cache<Config>(sines, pair, count);
       const Pairs rotated = {v.first * c.first + float(Config::first_sign) * v.second * s.first,
                              v.second * c.second + float(Config::second_sign) * v.first * s.second};
       store_pairs<Config::writes_neighbours, Config::pairs>(to, kStart, pair, count, rotated);

@@ -26,7 +26,7 @@ class _Shape:
     attrs: RopeAttrs
     widths: tuple[int, ...]
     full_cos: bool
-    """Whether the table has a column for each member of a pair, and not one for both."""
+    """Whether the cache has a column for each member of a pair, and not one for both."""
     full_sin: bool
 
 
@@ -152,7 +152,7 @@ def instantiate(
     views = [with_shared_rows(*(tensors[name] for name in group)) for group in names]
     outs = [group[0] for group in views]
     (launch,) = kernel.launches(Sizes.of(attrs, tensors, outs[0].rows)).values()
-    full = (tensors[table].shape[-1] != attrs.pairs for table in ("cos", "sin"))
+    full = (tensors[cache].shape[-1] != attrs.pairs for cache in ("cos", "sin"))
     arguments = {
         "rows": tuple(out.rows for out in outs),
         "sizes": tuple(out.shape[:-1] for out in outs),

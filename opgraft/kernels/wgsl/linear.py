@@ -144,7 +144,7 @@ def _shader(attrs: LinearAttrs, kernel: LaneSplit, tensors: Tensors) -> Shader:
                 *(f"let weights{w} = weights({s}, rows, start + k);" for w, s in enumerate(starts)),
                 *(f"sums{w}_{t} += staged[{t} * DEPTH + k] * weights{w};" for w, t in slots),
             ],
-            depth=3,
+            indent=3,
         ),
         share=lines(
             f"staged[{slot} * THREADS + thread] = sums{w}_{t};" for slot, (w, t) in enumerate(slots)
@@ -155,7 +155,7 @@ def _shader(attrs: LinearAttrs, kernel: LaneSplit, tensors: Tensors) -> Shader:
                 f"finish_{names.out}(total(slot, local.y), token, quad){up}); }}"
                 for first, names in zip(firsts, layers, strict=True)
             ),
-            depth=2,
+            indent=2,
         ),
     )
     # A bound on one thread's loop iterations: the stretches, the stores, and the norms.

@@ -99,7 +99,7 @@ def _shader(attrs: PointwiseConvAttrs, kernel: WgslConv, tensors: Tensors) -> Sh
                 *(f"let weights{q} = weights(quad + {q}, k);" for q in range(quads)),
                 *(f"sums{p}_{q} += x{p} * weights{q};" for p, q in sums),
             ],
-            depth=2,
+            indent=2,
         ),
         stores=lines(
             f"if top + {pixels[p][0]} < HEIGHT && left + {pixels[p][1]} < WIDTH"

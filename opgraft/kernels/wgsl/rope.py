@@ -58,10 +58,10 @@ def _shader(attrs: RopeAttrs, kernel: WgslRope, tensors: Tensors) -> Shader:
     firsts, seconds = members(attrs.reads, pairs)
     source, stores, end = "", [], 0
     for (x, out), rotated in zip(tensor_names(attrs), attrs.tensors, strict=True):
-        tables = {}
+        caches = {}
         for name in ("cos", "sin"):
-            tables[f"{name}_row"] = _table_row(tensors[name], tensors[x])
-            tables[f"{name}_column"] = "pair" if tensors[name].channels == pairs else "place"
+            caches[f"{name}_row"] = _cache_row(tensors[name], tensors[x])
+            caches[f"{name}_column"] = "pair" if tensors[name].channels == pairs else "place"
         source += filled(
             _TURNED,
             x=x,
@@ -73,7 +73,7 @@ def _shader(attrs: RopeAttrs, kernel: WgslRope, tensors: Tensors) -> Shader:
             member_step=seconds.start,
             first_sign=float(attrs.signs[0]),
             second_sign=float(attrs.signs[1]),
-            **tables,
+            **caches,
         )
         first, end = end, end + tensors[x].rows * tensors[x].quads
         stores.append(filled(_STORE, x=x, out=out, first=first, end=end, quads=tensors[x].quads))
@@ -82,12 +82,12 @@ def _shader(attrs: RopeAttrs, kernel: WgslRope, tensors: Tensors) -> Shader:
     return Shader(source, kernel.workgroup(), grid)
 
 
-def _table_row(table: Tensor, x: Tensor) -> str:
-    """The table's row for `row` of `x`, along whose other axes it broadcasts."""
+def _cache_row(cache: Tensor, x: Tensor) -> str:
+    """The cache's row for `row` of `x`, along whose other axes it broadcasts."""
     terms = [
-        f"row / {math.prod(x.shape[axis + 1 : -1])} % {table.shape[axis]}"
-        f" * {math.prod(table.shape[axis + 1 : -1])}"
-        for axis in range(-len(table.shape), -1)
-        if table.shape[axis] > 1
+        f"row / {math.prod(x.shape[axis + 1 : -1])} % {cache.shape[axis]}"
+        f" * {math.prod(cache.shape[axis + 1 : -1])}"
+        for axis in range(-len(cache.shape), -1)
+        if cache.shape[axis] > 1
     ]
     return " + ".join(terms) or "0u"

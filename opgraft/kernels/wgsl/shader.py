@@ -55,8 +55,8 @@ def constants(**values: int) -> str:
     return "".join(f"const {name} = {value}u;\n" for name, value in values.items())
 
 
-def lines(statements: Iterable[str], depth: int = 1) -> str:
-    return f"\n{'  ' * depth}".join(statements)
+def lines(statements: Iterable[str], indent: int = 1) -> str:
+    return f"\n{'  ' * indent}".join(statements)
 
 
 def number(value: float) -> str:

@@ -10,7 +10,7 @@ from opgraft.declarations.kernel import Kernel
 from opgraft.declarations.problem import Problem
 from opgraft.lowering.linear import cpu, gpu, panels, wave_split
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
-from opgraft.lowering.plan import Plan, by_tokens, weigh
+from opgraft.lowering.plan import Plan, by_tokens, cost_benefit
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _MOST_GEMV_TOKENS = 8
@@ -30,8 +30,8 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
 
     stored, gains = problem.attrs.weights(problem.operands)[0], target.preferences.linear
     max_tokens = gains.max_tokens[stored.dtype]
-    if doubt := unknown_gain(problem):
-        return Plan(schedule, False, doubt)
+    if reason := unknown_gain(problem):
+        return Plan(schedule, False, reason)
     if isinstance(target, GpuTarget):
         if not weight.k_contiguous:
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
@@ -43,7 +43,7 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     has_own_kernel = problem.tokens == 1 and weight.k_contiguous
     rate = gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb
     what = f"{megabytes:.3g} MB of weights"
-    verdict = weigh(schedule, megabytes * rate[stored.dtype], what, problem.call_overhead_us)
+    verdict = cost_benefit(schedule, megabytes * rate[stored.dtype], what, problem.call_overhead_us)
     return verdict._replace(max_tokens=max_tokens)
 
 

@@ -35,8 +35,8 @@ def plan(problem: Problem[Any], weight: Stacked, rule: WaveSplit, target: GpuTar
         return gpu.kernel(weight, target, tokens)
 
     schedule = by_tokens(problem, kernel, gpu.TALLEST)
-    if doubt := unknown_gain(problem):
-        return Plan(schedule, False, doubt)
+    if reason := unknown_gain(problem):
+        return Plan(schedule, False, reason)
     if fault := cannot or _should_not(weight, rule):
         return Plan(schedule, False, f"wave-split-K {fault}")
     reason = f"it is in the range of wave-split-K: up to {rule.max_in_features} input channels"

@@ -8,7 +8,7 @@ from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Storage
 from opgraft.lowering.limits import group_width
-from opgraft.lowering.plan import Plan, only, weigh
+from opgraft.lowering.plan import Plan, cost_benefit, only
 from opgraft.lowering.pointwise_conv import gpu
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
@@ -54,7 +54,9 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
         return Plan(schedule, False, "no step follows it, so there is no pass over memory to save")
     megabytes = pixels * outputs * x.element_bytes / 1e6
     saved_us = megabytes * gains.saved_us_per_mb[x.dtype if same_16_bits else "fp32"]
-    return weigh(schedule, saved_us, f"{megabytes:.3g} MB of results", problem.call_overhead_us)
+    return cost_benefit(
+        schedule, saved_us, f"{megabytes:.3g} MB of results", problem.call_overhead_us
+    )
 
 
 def _on_cpu(inputs: int, outputs: int, target: CpuTarget) -> CpuConv:

@@ -12,7 +12,7 @@ from opgraft.ir.fused.linear import RouterAttrs
 from opgraft.lowering import linear
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
-from opgraft.lowering.plan import Plan, by_tokens, weigh
+from opgraft.lowering.plan import Plan, by_tokens, cost_benefit
 from opgraft.lowering.router import policies, terms
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
@@ -26,12 +26,14 @@ def plan(problem: Problem[RouterAttrs], target: CpuTarget | GpuTarget) -> Plan:
         return policies.plan(problem, weight, rule, target)
 
     schedule = by_tokens(problem, partial(_kernel, problem, target), terms.MOST_TOKENS)
-    if doubt := mismatch or unknown_gain(problem):
-        return Plan(schedule, False, doubt)
+    if reason := mismatch or unknown_gain(problem):
+        return Plan(schedule, False, reason)
     activations = (problem.tokens or 0) * weight.in_features * x.element_bytes
     megabytes = (weight.out_features * weight.row_bytes + activations) / 1e6
     saved_us = megabytes * target.preferences.router.saved_us_per_mb
-    return weigh(schedule, saved_us, f"{megabytes:.3g} MB of operands", problem.call_overhead_us)
+    return cost_benefit(
+        schedule, saved_us, f"{megabytes:.3g} MB of operands", problem.call_overhead_us
+    )
 
 
 def _kernel(problem: Problem[RouterAttrs], target: GpuTarget, tokens: int) -> Kernel:

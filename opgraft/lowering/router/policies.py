@@ -45,8 +45,8 @@ def plan(
         return terms.tiled(problem, target, tile, rule.depth, split_k, stages, warps)
 
     schedule = at_each_count(problem, kernel, _bounds(weight, rule, cores))
-    if doubt := unknown_gain(problem):
-        return Plan(schedule, False, doubt)
+    if reason := unknown_gain(problem):
+        return Plan(schedule, False, reason)
     name, _, split_k = _choose(problem.tokens or 1, weight, rule, cores)
     split = f"with the input channels split {split_k} ways" if split_k > 1 else "with no split"
     reason = f"the {name} tile policy, {split}, for {cores} compute units"

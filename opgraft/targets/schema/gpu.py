@@ -90,6 +90,7 @@ class RouterPolicies(Section, frozen=True):
     small_tokens: Side
     channels: Side
     depth: Side
+    """`block_k`. A descriptor's fields are named as its file has them."""
     subgroup_tokens: Side
     subgroup_channels: Side
     """With `subgroup_tokens`, the part of a tile that one subgroup computes."""
@@ -107,7 +108,7 @@ class RouterPolicies(Section, frozen=True):
 
 class RouterPreferences(Section, frozen=True):
     vector_tokens: Count
-    """Up to this many tokens, multiplying and summing in fp32 beats the matrix units."""
+    """Up to this many tokens, a GEMV in fp32 beats the matrix units."""
     saved_us_per_mb: Amount
     """Per MB of activations and weights."""
     policies: RouterPolicies | None = None
@@ -148,7 +149,7 @@ class GpuPreferences(Section, frozen=True):
     weights_per_thread: Count
     """How many a thread loads from one row in one step."""
     vector_tokens: Count
-    """Up to this many tokens, multiplying and summing beats the matrix units."""
+    """Up to this many tokens, a GEMV beats the matrix units."""
     stage_bytes: Count
     """Both operands of one stage of a pipelined matrix multiply."""
     stages: Stages

@@ -37,7 +37,7 @@ class RowAligned(Section, frozen=True):
     threads: Units
     dtypes: tuple[KernelDType, ...]
     channel_tiles: tuple[Count, ...]
-    """The numbers of them for which it pays."""
+    """The numbers of them for which it is profitable."""
     least_pixel_tiles: Count
 
 
