@@ -30,7 +30,6 @@ PRINTS = {
     "equivalence": "The models agree",
     "export": "grafted 1 of 1 linear",
     "extending": "grafted 1 of 1 snake",
-    "functional": "",
     "onnx": "wrote libfast.so",
     "reports": "grafted 1 of 1 linear",
     "targets": "medium tile policy",
@@ -38,6 +37,7 @@ PRINTS = {
     "tuning": "tuned 1 problem",
     "vulkan": "The shaders run on",
 }
+RUN = [*PRINTS, "functional"]
 MARKS = {"emit": pytest.mark.mlir, "vulkan": pytest.mark.vulkan}
 TAKE_A_MACHINE = ("make", "pip", "apt", "torchrun", "python benchmarks/")
 FILES = {"toml": "my-card.toml", "mlir": "layer.mlir"}
@@ -90,13 +90,27 @@ def run(blocks, model, names):
             Path(FILES[language]).write_text(code)
 
 
-@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in PRINTS])
+def assert_projected_and_rotated(names):
+    """The page on functions prints nothing. At position 7, it turns 8 of a head's 32 pairs."""
+    normed = torch.nn.functional.rms_norm(names["x"].float(), [512], eps=1e-6)
+    query, key, value = (normed @ weight.float().T for weight in names["weights"])
+    pairs = torch.arange(32)
+    turns = torch.exp(7j * 10000 ** (-pairs / 32) * (pairs < 8))
+    query, key = (torch.complex(*x.view(-1, 1, 64).chunk(2, -1)) * turns for x in (query, key))
+    query, key = (torch.cat([x.real, x.imag], -1) for x in (query, key))
+    for name, expected in {"query": query, "key": key, "value": value}.items():
+        assert names[name].shape == expected.shape
+        assert (names[name] - expected).norm() < 2**-7 * expected.norm(), name
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in RUN])
 def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks, readme, names = blocks_of(page), blocks_of("README"), {}
     run([next(block for block in readme if "from_pretrained" in block[1])], small_model, names)
     if any("model.onnx" in text for _, text in blocks):
         run_shell(f"python examples/export_llm.py {small_model} model.onnx", small_model)
+    known = len(opgraft.reports())
     try:
         # Inductor's own code takes long to compile. Only the tuner needs it.
         with contextlib.nullcontext() if page == "tuning" else without_codegen():
@@ -104,7 +118,12 @@ def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsy
     finally:
         for kind in custom_ops():
             remove_pattern(kind.pattern())
-    assert PRINTS[page] in capsys.readouterr().out
+    if page == "functional":
+        assert_projected_and_rotated(names)
+    else:
+        assert PRINTS[page] in capsys.readouterr().out
+    if page == "torch-compile":  # It prints its prompt, whether or not the backend ran.
+        assert {report.found["linear"] for report in opgraft.reports()[known:]} == {8}
     if Path(FILES["toml"]).exists():
         sizes = {"tokens": 1, "in_features": 64, "out_features": 64}
         assert opgraft.plan("linear", target=FILES["toml"], **sizes).legal
@@ -112,7 +131,7 @@ def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsy
 
 def test_no_page_with_code_is_left_out():
     lines = [(page, line) for page in PAGES for _, t in blocks_of(page) for line in t.splitlines()]
-    assert {page for page, line in lines if not line.startswith(TAKE_A_MACHINE)} <= set(PRINTS)
+    assert {page for page, line in lines if not line.startswith(TAKE_A_MACHINE)} <= set(RUN)
 
 
 @pytest.mark.parametrize("page", PAGES)
