@@ -1,5 +1,6 @@
 """How shaders are dispatched. Each kernel's own file tests its values."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -34,12 +35,23 @@ def dispatched(pattern, target, **sizes):
     return [call.args[1] for call in commands.call_args_list]
 
 
+def declared_in(source):
+    """The workgroup and the bytes of its memory, as the adapter's compiler reads them."""
+    constants = dict(re.findall(r"const (\w+) = (\d+)u;", source))
+    (sides,) = re.findall(r"@workgroup_size\((.*?)\)", source)
+    workgroup = [int(constants.get(side, side)) for side in sides.split(", ")]
+    quads = re.findall(r"var<workgroup> \w+: array<vec4f, (\w+)>", source)
+    assert len(quads) == source.count("var<workgroup>")
+    return (*workgroup, 1, 1)[:3], sum(16 * int(constants.get(n, n)) for n in quads)
+
+
 def assert_runs_as_planned(pattern, target, **sizes):
     (shader,) = dispatched(pattern, target, **sizes)
     plan = opgraft.plan(pattern, target=target, policy="always", **sizes)
     (shared,) = (use.used for use in plan.resources if "shared memory" in use.resource)
     assert (shader.workgroup, shader.grid) == (plan.workgroup, plan.grid)
     assert shader.shared_bytes == shared
+    assert declared_in(shader.source) == (plan.workgroup, shared)
     return plan
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from lone_problems import limits_passed, result_of
 from msgspec.structs import replace
 
 from opgraft.pipeline.options import Options
@@ -134,15 +135,10 @@ def planned(target, problem, excuses=(), cap=None):
     plan = plan_on(target, *problem, Options(policy="always", max_compute_units=cap), True)
     assert plan.legal or any(word in plan.reason for word in excuses), plan
     assume(plan.legal)
-    assert all(use.limit is None or use.used <= use.limit for use in plan.resources)
+    if target.kernels != "mlir":  # Its test counts the banks and the buffer.
+        tile = plan.params["tile"][:2]
+        assert not limits_passed(target, *problem, plan.kernel, tile, plan.params), plan
     return plan
-
-
-def result_of(sizes):
-    """Its rows and channels."""
-    names = ("out_features", "intermediate", "out_channels", "head_size", "hidden")
-    rows = math.prod(sizes.get(name, 1) for name in ("tokens", "heads", "batch", "height", "width"))
-    return rows, next(sizes[name] for name in names if name in sizes)
 
 
 def assert_covered_once(corners, tile, rows, channels):
@@ -166,7 +162,9 @@ def corners_of(numbers, tile, channels):
 @many
 @given(gpus(), any_op, st.none() | st.integers(1, 300))
 def test_on_any_gpu(target, problem, cap):
-    plan = planned(target, problem, ["workgroups on x", "shared memory"], cap)
+    # Only a published policy has fixed tiles. Any other rule must shrink its own to fit.
+    fixed = problem[0] == "router" and target.preferences.router.policies
+    plan = planned(target, problem, ["workgroups on x", *["shared memory"] * bool(fixed)], cap)
     limits = target.limits
     params, (rows, channels), (workgroups, _, _) = plan.params, result_of(problem[1]), plan.grid
     tile, slices = params["tile"][:2], params.get("split_k", 1)
@@ -257,4 +255,5 @@ def test_on_any_engine_with_banks(target, problem):
     assert len(set(groups[:-1])) <= 1 and min(groups) == groups[-1] > 0
     assert (plan.grid[0] - 1) * height < sizes["tokens"] <= plan.grid[0] * height
     held = height * sizes["hidden"] + height * sizes["intermediate"]
-    assert 2 * held <= limits.partitions * limits.buffer_bytes_per_partition
+    element_bytes = 4 if sizes["dtype"] == "fp32" else 2
+    assert element_bytes * held <= limits.partitions * limits.buffer_bytes_per_partition
