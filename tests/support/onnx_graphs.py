@@ -1,6 +1,7 @@
 """Builds small ONNX models, rewrites them, and runs them with and without our library."""
 
 import json
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -53,15 +54,39 @@ def unoptimised(path):
     return onnxruntime.InferenceSession(path, options)
 
 
+def without_bodies(path, options=None):
+    """A session in which only our kernels could run the grafted nodes."""
+    model = onnx.load(path)
+    for function in [f for f in model.functions if f.domain == "opgraft"]:
+        model.functions.remove(function)
+    return opgraft.inference_session(model.SerializeToString(), options)
+
+
+def grafted_nodes(graph):
+    for node in graph.node:
+        yield from [node] * (node.domain == "opgraft")
+        for attribute in node.attribute:
+            yield from grafted_nodes(attribute.g)
+
+
 def with_and_without_library(path, *all_feeds):
-    """For each of `all_feeds`, the results of our kernels and those of the function bodies."""
+    """For each of `all_feeds`, the results of our kernels and those of the function bodies.
+
+    Between them, the feeds must reach every grafted node.
+    """
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(path)
     sessions = opgraft.inference_session(path, options), onnxruntime.InferenceSession(path)
     results = [[run(session, feeds) for session in sessions] for feeds in all_feeds]
     events = json.loads(Path(sessions[0].end_profiling()).read_text("utf-8"))
-    ours = {f.name for f in onnx.load(path).functions if f.domain == "opgraft"}
-    assert not ours or ours & {event["args"].get("op_name") for event in events}
+    ours = Counter(node.op_type for node in grafted_nodes(onnx.load(path).graph))
+    nodes = {
+        (e["name"], e["args"]["node_index"], e["args"]["op_name"])
+        for e in events
+        if e["cat"] == "Node"
+    }
+    missing = ours - Counter(op_type for *_, op_type in nodes)
+    assert not missing, f"these did not run as our kernels: {missing}"
     return results
 
 

@@ -12,6 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx_graphs import (
     assert_close,
     assert_same_answers,
+    grafted_nodes,
     model_of,
     normal,
     op_types,
@@ -21,6 +22,7 @@ from onnx_graphs import (
     unoptimised,
     weight,
     with_and_without_library,
+    without_bodies,
 )
 
 import opgraft
@@ -125,7 +127,7 @@ def test_shapes_from_before_the_inputs_were_freed_are_ignored(tmp_path):
     path, _ = rewritten(saved(model, tmp_path / "model.onnx"), {"linear": 1})
     options = onnxruntime.SessionOptions()  # Its optimiser would believe the old shapes.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    assert_close(run(opgraft.inference_session(path, options), feeds), [feeds["x"] @ W])
+    assert_close(run(without_bodies(path, options), feeds), [feeds["x"] @ W])
 
 
 def test_a_resize_is_as_large_as_onnxruntime_makes_it(tmp_path):
@@ -328,5 +330,11 @@ def test_random_stale_shapes_change_no_result(tmp_path):
     "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.exhaustive)], ids=str
 )
 def test_nor_with_our_library(tmp_path, seeds):
-    sessions = (opgraft.inference_session,)
-    assert sum(random_shapes.check_rewrite(seed, tmp_path, sessions) or 0 for seed in seeds)
+    def start(path):
+        nodes.extend(grafted_nodes(onnx.load(path).graph))
+        return without_bodies(path)
+
+    nodes = []
+    for seed in seeds:
+        random_shapes.check_rewrite(seed, tmp_path, [start])
+    assert nodes

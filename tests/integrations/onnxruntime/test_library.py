@@ -18,6 +18,7 @@ from onnx_graphs import (
     run,
     saved,
     weight,
+    without_bodies,
 )
 from onnxruntime.capi.onnxruntime_pybind11_state import (
     Fail,
@@ -73,7 +74,7 @@ def test_one_set_of_options_serves_several_models(path, tmp_path):
     larger = saved(model_of(both, w=weight(48, 40), v=weight(48, 72)), tmp_path / "larger.onnx")
     assert opgraft.rewrite(larger, larger).launches == 2
     options = onnxruntime.SessionOptions()
-    sessions = [opgraft.inference_session(model, options) for model in (path, path, larger, path)]
+    sessions = [without_bodies(model, options) for model in (path, path, larger, path)]
     for session in sessions:
         assert_close(run(session, X)[:1], EXPECTED)
 
@@ -88,7 +89,7 @@ def test_a_model_with_no_graft_needs_no_compiler(tmp_path, monkeypatch):
 def test_concurrent_runs_repeat_bit_for_bit(tmp_path, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = opgraft.inference_session(grafted(layer(512, 520), tmp_path / "wide.onnx"), options)
+    session = without_bodies(grafted(layer(512, 520), tmp_path / "wide.onnx"), options)
     feeds = [{"x": normal(tokens, 512)} for tokens in (1, 2, 7, 30, 150)]
     alone = [session.run(None, one)[0] for one in feeds]
     assert_close(alone, [one["x"] @ weight(512, 520) for one in feeds])
