@@ -34,10 +34,13 @@ def greedy(model, count, end_token=None):
 def test_the_lean_loop_gives_generates_greedy_tokens(name, backend):
     model = ZOO[name].build(torch.float32).model
     compiler = partial(torch.compile, backend=backend, fullgraph=True, disable=not backend)
+    known = len(opgraft.reports())
     loop = DecodeLoop(model, compiler, batch=2, length=43)
     with torch.compiler.set_stance("fail_on_recompile"):
         for count in (40, 7):
             assert loop.generate(PROMPTS, count).equal(greedy(model, count))
+    grafted = [report.fused["decode_attention"] for report in opgraft.reports()[known:]]
+    assert grafted == [2] * (backend == "opgraft")
 
 
 def test_the_lean_loop_stops_soon_after_every_row_has_ended():

@@ -83,7 +83,9 @@ def test_a_whole_decode_step_has_the_same_bits_without_dependent_launch(tmp_path
         step = torch.compile(model, backend="opgraft", options=options)
         tokens = ids.T[:50, :, None].contiguous()
         with_cache = cache_argument(model, cache)
-        return torch.stack([step(t, mask, **with_cache).logits.clone() for t in tokens])
+        result = torch.stack([step(t, mask, **with_cache).logits.clone() for t in tokens])
+        assert opgraft.reports()[-1].fused["linear"]
+        return result
 
     plain = extending(tmp_path, "h100", {"limits.dependent_launch": False})
     assert torch.equal(logits("h100"), logits(plain))
@@ -110,6 +112,7 @@ def test_a_weight_that_was_just_written_is_read_whole():
         twice, _ = run_compiled(read, x, second)
         assert torch.equal(result, x @ tall.T)
         assert torch.equal(twice, result @ tall.T)
+    assert [bool(report.fused["linear"]) for report in opgraft.reports()[-2:]] == [True, True]
 
 
 @pytest.mark.parametrize(("stream", "early"), [(None, 2), (1, 0)])

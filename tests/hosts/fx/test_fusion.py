@@ -18,26 +18,56 @@ def operands(device="cpu"):
 
 
 LAUNCHES = {
-    "norm into a layer": (1, lambda x, v, w: F.linear(norm(x), w)),
-    "norm into siblings": (1, lambda x, v, w: (F.linear(n := norm(x), v), F.linear(n, w).relu())),
-    "norm before a flattening": (1, lambda x, v, w: F.linear(norm(x).flatten(0, 1), w)),
-    "a norm that is also a result": (2, lambda x, v, w: (n := norm(x), F.linear(n, w))),
+    "norm into a layer": (["rms_norm + linear"], lambda x, v, w: F.linear(norm(x), w)),
+    "norm into siblings": (
+        ["rms_norm + 2 linear, with relu"],
+        lambda x, v, w: (F.linear(n := norm(x), v), F.linear(n, w).relu()),
+    ),
+    "norm before a flattening": (
+        ["rms_norm + linear"],
+        lambda x, v, w: F.linear(norm(x).flatten(0, 1), w),
+    ),
+    "a norm that is also a result": (
+        ["rms_norm", "linear"],
+        lambda x, v, w: (n := norm(x), F.linear(n, w)),
+    ),
     "a norm for each head": (
-        2,
+        ["rms_norm", "linear"],
         lambda x, v, w: F.linear(norm(x.unflatten(-1, (4, 10))).flatten(-2), w),
     ),
-    "a norm that is also the residual": (2, lambda x, v, w: F.linear(n := norm(x), v) + n),
-    "activation and residual": (1, lambda x, v, w: x + F.gelu(F.linear(x, v, w[0]))),
-    "residual before a norm": (2, lambda x, v, w: (h := x + F.linear(x, v), F.linear(norm(h), w))),
-    "an adapter": (3, lambda x, v, w: F.linear(x, v) + F.linear(x, w) @ w),
-    "a layer as its sibling's addend": (2, lambda x, v, w: torch.addmm((y := x[0]) @ v, y, v.T)),
-    "the sum of two layers": (2, lambda x, v, w: F.linear(x, v) + x @ v),
-    "layouts that differ": (2, lambda x, v, w: (F.linear(x, w), x @ v)),
+    "a norm that is also the residual": (
+        ["rms_norm", "linear, with add"],
+        lambda x, v, w: F.linear(n := norm(x), v) + n,
+    ),
+    "activation and residual": (
+        ["linear, with gelu, add"],
+        lambda x, v, w: x + F.gelu(F.linear(x, v, w[0])),
+    ),
+    "residual before a norm": (
+        ["linear, with add", "rms_norm + linear"],
+        lambda x, v, w: (h := x + F.linear(x, v), F.linear(norm(h), w)),
+    ),
+    "an adapter": (
+        ["linear", "linear", "linear, with add"],
+        lambda x, v, w: F.linear(x, v) + F.linear(x, w) @ w,
+    ),
+    "a layer as its sibling's addend": (
+        ["linear", "linear"],
+        lambda x, v, w: torch.addmm((y := x[0]) @ v, y, v.T),
+    ),
+    "the sum of two layers": (
+        ["linear", "linear, with add"],
+        lambda x, v, w: F.linear(x, v) + x @ v,
+    ),
+    "layouts that differ": (["linear", "linear"], lambda x, v, w: (F.linear(x, w), x @ v)),
     "a sibling with one head": (
-        1,
+        ["rms_norm + 2 linear"],
         lambda x, v, w: (F.linear(n := norm(x), v), F.linear(n, w).unsqueeze(1)),
     ),
-    "six siblings": (2, lambda x, v, w: [F.linear(x, part) for part in w.chunk(6)]),
+    "six siblings": (
+        ["4 linear", "2 linear"],
+        lambda x, v, w: [F.linear(x, part) for part in w.chunk(6)],
+    ),
 }
 
 
@@ -48,7 +78,8 @@ def test_launches(name, dynamic):
     for weight in inputs[1:]:
         torch._dynamo.mark_static(weight)
     result, report = run_grafted(function, *inputs, dynamic=dynamic)
-    assert (report.fused, report.launches) == (report.found, launches)
+    assert (report.fused, report.launches) == (report.found, len(launches))
+    assert {site.launch or site.pattern for site in report.sites if site.fused} == {*launches}
     assert_as_accurate_as_eager(result, function, *inputs)
 
 

@@ -196,7 +196,9 @@ def test_tables_that_broadcast_what_they_rotate(tmp_path, declared, tables, stan
         ac = Mul(a, cos) bs = Mul(b, sin) bc = Mul(b, cos) as = Mul(a, sin)
         low = Sub(ac, bs) high = Add(bc, as) y = Concat<axis = -1>(low, high) }}"""
     feeds = {"x": normal(1, 2, 5, 8), "cos": normal(3, 1, 5, 4), "sin": normal(3, 1, 5, 4, seed=1)}
+    fused = {"rope": 1} if "B" in declared else {}
     _, report = assert_same_answers(
-        tmp_path, model_of(text), None, feeds, standard_ops=standard_ops
+        tmp_path, model_of(text), fused, feeds, standard_ops=standard_ops
     )
     assert [site.pattern for site in report.sites] == ["rope"]
+    assert fused or "the tables have rows" in report.sites[0].reason

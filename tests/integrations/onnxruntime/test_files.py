@@ -62,12 +62,13 @@ def test_the_links_of_hugging_faces_cache(source, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for number, file in enumerate(list(source.parent.iterdir())):
         (snapshot / file.name).symlink_to(file.rename(file.with_name(f"blob{number}")))
-    opgraft.rewrite(snapshot / source.name, tmp_path / "fast.onnx")
+    assert opgraft.rewrite(snapshot / source.name, tmp_path / "fast.onnx").fused
     assert_runs(tmp_path / "fast.onnx")
 
 
 def test_saving_twice_changes_nothing(source):
-    opgraft.rewrite(source, output := source.with_name("fast.onnx"))
+    output = source.with_name("fast.onnx")
+    assert opgraft.rewrite(source, output).fused
     first = contents(source.parent)
     opgraft.rewrite(source, output)
     opgraft.rewrite(output, output)
@@ -84,7 +85,7 @@ def test_an_earlier_output_takes_its_data_with_it(source):
 
 def test_in_place_the_old_weights_stay_for_whatever_shares_them(source):
     before = contents(source.parent)["Model.ONNX_data"]
-    opgraft.rewrite(source, source)
+    assert opgraft.rewrite(source, source).fused
     assert_runs(source)
     assert contents(source.parent)["Model.ONNX_data"] == before
 
@@ -185,7 +186,7 @@ def test_no_weight_has_to_fit_in_memory(tmp_path, side, layers, monkeypatch):
 
 def test_running_a_model_does_not_import_torch(source):
     code = """import sys, opgraft
-opgraft.explain(sys.argv[1]), opgraft.rewrite(sys.argv[1], sys.argv[1])
+assert opgraft.explain(sys.argv[1]).fused and opgraft.rewrite(sys.argv[1], sys.argv[1]).fused
 opgraft.inference_session(sys.argv[1])
 assert not {"torch", "triton"} & set(sys.modules)"""
     done = in_python(code, source)

@@ -100,6 +100,7 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one():
         model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
         result, report = run_compiled(model, *inputs)
         assert (str(result.device), report.fused) == (device, report.found)
+        assert len(report.fused) == 6
         assert_as_accurate_as_eager(result, model, *inputs, exact_dtype=torch.float32)
         x, weight = torch.ones(2, 8, 64, device=device)
         assert opgraft.functional.linear(x, weight).eq(64).all()

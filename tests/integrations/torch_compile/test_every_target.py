@@ -49,6 +49,7 @@ def assert_all_run_or_are_declined(report, target, dtype):
     assert {site.schedule.kernels for site in report.sites if site.fused} == {family}
     if family == "mlir":
         assert report.fused == {"gated_mlp": 1, "linear": 2}
+        assert report.found == Counter(SITES, router=dtype != "fp32")
         assert all("gated_mlp only" in site.reason for site in report.sites if not site.fused)
     else:
         assert report.fused == Counter(SITES, router=dtype != "fp32")

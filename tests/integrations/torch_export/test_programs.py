@@ -203,6 +203,7 @@ def test_the_branches_of_a_condition():
 def test_a_rewritten_program_can_be_compiled_or_rewritten_again():
     model, x = layer(), torch.randn(1, 64, dtype=torch.bfloat16)
     fast = opgraft.rewrite(export(model, (x,)), policy="always")
+    assert opgraft.reports()[-1].fused == {"linear": 1}
     assert ops_of(opgraft.rewrite(fast, policy="always")) == ops_of(fast)
     assert torch.compile(fast.module(), fullgraph=True)(x).equal(fast.module()(x))
 
