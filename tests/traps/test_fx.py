@@ -1,5 +1,6 @@
 """tests/hosts/fx/test_graft_contract.py has writes, changed weights, autocast and strides."""
 
+from functools import partialmethod
 from unittest import mock
 
 import pytest
@@ -62,13 +63,12 @@ def test_an_adapter_that_is_merged_into_a_weight_is_used_by_the_next_replay(devi
         weight.data += torch.randn(24, 2, device=device) @ torch.randn(2, 40, device=device)
 
 
-@pytest.mark.parametrize("file", ["passes/linear.py", "runtime/torch_ops.py", "kernels/cpu/sums.h"])
-def test_a_change_to_any_source_misses_the_compile_cache(device, file, tmp_path, monkeypatch):
+def test_a_change_to_any_source_misses_the_compile_cache(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     layer, x = torch.nn.Linear(40, 24, device=device), torch.randn(3, 40, device=device)
     read_text = graft_pass.Path.read_text
 
-    def edited(path, *arguments, **named):
+    def edited(path, file, *arguments, **named):
         return read_text(path, *arguments, **named) + "\n" * path.match(f"opgraft/{file}")
 
     def hits():
@@ -79,6 +79,7 @@ def test_a_change_to_any_source_misses_the_compile_cache(device, file, tmp_path,
         return counters["inductor"]["fxgraph_cache_hit"] - before
 
     assert hits() == 0
-    with mock.patch.object(graft_pass.Path, "read_text", edited):
-        assert hits() == 0
+    for file in ("passes/linear.py", "runtime/torch_ops.py", "kernels/cpu/sums.h"):
+        with mock.patch.object(graft_pass.Path, "read_text", partialmethod(edited, file)):
+            assert hits() == 0, file
     assert hits() == 1

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from both_hosts import without_codegen
 from grafting import run_compiled
 from zoo import ZOO
 
@@ -70,7 +71,8 @@ def test_every_call_sees_every_graph():
     assert len(opgraft.reports()) == known
 
     # None of those calls counts towards Dynamo's limit on recompiling the model.
-    torch.compile(model, backend="opgraft")(torch.randn(1, 8), 2)
+    with without_codegen():
+        torch.compile(model, backend="opgraft")(torch.randn(1, 8), 2)
     assert [report.found for report in opgraft.reports()[known:]] == [{"linear": 1}] * 2
 
 
