@@ -52,7 +52,8 @@ def test_a_module_gets_its_targets_kind_of_code(tmp_path, target, suffixes, kern
     assert manifest == json.loads(emitted.to_json()) and manifest["format"] == 1
     assert {(tmp_path / name).suffix for name in manifest["files"]} == suffixes
     assert len(emitted.kernels) == emitted.report.launches == kernels
-    assert all(x["file"] in emitted.files for kernel in emitted.kernels for x in kernel.launches)
+    for kernel in emitted.kernels:
+        assert kernel.launches and all(x["file"] in emitted.files for x in kernel.launches)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
     with without_codegen() if family == "llama" and dynamic else contextlib.nullcontext():
         torch.compile(model, backend="opgraft", options=options, dynamic=dynamic)(*inputs)
     grafted = [site for site in opgraft.reports()[-1].sites if site.fused]
-    assert grafted and [site for site in grafted if "tuned" not in site.reason] == []
+    assert (
+        grafted and [site for site in grafted if not site.reason.endswith("and it is tuned")] == []
+    )
 
 
 def test_timing_for_a_target_that_is_not_this_device_warns(tmp_path):

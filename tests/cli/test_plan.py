@@ -36,9 +36,11 @@ def test_a_plan_shows_its_rule_its_resources_and_its_roofline():
 @pytest.mark.parametrize("target", ["host", *built_in_names()])
 def test_every_target_answers_for_every_op(target):
     plans = {op: opgraft.plan(op, target=target, **sizes) for op, (sizes, _) in PROBLEMS.items()}
-    assert any(plan.legal for plan in plans.values())
+    legal = [op for op, plan in plans.items() if plan.legal]
+    assert legal == (["gated_mlp"] if target == "trainium2" else [*PROBLEMS])
     for op, plan in plans.items():
-        assert plan.reason in str(plan) and json.loads(plan.to_json())["reason"] == plan.reason
+        assert plan.reason and f": {plan.reason}" in str(plan)
+        assert json.loads(plan.to_json())["reason"] == plan.reason
         assert not plan.legal or set(PROBLEMS[op][1]) <= set(plan.params)
 
 

@@ -1,6 +1,7 @@
 """No output takes the place of an input, and no failure leaves a part of one."""
 
 import os
+import re
 from unittest import mock
 
 import numpy as np
@@ -62,6 +63,7 @@ def test_no_command_writes_over_anything_that_it_reads(folder, writer, spelling)
         place, before = SPELLINGS[spelling](path), contents(folder)
         result = invoke(*WRITERS[writer](place), *options)
         assert result.exit_code == 2 and contents(folder).items() >= before.items(), result.output
+        assert re.search("cannot write|a model's name|not a valid tuning file", result.stderr)
 
 
 def test_a_page_replaces_neither_models_weights(folder):

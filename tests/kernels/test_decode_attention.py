@@ -292,7 +292,8 @@ def test_run_returns_new_caches_and_leaves_its_operands_alone(family):
     spec = spec_for(family, PLAIN, variant_for(family, PLAIN))
     _, *caches = launch.run("decode_attention", operands, spec)
     expected = [*before, *expansion(family, PLAIN, before)[1:]]
-    assert all(map(same_bits, [tensor.cpu() for tensor in operands + caches], expected))
+    for ours, theirs in zip(operands + caches, expected, strict=True):
+        assert same_bits(ours.cpu(), theirs)
 
 
 OUTSIDE = [75, -76, 2**32 + 5, 2**63 - 1, -(2**63)]

@@ -61,7 +61,8 @@ def test_what_breaks_a_precondition_is_left(shape, more, cause):
 
 def test_other_devices_and_exact_sums_do_not_use_it():
     assert "policy" not in plan(64, SHAPES[0], target="h100").rule
-    assert not plan(64, SHAPES[0], approximate=False).approximation
+    exact = plan(64, SHAPES[0], approximate=False)
+    assert exact.legal and not exact.approximation
 
 
 def test_the_choice_follows_the_core_count(tmp_path):

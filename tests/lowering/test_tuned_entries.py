@@ -108,7 +108,8 @@ def test_an_entry_cannot_bring_back_an_approximation(file):
     written(file, entry("router", "h100", SIZES, "split_terms"))
     given = dict(target="h100", tuning=file, **SIZES)
     assert opgraft.plan("router", **given).approximation
-    assert not opgraft.plan("router", approximate=False, **given).approximation
+    exact = opgraft.plan("router", approximate=False, **given)
+    assert exact.legal and not exact.approximation
 
 
 def test_a_cap_holds_for_a_tuned_persistent_grid(file):
@@ -142,8 +143,8 @@ def test_a_dynamic_count_gets_a_row_for_each_entry(file):
         for tuning in (written(file, *rows), None)
     )
     for tokens in range(1, 200):
-        expected = 8 if tokens in (5, 40) else ruled.variant_for(tokens).params["warps"]
-        assert tuned.variant_for(tokens).params["warps"] == expected
+        ours, rules = (table.variant_for(tokens).params["warps"] for table in (tuned, ruled))
+        assert ours == 8 != rules if tokens in (5, 40) else ours == rules
 
 
 def test_a_norm_that_the_host_would_merge_is_not_grafted_by_its_time_alone(file):

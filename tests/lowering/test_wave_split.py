@@ -49,7 +49,7 @@ def test_a_longer_row_can_run_but_is_not_the_default(shape, tokens):
 def test_what_it_cannot_run_falls_back(tokens, shape, more, cause):
     chosen = plan(tokens, shape, **more)
     assert not chosen.selected and cause in chosen.reason
-    assert plan(tokens, shape, policy="always", **more).kernel != "wave_split_k"
+    assert plan(tokens, shape, policy="always", **more).kernel in ("multiply_sum", "matrix_units")
 
 
 @pytest.mark.parametrize(

@@ -292,7 +292,9 @@ def check(host, seed):
     try:
         report = judged(host, model, x, expect=None, dynamic=dynamic, exporter=exporter)
         sites = Counter(site.pattern for site in report.sites if site.reason)
-        assert not graph.planted - sites, f"no word on {graph.planted - sites}\n{report}"
+        assert graph.planted and not graph.planted - sites, (
+            f"no word on {graph.planted - sites}\n{report}"
+        )
         # A dynamic head width is left, and torch takes one for dynamic if it equals another size.
         assert dynamic or not graph.plain - report.fused, f"a plain site was left\n{report}"
     except Exception as error:

@@ -38,8 +38,10 @@ def test_descriptors_of_format_1_still_open(file):
 
 
 def test_no_planner_knows_a_device_by_name():
-    sources = [file.read_text() for file in Path(opgraft.__file__).parent.glob("lowering/**/*.py")]
-    assert sources and not [n for n in built_in_names() if any(n in text for text in sources)]
+    for folder in ("lowering", "declarations"):
+        files = Path(opgraft.__file__).parent.glob(f"{folder}/**/*.py")
+        text = "".join(file.read_text() for file in files)
+        assert text and not [name for name in built_in_names() if name in text]
 
 
 def test_a_fault_in_an_extended_file_is_laid_to_that_file(tmp_path):

@@ -93,7 +93,8 @@ def test_a_near_tie_in_a_top_k_is_no_difference(tmp_path):
     verdicts = [verify(first, other, dims={"N": 1}, seed=seed) for seed in range(40)]
     assert all(verdicts) and any("near tie" in str(verdict) for verdict in verdicts)
     wrong = mixture("c.onnx", "r = Sub(c, p) u = Add(r, c) s = Cast<to = 1>(u)")
-    assert not all(verify(first, wrong, dims={"N": 1}, seed=seed) for seed in range(5))
+    outcomes = {verify(first, wrong, dims={"N": 1}, seed=seed).outcome for seed in range(5)}
+    assert outcomes == {"differ"}
 
 
 @pytest.mark.exhaustive

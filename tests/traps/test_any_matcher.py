@@ -60,16 +60,26 @@ def test_a_surviving_onnx_value_keeps_its_name_and_repeats_no_matmul(tmp_path):
 
 
 SWAPPED = {
-    "a root over its tensor": lambda x, w, v, b: (x.pow(2).mean(-1, True) + 1e-6).sqrt() / x,
-    "a mean from epsilon": lambda x, w, v, b: x * torch.rsqrt(9 - x.pow(2).mean(-1, True)),
-    "a count over a sum": lambda x, w, v, b: x * torch.rsqrt(24 / x.pow(2).sum(-1, True) + 1e-6),
+    "a root over its tensor": (
+        lambda x, w, v, b: (x.pow(2).mean(-1, True) + 1e-6).sqrt() / x,
+        "before it divides",
+    ),
+    "a mean from epsilon": (
+        lambda x, w, v, b: x * torch.rsqrt(9 - x.pow(2).mean(-1, True)),
+        "passes through core.sub",
+    ),
+    "a count over a sum": (
+        lambda x, w, v, b: x * torch.rsqrt(24 / x.pow(2).sum(-1, True) + 1e-6),
+        "on its way to the root",
+    ),
 }
 
 
 @on_each_host
 @pytest.mark.parametrize("case", SWAPPED)
 def test_swapped_operands_are_no_norm(host, case):
-    assert_left(host, model(SWAPPED[case]), rows(), pattern="rms_norm", because="")
+    function, reason = SWAPPED[case]
+    assert_left(host, model(function), rows(), pattern="rms_norm", because=reason)
 
 
 ORDERS = {

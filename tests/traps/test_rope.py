@@ -28,7 +28,9 @@ def test_a_part_of_each_head_turns_within_its_own_width(host, start):
         return torch.cat([x[..., :start], turned, x[..., start + 16 :]], -1)
 
     (site,) = judged(host, Model(partial), *tensors((2, 3, 5, 24)), expect=ROPE).sites
-    assert "16" in site.problem
+    # In an ONNX file, a join with an empty part stays outside the kernel.
+    width, first = (16, 0) if "onnx" in host and start != 4 else (24, start)
+    assert site.problem.startswith(f"fp32[2, 3, 5, {width}], channels {first} to {first + 15},")
 
 
 @pytest.mark.parametrize("host", WITH_KERNELS)

@@ -20,6 +20,7 @@ from opgraft.ir.literals import LiteralAttr
 from opgraft.pipeline import driver
 from opgraft.runtime import launch
 from opgraft.testing import NotEquivalent
+from opgraft.verify.compare import site_fault
 
 HOSTS = ["fx", "onnx bodies", *["inductor h100"] * ("cuda" in DEVICES)]
 
@@ -282,8 +283,7 @@ def test_the_option_verify_checks_a_graphs_first_call(device, mode):
 
     torch.compiler.reset()
     compiled = torch.compile(model, backend="opgraft", options=options)
-    compiled(x)
-    with mock.patch("opgraft.verify.torch.site_checks.site_fault") as check_again:
-        for _ in range(3):
+    with mock.patch("opgraft.verify.torch.site_checks.site_fault", wraps=site_fault) as checks:
+        for _ in range(4):
             torch.testing.assert_close(compiled(x.normal_()), model(x))
-    assert opgraft.reports()[-1].fused == {"rms_norm": 1} and not check_again.called
+    assert opgraft.reports()[-1].fused == {"rms_norm": 1} and checks.call_count == 1

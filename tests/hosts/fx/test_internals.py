@@ -104,7 +104,10 @@ GETTERS = {
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, v in vars(internals).items() if getattr(v, "__name__", "") == "get"]
+    "name",
+    sorted(
+        {*GETTERS, *(n for n, v in vars(internals).items() if getattr(v, "__name__", "") == "get")}
+    ),
 )
 def test_this_torch_has_the_attribute(name):
     assert GETTERS[name](getattr(internals, name))

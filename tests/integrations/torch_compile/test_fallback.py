@@ -82,5 +82,8 @@ def test_a_failure_that_is_not_ours_is_raised_with_no_warning(device):
         raise KeyError("theirs")
 
     theirs = pytest.raises(BackendCompilerFailed, match="theirs")
-    with config.patch(post_grad_custom_pre_pass=their_pass), theirs:
+    # As an error, our warning would quote their words and pass for their failure.
+    watching = warnings.catch_warnings(record=True, action="always")
+    with config.patch(post_grad_custom_pre_pass=their_pass), watching as caught, theirs:
         run_compiled(torch.sin, torch.ones(3, device=device), strict=False)
+    assert not our_warnings(caught)
