@@ -20,8 +20,7 @@ from opgraft.ir.types import static_size, type_of
 from opgraft.pipeline.options import Options
 from opgraft.runtime.onnxruntime.op_table import views_of
 from opgraft.targets.detect_cpu import target_or_this_cpu
-from opgraft.verify.onnx.input_shapes import InputShapes
-from opgraft.verify.onnx.roles import roles_of
+from opgraft.verify.onnx.input_shapes import InputShapes, roles_of
 
 _TO_TORCH = "torch-onnx-to-torch-backend-pipeline"
 

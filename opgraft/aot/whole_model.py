@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opgraft.aot import dynamic_views
 from opgraft.aot.folder import Emitted, Folder
 from opgraft.common.extras import require
 from opgraft.ir.fused import FusedOp
@@ -65,12 +64,12 @@ class WholeModel:
 
     def _to_linalg(self, module: Any) -> None:
         self._run(_TO_LINALG, self._ir.Module.create())  # Nothing else loads the dialect `torch_c`.
-        views = filter(dynamic_views.is_dynamic_view, self._ops_of(module))
+        views = filter(_is_dynamic_view, self._ops_of(module))
         named = {f"view{index}": view for index, view in enumerate(views)}
-        texts = (dynamic_views.function_for(view, name) for name, view in named.items())
+        texts = (_view_function(view, name) for name, view in named.items())
         for name, function in self._added(module, texts).items():
             view = named[name]
-            self._call(view, function, dynamic_views.operands_of(view), [view.result])
+            self._call(view, function, _view_operands(view), [view.result])
         self._run(f"inline, {_TO_LINALG}", module)
 
     def _run(self, passes: str, module: Any) -> None:
@@ -127,3 +126,63 @@ class WholeModel:
 
 def _computes_tensor(op: Any) -> bool:
     return op.name.startswith("torch.") and any("vtensor<" in str(r.type) for r in op.results)
+
+
+def _is_dynamic_view(op: Any) -> bool:
+    values = (op.operands[0], op.result) if op.name == "torch.aten.view" else ()
+    return any("?" in str(value.type) for value in values)
+
+
+def _view_operands(view: Any) -> list[Any]:
+    """The tensor, and then each size."""
+    tensor, sizes = view.operands
+    if getattr(sizes.owner, "name", "") != "torch.prim.ListConstruct":
+        raise ValueError("torch-mlir cannot lower a reshape whose rank is not known in advance")
+    return [tensor, *sizes.owner.operands]
+
+
+def _view_function(view: Any, name: str) -> str:
+    """Lowers a `view` of a dynamic tensor. It takes `_view_operands(view)`. One size may be -1.
+
+    torch-mlir guesses which dynamic axes merge or split, and takes `[?, ?, c] -> [?, c]` to mean
+    that the second axis is 1. Its result is then wrong, with no error.
+    """
+    source, result, rank = view.operands[0].type, view.result.type, len(_view_operands(view)) - 1
+    axes, shape = range(rank), f"tensor<{rank}xi64>"
+    lines = [
+        f"func.func private @{name}(%x: {source}",
+        *(f", %asked{axis}: !torch.int" for axis in axes),
+        f") -> {result} {{",
+        f"%count = torch.aten.numel %x : {source} -> !torch.int",
+        "%elements = torch_c.to_i64 %count",
+        "%free = arith.constant -1 : i64",
+        "%product0 = arith.constant 1 : i64",
+    ]
+    for axis in axes:
+        lines += [
+            f"%given{axis} = torch_c.to_i64 %asked{axis}",
+            f"%is_free{axis} = arith.cmpi eq, %given{axis}, %free : i64",
+            f"%factor{axis} = arith.select %is_free{axis}, %product0, %given{axis} : i64",
+            f"%product{axis + 1} = arith.muli %product{axis}, %factor{axis} : i64",
+        ]
+    lines += [
+        f"%divisor = arith.maxsi %product{rank}, %product0 : i64",
+        "%rest = arith.divsi %elements, %divisor : i64",
+        *(f"%size{axis} = arith.select %is_free{axis}, %rest, %given{axis} : i64" for axis in axes),
+    ]
+    before, after = _builtin(source), _builtin(result)
+    lines += [
+        f"%shape = tensor.from_elements {', '.join(f'%size{axis}' for axis in axes)} : {shape}",
+        f"%before = torch_c.to_builtin_tensor %x : {source} -> {before}",
+        f"%after = tensor.reshape %before(%shape) : ({before}, {shape}) -> {after}",
+        f"%result = torch_c.from_builtin_tensor %after : {after} -> {result}",
+        f"return %result : {result}\n}}",
+    ]
+    return "\n".join(lines)
+
+
+def _builtin(type_: Any) -> str:
+    """`!torch.vtensor<[?,7],si64>` becomes `tensor<?x7xi64>`."""
+    sizes, _, element = str(type_).removeprefix("!torch.vtensor<[")[:-1].partition("],")
+    element = element[1:] if element.startswith(("si", "ui")) else element
+    return f"tensor<{'x'.join([*filter(None, sizes.split(',')), element])}>"

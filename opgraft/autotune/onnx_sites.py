@@ -36,7 +36,7 @@ from opgraft.verify.onnx.excerpts import Excerpt
 from opgraft.verify.onnx.feeds import Given
 from opgraft.verify.onnx.files import Pair
 from opgraft.verify.onnx.interpreter import RunFailed, Values
-from opgraft.verify.onnx.site_pairs import SitePair
+from opgraft.verify.onnx.sites import SitePair
 
 
 def tune(
@@ -79,7 +79,7 @@ def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
         ruled = plan_by_rule(op.pattern(), problem, target)
         location = str(locate(result.producer(), str(result.name)))
         inputs = [values[value].array for value in site.rewritten.inputs]
-        bench = functools.partial(bench_for, site, inputs, ruled.schedule)
+        bench = functools.partial(_bench_for, site, inputs, ruled.schedule)
         if tokens:
             sites.append(Site(op, problem, ruled, tokens, target, is_here, location, bench))
 
@@ -88,7 +88,7 @@ def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
 
 
 @contextlib.contextmanager
-def bench_for(site: SitePair, inputs: list[Any], ruled: Schedule, copies: int) -> Iterator[Bench]:
+def _bench_for(site: SitePair, inputs: list[Any], ruled: Schedule, copies: int) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
         try:
             yield _Bench(site, inputs, ruled, copies, Path(folder))

@@ -1,22 +1,33 @@
-"""Finds the sites of a torch model for the tuner."""
+"""Finds the sites of a torch model, and times each alone on random operands of its layouts."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from opgraft.autotune.run import run
-from opgraft.autotune.sites import Site
+from opgraft.autotune.sites import Bench, Reference, Site, Timer, clock_timer
 from opgraft.autotune.summary import TuningReport
-from opgraft.autotune.torch_bench import bench_for
+from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.host import FxHost, parts_of
-from opgraft.hosts.fx.internals import make_boxed_func
+from opgraft.hosts.fx.internals import (
+    callable_of,
+    compile_fx,
+    compile_fx_inner,
+    functorch_config,
+    make_boxed_func,
+)
+from opgraft.hosts.fx.sizes import hints
+from opgraft.integrations.torch_compile import direct_calls
 from opgraft.integrations.torch_compile.graphs import (
     call_once,
     inductor_settings,
@@ -26,15 +37,23 @@ from opgraft.integrations.torch_compile.graphs import (
 )
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.schedule import Spec, Variant
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline import driver
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.runtime import launch, specs
+from opgraft.runtime.specs import Tensors
 from opgraft.targets.detect import is_here, resolve_target
+from opgraft.targets.detect_cpu import cpu_name
 from opgraft.targets.schema import Target
-from opgraft.verify.torch.excerpts import excerpts, snapshot
+from opgraft.verify.compare import Array
+from opgraft.verify.torch.excerpts import Excerpt, excerpts, snapshot
+from opgraft.verify.torch.float64 import EagerRun, Float64Run, compact_copy
 
 _REAL_DEVICES = {"cpu": "cpu", "triton": "cuda"}
+_GRAPH_BYTES, _LEAST_LAUNCHES, _MOST_LAUNCHES = 200_000_000, 8, 128
+"""A CUDA graph reads about so much, within these counts, so that starting it does not show."""
 
 
 def tune(
@@ -91,5 +110,161 @@ def _sites_of(
         if problem.tokens and all(sizes):
             ruled = plan_by_rule(op.pattern(), problem, target)
             location = str(host.locate_op(op))
-            bench = functools.partial(bench_for, traced, graft, excerpt, settings)
+            bench = functools.partial(_bench_for, traced, graft, excerpt, settings)
             yield Site(op, problem, ruled, problem.tokens, target, is_here(target), location, bench)
+
+
+@contextlib.contextmanager
+def _bench_for(
+    traced: GraphModule, graft: Graft, excerpt: Excerpt, settings: dict[str, Any], copies: int
+) -> Iterator[Bench]:
+    device = graft.call.meta["val"][0].device
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    direct_calls.install()
+    with on_device, torch.autocast(device.type, enabled=False):
+        yield _Bench(traced, graft, excerpt, {**settings, "triton.cudagraphs": False}, copies)
+
+
+class _Bench:
+    def __init__(
+        self,
+        traced: GraphModule,
+        graft: Graft,
+        part: Excerpt,
+        settings: dict[str, Any],
+        copies: int,
+    ) -> None:
+        self._graft, self._part, self._settings = graft, part, settings
+        self._spec = str(graft.call.args[1])
+        self._on_gpu = graft.call.meta["val"][0].is_cuda
+        threads = f"{cpu_name()}, {torch.get_num_threads()} threads"
+        self.device = torch.cuda.get_device_name() if self._on_gpu else threads
+        self.builders = 1 if self._on_gpu else os.cpu_count() or 1
+
+        nodes, random = [*part.tensors, *part.sizes], torch.Generator().manual_seed(0)
+        self._checked = [_made_up(node, traced, random) for node in nodes]
+        runs = (kind(part.original).arrays(self._checked) for kind in (EagerRun, Float64Run))
+        self.references: Sequence[Reference] = list(map(Reference, *runs))
+        # Other values, so that no buffer which timing has left holds the right answer.
+        timed = [_made_up(node, traced, random) for node in nodes]
+        self._inputs = [timed] + [
+            [compact_copy(value) if torch.is_tensor(value) else value for value in timed]
+            for _ in range(copies - 1)
+        ]
+        self._operands = [self._operands_from(inputs) for inputs in self._inputs]
+
+    def build(self, variant: Variant) -> Callable[[Tensors], Tensors]:
+        layouts = specs.layouts_of(self._operands[0])
+        return launch.bind(self._graft.op.pattern(), self._spec_with(variant), layouts)
+
+    def results(self, variant: Variant) -> Sequence[Array]:
+        run = _Recording(self._module_with(variant), self._spec_with(variant))
+        arrays = [array.copy() for array in run.arrays(self._checked)]
+        for result in run.results:
+            result.fill_(torch.nan)
+        return arrays
+
+    def timer(self, variant: Variant) -> Timer:
+        return self._timer(self.build(variant), self._operands)
+
+    def host_timer(self, variant: Variant | None) -> Timer:
+        module = self._module_with(variant) if variant else copy.deepcopy(self._part.original)
+        return self._timer(_compiled(module, self._inputs[0], self._settings), self._inputs)
+
+    def _timer(self, call: Callable[[list[Any]], object], copies: Sequence[list[Any]]) -> Timer:
+        if self._on_gpu:
+            launches = _GRAPH_BYTES // sum(operand.nbytes for operand in self._operands[0])
+            launches = min(max(launches, _LEAST_LAUNCHES), _MOST_LAUNCHES)
+            copies = [*copies] * max(launches // len(copies), 1)
+
+        def work() -> None:
+            for arguments in copies:
+                call([*arguments])
+
+        return (_graph_timer if self._on_gpu else clock_timer)(work, len(copies))
+
+    def _spec_with(self, variant: Variant) -> str:
+        spec = msgspec.json.decode(self._spec, type=Spec)
+        schedule = msgspec.structs.replace(spec.schedule, variants=(variant,))
+        return msgspec.json.encode(msgspec.structs.replace(spec, schedule=schedule)).decode()
+
+    def _module_with(self, variant: Variant) -> GraphModule:
+        graph = copy.deepcopy(self._part.grafted.graph)
+        *_, call = graph.find_nodes(op="call_function", target=self._graft.call.target)
+        call.update_arg(1, self._spec_with(variant))
+        return GraphModule(torch.nn.Module(), graph)
+
+    def _operands_from(self, inputs: Sequence[Any]) -> Tensors:
+        run = _Recording(self._part.grafted, self._spec)
+        run.run(*inputs)
+        return run.operands
+
+
+class _Recording(EagerRun):
+    """Keeps what goes into and comes out of the call with this spec."""
+
+    def __init__(self, module: GraphModule, spec: str) -> None:
+        super().__init__(module)
+        self._spec, self.operands, self.results = spec, Tensors(), Tensors()
+
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        results = target(*args, **kwargs)
+        if any(isinstance(argument, str) and argument == self._spec for argument in args):
+            self.operands, self.results = list(args[0]), results
+        return results
+
+
+def _made_up(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
+    like = node.meta["val"]
+    if node.op == "get_attr":
+        return operator.attrgetter(str(node.target))(traced)
+    if not isinstance(like, torch.Tensor):
+        return hints([like])[0]
+    shape, strides = hints(like.shape), hints(like.stride())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    values = torch.zeros(span, dtype=like.dtype, device=like.device)
+    seed = int(torch.randint(1 << 31, (), generator=random))
+    own = torch.Generator(like.device).manual_seed(seed)
+    if like.dtype == torch.bool:
+        values.bernoulli_(generator=own)
+    elif not (like.is_floating_point() or like.is_complex()):
+        torch.arange(span, out=values)  # Positions in a cache must differ.
+    elif like.ndim > 1:
+        values.normal_(0, 1 / 8, generator=own)  # Small values keep fp16 products finite.
+    else:
+        values.uniform_(0.5, 1.5, generator=own)  # A vector may be a variance or an epsilon.
+    return values.as_strided(shape, strides)
+
+
+def _compiled(
+    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
+) -> Callable[[list[Any]], object]:
+    """Inductor's code without the wrappers, which a whole graph pays for only once."""
+    codes = []
+
+    def keep(*arguments: Any, **named: Any) -> Any:
+        codes.append(compile_fx_inner(*arguments, **named))
+        return codes[-1]
+
+    with functorch_config.patch(enable_autograd_cache=False):
+        compile_fx(module, inputs, inner_compile=keep, config_patches=settings)
+    return cast(Callable[[list[Any]], object], callable_of(codes[0]))
+
+
+def _graph_timer(work: Callable[[], object], runs: int) -> Timer:
+    """It replays a CUDA graph between two events, which leaves out the host's time."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def timer() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / runs
+
+    return timer

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import opgraft
-from opgraft.cli.common import (
-    STATUSES,
-    Dims,
-    Disable,
-    Html,
-    Inputs,
-    InputSets,
-    Json,
-    Model,
-    Policy,
-    Seed,
-    StandardOps,
-    Target,
-    Tuning,
-    check_page_path,
-    exit_statuses,
-    parse_dims,
-    working,
-)
+from opgraft.cli.common import STATUSES, Json, Policy, Target, Tuning, exit_statuses, fail
 
 Rewritable = Annotated[Path, typer.Argument(help="An ONNX file, or a .pt2 file from torch.export.")]
+Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
+Disable = Annotated[
+    list[str] | None, typer.Option(help="A pattern to leave as it is. May be given again.")
+]
+StandardOps = Annotated[
+    bool,
+    typer.Option(
+        "--standard-ops",
+        help="Use opset 23's RMSNormalization and RotaryEmbedding, and nothing of ours.",
+    ),
+]
+Html = Annotated[Path | None, typer.Option(help="Also write the report as a page, to this file.")]
+Inputs = Annotated[
+    Path | None, typer.Option(help="An .npz file of inputs, by name. Any others are made up.")
+]
+InputSets = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="An .npz file of inputs, by name. Any others are made up. May be given again."
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),
+]
+Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
 
 
 def explain(
@@ -47,8 +57,8 @@ def explain(
     Example:
       opgraft explain model.onnx --policy always --html report.html
     """
-    check_page_path("explain", html, model)
-    with working("explain"):
+    _check_page_path("explain", html, model)
+    with _working("explain"):
         report = opgraft.explain(
             model,
             target=target,
@@ -85,8 +95,8 @@ def rewrite(
     Example:
       opgraft rewrite model.onnx -o fast.onnx --verify
     """
-    check_page_path("rewrite", html, model, output)
-    with working("rewrite") as progress:
+    _check_page_path("rewrite", html, model, output)
+    with _working("rewrite") as progress:
         report = opgraft.rewrite(
             model,
             output,
@@ -97,7 +107,7 @@ def rewrite(
             standard_ops=standard_ops,
             verify=verify,
             inputs=inputs or None,
-            dims=parse_dims("rewrite", dim),
+            dims=_parse_dims("rewrite", dim),
             seed=seed,
             progress=progress,
         )
@@ -124,10 +134,12 @@ def verify(
     Example:
       opgraft verify model.onnx fast.onnx --dim tokens=40
     """
-    with working("verify") as progress:
+    with _working("verify") as progress:
         from opgraft.verify.onnx.files import Pair
 
-        verdict = Pair(original, other, inputs, parse_dims("verify", dim), seed, progress).verdict()
+        verdict = Pair(
+            original, other, inputs, _parse_dims("verify", dim), seed, progress
+        ).verdict()
     typer.echo(verdict.to_json() if json else verdict)
     raise typer.Exit(STATUSES[verdict.outcome])
 
@@ -144,7 +156,7 @@ def library(
     Example:
       opgraft library fast.onnx -o libfast.so --target x86-avx2
     """
-    with working("library") as progress:
+    with _working("library") as progress:
         from opgraft.common.messages import counted
         from opgraft.integrations.onnxruntime.sessions import write_library
 
@@ -175,12 +187,12 @@ def emit(
       opgraft emit model.onnx -o kernels --target mali-g715 --dim tokens=1
       opgraft emit model.onnx -o whole --target trainium2 --dialect linalg
     """
-    with working("emit") as progress:
+    with _working("emit") as progress:
         from opgraft.aot import onnx_files
         from opgraft.pipeline.options import Options
 
         given = {"target": target, "policy": policy, "disable": disable, "tuning": tuning}
-        sizes = parse_dims("emit", dim)
+        sizes = _parse_dims("emit", dim)
         emitted = onnx_files.emit(model, sizes, Options.parse(given), dialect, output, progress)
     typer.echo(emitted.to_json() if json else emitted)
 
@@ -213,5 +225,41 @@ def tune(
         from opgraft.pipeline.options import Options
 
         options = Options.parse({"target": target, "policy": policy, "disable": disable})
-        report = api.tune(model, inputs, parse_dims("tune", dim), options, output, budget)
+        report = api.tune(model, inputs, _parse_dims("tune", dim), options, output, budget)
     typer.echo(report.to_json() if json else report)
+
+
+def _parse_dims(command: str, dims: list[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in dims or ():
+        name, _, size = (part.strip() for part in text.rpartition("="))
+        if not name or not size.isdecimal():
+            fail(command, f"--dim {text!r}: write a name and a size, as in --dim tokens=8")
+        if sizes.setdefault(name, int(size)) != int(size):
+            fail(command, f"--dim gives {name!r} two sizes")
+    return sizes
+
+
+def _check_page_path(command: str, page: Path | None, *models: Path) -> None:
+    """Before any long work, and so that a page never takes a model's place."""
+    if page is None:
+        return
+    if page.is_dir():
+        fail(command, f"--html {page}: it is a folder. Name a file, such as report.html")
+    if not page.parent.is_dir():
+        fail(command, f"--html {page}: there is no folder {page.parent}")
+    is_model = page.suffix.lower() in (".onnx", ".pt2")
+    if is_model or page.resolve() in (model.resolve() for model in models):
+        fail(command, f"--html {page}: that is a model's name. Give another, such as report.html")
+
+
+@contextlib.contextmanager
+def _working(command: str) -> Iterator[Callable[[str], object]]:
+    """The same, and gives a function that shows the current step."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    console.quiet = not console.is_terminal
+    with exit_statuses(command), console.status("working") as status:
+        yield lambda step: status.update(Text(step))

@@ -1,4 +1,7 @@
-"""Matches an attention over caches of a fixed size, into which its own tokens were just written."""
+"""Matches an attention over caches of a fixed size, into which its own tokens were just written.
+
+It is one op of the host, or two matmuls with a softmax between them.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +13,20 @@ from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention, DecodeAttentionAttrs
+from opgraft.ir.fused.decode_attention import (
+    ABSORBING,
+    SWAPPED,
+    DecodeAttention,
+    DecodeAttentionAttrs,
+)
 from opgraft.ir.op import Op
-from opgraft.ir.types import static_size, type_of
+from opgraft.ir.types import TensorType, static_size, type_of
 from opgraft.passes.axes import layout_of, parts_of, source_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
-from opgraft.passes.softmax import is_like_a_softmax, is_plain_product, scores_of
 from opgraft.passes.values import (
     constant_of,
+    either_order,
     is_stored,
     kernel_dtype,
     producer,
@@ -30,6 +38,12 @@ _CHANNELS = 3
 _VIEWS = ("slice", "select", "repeat")
 _WRITES = ("index_put", "scatter", "select_scatter", "slice_scatter")
 """Host ops that the IR does not know. They only ever explain why a site is left."""
+_OTHER_SCORES = "its scores are not `constant * query @ keys + mask`, with one mask and no cap"
+_NO_SOFTMAX = (
+    "its weights are not a plain softmax over the cache. It may have sinks, or come from "
+    "torch's math backend"
+)
+_Step = core.Reshape | core.Cast
 
 
 class _Cache(NamedTuple):
@@ -51,12 +65,12 @@ class MatchDecodeAttention(MatchPass):
                 _explain_other_cache(read_values)
                 return None
             keys, softmax = _keys(read_keys), anchor.attrs
-        elif isinstance(anchor, core.Matmul) and is_plain_product(anchor):
+        elif isinstance(anchor, core.Matmul) and _is_plain_product(anchor):
             if not (values := _cache(anchor.rhs)):
-                if is_like_a_softmax(anchor.lhs):
+                if _is_like_a_softmax(anchor.lhs):
                     _explain_other_cache(anchor.rhs)
                 return None
-            scores = scores_of(anchor.lhs, build)
+            scores = _scores_of(anchor.lhs, build)
             keys = _keys(scores.products.rhs, transposed=True)
             query, bias = _by_heads(scores.products.lhs, keys, build), scores.bias
             if scores.biased and scores.biased.shape[:-1] != type_of(query).shape[:-1]:
@@ -170,3 +184,97 @@ def _readers(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
             found.add(op)
             pending += [use.operation for result in op.results for use in result.uses]
     return found
+
+
+class _Scores(NamedTuple):
+    products: core.Matmul
+    scale: float
+    bias: SSAValue | None = None
+    biased: TensorType | None = None
+    """The type that the bias is broadcast to."""
+
+
+def _scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
+    """The scores that `weights` are the softmax of. Raises `NearMiss`."""
+    dtype, bias, biased, scale = type_of(weights).dtype, None, None, 1.0
+    value = _inside(_softmax_input(weights), dtype)
+    if add := producer(value, core.Add):
+        value, bias = next((p for p in either_order(add) if _are_scores(p[0])), add.operands)
+        biased = add.type
+    elif fill := producer(value, core.Fill):
+        value, biased, bias = fill.operands[0], fill.type, _as_bias(fill, build)
+    if biased and type_of(value).shape != biased.shape:
+        raise NearMiss(_OTHER_SCORES)
+    while scaled := _scaled(value := _inside(value, dtype)):
+        value, scale = scaled[0], scale * scaled[1]
+    products = producer(value, core.Matmul)
+    if not products or not _is_plain_product(products):
+        raise NearMiss(_OTHER_SCORES)
+    return _Scores(products, scale, bias, biased)
+
+
+def _is_plain_product(op: core.Matmul) -> bool:
+    """Whether it multiplies two batches of matrices, neither of which is broadcast."""
+    alike = type_of(op.lhs).shape[:-2] == type_of(op.rhs).shape[:-2]
+    return alike and not op.addend and op.attrs.alpha == 1
+
+
+def _is_like_a_softmax(weights: SSAValue) -> bool:
+    quotient = producer(_unconverted(weights), core.Div)
+    return bool(quotient and producer(quotient.lhs, core.Exp))
+
+
+def _unconverted(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, _Step):
+        value = value.owner.input
+    return value
+
+
+def _inside(value: SSAValue, dtype: str) -> SSAValue:
+    """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
+    while isinstance(op := value.owner, _Step):
+        if op.type.dtype not in (dtype, "fp32", "fp64"):
+            raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
+        if not op.input.has_one_use():
+            raise NearMiss("its scores or weights have another reader, and are never stored")
+        value = op.input
+    return value
+
+
+def _softmax_input(weights: SSAValue) -> SSAValue:
+    """The `x` in `exp(x - max(x)) / sum(exp(x - max(x)))`, along its last axis."""
+    type_ = type_of(weights)
+    quotient = producer(_inside(weights, type_.dtype), core.Div)
+    power = producer(quotient.lhs, core.Exp) if quotient else None
+    shifted = producer(power.input, core.Sub) if power else None
+    if not (quotient and power and shifted) or shifted.type.shape[-1:] != type_.shape[-1:]:
+        raise NearMiss(_NO_SOFTMAX)
+    reductions = (core.Sum, quotient.rhs, power.result), (core.Amax, shifted.rhs, shifted.lhs)
+    for kind, reduced, of in reductions:
+        op = reduced.owner
+        if not isinstance(op, kind) or op.input is not of or op.attrs.axes != (op.type.rank - 1,):
+            raise NearMiss(_NO_SOFTMAX)
+    if not weights.has_one_use():
+        raise NearMiss("its weights have another reader, and are never stored")
+    return shifted.lhs
+
+
+def _as_bias(fill: core.Fill, build: CoreBuilder) -> SSAValue:
+    if (number := fill.attrs.number) is not None and number > ABSORBING:
+        raise NearMiss(f"it puts {number:g} in the place of hidden scores: add that, or use -inf")
+    mask = fill.operands[1]
+    zero, type_ = build.constant(0, "fp32"), TensorType.of(type_of(mask).shape, "fp32")
+    return build.add_op(core.Fill.of([zero, mask], [type_], fill.attrs))
+
+
+def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
+    if (quotient := producer(value, core.Div)) and (divisor := constant_of(quotient.rhs)):
+        return quotient.lhs, 1 / divisor
+    factors = ((x, constant_of(other)) for x, other in either_order(producer(value, core.Mul)))
+    return next(((x, factor) for x, factor in factors if factor is not None), None)
+
+
+def _are_scores(value: SSAValue) -> bool:
+    while scaled := _scaled(value := _unconverted(value)):
+        value = scaled[0]
+    return isinstance(value.owner, core.Matmul)

@@ -68,7 +68,7 @@ class MatchRope(MatchPass):
         if not isinstance(anchor, core.Add | core.Sub | core.Concat | core.Scatter):
             return None
         if not may_hold_sums(anchor.result):
-            if isinstance(anchor, core.Concat) and is_unexplained_partner(anchor):
+            if isinstance(anchor, core.Concat) and _is_unmatched_rotate_half(anchor):
                 raise NearMiss(_NO_ROTATION)
             return None
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
@@ -82,7 +82,7 @@ class MatchRope(MatchPass):
                     miss = error
         if miss:
             raise miss
-        if isinstance(anchor, core.Concat) and joins_two_mixtures(anchor):
+        if isinstance(anchor, core.Concat) and _joins_rotated_halves(anchor):
             raise NearMiss(_NO_ROTATION)
         return None
 
@@ -201,7 +201,7 @@ def _view(
     return build.slice(view, -1, part)
 
 
-def joins_two_mixtures(concat: Op[Any]) -> bool:
+def _joins_rotated_halves(concat: Op[Any]) -> bool:
     """Whether it has two parts, which are sums of products of the same four factors."""
     factors = []
     for part in concat.operands:
@@ -211,7 +211,7 @@ def joins_two_mixtures(concat: Op[Any]) -> bool:
     return len(factors) == 2 and len(factors[0]) == 4 and factors[0] == factors[1]
 
 
-def is_unexplained_partner(concat: Op[Any]) -> bool:
+def _is_unmatched_rotate_half(concat: Op[Any]) -> bool:
     """Whether it is like `rotate_half`, and feeds a product that no match or remark has taken."""
     parts = [unshaped(part) for part in concat.operands]
     negated = {isinstance(part.owner, core.Neg) for part in parts}

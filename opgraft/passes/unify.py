@@ -1,18 +1,18 @@
-"""Finds the ways in which a formula's terms can be laid over the ops that compute one value."""
+"""Unifies a formula with the ops that compute one value, through their casts and reshapes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.activations import ACTIVATIONS
-from opgraft.ir.formula import Term, squared_deviation
+from opgraft.ir.formula import TERM_OPS, Term, squared_deviation
+from opgraft.ir.types import Shape, type_of, widens
 from opgraft.passes.activations import Chain
-from opgraft.passes.steps import Place, called, op_at, operands_as
 from opgraft.passes.values import constant_of, producer, unwidened
 
 _MOST_SOURCES = 32
@@ -61,7 +61,7 @@ class Unifier:
                 base, exponent = term.operands
                 for overlay in self._bound(exponent, _POWERS[type(op)], so_far.covering(term, op)):
                     yield from self.overlays(base, op.operands[0], overlay)
-            elif (operands := operands_as(term.kind, op, place)) is None:
+            elif (operands := _operands_as(term.kind, op, place)) is None:
                 self._differs(term, place, so_far)
             else:
                 yield from self._in_order(term.operands, operands, so_far.covering(term, op))
@@ -109,7 +109,7 @@ class Unifier:
         op = self._op_at(place)
         if count == 1:
             yield [place], []
-        elif sides := operands_as(kind, op, place):
+        elif sides := _operands_as(kind, op, place):
             for first in range(count - 1, 0, -1):
                 for left, left_ops in self._splits(sides[0], kind, first):
                     for right, right_ops in self._splits(sides[1], kind, count - first):
@@ -162,7 +162,9 @@ class Unifier:
         wanted = f"the number {term.leaf:g}" if term.kind == "constant" else f"`{term.kind}`"
         if term.kind in ("add", "mul") and (count := len(_flattened(term))) > 2:
             wanted += f" of {count} values"
-        self._fails(so_far, f"it has {called(self._op_at(place))} where the formula has {wanted}")
+        self._fails(
+            so_far, f"it has {_describe(self._op_at(place))} where the formula has {wanted}"
+        )
 
     def _fails(self, so_far: Overlay, why: str) -> None:
         def progress(overlay: Overlay) -> tuple[int, int]:
@@ -175,3 +177,97 @@ class Unifier:
 def _flattened(term: Term) -> list[Term]:
     parts = (_flattened(part) if part.kind == term.kind else [part] for part in term.operands)
     return [part for several in parts for part in several]
+
+
+class _Product(NamedTuple):
+    """That of a matmul, before its addend, in a shape from before torch flattened its tokens."""
+
+    matmul: core.Matmul
+    shape: Shape
+
+
+Place = SSAValue | _Product
+
+
+def op_at(place: Place, result_dtype: str) -> Operation:
+    """Before any widening, and any rounding to the result's type."""
+    if isinstance(place, _Product):
+        return place.matmul
+    while op := producer(place, core.Cast):
+        source, dtype = type_of(op.input).dtype, op.type.dtype
+        if not widens(source, dtype) and (source, dtype) != ("fp32", result_dtype):
+            break
+        place = op.input
+    return cast(Operation, place.owner)
+
+
+def _operands_as(kind: str, op: Operation, place: Place) -> Sequence[Place] | None:
+    """None unless the op at `place` is a step of this kind."""
+    if product := place if isinstance(place, _Product) else _product_of(op):
+        if (addend := product.matmul.addend) and product is not place:
+            return (product, addend) if kind == "add" else None
+        return _factors(product) if kind == "matmul" else None
+    match op:
+        case core.Square() if kind == "mul":
+            return op.input, op.input
+        case core.Reshape() if kind == "transpose":
+            shape = type_of(op.input).shape
+            is_vector = len(shape) == 2 and 1 in shape and op.type.shape == shape[::-1]
+            return op.operands if is_vector else None
+        case core.Matmul():
+            return None
+        case core.Transpose() if op.attrs.axes != (1, 0):
+            return None
+        case core.Reduction() if op.attrs.axes != (op.type.rank - 1,):
+            return None
+    return op.operands if type(op) is TERM_OPS[kind] else None
+
+
+def _product_of(op: Operation) -> _Product | None:
+    matmul = op.input.owner if isinstance(op, core.Reshape) else op
+    if not isinstance(matmul, core.Matmul) or matmul.attrs != core.Scales():
+        return None
+    shape = type_of(op.results[0]).shape
+    fits_any_tokens = not matmul.addend or type_of(matmul.addend).rank <= 1
+    is_regrouped = fits_any_tokens and shape[-1:] == matmul.type.shape[-1:]
+    return _Product(matmul, shape) if op is matmul or is_regrouped else None
+
+
+def _factors(product: _Product) -> tuple[Place, Place] | None:
+    matmul, shape = product
+    if shape == matmul.type.shape:
+        return matmul.lhs, matmul.rhs
+    *batch, depth, width = type_of(matmul.rhs).shape
+    lhs = _shaped(matmul.lhs, (*shape[:-1], depth))
+    rhs = _shaped(matmul.rhs, (*shape[:-2], depth, width)) if batch else matmul.rhs
+    return (lhs, rhs) if lhs and rhs else None
+
+
+def _shaped(value: SSAValue, shape: Shape) -> Place | None:
+    """The same elements, from before they were reshaped."""
+    while type_of(value).shape != shape and (reshape := producer(value, core.Reshape)):
+        value = reshape.input
+    if type_of(value).shape == shape:
+        return value
+    inner = _product_of(cast(Operation, value.owner))
+    is_plain = inner and not inner.matmul.addend and inner.shape[-1:] == shape[-1:]
+    return _Product(inner.matmul, shape) if inner and is_plain else None
+
+
+def _describe(op: Operation) -> str:
+    match op:
+        case core.Constant():
+            return f"the number {op.attrs.value:g}"
+        case core.Input():
+            return "an input"
+        case core.Opaque():
+            return op.attrs.op if " " in op.attrs.op else f"`{op.attrs.op.partition('.')[0]}`"
+        case core.Cast():
+            return f"a cast to {op.type.dtype}"
+        case core.Reduction() if op.attrs.axes != (op.type.rank - 1,):
+            return f"`{op.name.removeprefix('core.')}` over another axis"
+        case core.Transpose() if op.attrs.axes != (1, 0):
+            return "a transpose of other axes"
+        case core.Matmul() if op.addend or op.attrs != core.Scales():
+            return "`matmul` with a bias or a scale"
+    return f"`{op.name.removeprefix('core.')}`"

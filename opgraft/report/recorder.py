@@ -1,23 +1,33 @@
-"""Gathers a graph's figures and IR as it goes through the pipeline."""
+"""Records a graph's IR as it goes through the pipeline, and counts the traffic of each fused op."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
+from opgraft.declarations.kernel import kernel_for
+from opgraft.declarations.problem import Sizes as CallSizes
+from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
-from opgraft.ir.op import Op
+from opgraft.ir.op import HostIds, Op, host_ids
+from opgraft.ir.schedule import Storage
+from opgraft.ir.types import KERNEL_DTYPES, Dim, element_bytes, type_of
+from opgraft.ir.weights import Panels
+from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
 from opgraft.report.figures import Call, Graph, Lister, Listing, Roof, Traffic, Work
-from opgraft.report.traffic import FusedCalls, HostNodes, Sizes, Snapshot
 from opgraft.targets.schema import Target
 
 _log = logging.getLogger(__name__)
+_FREE = (*core.VIEWS, core.Parts, core.Constant, core.Size)
 
 
 class _Counted(NamedTuple):
@@ -92,3 +102,175 @@ class Recorder:
         except Exception as error:
             _log.debug(consequence, exc_info=True)
             self._failures.setdefault(f"{consequence}. The cause is {error!r}")
+
+
+class Sizes:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.dynamic: dict[str, int | None] = {}
+        """Those asked for so far, each with its traced size if it has one."""
+
+    def of(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        if not isinstance(dim, str):
+            return int(dim.evaluate(self.of))
+        if dim not in self.dynamic:
+            self.dynamic[dim] = self._facts.typical_size([dim])
+        size = self.dynamic[dim]
+        return 1 if size is None else int(size)
+
+    def elements(self, value: SSAValue) -> int:
+        return math.prod(map(self.of, type_of(value).shape))
+
+    def bytes(self, value: SSAValue) -> int:
+        return self.elements(value) * element_bytes(type_of(value).dtype)
+
+
+class Snapshot:
+    def __init__(self, module: ModuleOp) -> None:
+        ops = ops_of(module)
+        self.position = {op: index for index, op in enumerate(ops)}
+        self.operands = {op: tuple(op.operands) for op in ops}
+        self.ids: dict[SSAValue, HostIds] = {r: host_ids(r) for op in ops for r in op.results}
+        self.values: dict[str, list[SSAValue]] = defaultdict(list)
+        for value, ids in self.ids.items():
+            for id_ in ids:
+                self.values[id_].append(value)
+
+    def is_host_value(self, value: SSAValue) -> bool:
+        """Any other exists only inside one of the host's nodes."""
+        return bool(self.ids[value])
+
+    def leading_to(
+        self, values: Iterable[SSAValue], is_end: Callable[[SSAValue], bool]
+    ) -> list[Op[Any]]:
+        """The ops that compute `values` from the nearest ends, in order."""
+        found, pending = set[Op[Any]](), [*map(owner, values)]
+        while pending:
+            if (op := pending.pop()) not in found:
+                found.add(op)
+                pending += (owner(value) for value in self.operands[op] if not is_end(value))
+        return sorted(found, key=self.position.__getitem__)
+
+
+def owner(value: SSAValue) -> Op[Any]:
+    return cast(Op[Any], value.owner)
+
+
+class HostNodes:
+    def __init__(self, imported: Snapshot, lowered: Snapshot, facts: Facts, sizes: Sizes) -> None:
+        self._imported, self._lowered, self._facts, self._sizes = imported, lowered, facts, sizes
+        self._taken: set[Op[Any]] = set()
+        self._folded: dict[SSAValue, bool] = {}
+
+    def take(self, fused: FusedOp[Any]) -> list[Op[Any]]:
+        """The imported ops that it has made dead. One that two have in common goes to the first."""
+        imported, lowered = self._imported, self._lowered
+
+        def stays(value: SSAValue) -> bool:
+            op, is_alive = owner(value), any(id_ in lowered.values for id_ in imported.ids[value])
+            return is_alive or op in lowered.position or op in self._taken
+
+        ids = (id_ for result in fused.results for id_ in lowered.ids[result])
+        named = (value for id_ in ids for value in imported.values[id_])
+        # The op that carries a value past an in-place write has its id too.
+        results = (value for value in named if owner(value) not in lowered.position)
+        ops = [op for op in imported.leading_to(results, stays) if op not in self._taken]
+        self._taken.update(ops)
+        return ops
+
+    def traffic(self, ops: Sequence[Op[Any]]) -> Traffic:
+        ends = (op for op in ops if self._imported.is_host_value(op.result))
+        return Traffic.total(map(self._node_traffic, ends))
+
+    def _node_traffic(self, last: Op[Any]) -> Traffic:
+        """One node may have become several ops, of which only the last has its name."""
+        graph = self._imported
+        ops = graph.leading_to([last.result], graph.is_host_value)
+        if all(isinstance(op, _FREE) for op in ops) or self._is_folded(last.result):
+            return Traffic()
+        written: SSAValue = last.result
+        if isinstance(last, core.Put | core.Scatter):
+            written = graph.operands[last][-1]
+        reads = {
+            value
+            for op in ops
+            # A write into a part of a tensor is done in place.
+            for value in graph.operands[op][isinstance(op, core.Put | core.Scatter) :]
+            if graph.is_host_value(value)
+        }
+        read = sum(bytes_read(value, graph, self._sizes) for value in reads)
+        return Traffic(1, read + self._sizes.bytes(written))
+
+    def _is_folded(self, value: SSAValue) -> bool:
+        """Whether it depends on constants alone, so that the host computes it once, on loading."""
+        if value not in self._folded:
+            op = owner(value)
+            if isinstance(op, core.Input):
+                is_float = op.type.dtype in KERNEL_DTYPES
+                folded = is_float and self._facts.constant(value) is not None
+            else:
+                # Only the ops that were replaced are followed, so this never goes deep.
+                is_near = op in self._taken or isinstance(op, _FREE)
+                operands = map(self._is_folded, self._imported.operands[op])
+                folded = is_near and isinstance(op, core.Computation) and all(operands)
+            self._folded[value] = folded
+        return self._folded[value]
+
+
+def bytes_read(value: SSAValue, graph: Snapshot, sizes: Sizes) -> int:
+    """A slice is smaller than its source, and a broadcast holds no more than its source."""
+    counts, op = [sizes.elements(value)], owner(value)
+    while isinstance(op, core.VIEWS):
+        source = graph.operands[op][0]
+        counts += [sizes.elements(source)] if isinstance(op, core.Broadcast) else []
+        op = owner(source)
+    if isinstance(op, core.Constant | core.Size):
+        return 0
+    return min(counts) * element_bytes(type_of(value).dtype)
+
+
+class FusedCalls:
+    def __init__(self, lowered: Snapshot, target: Target, sizes: Sizes) -> None:
+        self._lowered, self._target, self._sizes = lowered, target, sizes
+        self._expansions: dict[object, tuple[Arithmetic, int]] = {}
+
+    def work(self, op: FusedOp[Any]) -> Work:
+        (products, elementwise), written = self._from_expansion(op)
+        stored = {s.operand: s for s in op.schedule.storage} if op.schedule else {}
+        reads = {value: stored.get(name) for name, value in op.named_operands.items()}
+        moved = written + sum(self._read(*operand) for operand in reads.items())
+        on_matrix_units = bool(products) and suits_matrix_units(op, self._target)
+        return Work(moved, products or elementwise, on_matrix_units)
+
+    def launches(self, op: FusedOp[Any]) -> int:
+        if not op.schedule or not op.schedule.variants:
+            return 1
+        size, tokens = self._sizes.of, math.prod(map(self._sizes.of, op.token_dims))
+        shapes = {name: [*map(size, type_of(v).shape)] for name, v in op.named_operands.items()}
+        kernel = kernel_for(op.schedule.kernels, op.pattern(), op.schedule.variant_for(tokens))
+        return len(kernel.launches(CallSizes(op.attrs, shapes, tokens)))
+
+    def _read(self, value: SSAValue, storage: Storage | None) -> int:
+        if not storage:
+            return bytes_read(value, self._lowered, self._sizes)
+        shape = [*map(self._sizes.of, type_of(value).shape)]
+        padded = Panels.of(shape, storage.panels).stored_shape if storage.panels else shape
+        return math.prod(padded) * element_bytes(storage.dtype)
+
+    def _from_expansion(self, op: FusedOp[Any]) -> tuple[Arithmetic, int]:
+        """Its arithmetic and the bytes that it writes. Layers repeat, so each is expanded once."""
+        key = op.name, repr(op.attrs), *op.operand_types
+        if key not in self._expansions:
+            with op.expanded() as (ops, results):
+                fresh = len(results) - len(op.updates)
+                parts = [*results[:fresh], *map(_updated_part, results[fresh:])]
+                written = sum(map(self._sizes.bytes, parts))
+                self._expansions[key] = arithmetic_of(ops, self._sizes.of), written
+        return self._expansions[key]
+
+
+def _updated_part(result: SSAValue) -> SSAValue:
+    op = result.owner
+    return op.operands[-1] if isinstance(op, core.Put | core.Scatter) else result

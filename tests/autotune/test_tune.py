@@ -11,8 +11,8 @@ from entries import entry, written
 from zoo import ZOO
 
 import opgraft
-from opgraft.autotune import torch_bench
-from opgraft.autotune.candidates import Candidates
+from opgraft.autotune import torch_sites
+from opgraft.autotune.search import Candidates
 from opgraft.lowering.tuning.table import load_tuning
 from opgraft.runtime import launch
 from opgraft.targets.detect_cpu import cpu_features
@@ -63,7 +63,7 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
     options = {"policy": "always", "tuning": tmp_path / "tuning.json", "strict": True}
     with (
         mock.patch.object(Candidates, "take", return_value=[]),
-        mock.patch.object(torch_bench._Bench, "host_timer", return_value=lambda: 1e-5),
+        mock.patch.object(torch_sites._Bench, "host_timer", return_value=lambda: 1e-5),
     ):
         # T5's layers merge otherwise under dynamic shapes. For the rest, static entries serve.
         given = {"policy": "always", "dynamic": dynamic and family == "t5"}

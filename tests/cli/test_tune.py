@@ -8,7 +8,7 @@ from commands import assert_refused, invoke
 from onnx_graphs import layer, normal, saved, unoptimised
 
 import opgraft
-from opgraft.autotune.candidates import Candidates
+from opgraft.autotune.search import Candidates
 from opgraft.runtime.onnxruntime import op_table
 
 VERSION_1 = Path(__file__).parents[1] / "lowering" / "version_1"

@@ -18,7 +18,7 @@ from lone_problems import (
 from msgspec.structs import replace
 
 import opgraft
-from opgraft.autotune.candidates import Candidates
+from opgraft.autotune.search import Candidates
 from opgraft.autotune.sites import Site
 from opgraft.hosts.fx.sizes import RealStrides
 from opgraft.ir.fused.linear import Linear, Router, RouterAttrs

@@ -9,7 +9,7 @@ from onnx_graphs import layer, model_of, saved, weight
 
 import opgraft
 from opgraft.report import Report, Site, merged
-from opgraft.report.page.units import scaled
+from opgraft.report.page import scaled
 from opgraft.report.sites import folded
 
 

@@ -1,18 +1,27 @@
-"""Gets an exported program ready for a graft, and keeps its signatures true through one."""
+"""Prepares an exported program for a graft, and restores its composite ops and signatures after."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.attention import is_pure
+from opgraft.hosts.fx.grafter import PROVENANCE, Graft, erase_if_dead
 from opgraft.hosts.fx.host import parts_of
+from opgraft.hosts.fx.importer import barrier_at
 from opgraft.hosts.fx.internals import assert_tensor_metadata, get_node_storage
+from opgraft.hosts.fx.readers import READERS
+from opgraft.hosts.fx.sizes import memory_order
 
 aten = torch.ops.aten
 
@@ -67,3 +76,112 @@ def following_signatures(program: ExportedProgram) -> Iterator[None]:
     for argument, result in zip([*(spec.arg for spec in outputs), *inner], results, strict=True):
         argument.name = getattr(result, "name", argument.name)
     program.graph_module.recompile()
+
+
+class Composite(NamedTuple):
+    original: Node
+    """A copy outside the graph, whose arguments are in it."""
+    inputs: list[Node]
+    steps: list[Node]
+    results: list[Any]
+
+
+def spell_out(graph: Graph, rules: Mapping[Any, Any]) -> list[Composite]:
+    """Decomposes the graph's composite ops as Inductor would."""
+    nodes = [node for node in graph.nodes if _is_composite(node, rules)]
+    return [_inline(node, trace) for node in nodes if (trace := _traced(node, rules))]
+
+
+def put_back(graph: Graph, composites: Sequence[Composite], grafts: Sequence[Graft]) -> None:
+    """Run as it is, a composite is one kernel, and its steps would be several."""
+    heirs = {name: node for graft in grafts for name, (_, node) in graft.heirs.items()}
+    # Last first, so that the inputs of each are still those that it was spelled out on.
+    for original, inputs, steps, results in reversed(composites):
+        now = [heirs.get(node.name, node) for node in inputs]
+        used = {i: r for i, r in enumerate(results) if r in steps and not internals.is_erased(r)}
+        if not used or any(s.name in heirs for s in steps) or any(map(internals.is_erased, now)):
+            continue
+        with graph.inserting_before(min(used.values())):
+            pairs = dict(zip(original.all_input_nodes, now, strict=True))
+            whole = graph.node_copy(original, pairs.__getitem__)
+            for index, result in used.items():
+                result.replace_all_uses_with(_part_of(whole, index))
+        erase_if_dead(graph, list(steps))
+    internals.stable_topological_sort(graph)
+
+
+def _part_of(whole: Node, index: int) -> Node:
+    if not isinstance(values := whole.meta["val"], list | tuple):
+        return whole
+    part = whole.graph.call_function(operator.getitem, (whole, index))
+    part.meta = whole.meta | {"val": values[index]}
+    return part
+
+
+def _is_composite(node: Node, rules: Mapping[Any, Any]) -> bool:
+    op = node.target
+    if getattr(op, "namespace", None) != "aten" or not isinstance(op, internals.OpOverload):
+        return False
+    if op.overloadpacket in READERS or not node.users or barrier_at(node):
+        return False
+    is_attention = op is torch.ops.aten.scaled_dot_product_attention.default
+    is_known = all("val" in argument.meta for argument in (node, *node.all_input_nodes))
+    decomposes = op in rules or internals.can_decompose(op)()
+    return is_known and decomposes and (is_attention or is_pure(node))
+
+
+def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
+    """None if its steps could not stand in for it."""
+    inputs = node.all_input_nodes
+    values = [argument.meta["val"] for argument in inputs]
+
+    def call(*given: Any) -> Any:
+        named = dict(zip(inputs, given, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), named.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    mode = internals.detect_fake_mode([node.meta["val"], *values])
+    if not mode or not mode.shape_env:
+        return None
+    # A guard would narrow the program's sizes behind its back.
+    with mode, mode.shape_env.suppress_guards(), internals.enable_python_dispatcher():
+        # The tracer would take two nodes that share a fake tensor for one.
+        apart = [value.detach() if torch.is_tensor(value) else value for value in values]
+        try:
+            graph: Graph = make_fx(call, rules)(*apart).graph
+        except RuntimeError:
+            return None  # A rule that asks about a size which depends on data.
+    graph.eliminate_dead_code()
+    ours = map_arg(graph.output_node().args[0], lambda result: result.meta.get("val"))
+    steps = [step for step in graph.nodes if step.op not in ("placeholder", "output")]
+    is_plain = all(step.op == "call_function" and is_pure(step) for step in steps)
+    return graph if is_plain and _layouts(ours) == _layouts(node.meta["val"]) else None
+
+
+def _layouts(values: Any) -> list[Any]:
+    return [
+        (value.dtype, memory_order(value)) if isinstance(value, torch.Tensor) else object()
+        for value in (values if isinstance(values, list | tuple) else [values])
+    ]
+
+
+def _inline(node: Node, trace: Graph) -> Composite:
+    graph, inputs = node.graph, node.all_input_nodes
+    copies = dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))
+    with graph.inserting_before(node):
+        returned: Any = graph.graph_copy(trace, copies)
+    steps = [copy for step, copy in copies.items() if step.op != "placeholder"]
+    for step in steps:
+        step.meta.update({key: node.meta[key] for key in PROVENANCE if key in node.meta})
+    aside = Graph()
+    original = aside.node_copy(node, {n: aside.placeholder(n.name) for n in inputs}.__getitem__)
+
+    if isinstance(returned, Node):
+        node.replace_all_uses_with(returned)
+        returned = [returned]
+    for part in list[Any](node.users):
+        part.replace_all_uses_with(returned[part.args[1]])
+        graph.erase_node(part)
+    graph.erase_node(node)
+    erase_if_dead(graph, list(steps))
+    return Composite(original, inputs, steps, list(returned))

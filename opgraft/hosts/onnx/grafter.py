@@ -11,16 +11,45 @@ from xdsl.ir import SSAValue
 from opgraft.hosts.onnx.cleanup import take_name
 from opgraft.hosts.onnx.emitter import Emitter
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES, Names, static_shape
-from opgraft.hosts.onnx.scope import Scope
+from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature, op_type_for
+from opgraft.hosts.onnx.weights import View, Weights, view_of
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import host_ids
 from opgraft.ir.schedule import Storage
-from opgraft.ir.types import TensorType, type_of
+from opgraft.ir.types import Shape, TensorType, type_of
 from opgraft.ir.weights import Panels
+
+
+class Scope:
+    """One graph of a model, with what all of the model's graphs share."""
+
+    def __init__(
+        self, model: ir.Model, graph: ir.Graph, shapes: Shapes, weights: Weights, names: Names
+    ) -> None:
+        self.model, self.graph, self.shapes, self.weights = model, graph, shapes, weights
+        self.writer = Writer(model.opset_imports.get("", 0), names, self._append)
+        self.closed_by: str | None = None
+        """The op whose body it lies in, if we do not know how that runs it."""
+        self.added: list[ir.Node] = []
+        self.values: dict[str, ir.Value] = {}
+        """By host id."""
+        self.imported_shapes: dict[str, Shape] = {}
+        """By host id, as they were before any graft."""
+
+    def shape_of(self, id_: str) -> Shape:
+        return self.imported_shapes[id_]
+
+    def view_of(self, value: SSAValue) -> View | None:
+        return view_of(value, self.values)
+
+    def _append(self, node: ir.Node) -> None:
+        self.graph.append(node)
+        self.shapes.add(node)
+        self.added.append(node)
 
 
 class Grafter:
@@ -117,16 +146,3 @@ def function_for(signature: Signature, opset: int) -> ir.Function:
     spec = ir.Attr(ATTRIBUTE, ir.AttributeType.STRING, None)
     name = op_type_for(signature.pattern, signature.text)
     return ir.Function(DOMAIN, name, graph=graph, attributes=[spec])
-
-
-def as_dtype(writer: Writer, value: ir.Value, source: str, dtype: str) -> ir.Value:
-    return value if source == dtype else writer.cast(value, dtype)
-
-
-def operand_as(grafter: Grafter, value: SSAValue, dtype: str) -> ir.Value:
-    return as_dtype(grafter.writer, grafter.value(value), type_of(value).dtype, dtype)
-
-
-def holding_all(*dtypes: str) -> str:
-    """The narrowest type that holds the values of each."""
-    return dtypes[0] if len(set(dtypes)) == 1 else "fp32"

@@ -14,11 +14,10 @@ from opgraft.hosts.onnx import cleanup, nodes
 from opgraft.hosts.onnx.call import Reader
 from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
 from opgraft.hosts.onnx.emitter import WRITABLE
-from opgraft.hosts.onnx.grafter import Grafter, our_node
+from opgraft.hosts.onnx.grafter import Grafter, Scope, our_node
 from opgraft.hosts.onnx.importer import Importer
 from opgraft.hosts.onnx.nodes import kind_of, reads
 from opgraft.hosts.onnx.readers import READERS
-from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.writer import can_reshape
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp, scheduled_ops

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from opgraft.common.messages import counted
-from opgraft.hosts.onnx.cleanup import sweep
+from opgraft.hosts.onnx.cleanup import keep_only_proved, sweep
 from opgraft.hosts.onnx.composites import STANDARD
+from opgraft.hosts.onnx.grafter import Scope
 from opgraft.hosts.onnx.host import OnnxHost
 from opgraft.hosts.onnx.nodes import (
     Names,
@@ -18,12 +19,10 @@ from opgraft.hosts.onnx.nodes import (
     static_shape,
     subgraphs,
 )
-from opgraft.hosts.onnx.scope import Scope
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.signature import DOMAIN, DOMAIN_VERSION
 from opgraft.hosts.onnx.standard import opsets
 from opgraft.hosts.onnx.standard.host import OPSET, StandardHost
-from opgraft.hosts.onnx.value_info import keep_only_proved
 from opgraft.hosts.onnx.weights import Weights
 from opgraft.ir.types import TensorType
 

@@ -16,10 +16,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
 
 from opgraft.common.staging import errors_naming, staging_for
-from opgraft.hosts.fx.composites import put_back, spell_out
 from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.internals import cond, flat_inputs_of, view_to_reshape
-from opgraft.hosts.fx.programs import following_signatures, functional
+from opgraft.hosts.fx.programs import following_signatures, functional, put_back, spell_out
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.torch_compile.graphs import require_runner, target_for
 from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules

@@ -1,11 +1,14 @@
-"""Merges the rotation and the norms of a query and a key into the attention that reads them."""
+"""Merges the RoPE and the norms of a query and a key into their attention, or into one RoPE."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -19,7 +22,6 @@ from opgraft.ir.op import Op
 from opgraft.ir.types import type_of
 from opgraft.passes.axes import layout_of, source_of
 from opgraft.passes.draft import Draft, Match, Veto, merge
-from opgraft.passes.fusion.rope import are_alike
 from opgraft.passes.values import producer
 
 
@@ -47,7 +49,7 @@ def merge_rotation(attention: Op[Any], veto: Veto) -> None:
     if not query or not key or query.swapped != key.swapped:
         return
     assert isinstance(query.op, Rope) and isinstance(key.op, Rope)
-    if are_alike(query.op, key.op):
+    if _rotate_alike(query.op, key.op):
         rope = replace(query.op.attrs, tensors=query.op.attrs.tensors + key.op.attrs.tensors)
         operands = {**query.op.named_operands, "key": key.op.operands[0]}
         with Draft() as draft:
@@ -100,3 +102,49 @@ def _merge(
     # Tables that differ between heads, for one, do not fit the op.
     with suppress(VerifyException):
         merge(draft, match, [*parts, attention], veto)
+
+
+def merge_rotations(module: ModuleOp, veto: Veto) -> None:
+    """Gives a query's and a key's rotation by the same cos/sin cache one launch.
+
+    Only neighbours in the graph's order merge, so two merges never form a cycle.
+    """
+    positions: dict[object, int] = {op: position for position, op in enumerate(module.ops)}
+    for first, second in pairwise([op for op in module.ops if isinstance(op, Rope)]):
+        if first.parent and _rotate_alike(first, second) and not _needs(second, first, positions):
+            attrs = replace(first.attrs, tensors=first.attrs.tensors + second.attrs.tensors)
+            operands = [first.operands[0], second.operands[0], *first.operands[1:]]
+            with Draft() as draft:
+                match = Match(Rope, attrs, operands, [first.result, second.result])
+                merge(draft, match, [first, second], veto)
+
+
+def _rotate_alike(first: Rope, second: Rope) -> bool:
+    return (
+        len(first.results) == len(second.results) == 1
+        and replace(first.attrs, tensors=()) == replace(second.attrs, tensors=())
+        and all(map(_are_equal, first.operands[1:], second.operands[1:]))
+    )
+
+
+def _are_equal(first: SSAValue, second: SSAValue) -> bool:
+    """Each match has made its own views of the tables."""
+    if first is second:
+        return True
+    one, other = first.owner, second.owner
+    if not isinstance(one, core.VIEWS) or not isinstance(other, core.VIEWS):
+        return False
+    alike = (one.name, one.attrs, one.type) == (other.name, other.attrs, other.type)
+    return alike and _are_equal(one.input, other.input)
+
+
+def _needs(later: Rope, earlier: Rope, positions: Mapping[object, int]) -> bool:
+    pending, seen = list(later.operands), set()
+    while pending:
+        op = pending.pop().owner
+        if op is earlier:
+            return True
+        if op not in seen and isinstance(op, Op) and positions.get(op, -1) > positions[earlier]:
+            seen.add(op)
+            pending += op.operands
+    return False

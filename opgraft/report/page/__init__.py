@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
 
+from opgraft.common.messages import counted
 from opgraft.report.figures import Traffic
-from opgraft.report.page import units
 from opgraft.report.page.chart import charts_of
 from opgraft.report.page.rows import GraphIr, rows_of, sections_of
 from opgraft.report.sites import schedule_lines
+
+_PREFIXES = dict(enumerate(("p", "n", "µ", "m", "", "k", "M", "G", "T", "P", "E"), start=-4))
 
 
 def page_of(report: Any) -> str:
@@ -58,6 +62,33 @@ def _template(name: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= units.FILTERS
-    environment.filters["schedule_lines"] = schedule_lines
+    environment.filters |= _FILTERS
     return environment.get_template(name)
+
+
+def figure(number: float) -> str:
+    """Three digits, with no exponent."""
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 1000 else f"{rounded:g}"
+
+
+def scaled(number: float, unit: str) -> str:
+    """`1.25 MB`."""
+    rounded = float(f"{number:.3g}")
+    power = math.floor(math.log10(rounded) / 3) if rounded else 0
+    power = min(max(power, min(_PREFIXES)), max(_PREFIXES))
+    return f"{figure(rounded / 1000**power)} {_PREFIXES[power]}{unit}"
+
+
+def percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole if whole else 0:.2f}%"
+
+
+_FILTERS: dict[str, Callable[..., str]] = {
+    "figure": figure,
+    "scaled": scaled,
+    "counted": counted,
+    "percent": percent,
+    "schedule_lines": schedule_lines,
+    "whole": "{:,}".format,
+}

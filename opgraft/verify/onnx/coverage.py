@@ -19,7 +19,6 @@ from opgraft.hosts.onnx.nodes import all_graphs, describe, innermost_first, kind
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.verify.compare import Array, distance, is_float
 from opgraft.verify.onnx import digests
-from opgraft.verify.onnx.folding import fingerprint
 from opgraft.verify.onnx.interpreter import Held, Visit
 from opgraft.verify.onnx.jumps import COMPARISONS
 
@@ -240,7 +239,7 @@ def _clamped(node: ir.Node, x: Array, given: Mapping[str, Any]) -> Iterator[_Par
 
 
 def _weights(node: ir.Node, constants: list[Array]) -> Unreached:
-    marks = Counter(fingerprint(ir.Tensor(array)) for array in constants)
+    marks = Counter(digests.fingerprint(ir.Tensor(array)) for array in constants)
     return Unreached(node, "the weights of", frozenset(marks.items()))
 
 

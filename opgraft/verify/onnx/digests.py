@@ -1,18 +1,23 @@
-"""Digests of what a graph computes. Names and the order of nodes make no difference to them."""
+"""Digests of what a graph computes, and of its constants. Names and order make no difference."""
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.nodes import constant_tensor, home_of
+from opgraft.hosts.onnx import tensors
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_nodes, constant_tensor, home_of, kind_of
+from opgraft.hosts.onnx.signature import DOMAIN
+from opgraft.ir.types import KERNEL_DTYPES
 
 Outer = Callable[[ir.Value], bytes]
 """Gives the digest of a value that the graph reads and does not define."""
+_FLOATS = [ONNX_DTYPES[name] for name in KERNEL_DTYPES]
 
 
 def of_outputs(model: ir.Model, names: Mapping[str, str]) -> dict[str, bytes]:
@@ -76,3 +81,39 @@ def _of_tensor(tensor: ir.TensorProtocol | None) -> bytes:
 
 def _digest(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def may_hold_folded_roundings(original: ir.Model, other: ir.Model) -> bool:
+    """Whether constant folding may have stored in 16 bits a value that the original computes.
+
+    The two then rightly differ even in float64. Our own nodes are checked one by one.
+    """
+    if DOMAIN in other.opset_imports:
+        return True
+    if _ops(original) == _ops(other):
+        return False  # Folding removes nodes.
+    known = {0, *map(fingerprint, _constants(original))}
+    return any(fingerprint(t) not in known and _fits_16_bits(t) for t in _constants(other))
+
+
+def _ops(model: ir.Model) -> Counter[str]:
+    return Counter(kind for kind in map(kind_of, all_nodes(model)) if kind != "Constant")
+
+
+def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
+    return [tensor for tensor in tensors.all_tensors(model) if tensor.dtype in _FLOATS]
+
+
+def _flat(tensor: ir.TensorProtocol) -> tensors.Source:
+    return lambda: tensors.source_of(tensor)().reshape(-1)
+
+
+def fingerprint(tensor: ir.TensorProtocol) -> int:
+    """The same for the same numbers, in any order and any type."""
+    pieces = tensors.pieces_of(_flat(tensor))
+    return sum(int(p.astype(np.float32).view(np.uint32).sum(dtype=np.uint64)) for p in pieces)
+
+
+def _fits_16_bits(tensor: ir.TensorProtocol) -> bool:
+    is_wide = tensor.dtype == ir.DataType.FLOAT
+    return not is_wide or any(tensors.holds_exactly(_flat(tensor), t) for t in ("bf16", "fp16"))

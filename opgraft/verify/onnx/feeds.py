@@ -15,8 +15,7 @@ import onnx_ir as ir
 
 from opgraft.common.messages import counted
 from opgraft.verify.compare import Array, is_float, type_text
-from opgraft.verify.onnx.input_shapes import InputShapes
-from opgraft.verify.onnx.roles import Role, roles_of
+from opgraft.verify.onnx.input_shapes import InputShapes, Role, roles_of
 from opgraft.verify.onnx.sessions import BF16
 
 Given = Mapping[Any, Any] | str | os.PathLike[str] | None

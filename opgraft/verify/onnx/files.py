@@ -38,8 +38,7 @@ from opgraft.verify.onnx.feeds import (
 )
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed
 from opgraft.verify.onnx.single_nodes import Kernels, SingleNodes
-from opgraft.verify.onnx.site_pairs import SitePairs, Visit
-from opgraft.verify.onnx.sites import SiteChecks
+from opgraft.verify.onnx.sites import SiteChecks, SitePairs, Visit
 from opgraft.verify.onnx.whole_runs import WholeRuns
 from opgraft.verify.verdict import Verdict, WrongSite
 

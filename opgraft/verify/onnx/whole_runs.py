@@ -17,8 +17,8 @@ from opgraft.verify.choices import Choices, Following, Taken
 from opgraft.verify.compare import OUTPUTS, UNSTEADY, Array, Comparison, Tolerance, is_float
 from opgraft.verify.onnx import sessions
 from opgraft.verify.onnx.coverage import Coverage
+from opgraft.verify.onnx.digests import may_hold_folded_roundings
 from opgraft.verify.onnx.divergence import first_divergence
-from opgraft.verify.onnx.folding import may_hold_folded_roundings
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed, Visit
 from opgraft.verify.onnx.jumps import RANKINGS, UNFOLLOWED
 from opgraft.verify.onnx.outputs import Outputs, are_alike, compare_outputs, overflows

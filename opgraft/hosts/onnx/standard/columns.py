@@ -8,8 +8,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
+from opgraft.hosts.onnx.grafter import Scope
 from opgraft.hosts.onnx.nodes import attribute, kind_of
-from opgraft.hosts.onnx.scope import Scope
 from opgraft.ir import core
 from opgraft.ir.op import host_ids
 from opgraft.ir.types import TensorType, type_of
