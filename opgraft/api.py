@@ -18,6 +18,9 @@ from opgraft.targets.schema import Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from opgraft.verify.onnx.feeds import Given
+
 _File = str | os.PathLike[str]
 
 
@@ -43,10 +46,7 @@ def explain(
 
     For an ONNX file's path or an exported program it is what `rewrite` would graft, with no inputs.
     """
-    given: dict[str, Any]
-    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
-    given |= {"tuning": tuning, "max_compute_units": max_compute_units}
-    options = Options.parse({**given, "mode": mode})
+    options = options_among(locals())
     if is_program(model):
         from opgraft.integrations.torch_export import programs
 
@@ -63,12 +63,6 @@ def explain(
     from opgraft.integrations.torch_compile import explain
 
     return explain.explain(model, inputs, kwargs or {}, options, dynamic)
-
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-
-    from opgraft.verify.onnx.feeds import Given
 
 
 @overload
@@ -103,8 +97,7 @@ def rewrite(  # type: ignore[misc]
     does, with `inputs`, `dims` and `seed`; a program on its own example.
     A bad file or option raises `ValueError` or `OSError`, and leaves both files as they were.
     """
-    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
-    options = Options.parse({**given, "tuning": tuning, "verify": verify})
+    options = options_among(locals())
     is_file = isinstance(source, str | os.PathLike)
     if not is_file and not is_program(source):
         kind = type(source).__name__
@@ -152,8 +145,7 @@ def tune(
 
     For the path of an ONNX file, the sizes come from `inputs` or `dims`.
     """
-    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
-    options = Options.parse({**given, "mode": mode, "max_compute_units": max_compute_units})
+    options = options_among(locals())
     if isinstance(model, str | os.PathLike):
         from opgraft.autotune import onnx_sites as onnx_files
         from opgraft.verify.onnx.feeds import given_inputs
@@ -193,9 +185,7 @@ def emit(
     With a `dialect`, `torch` or `linalg`, it writes the whole model as `model.mlir` instead. Each
     fused op is a function there. `dynamic_shapes` is then passed to `torch.export`.
     """
-    given: dict[str, Any]
-    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
-    options = Options.parse(given | {"tuning": tuning, "max_compute_units": max_compute_units})
+    options = options_among(locals())
     if dynamic_shapes is not None and (not dialect or not callable(model)):
         raise ValueError("dynamic_shapes is for a module or a function, with a dialect")
     if isinstance(model, str | os.PathLike):
@@ -242,6 +232,12 @@ def plan(
     given = {"policy": policy, "tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "approximate": approximate})
     return plan_on(named_or_detected(target), op, problem, options, cuda_graphs)
+
+
+def options_among(arguments: Mapping[str, Any], **fixed: Any) -> Options:
+    """From those of a public function's arguments that have an option's name."""
+    names = Options().given.keys() & arguments.keys()
+    return Options.parse({name: arguments[name] for name in names} | fixed)
 
 
 def named_or_detected(name: str | Path) -> Target:

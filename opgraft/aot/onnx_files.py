@@ -41,15 +41,15 @@ def emit(
 
     progress("finding patterns")
     kind = OnnxHost if target.kernels == "cpu" and not whole else ExportHost
-    edit, hosts, report = rewrite.graft(model, target, options, kind)
+    edit, report = rewrite.graft(model, target, options, kind)
     report.notes.extend(notes)
     report.files.update(file.files)
     if not whole:
-        return write_kernels(_calls_of(hosts), target, report, folder, progress)
+        return write_kernels(_calls_of(edit.hosts), target, report, folder, progress)
 
     progress("writing MLIR")
     names = set()
-    for op, node in (graft for host in hosts for graft in host.grafts.items()):
+    for op, node in (graft for host in edit.hosts for graft in host.grafts.items()):
         node.op_type = whole.name_for(op)
         node.attributes.clear()
         names.add(node.op_type)

@@ -38,7 +38,10 @@ def run(
     """The budget runs from when the sites are found. Each entry is saved as soon as it is made."""
     if not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
         raise ValueError(f"the budget is {budget!r}: give a number of seconds above 0")
-    check_writable(path := Path(output).expanduser())
+    path = Path(output).expanduser()
+    # Before any long work. Only a tuning file is ever replaced, so no model or data can be.
+    with staging_for(path, {}), _locked(path):
+        _stored(path)
     console = Console(stderr=True)
     text = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
@@ -127,12 +130,6 @@ class _Tuner:
     def _warn(self, note: str) -> None:
         warnings.warn(f"opgraft: {note}", stacklevel=1)
         self.notes.append(note)
-
-
-def check_writable(path: Path) -> None:
-    """Before any long work. Only a tuning file is ever replaced, so no model or data can be."""
-    with staging_for(path, {}), _locked(path):
-        _stored(path)
 
 
 def add_entries(path: Path, entries: Iterable[Entry]) -> None:

@@ -27,14 +27,7 @@ from opgraft.hosts.fx.internals import (
     make_boxed_func,
 )
 from opgraft.hosts.fx.sizes import hints
-from opgraft.integrations.torch_compile import direct_calls
-from opgraft.integrations.torch_compile.graphs import (
-    call_once,
-    inductor_settings,
-    refuse_meta,
-    setting_in_the_way,
-    target_for,
-)
+from opgraft.integrations.torch_compile import direct_calls, graphs
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.ir.fused import scheduled_ops
 from opgraft.ir.schedule import Spec, Variant
@@ -65,23 +58,23 @@ def tune(
     output: str | os.PathLike[str],
     budget: float,
 ) -> TuningReport:
-    settings, named = inductor_settings(options), resolve_target(options.target, [])
-    refuse_meta(model, inputs)
-    if refusal := setting_in_the_way(settings):
+    settings, named = graphs.inductor_settings(options), resolve_target(options.target, [])
+    graphs.refuse_meta(model, inputs)
+    if refusal := graphs.setting_in_the_way(settings):
         raise ValueError(refusal)
     if named.kernels not in _REAL_DEVICES:
         raise ValueError(f"the tuner times CPU and Triton kernels, and {named.name} has neither")
 
     @functools.cache
-    def graphs() -> list[tuple[GraphModule, Target]]:
+    def traced_graphs() -> list[tuple[GraphModule, Target]]:
         traced, devices = list[tuple[GraphModule, Target]](), set[str]()
 
         def keep(graph: GraphModule, examples: Sequence[Any], **_: Any) -> Any:
-            traced.extend((part, target_for(options, examples)) for part in parts_of(graph))
+            traced.extend((part, graphs.target_for(options, examples)) for part in parts_of(graph))
             devices.update(t.device.type for t in examples if isinstance(t, torch.Tensor))
             return make_boxed_func(graph)
 
-        call_once(model, inputs, kwargs, functools.partial(trace_for, keep), dynamic)
+        graphs.call_once(model, inputs, kwargs, functools.partial(trace_for, keep), dynamic)
         needed = {_REAL_DEVICES[target.kernels] for _, target in traced}
         if devices and needed.isdisjoint(devices):
             where = f"runs on {needed.pop()}, and the model on {' and '.join(sorted(devices))}"
@@ -89,7 +82,7 @@ def tune(
         return traced
 
     def find_sites(chosen: Options) -> list[Site]:
-        return [site for graph in graphs() for site in _sites_of(*graph, chosen, settings)]
+        return [site for graph in traced_graphs() for site in _sites_of(*graph, chosen, settings)]
 
     with torch.no_grad():
         return run(find_sites, options, output, budget)

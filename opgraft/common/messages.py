@@ -23,22 +23,19 @@ def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def warn_once(message: str) -> None:
-    _warn(message, message)
+def warn_once(message: str, key: object = None) -> None:
+    """Once for each `key`, which is by default the message."""
+    if (key := key or message) not in _given:
+        warnings.warn(f"opgraft: {message}", stacklevel=1)
+        _given.add(key)
 
 
 def warn_of_failure(error: Exception, consequence: str) -> None:
     """Once for each kind of error: its words often name a node or a file."""
     advice = 'Pass options={"strict": True} to raise instead.'
     cause = f"{type(error).__name__}: {error}"
-    _warn(type(error), f"failed, so {consequence}. {advice} The cause is {cause}")
+    warn_once(f"failed, so {consequence}. {advice} The cause is {cause}", type(error))
 
 
 def forget() -> None:
     _given.clear()
-
-
-def _warn(key: object, message: str) -> None:
-    if key not in _given:
-        warnings.warn(f"opgraft: {message}", stacklevel=1)
-        _given.add(key)

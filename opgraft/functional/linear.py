@@ -22,15 +22,12 @@ def linear(
 ) -> Tensor:
     """`activation(norm(x) @ weight.T + bias) + residual`, in the type of `x`."""
     dtype = dtype_of("x", x)
-    steps = activation_steps(activation, dtype) + (
-        () if residual is None else (Step("add", dtype),)
-    )
+    steps = activation_steps(activation, dtype)
+    steps += () if residual is None else (Step("add", dtype),)
     layer = Layer(dtype, "out_in", bias is not None, epilogue=steps)
     attrs = LinearAttrs((layer,), None if norm is None else norm_attrs(norm, dtype))
-    operands = {**_input(x, norm), "weight": weight} | optional(
-        {"bias": bias, "residual": residual}
-    )
-    return call(Linear, attrs, operands)[0]
+    operands = _input(x, norm) | {"weight": weight}
+    return call(Linear, attrs, operands | optional({"bias": bias, "residual": residual}))[0]
 
 
 def linears(

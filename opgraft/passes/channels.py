@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.types import Shape, static_size, type_of
-from opgraft.passes.values import is_narrowing, is_widening, producer, unshaped
+from opgraft.passes.values import is_narrowing, is_widening, look_through, producer, unshaped
 
 Formulas = NDArray[np.int64]
 """[*channel axes, term, field]. An absent term has the sign 0, an absent factor the source -1."""
@@ -148,15 +148,10 @@ def are_products(formulas: Formulas) -> NDArray[np.bool_]:
 def may_hold_sums(value: SSAValue, steps: int = 6) -> bool:
     """A quick test, before any tracing: whether it is put together from sums of two products."""
     if total := producer(value, (core.Add, core.Sub)):
-        return all(_is_product(operand) for operand in total.operands)
+        moves = (core.Neg, core.Cast, core.Reshape, core.Slice, core.Concat)
+        return all(isinstance(look_through(v, moves).owner, core.Mul) for v in total.operands)
     op = producer(value, (core.Concat, core.Scatter, core.Reshape, core.Cast))
     return bool(op and steps and any(may_hold_sums(v, steps - 1) for v in op.operands))
-
-
-def _is_product(value: SSAValue) -> bool:
-    while op := producer(value, (core.Neg, core.Cast, core.Reshape, core.Slice, core.Concat)):
-        value = op.operands[0]
-    return isinstance(value.owner, core.Mul)
 
 
 def _split(shape: Shape, axes: int) -> tuple[Shape, tuple[int, ...]]:

@@ -89,19 +89,16 @@ def _match(kind: type[CustomOp], overlay: Overlay, result: SSAValue) -> Match:
         return found
 
     planned = (tuple(dim if isinstance(dim, int) else None for dim in shape) for shape in shapes)
+    work = (op for op in overlay.ops if not isinstance(op, core.Transpose | core.Cast))
     attrs = CustomAttrs(
         kind.definition.digest,
         dict(zip(formula.tensors, planned, strict=True)),
         {name: overlay.leaves[name] for name in formula.numbers},
         kernel_dtype(result),
         tuple(map(size, type_of(result).shape)),
-        any(_is_read_outside(op.results[0], overlay, result) for op in _work_in(overlay)),
+        any(_is_read_outside(op.results[0], overlay, result) for op in work),
     )
     return Match(kind, attrs, operands, [result])
-
-
-def _work_in(overlay: Overlay) -> list[Operation]:
-    return [op for op in overlay.ops if not isinstance(op, core.Transpose | core.Cast)]
 
 
 def _is_read_outside(value: SSAValue, overlay: Overlay, result: SSAValue) -> bool:

@@ -29,8 +29,8 @@ from opgraft.passes.values import (
     either_order,
     is_stored,
     kernel_dtype,
+    look_through,
     producer,
-    unreshaped,
     unwidened,
 )
 
@@ -43,7 +43,7 @@ _NO_SOFTMAX = (
     "its weights are not a plain softmax over the cache. It may have sinks, or come from "
     "torch's math backend"
 )
-_Step = core.Reshape | core.Cast
+_CONVERSIONS = (core.Reshape, core.Cast)
 
 
 class _Cache(NamedTuple):
@@ -163,13 +163,13 @@ def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:
         stacked = rows // tokens
     if not isinstance(groups, int) or not stacked:
         raise NearMiss("it does not have a fixed number of queries for each token that it writes")
-    return build.reshape(unreshaped(query), (batch, groups * keys.copies * stacked, tokens, width))
+    heads = groups * keys.copies * stacked
+    return build.reshape(look_through(query, core.Reshape), (batch, heads, tokens, width))
 
 
 def _mask(bias: SSAValue) -> tuple[SSAValue, core.Filling | None]:
     """Kernels broadcast a mask themselves, and turn booleans into a bias."""
-    while view := producer(bias, core.Broadcast):
-        bias = view.input
+    bias = look_through(bias, core.Broadcast)
     fill = producer(bias, core.Fill)
     if fill and constant_of(fill.operands[0]) == 0:
         return fill.operands[1], fill.attrs
@@ -220,19 +220,13 @@ def _is_plain_product(op: core.Matmul) -> bool:
 
 
 def _is_like_a_softmax(weights: SSAValue) -> bool:
-    quotient = producer(_unconverted(weights), core.Div)
+    quotient = producer(look_through(weights, _CONVERSIONS), core.Div)
     return bool(quotient and producer(quotient.lhs, core.Exp))
-
-
-def _unconverted(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, _Step):
-        value = value.owner.input
-    return value
 
 
 def _inside(value: SSAValue, dtype: str) -> SSAValue:
     """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
-    while isinstance(op := value.owner, _Step):
+    while isinstance(op := value.owner, _CONVERSIONS):
         if op.type.dtype not in (dtype, "fp32", "fp64"):
             raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
         if not op.input.has_one_use():
@@ -275,6 +269,6 @@ def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
 
 
 def _are_scores(value: SSAValue) -> bool:
-    while scaled := _scaled(value := _unconverted(value)):
+    while scaled := _scaled(value := look_through(value, _CONVERSIONS)):
         value = scaled[0]
     return isinstance(value.owner, core.Matmul)

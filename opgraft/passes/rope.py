@@ -31,6 +31,7 @@ from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
     kernel_dtype,
+    look_through,
     only_user,
     producer,
     rounded_result,
@@ -236,8 +237,7 @@ def _readers(level: set[Op[Any]], up_to: tuple[type, ...]) -> set[Op[Any]]:
 
 def _whole_of(part: SSAValue) -> SSAValue:
     """A slice along a dynamic axis may be opaque."""
-    while op := producer(part, (*core.VIEWS, core.Neg, core.Cast)):
-        part = op.operands[0]
+    part = look_through(part, (*core.VIEWS, core.Neg, core.Cast))
     opaque = producer(part, core.Opaque)
     is_slice = opaque and opaque.operands and opaque.attrs.op.lower().startswith(_CUTS)
     return _whole_of(opaque.operands[0]) if opaque and is_slice else part

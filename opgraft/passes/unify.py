@@ -156,7 +156,15 @@ class Unifier:
             self._fails(so_far, f"it has two tensors where the formula has {name} twice")
 
     def _op_at(self, place: Place) -> Operation:
-        return op_at(place, self.result_dtype)
+        """Before any widening, and any rounding to the result's type."""
+        if isinstance(place, _Product):
+            return place.matmul
+        while op := producer(place, core.Cast):
+            source, dtype = type_of(op.input).dtype, op.type.dtype
+            if not widens(source, dtype) and (source, dtype) != ("fp32", self.result_dtype):
+                break
+            place = op.input
+        return cast(Operation, place.owner)
 
     def _differs(self, term: Term, place: Place, so_far: Overlay) -> None:
         wanted = f"the number {term.leaf:g}" if term.kind == "constant" else f"`{term.kind}`"
@@ -187,18 +195,6 @@ class _Product(NamedTuple):
 
 
 Place = SSAValue | _Product
-
-
-def op_at(place: Place, result_dtype: str) -> Operation:
-    """Before any widening, and any rounding to the result's type."""
-    if isinstance(place, _Product):
-        return place.matmul
-    while op := producer(place, core.Cast):
-        source, dtype = type_of(op.input).dtype, op.type.dtype
-        if not widens(source, dtype) and (source, dtype) != ("fp32", result_dtype):
-            break
-        place = op.input
-    return cast(Operation, place.owner)
 
 
 def _operands_as(kind: str, op: Operation, place: Place) -> Sequence[Place] | None:

@@ -55,9 +55,10 @@ def unwidened(value: SSAValue) -> SSAValue:
     return cast.input if cast and is_widening(cast) else value
 
 
-def unreshaped(value: SSAValue) -> SSAValue:
-    while reshape := producer(value, core.Reshape):
-        value = reshape.input
+def look_through(value: SSAValue, kind: Kinds[Operation]) -> SSAValue:
+    """The value before any chain of such ops, along their first operands."""
+    while op := producer(value, kind):
+        value = op.operands[0]
     return value
 
 
@@ -78,9 +79,7 @@ def rounded_result(value: SSAValue) -> SSAValue:
 
 def is_stored(value: SSAValue) -> bool:
     """Whether it is a graph input seen through views and casts, as weights are."""
-    while isinstance(value.owner, (core.Cast, *core.VIEWS)):
-        value = value.owner.operands[0]
-    return isinstance(value.owner, core.Input)
+    return isinstance(look_through(value, (core.Cast, *core.VIEWS)).owner, core.Input)
 
 
 def kernel_dtype(value: SSAValue) -> KernelDType:

@@ -99,8 +99,15 @@ def site_lines(sites: Sequence[Site]) -> Iterator[str]:
     for site in sites:
         groups[likeness(site)].append(site)
     for group in groups.values():
+        site = group[0]
+        several = len({member.location for member in group}) > 1
+        place = any_layer(site.location) if several else site.location
         yield ""
-        yield from _describe(group)
+        yield f"{len(group)} x {site.pattern} at {place}"
+        if site.problem:
+            yield f"    {site.problem}"
+        yield f"    {site.verdict}: {site.reason}"
+        yield from (f"    {line}" for line in schedule_lines(site))
 
 
 def schedule_lines(site: Site) -> Iterator[str]:
@@ -110,14 +117,3 @@ def schedule_lines(site: Site) -> Iterator[str]:
         yield f"weights stored as {'; '.join(dict.fromkeys(map(str, site.schedule.storage)))}"
     for variant in site.schedule.variants if site.schedule else ():
         yield f"{f'tokens <= {variant.max_tokens}: ' if variant.max_tokens else ''}{variant}"
-
-
-def _describe(group: Sequence[Site]) -> Iterator[str]:
-    site = group[0]
-    several = len({member.location for member in group}) > 1
-    place = any_layer(site.location) if several else site.location
-    yield f"{len(group)} x {site.pattern} at {place}"
-    if site.problem:
-        yield f"    {site.problem}"
-    yield f"    {site.verdict}: {site.reason}"
-    yield from (f"    {line}" for line in schedule_lines(site))

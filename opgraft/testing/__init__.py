@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opgraft.api import is_program
+from opgraft.api import is_program, options_among
 from opgraft.common.staging import Inputs, write_files
-from opgraft.pipeline.options import Options, refuse_unless_for
+from opgraft.pipeline.options import refuse_unless_for
 from opgraft.report import Report
 from opgraft.verify.verdict import CannotJudge, Expectation, NotEquivalent, Verdict, WrongSite
 
@@ -54,12 +54,7 @@ def assert_equivalent(
     have shown, it raises the subclass `CannotJudge`.
     """
     __tracebackhide__ = True
-    given: dict[str, Any]
-    given = {"target": target, "policy": policy, "disable": disable, "approximate": approximate}
-    given |= {"tuning": tuning, "max_compute_units": max_compute_units}
-    options = Options.parse(
-        {**given, "mode": mode, "verify": True, "strict": True, "emulate": True}
-    )
+    options = options_among(locals(), verify=True, strict=True, emulate=True)
     expected = Expectation(expect or {})
     try:
         if is_program(model):

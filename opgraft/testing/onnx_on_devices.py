@@ -58,11 +58,11 @@ def check(
     feeds, _ = feeds_for(file.model, inputs, dims, seed, smallest=True)
     for value in (value for value in file.model.graph.inputs if value.name in feeds):
         value.shape = ir.Shape(feeds[str(value.name)].shape)
-    _, hosts, report = rewrite.graft(file.model, target, options)
+    edit, report = rewrite.graft(file.model, target, options)
     report.files.update(file.files)
     expected.check(report)
     report.notes.extend(filter(None, [stand_in_note(target, device_type)]))
-    grafts = {op: node for host in hosts for op, node in host.grafts.items()}
+    grafts = {op: node for host in edit.hosts for op, node in host.grafts.items()}
     kernels = _NodeKernels(grafts, device_type)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
         rewritten = Path(folder) / "rewritten.onnx"

@@ -10,13 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opgraft.hosts.fx.internals import compile_fx, inductor_config, uncompiled
-from opgraft.integrations.torch_compile import backend
-from opgraft.integrations.torch_compile.graphs import (
-    call_once,
-    inductor_settings,
-    refuse_meta,
-    require_runner,
-)
+from opgraft.integrations.torch_compile import backend, graphs
 from opgraft.integrations.torch_export import programs
 from opgraft.integrations.torch_export.programs import opened
 from opgraft.pipeline.options import Options
@@ -38,14 +32,16 @@ def check(
     expected: Expectation,
 ) -> Report:
     # Raised from inside Dynamo, an error would lose its type.
-    inductor_settings(options)
-    require_runner(named := resolve_target(options.target, []), options.emulate)
-    refuse_meta(model, inputs)
+    graphs.inductor_settings(options)
+    graphs.require_runner(named := resolve_target(options.target, []), options.emulate)
+    graphs.refuse_meta(model, inputs)
     subject, taken, reports = Subject(uncompiled(model), inputs, kwargs), list[Taken](), []
 
     def compiled_by(compiler: Callable[..., Any]) -> Observed:
         with inductor_config.patch(fallback_random=True):
-            return subject.observe(partial(call_once, model, backend=compiler, dynamic=dynamic))
+            return subject.observe(
+                partial(graphs.call_once, model, backend=compiler, dynamic=dynamic)
+            )
 
     def recording(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         compiled = backend.backend(graph, examples, options=options.given)

@@ -141,10 +141,6 @@ class Taken(NamedTuple):
     result: Array
     scores: Array | None = None
 
-    @classmethod
-    def of(cls, choice: Choice) -> Taken:
-        return cls(choice.result, choice.scores if isinstance(choice, Ranking) else None)
-
 
 class Choices:
     """Those of one run. It is called with each, and gives the result to go on with."""
@@ -166,7 +162,8 @@ class Choices:
 
     @property
     def taken(self) -> list[Taken]:
-        return [*map(Taken.of, self.calls.values())]
+        choices = self.calls.values()
+        return [Taken(c.result, c.scores if isinstance(c, Ranking) else None) for c in choices]
 
     def _result_for(self, key: _Key, choice: Choice) -> Array:
         earlier = self._like.calls.get(key) if self._like else None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -105,13 +106,13 @@ def compare(
     """`meaning` is our computation run in float64, where rounding cannot hide another formula."""
     blank = Comparison(name, type_text(original), is_empty=not original.size)
     if (ours.dtype, ours.shape) != (original.dtype, original.shape):
-        return _with(blank, f"it is {type_text(ours)}, and the original is {blank.type}")
+        return replace(blank, fault=f"it is {type_text(ours)}, and the original is {blank.type}")
     if blank.is_empty:
         return blank
     if exact.shape != original.shape:
         exact, meaning = original, None  # Its size depends on rounding.
     if not is_float(original):
-        return _with(blank, _discrete_fault(ours, original, exact))
+        return replace(blank, fault=_discrete_fault(ours, original, exact))
     with np.errstate(all="ignore"):
         return _Floats(ours, original, exact, tolerance).judge(blank, meaning)
 
@@ -142,15 +143,12 @@ def distance(ours: Array, theirs: Array) -> float:
         finite = np.isfinite(theirs)
         if (_kinds(ours) != _kinds(theirs)).any():
             return math.inf
-        return _rms(np.where(finite, (ours - theirs) / units_of(theirs, finite), 0))
+        errors = np.where(finite, (ours - theirs) / units_of(theirs, finite), 0)
+        return math.sqrt(np.square(errors).mean()) if errors.size else 0.0
 
 
 def position(flat: int | np.intp, shape: tuple[int, ...]) -> str:
     return str([int(index) for index in np.unravel_index(flat, shape)])
-
-
-def _with(comparison: Comparison, fault: str | None) -> Comparison:
-    return msgspec.structs.replace(comparison, fault=fault)
 
 
 def _discrete_fault(ours: Array, original: Array, exact: Array) -> str | None:
@@ -319,10 +317,6 @@ def _are_masks(exact: Array, counted: Array) -> Array:
     below = np.maximum(np.append(0, lows[:-1]), others)[: lows.size]
     least = lows[(below > 0) & (lows > _MASK_GAP * below)].min(initial=np.inf)
     return np.asarray(exact <= -least)
-
-
-def _rms(errors: Array) -> float:
-    return math.sqrt(np.square(errors).mean()) if errors.size else 0.0
 
 
 def site_fault(

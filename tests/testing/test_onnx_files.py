@@ -15,7 +15,7 @@ from zoo import ZOO
 from opgraft.hosts.onnx import loading
 from opgraft.testing import NotEquivalent, assert_equivalent, verify
 from opgraft.verify.onnx.interpreter import Interpreter
-from opgraft.verify.onnx.single_nodes import SingleNodes
+from opgraft.verify.onnx.sessions import SingleNodes
 
 
 def test_inputs_go_in_order_by_name_or_not_at_all(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -124,9 +125,7 @@ def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., 
 
 
 def run_expansion(
-    op: FusedOp[Any],
-    operands: Sequence[Tensor],
-    call: Callable[..., Any] = lambda target, *arguments: target(*arguments),
+    op: FusedOp[Any], operands: Sequence[Tensor], call: Callable[..., Any] = operator.call
 ) -> list[Tensor]:
     values: dict[SSAValue, Any] = dict(zip(op.operands, operands, strict=True))
     with op.expanded() as (steps, results):

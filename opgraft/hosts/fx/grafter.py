@@ -147,14 +147,11 @@ class _Grafter:
         if ids := host_ids(value):
             return self._reshaped(self.nodes[ids[0]], shape)
         operands = [self._node(operand) for operand in op.operands]
-        is_reshape = isinstance(op, core.Reshape)
-        node = (
-            self._reshaped(operands[0], shape)
-            if is_reshape
-            else emit(op, operands, self._call, int)
-        )
-        self.emitted[value] = node
-        return node
+        if isinstance(op, core.Reshape):
+            self.emitted[value] = self._reshaped(operands[0], shape)
+        else:
+            self.emitted[value] = emit(op, operands, self._call, int)
+        return self.emitted[value]
 
     def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -11,16 +10,16 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import grafter, importer, locations, sizes
 from opgraft.hosts.fx.in_place import are_own_tensors
-from opgraft.hosts.fx.sizes import Sizes
+from opgraft.hosts.fx.sizes import TracedSizes
 from opgraft.hosts.fx.types import shape_of
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp, scheduled_ops
 from opgraft.ir.host import Host, Location
 from opgraft.ir.op import host_ids
-from opgraft.ir.types import Dim, type_of
+from opgraft.ir.types import type_of
 
 
-class FxHost(Host):
+class FxHost(TracedSizes, Host):
     calls_python = True
 
     def __init__(
@@ -33,12 +32,13 @@ class FxHost(Host):
         may_guard: bool = True,
     ) -> None:
         """The target's kernels run on `device_type`. None plans for it, and grafts nothing."""
+        super().__init__(graph, may_guard)
         self.fallback, self.grafts = fallback, list[grafter.Graft]()
         self.graph, self.device_type, self.cuda_graphs = graph, device_type, cuda_graphs
         self.nodes = {node.name: node for node in graph.nodes}
         # Found now, since a node that a graft erases forgets its arguments.
         self._origins = {name: locations.origin_of(node) for name, node in self.nodes.items()}
-        self.sizes, self.known_sizes = Sizes(graph, may_guard), grafter.size_inputs(graph)
+        self.known_sizes = grafter.size_inputs(graph)
 
     def import_graph(self) -> ModuleOp:
         return importer.import_graph(self.graph)
@@ -46,19 +46,10 @@ class FxHost(Host):
     def graft(self, module: ModuleOp) -> None:
         if self.device_type and (scheduled := scheduled_ops(module)):
             self.grafts = grafter.graft(self.graph, scheduled, self.fallback)
-        self.sizes.guard_counts()
+        self.guard_counts()
 
     def locate(self, host_id: str) -> Location:
         return locations.locate(self._origins[host_id])
-
-    def typical_size(self, dims: Sequence[Dim]) -> int | None:
-        return self.sizes.typical(dims)
-
-    def assume_at_most(self, dims: Sequence[Dim], bound: int) -> bool:
-        return self.sizes.assume_at_most(dims, bound)
-
-    def set_apart(self, dims: Sequence[Dim], counts: Sequence[int]) -> bool:
-        return self.sizes.set_apart(dims, counts)
 
     def contiguous_axis(self, value: SSAValue) -> int | None:
         ids, op = host_ids(value), value.owner

@@ -21,16 +21,16 @@ _SMALLEST_DYNAMIC_SIZE = 2
 _ANY_LARGE_SIZE = 1 << 12
 
 
-class Sizes:
+class TracedSizes(Facts):
     def __init__(self, graph: Graph, may_guard: bool) -> None:
         """An exported graph may not: nothing would trace it again for the other sizes."""
         self._may_guard = may_guard
         values = (node.meta.get("val") for node in graph.nodes)
         tensors = (v for v in values if isinstance(v, torch.Tensor) and not v.is_nested)
-        self.by_name = {dim_of(size): size for tensor in tensors for size in tensor.shape}
+        self._by_name = {dim_of(size): size for tensor in tensors for size in tensor.shape}
         self._apart: list[tuple[torch.SymInt, int]] = []
 
-    def typical(self, dims: Sequence[Dim]) -> int | None:
+    def typical_size(self, dims: Sequence[Dim]) -> int | None:
         """None for a size that depends on data."""
         product = self._product(dims)
         return product if isinstance(product, int) else hint_of(product)
@@ -68,7 +68,7 @@ class Sizes:
     def _size(self, dim: Dim) -> Any:
         if isinstance(dim, Polynomial):
             return dim.evaluate(self._size)
-        return dim if isinstance(dim, int) else self.by_name[dim]
+        return dim if isinstance(dim, int) else self._by_name[dim]
 
 
 def hints(sizes: Sequence[int | torch.SymInt]) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -37,11 +37,8 @@ class Scope:
         self.added: list[ir.Node] = []
         self.values: dict[str, ir.Value] = {}
         """By host id."""
-        self.imported_shapes: dict[str, Shape] = {}
+        self.host_shapes: dict[str, Shape] = {}
         """By host id, as they were before any graft."""
-
-    def shape_of(self, id_: str) -> Shape:
-        return self.imported_shapes[id_]
 
     def view_of(self, value: SSAValue) -> View | None:
         return view_of(value, self.values)
@@ -59,17 +56,15 @@ class Grafter:
         self.heirs: dict[ir.Value, ir.Value] = {}
         """For each value that is replaced. Its readers are still to be redirected."""
 
-    def graft(self, op: FusedOp[Any], nodes_for: NodesFor) -> Sequence[ir.Value]:
-        """Returns the host values that now hold the op's results."""
-        results = nodes_for(self, op)
+    def graft(self, op: FusedOp[Any], results: Sequence[ir.Value]) -> None:
+        """`results` are those of the nodes that were written for the op."""
         for result, value in zip(op.results, results, strict=True):
             self._emitter.written[result] = value
             _state_type(value, type_of(result))
             self.scope.shapes.believe(value)
             for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
-                own = self.writer.reshape(value, type_of(result).shape, self.scope.shape_of(id_))
+                own = self.writer.reshape(value, type_of(result).shape, self.scope.host_shapes[id_])
                 self._replace(id_, self.writer.node("Identity", own) if position else own)
-        return results
 
     def value(self, value: SSAValue) -> ir.Value:
         return self._emitter.value(value)
@@ -94,7 +89,7 @@ class Grafter:
     def _from_host(self, value: SSAValue) -> ir.Value | None:
         if not (ids := host_ids(value)):
             return None
-        source = self.scope.shape_of(ids[0])
+        source = self.scope.host_shapes[ids[0]]
         return self.writer.reshape(self.scope.values[ids[0]], source, type_of(value).shape)
 
     def _replace(self, id_: str, new: ir.Value) -> None:
@@ -109,10 +104,6 @@ class Grafter:
             new.type, new.shape = stated
         self.scope.values[id_] = new
         self.heirs[old] = new
-
-
-NodesFor = Callable[[Grafter, FusedOp[Any]], Sequence[ir.Value]]
-"""Writes the nodes of one op, and gives their results."""
 
 
 def our_node(grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:

@@ -53,12 +53,15 @@ class OnnxHost(Host):
             id_ = str(value.name)
             scope.values[id_], self._origins[id_] = value, value.producer()
             if isinstance(result.type, TensorType):
-                scope.imported_shapes[id_] = result.type.shape
+                scope.host_shapes[id_] = result.type.shape
         return module
 
     def graft(self, module: ModuleOp) -> None:
         scope, grafter = self.scope, Grafter(self.scope)
-        grafted = {op: grafter.graft(op, self.nodes_for) for op in scheduled_ops(module)}
+        grafted = {}
+        for op in scheduled_ops(module):
+            grafted[op] = self.nodes_for(grafter, op)
+            grafter.graft(op, grafted[op])
         added = [value for node in scope.added for value in node.outputs]
         cleanup.redirect(grafter.heirs, scope.graph)
         self.removed = cleanup.sweep([*grafter.heirs, *added])
@@ -101,7 +104,7 @@ class OnnxHost(Host):
         if not all(map(self._can_write, op.operands)):
             return "an operand of it cannot be computed from the graph's values"
         for result in op.results:
-            shapes = map(self.scope.shape_of, host_ids(result))
+            shapes = (self.scope.host_shapes[id_] for id_ in host_ids(result))
             if not all(can_reshape(type_of(result).shape, shape) for shape in shapes):
                 return "it is reshaped to several sizes that the graph computes"
         if len(op.results) == 1:
@@ -116,7 +119,7 @@ class OnnxHost(Host):
     def _can_write(self, value: SSAValue) -> bool:
         op, shape = value.owner, type_of(value).shape
         if ids := host_ids(value):
-            return can_reshape(self.scope.shape_of(ids[0]), shape)
+            return can_reshape(self.scope.host_shapes[ids[0]], shape)
         if isinstance(op, core.Reshape) and not can_reshape(type_of(op.input).shape, shape):
             return False
         return isinstance(op, WRITABLE) and all(map(self._can_write, op.operands))

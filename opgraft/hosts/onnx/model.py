@@ -42,11 +42,11 @@ class ModelRewrite:
             model.ir_version = _IR_WITH_DEFAULTS
         self._names, self._shapes = Names(model), Shapes(model)
         self._weights = Weights(model, self._names)
-        self._hosts: list[OnnxHost] = []
+        self.hosts: list[OnnxHost] = []
         self._standard_before = sum(kind_of(node) in STANDARD for node in model.graph.all_nodes())
         self._obstacles = _obstacles(model, self._shapes)
 
-    def hosts(self, kind: type[OnnxHost] = OnnxHost) -> Iterator[OnnxHost]:
+    def each_host(self, kind: type[OnnxHost] = OnnxHost) -> Iterator[OnnxHost]:
         """Each is to be grafted before the next is asked for."""
         closed = {
             inner: kind_of(node)
@@ -58,13 +58,13 @@ class ModelRewrite:
         for graph in list(innermost_first(self.model.graph)):
             scope = Scope(self.model, graph, self._shapes, self._weights, self._names)
             scope.closed_by = closed.get(graph)
-            self._hosts.append((StandardHost if self._standard_ops else kind)(scope, self._kernels))
-            yield self._hosts[-1]
+            self.hosts.append((StandardHost if self._standard_ops else kind)(scope, self._kernels))
+            yield self.hosts[-1]
 
     @property
     def removed(self) -> list[ir.Node]:
         """The model's own nodes that grafts have replaced."""
-        return [node for host in self._hosts for node in host.removed]
+        return [node for host in self.hosts for node in host.removed]
 
     def state_types(self) -> None:
         """Writes what is known of each value into the model, for a reader that infers nothing."""

@@ -97,10 +97,6 @@ def holds_exactly(source: Source, dtype: str) -> bool:
         )
 
 
-def narrowed(source: Source, dtype: str, shape: Sequence[int]) -> Converted:
-    return Converted(lambda: pieces_of(source), dtype, shape)
-
-
 def packed(source: Source, dtype: str, panels: Panels) -> Converted:
     def pieces() -> Iterator[Array]:
         for piece in pieces_of(source, panels.out_axis, panels.width):

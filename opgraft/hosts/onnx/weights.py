@@ -89,7 +89,8 @@ class Weights:
         if dtype == dtype_name(tensor.dtype):
             return root
         if root not in self._narrowed:
-            narrow = tensors.narrowed(tensors.source_of(tensor), dtype, tensor.shape.numpy())
+            pieces = functools.partial(tensors.pieces_of, tensors.source_of(tensor))
+            narrow = tensors.Converted(pieces, dtype, tensor.shape.numpy())
             self._narrowed[root] = self._add(root, narrow, dtype)
         return self._narrowed[root]
 

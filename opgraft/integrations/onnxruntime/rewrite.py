@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -106,7 +105,8 @@ def _grafted(
 ) -> tuple[loading.ModelFile, Report]:
     def through_pipeline(file: loading.ModelFile) -> tuple[ModelRewrite, list[Report]]:
         edit = ModelRewrite(file.model, target.kernels, standard_ops)
-        return edit, [driver.run(host, target, options, every_legal_op) for host in edit.hosts()]
+        reports = [driver.run(host, target, options, every_legal_op) for host in edit.each_host()]
+        return edit, reports
 
     progress("reading the model")
     file = loading.load(source)
@@ -143,12 +143,6 @@ def _grafted(
     return file, report
 
 
-class Grafted(NamedTuple):
-    edit: ModelRewrite
-    hosts: list[OnnxHost]
-    report: Report
-
-
 def load_inlined(source: Path) -> loading.ModelFile:
     file = loading.load(source)
     if any(domain == DOMAIN for domain, *_ in file.model.functions):
@@ -159,10 +153,8 @@ def load_inlined(source: Path) -> loading.ModelFile:
 
 def graft(
     model: ir.Model, target: Target, options: Options, kind: type[OnnxHost] = ExportHost
-) -> Grafted:
-    edit, hosts, reports = ModelRewrite(model, "cpu", False), list[OnnxHost](), list[Report]()
-    for host in edit.hosts(kind):
-        hosts.append(host)
-        reports.append(driver.run(host, target, options))
-    notes = edit.finish(any(host.grafts for host in hosts), narrow_weights=kind is OnnxHost)
-    return Grafted(edit, hosts, merged(reports, target.name, options.policy, notes))
+) -> tuple[ModelRewrite, Report]:
+    edit = ModelRewrite(model, "cpu", False)
+    reports = [driver.run(host, target, options) for host in edit.each_host(kind)]
+    notes = edit.finish(any(host.grafts for host in edit.hosts), narrow_weights=kind is OnnxHost)
+    return edit, merged(reports, target.name, options.policy, notes)

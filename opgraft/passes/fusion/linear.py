@@ -17,7 +17,7 @@ from opgraft.ir.op import Op
 from opgraft.ir.types import type_of, without_unit_dims
 from opgraft.passes.draft import Draft, Match, Veto, merge
 from opgraft.passes.epilogue import epilogue_of
-from opgraft.passes.values import is_stored, only_user, producer, unreshaped
+from opgraft.passes.values import is_stored, look_through, only_user, producer
 
 _MOST_SIBLINGS = 4
 """Each has its own copy of the kernel's code."""
@@ -67,10 +67,10 @@ def merge_siblings(ops: Iterable[Op[Any]], veto: Veto) -> None:
     """Layers that read one activation. All else that they read is stored, so none needs another."""
     groups: dict[object, list[Linear]] = defaultdict(list)
     for op in ops:
-        if isinstance(op, Linear) and _is_sibling(op):
+        if isinstance(op, Linear) and not op.attrs.norm and all(map(is_stored, op.operands[1:])):
             x, shape = op.operands[0], type_of(op.operands[0]).shape
             # A layer with one head, such as a rank's share of the keys, has more axes of size 1.
-            groups[unreshaped(x), without_unit_dims(shape), shape[-1]].append(op)
+            groups[look_through(x, core.Reshape), without_unit_dims(shape), shape[-1]].append(op)
     for group in groups.values():
         unfilled: list[Linear] = []
         for layer in group:
@@ -103,10 +103,6 @@ def _beside(first: Linear, other: Linear, veto: Veto) -> Linear | None:
 def _has_rows(linear: Linear) -> bool:
     roles, (_, *others) = linear.operand_roles(linear.attrs), linear.named_operands.items()
     return any(roles[name] != "weight" and type_of(value).rank > 1 for name, value in others)
-
-
-def _is_sibling(linear: Linear) -> bool:
-    return not linear.attrs.norm and all(map(is_stored, linear.operands[1:]))
 
 
 def merge_norm(norm: Op[Any], veto: Veto) -> None:

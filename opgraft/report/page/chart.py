@@ -37,8 +37,12 @@ class Axis(NamedTuple):
 class Mark(NamedTuple):
     row: Row
     call: Call
-    tflops: float | None
-    """The most that it can reach, if the descriptor says."""
+
+    @property
+    def tflops(self) -> float | None:
+        """The most that it can reach, if the descriptor says."""
+        floor = self.row.floor
+        return self.call.work.operations / floor.least_us / 1e6 if floor else None
 
 
 class Ceiling(NamedTuple):
@@ -55,7 +59,7 @@ class Chart:
         self.roof, self.slope = roof, (roof.bandwidth_gb_s or 0) / 1e3
         rates = {"16-bit matrix units": roof.matrix_tflops, "fp32": roof.fp32_tflops}
         self.ceilings = [Ceiling(label, rate) for label, rate in rates.items() if rate]
-        self.marks = [_mark(*pair) for pair in rows]
+        self.marks = [Mark(*pair) for pair in rows]
         self.lanes: dict[str, list[Mark]] = defaultdict(list)
         for mark in self.marks:
             self.lanes[mark.call.pattern].append(mark)
@@ -109,8 +113,3 @@ def charts_of(rows: Sequence[Row]) -> list[Chart]:
         if row.call and row.first.roof and row.call.work.intensity:
             roofs[row.first.roof].append((row, row.call))
     return [Chart(*pair) for pair in roofs.items()]
-
-
-def _mark(row: Row, call: Call) -> Mark:
-    floor = row.floor
-    return Mark(row, call, call.work.operations / floor.least_us / 1e6 if floor else None)

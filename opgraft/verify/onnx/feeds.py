@@ -103,18 +103,11 @@ def feeds_for(
         feeds[name] = _as_input(array, inputs[name])
     origins = dict.fromkeys(feeds, GIVEN)
 
-    roles = roles_of([inputs[name] for name in needed], model)
+    required = [inputs[name] for name in needed]
+    roles, has_past = roles_of(required, model), variation.axes != "no cache"
     twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
     smallest, flags, masks = smallest or variation.axes == "smallest", 0, 0
-    shapes = InputShapes(
-        [inputs[name] for name in needed],
-        roles,
-        feeds,
-        dims,
-        twins,
-        smallest,
-        variation.axes != "no cache",
-    )
+    shapes = InputShapes(required, roles, feeds, dims, twins, smallest, has_past)
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])
@@ -192,10 +185,9 @@ def _made_up(
     match role.kind:
         case "numbers":
             numbers = (random.standard_normal(shape) + variation.shift) * variation.scale
-            text = f"{_NORMAL}{f' {variation.shift:+g}' * bool(variation.shift)}"
-            return np.asarray(numbers), text + f", times {variation.scale:g}" * (
-                variation.scale != 1
-            )
+            shifted = f" {variation.shift:+g}" if variation.shift else ""
+            scaled = f", times {variation.scale:g}" if variation.scale != 1 else ""
+            return np.asarray(numbers), _NORMAL + shifted + scaled
         case "ids":
             return np.asarray(random.integers(0, role.limit, shape)), f"below {role.limit}"
         case "positions":

@@ -37,7 +37,8 @@ from opgraft.verify.onnx.feeds import (
     variations,
 )
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed
-from opgraft.verify.onnx.single_nodes import Kernels, SingleNodes
+from opgraft.verify.onnx.outputs import overflows
+from opgraft.verify.onnx.sessions import Kernels, SingleNodes
 from opgraft.verify.onnx.sites import SiteChecks, SitePairs, Visit
 from opgraft.verify.onnx.whole_runs import WholeRuns
 from opgraft.verify.verdict import Verdict, WrongSite
@@ -169,7 +170,7 @@ class Pair:
             runs = self._original_on(feeds, slack)
         except ValueError:
             return
-        if not runs.overflows:
+        if not overflows(runs.theirs, runs.exact):
             self._compare(runs, inputs, slack, variation.is_unusual or variation.is_spare)
 
     def _compare(
@@ -189,9 +190,8 @@ class Pair:
         if is_extra and any(output.fault and output.own_error > UNSTEADY for output in outputs):
             return
         for output in outputs:
-            output = replace(
-                output, doubt=None if output.fault else self._doubt(output, runs, slack)
-            )
+            doubt = None if output.fault else self._doubt(output, runs, slack)
+            output = replace(output, doubt=doubt)
             earlier = self._outputs.setdefault(output.name, output)
             if output.fault or _weight(output, slack) > _weight(earlier, 1):
                 self._outputs[output.name] = output

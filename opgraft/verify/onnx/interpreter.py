@@ -19,7 +19,7 @@ from opgraft.passes.activations import MEANT
 from opgraft.verify.onnx import sessions
 from opgraft.verify.onnx.draws import Draws
 from opgraft.verify.onnx.jumps import Choose, chosen
-from opgraft.verify.onnx.single_nodes import FLOATS, SingleNodes
+from opgraft.verify.onnx.sessions import FLOATS, SingleNodes
 
 Values = MutableMapping[ir.Value, "Held"]
 Attributes = Mapping[str, Any]
@@ -153,9 +153,8 @@ class Interpreter:
             return [Held(result, True) for result in results]
         if self.draws and node in self.draws:
             self.draws_made[node] += 1
-            self.on_node(
-                visit(results := self.draws.results(node, plain, arrays, self.draws_made[node]))
-            )
+            results = self.draws.results(node, plain, arrays, self.draws_made[node])
+            self.on_node(visit(results))
             return [Held(result, True) for result in results]
 
         is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")

@@ -1,20 +1,24 @@
-"""onnxruntime sessions that take and give bf16 and fp8 arrays, which its own `run` does not."""
+"""Runs onnxruntime on a whole file, or on one node."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from opgraft.hosts.onnx import loading
+from opgraft.hosts.onnx.nodes import kind_of
+from opgraft.hosts.onnx.signature import DOMAIN
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 ERRORS: tuple[type[Exception], ...] = (
@@ -24,6 +28,14 @@ ERRORS: tuple[type[Exception], ...] = (
 """onnxruntime's have no common base."""
 _ONLY_FATAL = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+Attributes = Mapping[str, ir.Attr]
+_Conversions = Mapping[np.dtype[Any], np.dtype[Any]]
+_FP16, _FP32, _FP64 = map(np.dtype, ("float16", "float32", "float64"))
+FLOATS = (BF16, _FP16, _FP32, _FP64)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_BY_REFERENCE = ("Conv", "RotaryEmbedding")
+"""onnxruntime has these in fp32 at best. Its other such ops add too little error to matter."""
+_IR_VERSION = 10
 
 
 class Refused(Exception):
@@ -101,7 +113,7 @@ def _edited(path: Path, drawn: Mapping[str, Any], exposed: Sequence[str]) -> tup
 
 
 def run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:
-    """Passes over the feeds that the session does not take."""
+    """Unlike its own `run`, it takes bf16 and fp8 arrays, and skips feeds that are no input."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
     feeds = {value.name: feeds[value.name] for value in inputs if value.name in feeds}
     types = " ".join(value.type for value in (*inputs, *session.get_outputs()))
@@ -124,3 +136,145 @@ def _taken(value: Any) -> Any:
         return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, dtype).reshape(value.shape())
+
+
+class Kernels(Protocol):
+    """They run grafted nodes in the place of onnxruntime and our library."""
+
+    def run(self, node: ir.Node, inputs: list[Any]) -> list[Any]: ...
+
+    def splits_weight(self, node: ir.Node) -> bool: ...
+
+
+class SingleNodes:
+    """Runs one node on arrays: in the types that it names, or in float64."""
+
+    def __init__(self, library: Path | None, kernels: Kernels | None = None) -> None:
+        self.library, self.kernels = library, kernels
+        self._sessions: dict[bytes, Any] = {}
+
+    def as_written(
+        self, node: ir.Node, attributes: Attributes, opsets: Mapping[str, int], inputs: list[Any]
+    ) -> list[Any]:
+        """onnxruntime has no bf16 arithmetic, so that is done in fp32 and then rounded."""
+        floats = [a.dtype for a in _arrays(inputs) if a.dtype in FLOATS]
+        if kind_of(node) == "RMSNormalization" and inputs[1].dtype.itemsize == 2:
+            # The standard rounds before the scale too, which onnxruntime's kernel does not.
+            x, scale = (array.astype(_FP32) for array in inputs)
+            (normed,) = self._run(node, attributes, opsets, [x, np.ones_like(scale)], {})
+            return [(normed.astype(inputs[1].dtype).astype(_FP32) * scale).astype(inputs[1].dtype)]
+        if node.domain == DOMAIN and self.kernels:
+            return self.kernels.run(node, inputs)
+        if node.domain == DOMAIN:
+            return self._run(node, attributes, opsets, inputs, {})
+        results = self._run(node, attributes, opsets, inputs, {BF16: _FP32})
+        # Of an op with several float types, the result has that of its scale.
+        typed = floats[-1:] if kind_of(node).endswith(("Normalization", "CastLike")) else floats
+        typed = floats if kind_of(node) == "BatchNormalization" else typed
+        dtype = next(iter([*_named_types(attributes), *typed]), None)
+        return _converted(results, {_FP32: BF16} if dtype == BF16 else {})
+
+    def in_float64(
+        self, node: ir.Node, attributes: Attributes, opsets: Mapping[str, int], inputs: list[Any]
+    ) -> list[Any]:
+        """An op that has no float64 kernel runs in fp32."""
+        wide = dict.fromkeys(FLOATS, _FP64)
+        try:
+            return self._run(node, attributes, opsets, inputs, wide)
+        except ERRORS:
+            if kind_of(node) not in _BY_REFERENCE:
+                return self._run(node, attributes, opsets, inputs, dict.fromkeys(FLOATS, _FP32))
+        model, feeds = _model_of(node, attributes, opsets, inputs, wide)
+        return list(ReferenceEvaluator(model).run(None, feeds))
+
+    def _run(
+        self,
+        node: ir.Node,
+        attributes: Attributes,
+        opsets: Mapping[str, int],
+        inputs: list[Any],
+        types: _Conversions,
+    ) -> list[Any]:
+        model, feeds = _model_of(node, attributes, opsets, inputs, types)
+        key, library = model.SerializeToString(), self.library if node.domain == DOMAIN else None
+        session = self._sessions.get(key) or open_session(key, library, one_node=True)
+        if not model.graph.initializer:
+            self._sessions[key] = session
+        results = iter(run(session, feeds))
+        return [next(results) if value.name else None for value in node.outputs]
+
+
+def _model_of(
+    node: ir.Node,
+    attributes: Attributes,
+    opsets: Mapping[str, int],
+    inputs: list[Any],
+    types: _Conversions,
+) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """With no names and no sizes, so that nodes of one kind share a session."""
+    names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]
+    feeds = {name: a for name, a in zip(names, _converted(inputs, types), strict=True) if name}
+    outputs = [f"out{index}" if value.name else "" for index, value in enumerate(node.outputs)]
+    proto = helper.make_node(node.op_type, names, outputs, domain=node.domain)
+    for name, attr in attributes.items():
+        proto.attribute.append(ir.serde.serialize_attribute(_retyped(name, attr, types)))
+    # onnxruntime takes 4-bit tensors only as constants.
+    packed = [
+        ir.tensor(feeds.pop(name), name=name) for name in names if _is_packed(feeds.get(name))
+    ]
+    graph = helper.make_graph(
+        [proto],
+        "node",
+        [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()],
+        [onnx.ValueInfoProto(name=name) for name in outputs if name],
+        [*map(ir.serde.serialize_tensor, packed)],
+    )
+    imports = [helper.make_opsetid(d, v) for d, v in opsets.items() if d in ("", node.domain)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION), feeds
+
+
+def _is_packed(value: Any) -> bool:
+    is_special = isinstance(value, np.ndarray) and hasattr(ml_dtypes, value.dtype.name)
+    return is_special and ir.DataType.from_numpy(value.dtype).bitwidth < 8
+
+
+def _retyped(name: str, attr: ir.Attr, types: _Conversions) -> ir.Attr:
+    value = attr.value
+    if name in _TYPE_ATTRIBUTES and (dtype := _numpy_type(value)) is not None and dtype in types:
+        value = int(ir.DataType.from_numpy(types[dtype]))
+    elif attr.type == ir.AttributeType.TENSOR:
+        value = ir.tensor(_converted([value.numpy()], types)[0])
+    return ir.Attr(name, attr.type, value)
+
+
+def _named_types(attributes: Attributes) -> list[np.dtype[Any] | None]:
+    """The type that its attributes give its result."""
+    tensors = [a.value for a in attributes.values() if a.type == ir.AttributeType.TENSOR]
+    named = [attributes[name].value for name in _TYPE_ATTRIBUTES if name in attributes]
+    return [*map(_numpy_type, filter(None, named)), *(tensor.dtype.numpy() for tensor in tensors)]
+
+
+def _numpy_type(number: Any) -> np.dtype[Any] | None:
+    return ir.DataType(number).numpy() if isinstance(number, int) and number else None
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        return helper.make_sequence_type_proto(_type_of(value[0] if value else np.zeros(0, _FP32)))
+    return helper.make_tensor_type_proto(int(ir.DataType.from_numpy(value.dtype)), None)
+
+
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    nested = (_arrays(value) if isinstance(value, list) else [value] for value in values)
+    return [array for part in nested for array in part if isinstance(array, np.ndarray)]
+
+
+def _converted(values: Sequence[Any], types: _Conversions) -> list[Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return _converted(value, types)
+        is_array = isinstance(value, np.ndarray)
+        return value.astype(types.get(value.dtype, value.dtype), copy=False) if is_array else value
+
+    with np.errstate(all="ignore"):
+        return [*map(convert, values)]

@@ -92,8 +92,9 @@ class SitePairs:
         graph, sites = rewrittens[-1], []
 
         def at_hand(name: str) -> bool:
-            shared = name in new and (name in old or new[name].is_graph_input())
-            return shared and not new[name].is_initializer() and not _is_constant(new[name])
+            if name not in new or not (name in old or new[name].is_graph_input()):
+                return False
+            return not new[name].is_initializer() and kind_of(new[name].producer()) != "Constant"
 
         for node in graph:
             twin = old[name].producer() if (name := str(node.outputs[0].name)) in old else None
@@ -116,10 +117,6 @@ class SitePairs:
 
 def _is_grafted(node: ir.Node) -> bool:
     return node.domain == DOMAIN or kind_of(node) in STANDARD
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return kind_of(value.producer()) == "Constant"
 
 
 def _results(node: ir.Node, known: dict[str, list[str]]) -> list[str]:

@@ -21,7 +21,7 @@ from opgraft.verify.onnx.digests import may_hold_folded_roundings
 from opgraft.verify.onnx.divergence import first_divergence
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed, Visit
 from opgraft.verify.onnx.jumps import RANKINGS, UNFOLLOWED
-from opgraft.verify.onnx.outputs import Outputs, are_alike, compare_outputs, overflows
+from opgraft.verify.onnx.outputs import Outputs, are_alike, compare_outputs
 
 
 class _Run(NamedTuple):
@@ -109,10 +109,6 @@ class WholeRuns:
         self._exact_choices = Choices(like=self.original.choices)
         return self.original.by_nodes(in_float64=True, choose=self._exact_choices)
 
-    @property
-    def overflows(self) -> bool:
-        return overflows(self.theirs, self.exact)
-
     def compared(self) -> list[Comparison]:
         """For each output, the worst of the other model's runs."""
         worst: dict[str, Comparison] = {}
@@ -197,9 +193,8 @@ class WholeRuns:
             run = self._with_its_choices(library)
             outputs, unseen = self._followed(run)
         if has_run_by_nodes:
-            outputs = [
-                *filter(None, (self._beside_theirs(c, run) if c.fault else c for c in outputs))
-            ]
+            rechecked = (self._beside_theirs(c, run) if c.fault else c for c in outputs)
+            outputs = [*filter(None, rechecked)]
         return self._excused(run, outputs, unseen)
 
     def _beside_theirs(self, faulty: Comparison, run: _Run) -> Comparison | None:

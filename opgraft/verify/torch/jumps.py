@@ -38,15 +38,9 @@ def chosen(func: Any, args: Sequence[Any], kwargs: Any, result: Any, choose: Cho
         scores, axis = (x.flatten(), 0) if named["dim"] is None else (x, named["dim"])
         shape = [*scores.shape]
         shape[axis] = own.numel() * shape[axis] // scores.numel()
-        ruled = packet not in (aten.topk, aten.sort)
-        ranking = Ranking(
-            place,
-            array_of(scores),
-            array_of(own).reshape(shape),
-            axis,
-            named.get("sorted", True),
-            ruled,
-        )
+        picked, is_sorted = array_of(own).reshape(shape), named.get("sorted", True)
+        breaks_ties = packet not in (aten.topk, aten.sort)
+        ranking = Ranking(place, array_of(scores), picked, axis, is_sorted, breaks_ties)
         indices = torch.from_numpy(choose(ranking)).to(own.device, copy=True)
         own.copy_(indices.reshape(own.shape))
         if func in _WITH_VALUES:

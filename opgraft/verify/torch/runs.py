@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ class _Eager(TorchDispatchMode):
         self.journal += [
             (t, t.clone()) for t in (*written, *unsaid) if _memory_of(t) not in self.own
         ]
-        result = (call_in_float64 if self.in_float64 else _call)(func, *args, **kwargs)
+        result = (call_in_float64 if self.in_float64 else operator.call)(func, *args, **kwargs)
         if self.choices and not written:
             result = chosen(func, args, kwargs, result, self.choices)
         if not (written or func.is_view) or func is aten.lift_fresh.default:
@@ -152,10 +153,6 @@ class _WideningOnError(TorchFunctionMode):
 
 def _trains_batch_norm(func: Any, args: Sequence[Any]) -> bool:
     return "batch_norm" in func.name() and any(argument is True for argument in args)
-
-
-def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return func(*args, **kwargs)
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

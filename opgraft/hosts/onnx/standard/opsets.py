@@ -83,7 +83,7 @@ def _raise(node: ir.Node, old: int, new: int, shapes: Shapes | None, names: Name
     elif node.op_type.endswith("max"):
         _over_flattened_axes(node, writer, shapes)
     else:
-        _replace(node, _converted(node, old, new, shapes), names)
+        _replace(node, _converted(node, old, new, shapes), writer)
 
 
 def _for_each_channel(node: ir.Node, writer: Writer) -> None:
@@ -152,17 +152,12 @@ def _converted(node: ir.Node, old: int, new: int, shapes: Shapes | None) -> ir.G
     return ir.serde.deserialize_graph(proto.graph)
 
 
-def _replace(node: ir.Node, converted: ir.Graph, names: Names) -> None:
-    graph = node.graph
+def _replace(node: ir.Node, converted: ir.Graph, writer: Writer) -> None:
+    graph, names = node.graph, writer.names
     assert graph is not None
     values = dict(zip(converted.inputs, (v for v in node.inputs if v is not None), strict=True))
     for constant in converted.initializers.values():
-        added = ir.node(
-            "Constant", [], {"value": constant.const_value}, name=names.fresh("opgraft_Constant")
-        )
-        added.outputs[0].name = names.fresh(f"{added.name}_out")
-        values[constant] = added.outputs[0]
-        graph.insert_before(node, added)
+        values[constant] = writer.node("Constant", value=constant.const_value)
     for step in converted:
         inputs = [None if value is None else values[value] for value in step.inputs]
         added = ir.Node(
