@@ -19,7 +19,7 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.internals import PlainAOTInput, tree_leaves, uncompiled, view_to_reshape
 from opgraft.hosts.fx.locations import input_name
-from opgraft.hosts.fx.programs import following_signatures, functional
+from opgraft.hosts.fx.programs import functionalize, preserving_signatures
 from opgraft.integrations.torch_compile.graft_pass import traced_calls
 from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
@@ -58,7 +58,7 @@ def emit(
     if dialect is not None:
         whole = WholeModel(dialect)
         program = _exported(uncompiled(model), inputs, kwargs, dynamic_shapes)
-        with following_signatures(program):
+        with preserving_signatures(program):
             host, report = grafted(program.graph)
         return _whole_model(program, host, report, whole, folder)
 
@@ -147,7 +147,7 @@ def _exported(
         nodes = (node for part in parts_of(program.graph_module) for node in part.graph.nodes)
         if not any(_writes(node.target) for node in nodes):
             view_to_reshape(program.graph_module)
-    program = functional(program, table)
+    program = functionalize(program, table)
     # torch-mlir lowers only a sorted top-k, and any order serves for an unsorted one.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
         node.args = node.args[:4]

@@ -26,7 +26,7 @@ _TRITONS_OWN = [{"type": "*i8", "value": 0}] * 2
 
 
 @dataclass(frozen=True)
-class _Absent:
+class _StubDriver:
     """As much of a driver as Triton needs to specialise and compile a kernel."""
 
     device: GPUTarget
@@ -57,7 +57,7 @@ class _Pointer:
 
 def compiled(name: str, call: Call, target: GpuTarget) -> Code:
     device, instances = _device_of(target), call.instance("triton")
-    triton.runtime.driver.set_active(_Absent(device or _ANY_DEVICE))
+    triton.runtime.driver.set_active(_StubDriver(device or _ANY_DEVICE))
     views = {**call.views, "scratch": Matrix.contiguous("fp32", [scratch := instances[0].scratch])}
     pointers = {tensor: _pointer(tensor, view) for tensor, view in views.items()}
     is_hopper_on = device and device.backend == "cuda" and device.arch >= 90

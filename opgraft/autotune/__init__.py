@@ -1,1 +1,1 @@
-"""`opgraft.tune`: times a site's legal candidates and its original, on either host's bench."""
+"""`opgraft.tune`: benchmarks a site's legal schedules against its original, on either host."""

@@ -32,11 +32,11 @@ from opgraft.targets.detect_cpu import cpu_features, cpu_name
 from opgraft.targets.schema import CpuTarget
 from opgraft.verify.compare import Array, is_float
 from opgraft.verify.onnx import sessions
-from opgraft.verify.onnx.excerpts import Excerpt
 from opgraft.verify.onnx.feeds import Given
 from opgraft.verify.onnx.files import Pair
 from opgraft.verify.onnx.interpreter import RunFailed, Values
 from opgraft.verify.onnx.sites import SitePair
+from opgraft.verify.onnx.submodels import Submodel
 
 
 def tune(
@@ -48,19 +48,19 @@ def tune(
     budget: float,
 ) -> TuningReport:
     """A dynamic batch or token axis with no size gets a size of 1."""
-    target, made_up = cpu_target(options.target), dict[str, str]()
+    target, synthetic = cpu_target(options.target), dict[str, str]()
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
 
         def find_sites(chosen: Options) -> list[Site]:
             rewritten = Path(folder) / "rewritten.onnx"
             save_grafted(source, rewritten, chosen, every_legal_op=True)
             pair = Pair(source, rewritten, inputs, dims, seed=0, is_rewrite=True, smallest=True)
-            made_up.update(pair.made_up)
+            synthetic.update(pair.synthetic)
             return _sites_of(pair, target)
 
         report = run(find_sites, options, output, budget)
-    if made_up:
-        first = " is ".join(next(iter(made_up.items())))
+    if synthetic:
+        first = " is ".join(next(iter(synthetic.items())))
         report.notes.append(f"Entries are for exactly the sizes that were timed: {first}.")
     return report
 
@@ -76,22 +76,24 @@ def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
         op, shape = signature.op(), values[x].array.shape
         tokens = math.prod(shape) // max(shape[1 if op.pattern() == "pointwise_conv" else -1], 1)
         problem, result = stored_problem(op, target), site.original.results[0]
-        ruled = plan_by_rule(op.pattern(), problem, target)
+        untuned = plan_by_rule(op.pattern(), problem, target)
         location = str(locate(result.producer(), str(result.name)))
         inputs = [values[value].array for value in site.rewritten.inputs]
-        bench = functools.partial(_bench_for, site, inputs, ruled.schedule)
+        bench = functools.partial(_bench_for, site, inputs, untuned.schedule)
         if tokens:
-            sites.append(Site(op, problem, ruled, tokens, target, is_here, location, bench))
+            sites.append(Site(op, problem, untuned, tokens, target, is_here, location, bench))
 
     pair.visit_sites(add)
     return sites
 
 
 @contextlib.contextmanager
-def _bench_for(site: SitePair, inputs: list[Any], ruled: Schedule, copies: int) -> Iterator[Bench]:
+def _bench_for(
+    site: SitePair, inputs: list[Any], untuned: Schedule, copies: int
+) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
         try:
-            yield _Bench(site, inputs, ruled, copies, Path(folder))
+            yield _Bench(site, inputs, untuned, copies, Path(folder))
         except RunFailed as error:
             raise CannotTune(str(error)) from None
 
@@ -100,9 +102,9 @@ class _Bench:
     """Its models hold `copies` of the site side by side, each with weights of its own."""
 
     def __init__(
-        self, site: SitePair, inputs: list[Any], ruled: Schedule, copies: int, folder: Path
+        self, site: SitePair, inputs: list[Any], untuned: Schedule, copies: int, folder: Path
     ) -> None:
-        self._node, self._ruled, self._copies = site.node, ruled, copies
+        self._node, self._untuned, self._copies = site.node, untuned, copies
         self.builders = os.cpu_count() or 1
         self.device = f"{cpu_name()}, {self.builders} cores"
         self.references: Sequence[Reference] = [
@@ -118,7 +120,7 @@ class _Bench:
         self._session = functools.lru_cache(maxsize=1)(self._open)
 
     def build(self, variant: Variant) -> Path:
-        schedule = replace(self._ruled, variants=(variant,))
+        schedule = replace(self._untuned, variants=(variant,))
         entry = entry_with(attribute(self._node, ATTRIBUTE), schedule)
         return linked({self._node.op_type: entry}, cpu_features())
 
@@ -152,11 +154,11 @@ def _prefix(copy: int) -> str:
     return f"{copy}/"
 
 
-def _save_copies(excerpt: Excerpt, feeds: dict[str, Any], copies: int, path: Path) -> None:
-    weights = (v.const_value for node in excerpt.nodes for v in node.inputs if v is not None)
+def _save_copies(submodel: Submodel, feeds: dict[str, Any], copies: int, path: Path) -> None:
+    weights = (v.const_value for node in submodel.nodes for v in node.inputs if v is not None)
     if sum(weight.nbytes for weight in weights if weight is not None) > MOST_EMBEDDED_BYTES:
         raise CannotTune("its weights are above 1.75 GiB, which is the most that one site may have")
-    model = excerpt.as_model(feeds)
+    model = submodel.as_model(feeds)
     one = onnx.GraphProto()
     one.CopyFrom(model.graph)
     model.graph.Clear()

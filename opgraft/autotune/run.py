@@ -61,8 +61,8 @@ def run(
             tuning = Tuning().with_entries(site.entry for site in tuner.tuned)
             sites = _worth_timing(find_sites, dataclasses.replace(options, tuning=tuning))
     add_entries(path, [])  # The file exists even if no site got an entry.
-    if hasty := sum(site.timed < _FEW and not site.exhausted for site in tuner.tuned):
-        tuner.notes.append(f"{hasty} got under {_FEW} candidates: a larger budget may find more.")
+    if rushed := sum(site.timed < _FEW and not site.exhausted for site in tuner.tuned):
+        tuner.notes.append(f"{rushed} got under {_FEW} candidates: a larger budget may find more.")
     return TuningReport(
         str(path), round(time.monotonic() - tuner.started, 1), tuner.tuned, tuner.notes
     )
@@ -71,9 +71,8 @@ def run(
 def _worth_timing(find_sites: FindSites, options: Options) -> list[Site]:
     """Leaves out the sites that would stay the host's, however fast they are alone."""
     sites = (site for site in find_sites(options) if site.spaces)
-    return [
-        s for s in sites if s.ruled.can_be_timed or s.ruled.profitable or options.policy == "always"
-    ]
+    always = options.policy == "always"
+    return [s for s in sites if s.untuned.can_be_timed or s.untuned.profitable or always]
 
 
 class _Tuner:

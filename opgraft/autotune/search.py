@@ -44,11 +44,11 @@ class Found(NamedTuple):
 def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], object]) -> Found:
     """The rule's choice and the original are timed even if `deadline` has passed."""
     candidates = Candidates(site)
-    ruled = candidates.ruled
-    bench.build(ruled.variant)
-    if fault := fault_of(ruled.variant, site, bench, whole=False):
+    untuned = candidates.untuned
+    bench.build(untuned.variant)
+    if fault := fault_of(untuned.variant, site, bench, whole=False):
         raise CannotTune(f"the untuned kernel is wrong here: {fault}")
-    original, yardstick = bench.host_timer(None), bench.timer(ruled.variant)
+    original, baseline = bench.host_timer(None), bench.timer(untuned.variant)
 
     times: list[tuple[float, Candidate]] = []
     wrong, unbuilt, exhausted = [], 0, False
@@ -62,15 +62,15 @@ def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], 
             if fault := fault_of(candidate.variant, site, bench, whole=False):
                 wrong.append(f"{candidate.choice}: {fault}")
                 continue
-            ratio = _relative(bench.timer(candidate.variant), yardstick, candidates.fastest)
+            ratio = _relative(bench.timer(candidate.variant), baseline, candidates.fastest)
             candidates.record(candidate, ratio)
             times.append((ratio, candidate))
             on_timed(len(times) + 1)
-    del yardstick
+    del baseline
 
     # The least of many noisy times is too low, so the best few are timed afresh.
     best = [c for ratio, c in sorted(times, key=lambda pair: pair[0]) if ratio < _MARGIN]
-    finalists = [ruled, *best[:_FINALISTS]]
+    finalists = [untuned, *best[:_FINALISTS]]
     timers = [bench.host_timer(candidate.variant) for candidate in finalists]
     seconds = _medians(list(filter(None, [*timers, original])), _FINAL_ROUNDS)
     winner = 0
@@ -82,7 +82,8 @@ def search(site: Site, bench: Bench, deadline: float, on_timed: Callable[[int], 
             break
         wrong.append(f"{finalists[index].choice}: {fault}")
     ratio = seconds[winner] / seconds[-1] if original else 0
-    wins = site.ruled.is_profitable_at(site.tokens) if _MARGIN < ratio < 1 / _MARGIN else ratio < 1
+    is_noise = _MARGIN < ratio < 1 / _MARGIN
+    wins = site.untuned.is_profitable_at(site.tokens) if is_noise else ratio < 1
     entry = Entry(
         problem=site.key,
         tokens=site.tokens,
@@ -111,11 +112,11 @@ def _built(batch: Sequence[Candidate], bench: Bench) -> list[Candidate]:
     return list(itertools.compress(batch, verdicts))
 
 
-def _relative(timer: Timer, yardstick: Timer, to_beat: float) -> float:
+def _relative(timer: Timer, baseline: Timer, to_beat: float) -> float:
     """A new best must win twice, or a moment's noise would lead the search astray."""
 
     def ratio() -> float:
-        before, own = _medians([yardstick, timer], _ROUNDS)
+        before, own = _medians([baseline, timer], _ROUNDS)
         return own / before
 
     first = ratio()
@@ -166,48 +167,46 @@ class Candidates:
     def __init__(self, site: Site) -> None:
         self._site, self._seen = site, set[str]()
         found = site.spaces
-        self._walks = {space.kernel: _Walk(space) for space in found}
+        self._lattices = {space.kernel: _Lattice(space) for space in found}
         start = found[0].start
-        self.ruled = Candidate(Choice(found[0].kernel, start), found[0].build(start).variant)
-        self._seen.add(repr(self.ruled.variant))
-        self.record(self.ruled, 1.0)
+        self.untuned = Candidate(Choice(found[0].kernel, start), found[0].build(start).variant)
+        self._seen.add(repr(self.untuned.variant))
+        self.record(self.untuned, 1.0)
 
     def record(self, candidate: Candidate, relative_time: float) -> None:
-        walk = self._walks[candidate.choice.kernel]
-        if walk.best_time is None or relative_time < walk.best_time:
-            walk.best, walk.best_time = candidate.choice.knobs, relative_time
+        lattice = self._lattices[candidate.choice.kernel]
+        if lattice.best_time is None or relative_time < lattice.best_time:
+            lattice.best, lattice.best_time = candidate.choice.knobs, relative_time
 
     @property
     def fastest(self) -> float:
         """Relative to the rule's choice."""
-        return min(walk.best_time for walk in self._walks.values() if walk.best_time)
+        return min(lattice.best_time for lattice in self._lattices.values() if lattice.best_time)
 
     def take(self, count: int) -> list[Candidate]:
         return list(itertools.islice(self._nearest(), count))
 
     def _nearest(self) -> Iterator[Candidate]:
-        walks, fastest = list(self._walks.values()), self.fastest
-        handicaps = (
-            _STEPS_PER_DOUBLING * math.log2((w.best_time or fastest) / fastest) for w in walks
-        )
-        ranks = [
-            walk.distances() + handicap for walk, handicap in zip(walks, handicaps, strict=True)
-        ]
-        owners = np.repeat(range(len(walks)), [len(rank) for rank in ranks])
+        lattices, fastest = list(self._lattices.values()), self.fastest
+        ranks = []
+        for lattice in lattices:
+            slowdown = (lattice.best_time or fastest) / fastest
+            ranks.append(lattice.distances() + _STEPS_PER_DOUBLING * math.log2(slowdown))
+        owners = np.repeat(range(len(lattices)), [len(rank) for rank in ranks])
         places = np.concatenate([np.arange(len(rank)) for rank in ranks])
         merged = np.concatenate(ranks)
         for index in np.argsort(merged)[: np.isfinite(merged).sum()]:
-            walk = walks[owners[index]]
-            knobs, site = walk.visit(places[index]), self._site
-            variant = (kernel := walk.space.build(knobs)).variant
-            if repr(variant) in self._seen or not walk.space.worth_trying(kernel):
+            lattice = lattices[owners[index]]
+            knobs, site = lattice.visit(places[index]), self._site
+            variant = (kernel := lattice.space.build(knobs)).variant
+            if repr(variant) in self._seen or not lattice.space.worth_trying(kernel):
                 continue
             self._seen.add(repr(variant))
             if not kernel.excess(site.problem, site.target, site.tokens):
-                yield Candidate(Choice(walk.space.kernel, knobs), variant)
+                yield Candidate(Choice(lattice.space.kernel, knobs), variant)
 
 
-class _Walk:
+class _Lattice:
     """A space as a lattice, with an axis for each knob."""
 
     def __init__(self, space: Space) -> None:

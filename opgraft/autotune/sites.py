@@ -59,7 +59,7 @@ class Bench(Protocol):
 class Site:
     op: FusedOp[Any]
     problem: Problem[Any]
-    ruled: Plan
+    untuned: Plan
     tokens: int
     target: Target
     is_on_its_device: bool
@@ -70,16 +70,16 @@ class Site:
 
     @property
     def key(self) -> Key:
-        return key_of(self.op.pattern(), self.problem, self.ruled.schedule, self.target)
+        return key_of(self.op.pattern(), self.problem, self.untuned.schedule, self.target)
 
     @property
     def spaces(self) -> list[Space]:
-        pattern, ruled = self.op.pattern(), self.ruled.schedule
-        return spaces(pattern, self.problem, ruled, self.tokens, self.target)
+        pattern, untuned = self.op.pattern(), self.untuned.schedule
+        return spaces(pattern, self.problem, untuned, self.tokens, self.target)
 
     @property
     def operand_bytes(self) -> int:
-        operands = self.problem.stored_as(self.ruled.schedule.storage).operands.values()
+        operands = self.problem.stored_as(self.untuned.schedule.storage).operands.values()
         return sum(o.element_bytes * math.prod(filter(None, o.shape)) for o in operands)
 
     def copies(self, model_bytes: int) -> int:

@@ -41,8 +41,8 @@ from opgraft.targets.detect import is_here, resolve_target
 from opgraft.targets.detect_cpu import cpu_name
 from opgraft.targets.schema import Target
 from opgraft.verify.compare import Array
-from opgraft.verify.torch.excerpts import Excerpt, excerpts, snapshot
 from opgraft.verify.torch.float64 import EagerRun, Float64Run, compact_copy
+from opgraft.verify.torch.subgraphs import SubgraphPair, extract_pairs, snapshot
 
 _REAL_DEVICES = {"cpu": "cpu", "triton": "cuda"}
 _GRAPH_BYTES, _LEAST_LAUNCHES, _MOST_LAUNCHES = 200_000_000, 8, 128
@@ -60,7 +60,7 @@ def tune(
 ) -> TuningReport:
     settings, named = graphs.inductor_settings(options), resolve_target(options.target, [])
     graphs.refuse_meta(model, inputs)
-    if refusal := graphs.setting_in_the_way(settings):
+    if refusal := graphs.setting_obstacle(settings):
         raise ValueError(refusal)
     if named.kernels not in _REAL_DEVICES:
         raise ValueError(f"the tuner times CPU and Triton kernels, and {named.name} has neither")
@@ -97,25 +97,25 @@ def _sites_of(
     module = driver.lowered(host, target, options, every_legal_op=True)
     problems = {op: problem_of(op, target, options, host) for op in scheduled_ops(module)}
     host.graft(module)
-    for graft, excerpt in zip(host.grafts, excerpts(before, graph, host.grafts), strict=True):
+    for graft, pair in zip(host.grafts, extract_pairs(before, graph, host.grafts), strict=True):
         op, problem = graft.op, problems[graft.op]
         sizes = (size for operand in problem.operands.values() for size in operand.shape)
         if problem.tokens and all(sizes):
-            ruled = plan_by_rule(op.pattern(), problem, target)
+            plan = plan_by_rule(op.pattern(), problem, target)
             location = str(host.locate_op(op))
-            bench = functools.partial(_bench_for, traced, graft, excerpt, settings)
-            yield Site(op, problem, ruled, problem.tokens, target, is_here(target), location, bench)
+            bench = functools.partial(_bench_for, traced, graft, pair, settings)
+            yield Site(op, problem, plan, problem.tokens, target, is_here(target), location, bench)
 
 
 @contextlib.contextmanager
 def _bench_for(
-    traced: GraphModule, graft: Graft, excerpt: Excerpt, settings: dict[str, Any], copies: int
+    traced: GraphModule, graft: Graft, pair: SubgraphPair, settings: dict[str, Any], copies: int
 ) -> Iterator[Bench]:
     device = graft.call.meta["val"][0].device
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     direct_calls.install()
     with on_device, torch.autocast(device.type, enabled=False):
-        yield _Bench(traced, graft, excerpt, {**settings, "triton.cudagraphs": False}, copies)
+        yield _Bench(traced, graft, pair, {**settings, "triton.cudagraphs": False}, copies)
 
 
 class _Bench:
@@ -123,23 +123,23 @@ class _Bench:
         self,
         traced: GraphModule,
         graft: Graft,
-        part: Excerpt,
+        pair: SubgraphPair,
         settings: dict[str, Any],
         copies: int,
     ) -> None:
-        self._graft, self._part, self._settings = graft, part, settings
+        self._graft, self._pair, self._settings = graft, pair, settings
         self._spec = str(graft.call.args[1])
         self._on_gpu = graft.call.meta["val"][0].is_cuda
         threads = f"{cpu_name()}, {torch.get_num_threads()} threads"
         self.device = torch.cuda.get_device_name() if self._on_gpu else threads
         self.builders = 1 if self._on_gpu else os.cpu_count() or 1
 
-        nodes, random = [*part.tensors, *part.sizes], torch.Generator().manual_seed(0)
-        self._checked = [_made_up(node, traced, random) for node in nodes]
-        runs = (kind(part.original).arrays(self._checked) for kind in (EagerRun, Float64Run))
+        nodes, random = [*pair.tensors, *pair.sizes], torch.Generator().manual_seed(0)
+        self._checked = [_random_operand(node, traced, random) for node in nodes]
+        runs = (kind(pair.original).arrays(self._checked) for kind in (EagerRun, Float64Run))
         self.references: Sequence[Reference] = list(map(Reference, *runs))
         # Other values, so that no buffer which timing has left holds the right answer.
-        timed = [_made_up(node, traced, random) for node in nodes]
+        timed = [_random_operand(node, traced, random) for node in nodes]
         self._inputs = [timed] + [
             [compact_copy(value) if torch.is_tensor(value) else value for value in timed]
             for _ in range(copies - 1)
@@ -161,7 +161,7 @@ class _Bench:
         return self._timer(self.build(variant), self._operands)
 
     def host_timer(self, variant: Variant | None) -> Timer:
-        module = self._module_with(variant) if variant else copy.deepcopy(self._part.original)
+        module = self._module_with(variant) if variant else copy.deepcopy(self._pair.original)
         return self._timer(_compiled(module, self._inputs[0], self._settings), self._inputs)
 
     def _timer(self, call: Callable[[list[Any]], object], copies: Sequence[list[Any]]) -> Timer:
@@ -182,13 +182,13 @@ class _Bench:
         return msgspec.json.encode(msgspec.structs.replace(spec, schedule=schedule)).decode()
 
     def _module_with(self, variant: Variant) -> GraphModule:
-        graph = copy.deepcopy(self._part.grafted.graph)
+        graph = copy.deepcopy(self._pair.grafted.graph)
         *_, call = graph.find_nodes(op="call_function", target=self._graft.call.target)
         call.update_arg(1, self._spec_with(variant))
         return GraphModule(torch.nn.Module(), graph)
 
     def _operands_from(self, inputs: Sequence[Any]) -> Tensors:
-        run = _Recording(self._part.grafted, self._spec)
+        run = _Recording(self._pair.grafted, self._spec)
         run.run(*inputs)
         return run.operands
 
@@ -207,7 +207,7 @@ class _Recording(EagerRun):
         return results
 
 
-def _made_up(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
+def _random_operand(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
     like = node.meta["val"]
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(traced)
@@ -232,7 +232,7 @@ def _made_up(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
 def _compiled(
     module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
 ) -> Callable[[list[Any]], object]:
-    """Inductor's code without the wrappers, which a whole graph pays for only once."""
+    """Inductor's code without the wrappers, which run only once for a whole graph."""
     codes = []
 
     def keep(*arguments: Any, **named: Any) -> Any:

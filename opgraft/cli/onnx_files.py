@@ -1,4 +1,4 @@
-"""The commands that take a model. Late imports keep --help quick."""
+"""The commands that take an ONNX file or a saved program. Late imports keep --help quick."""
 
 from __future__ import annotations
 

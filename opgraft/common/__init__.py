@@ -1,1 +1,1 @@
-"""Messages, files and optional packages, for every layer."""
+"""Messages, files, rounding and optional dependencies, for every other package."""

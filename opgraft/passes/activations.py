@@ -43,9 +43,9 @@ _MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40
 _TOLERANCE = 2.0**-22
 """Relative to the argument. It lets a constant be rounded to fp32, and no further."""
 _ROOT = math.sqrt(2 / math.pi)
-_FAMILIAR = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
-MEANT = {
-    dtype: {float(kind(constant)): constant for constant in _FAMILIAR}
+_KNOWN_CONSTANTS = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
+EXACT_CONSTANTS = {
+    dtype: {float(kind(constant)): constant for constant in _KNOWN_CONSTANTS}
     for dtype, kind in (("bf16", ml_dtypes.bfloat16), ("fp16", np.float16))
 }
 """An export in 16 bits rounds the activations' constants, which the model itself never did."""
@@ -132,10 +132,10 @@ def _candidates(constants: frozenset[float]) -> dict[Activation, _Floats]:
 def _evaluated(ops: Iterable[Operation], source: SSAValue, x: _Floats) -> dict[SSAValue, _Floats]:
     values = {source: x}
     for op in ops:
-        meant = MEANT.get(type_of(op.results[0]).dtype, {})
+        exact = EXACT_CONSTANTS.get(type_of(op.results[0]).dtype, {})
         constants = {v: c for v in op.operands if (c := constant_of(v)) is not None}
         operands = (
-            meant.get(constants[v], constants[v]) if v in constants else values[v]
+            exact.get(constants[v], constants[v]) if v in constants else values[v]
             for v in op.operands
         )
         values[op.results[0]] = _FUNCTIONS[type(op)](*operands)

@@ -86,7 +86,7 @@ def _whole_scatter(op: core.Scatter, build: CoreBuilder) -> SSAValue | None:
     return update if update.type == op.type and op.attrs.step == 1 else None
 
 
-def _broadcast_of_nothing(op: core.Broadcast, build: CoreBuilder) -> SSAValue | None:
+def _broadcast_of_unit_axes(op: core.Broadcast, build: CoreBuilder) -> SSAValue | None:
     """A broadcast that only adds axes of size 1 is a reshape."""
     same = without_unit_dims(type_of(op.input).shape) == without_unit_dims(op.type.shape)
     return build.reshape(op.input, op.type.shape) if same else None
@@ -185,7 +185,7 @@ def _known_power(op: core.Pow, build: CoreBuilder) -> SSAValue | None:
     return build.unary(_POWERS[exponent], op.lhs) if exponent in _POWERS else None
 
 
-def _over_root(op: core.Div, build: CoreBuilder) -> SSAValue | None:
+def _div_by_sqrt(op: core.Div, build: CoreBuilder) -> SSAValue | None:
     """x / sqrt(y) = x * rsqrt(y)"""
     root = producer(unshaped(op.rhs), core.Sqrt)
     if not root:
@@ -232,17 +232,13 @@ def _as_mean(total: core.Sum, op: core.Binary, build: CoreBuilder) -> SSAValue:
 
 _RULES: dict[type[Operation], tuple[Rule, ...]] = {
     core.Cast: (_no_op, _cast_of_widened),
-    core.Broadcast: (_no_op, _broadcast_of_nothing),
+    core.Broadcast: (_no_op, _broadcast_of_unit_axes),
     core.Slice: (_whole_slice,),
     core.Scatter: (_whole_scatter,),
     core.Reshape: (_no_op, _reshape_of_reshape, _unflattened_matmul),
-    core.Transpose: (
-        _transpose_of_transpose,
-        _transpose_of_unit_axes,
-        _transpose_of_unsqueezed,
-    ),
+    core.Transpose: (_transpose_of_transpose, _transpose_of_unit_axes, _transpose_of_unsqueezed),
     core.Matmul: (_matmul_by_repeated_matrix,),
     core.Mul: (_times_itself, _times_one, _scaled_sum),
-    core.Div: (_over_root, _divided_sum),
+    core.Div: (_div_by_sqrt, _divided_sum),
     core.Pow: (_known_power,),
 }

@@ -63,7 +63,7 @@ class Tracer:
             return None
         found = self._arithmetic(value, axes, depth)
         found = self._moved(value, axes, depth) if found is None else found
-        # A factor that is put together from several tensors, as an axial table is, counts as one.
+        # A factor joined from several tensors, as axial RoPE's cache is, counts as one.
         if found is not None and depth == "copies" and np.ptp(found[..., 0, SOURCES.start]):
             return None
         return found

@@ -53,13 +53,13 @@ class Draft:
         """Ops may now be out of order, until `restore_order`."""
         owners = [value.owner for value in replaces if isinstance(value.owner, Operation)]
         for old, new in zip(replaces, results, strict=True):
-            heir = new
+            replacement = new
             if old.type != new.type:
                 reshape = core.Reshape.of([new], [old.type])
                 reshape.host = (host_ids(old),) if host_ids(old) else None
-                heir = self.build.add_op(reshape)
-            heir.name_hint = old.name_hint
-            old.replace_all_uses_with(heir)
+                replacement = self.build.add_op(reshape)
+            replacement.name_hint = old.name_hint
+            old.replace_all_uses_with(replacement)
         added, self.ops[:] = list(self.ops), []
         Rewriter.insert_op(added, InsertPoint.before(owners[0]))
         _erase_if_dead([*owners, *added])

@@ -81,8 +81,8 @@ def _arithmetic(
     other, step = other_operand(op, value), Step(_KINDS[type(op)], kernel_dtype(op.result))
     if _is_per_channel(type_of(other), op.type.shape, axis):
         vector = unshaped(other)
-        if isinstance(op, core.Mul) and (spread := _variance_and_epsilon(vector)):
-            vector, step = spread[0], Step("over_root", step.dtype, spread[1])
+        if isinstance(op, core.Mul) and (terms := _variance_and_epsilon(vector)):
+            vector, step = terms[0], Step("over_root", step.dtype, terms[1])
         return step, build.reshape(vector, [op.type.shape[axis]]), op.result
     if isinstance(op, core.Add) and type_of(other).shape == op.type.shape:
         return step, unwidened(other), op.result

@@ -34,12 +34,12 @@ class MatchLinear(MatchPass):
     pattern = "linear"
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
-        # A batch of matrices is attention or a stack of experts, not a layer.
+        # A batch of matrices is attention or a stack of experts, not a linear layer.
         if not isinstance(anchor, core.Matmul) or type_of(anchor.rhs).rank != 2:
             return None
         if not is_stored(anchor.rhs):
             if type_of(anchor.rhs).shape[0] == 1:
-                return None  # An outer product, such as RoPE's table of angles.
+                return None  # An outer product, such as RoPE's positions times frequencies.
             raise NearMiss("its right operand is computed in the graph, not a stored weight")
         require_kernel_dtype(anchor.result)
 

@@ -1,4 +1,4 @@
-"""Matches `x * rsqrt(mean(x * x) + epsilon) * weight`, outwards from the inverse root."""
+"""Matches `x * rsqrt(mean(x * x) + epsilon) * weight`, outwards from the `rsqrt`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class MatchRmsNorm(MatchPass):
             raise NearMiss("the power of its mean square is not the inverse square root")
         if not isinstance(anchor, core.Rsqrt | core.Sqrt):
             return None
-        mean, epsilon = _under_root(anchor.input)
+        mean, epsilon = _radicand(anchor.input)
         if not mean:
             return None
         hidden = _normalised_tensor(mean)
@@ -75,7 +75,7 @@ class MatchRmsNorm(MatchPass):
         return Match(RmsNorm, attrs, operands, [tail.result, hidden] if summands else [tail.result])
 
 
-def _under_root(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None]:
+def _radicand(value: SSAValue) -> tuple[core.Reduction | None, SSAValue | None]:
     """The reduction and the epsilon of `reduction + epsilon`, or of a bare reduction."""
     value = unshaped(value)
     spellings = [*either_order(producer(value, core.Add)), (value, None)]

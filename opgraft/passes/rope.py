@@ -51,11 +51,11 @@ _CUTS = ("slice", "split", "getitem")
 
 
 class _Terms(NamedTuple):
-    """For each rotated channel, two terms `sign * x[channel] * table[column]`."""
+    """For each rotated channel, two terms `sign * x[channel] * cache[column]`."""
 
     signs: _Integers
     channels: _Integers
-    tables: _Integers
+    caches: _Integers
     columns: _Integers
 
 
@@ -114,7 +114,7 @@ def _rotation(value: SSAValue, axes: int, build: CoreBuilder) -> Match | None:
             continue
         first = int(terms.channels.min()) - start
         operands = [_view(tracer, x, range(first, first + len(formulas)), build, leading)]
-        operands += [_view(tracer, terms.tables[0, term], columns[term], build) for term in (0, 1)]
+        operands += [_view(tracer, terms.caches[0, term], columns[term], build) for term in (0, 1)]
         attrs = RopeAttrs((Rotated(kernel_dtype(result), start),), pairs, reads, writes, signs)
         return Match(Rope, attrs, operands, [result])
     # With copied channels around it, the rotation itself comes up next, and says what is wrong.
@@ -175,12 +175,12 @@ def _signs(terms: _Terms, writes: Pairing, pairs: int) -> tuple[Sign, Sign]:
 
 
 def _columns(terms: _Terms, term: int, writes: Pairing, pairs: int) -> range:
-    """The columns of one table that are used: one for each pair, or one for each channel."""
+    """The used columns of the cos or sin cache: one for each pair, or one for each channel."""
     columns = terms.columns[:, term]
     first, second = (columns[part] for part in members(writes, pairs))
     used = (first if (first == second).all() else columns).tolist()
     step = used[1] - used[0] if len(used) > 1 else 1
-    if (terms.tables[:, term] != terms.tables[0, term]).any():
+    if (terms.caches[:, term] != terms.caches[0, term]).any():
         raise NearMiss("its channels do not all read the same cosine table and sine table")
     if step < 1 or used != [*range(used[0], used[-1] + 1, step)]:
         raise NearMiss("a table has neither a column for each pair nor one for each channel")

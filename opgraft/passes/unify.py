@@ -24,7 +24,7 @@ _MOST_TRIES = 20_000
 _POWERS: dict[type, float] = {core.Square: 2.0, core.Sqrt: 0.5, core.Rsqrt: -0.5}
 
 
-class Overlay(NamedTuple):
+class Binding(NamedTuple):
     leaves: Mapping[str, Any] = {}
     """The value of each tensor and number so far."""
     ops: frozenset[Operation] = frozenset()
@@ -32,17 +32,17 @@ class Overlay(NamedTuple):
     is_a_guess: bool = False
     """Whether it takes a scale for 1. Its failure then tells the user nothing."""
 
-    def covering(self, term: Term, *ops: Operation) -> Overlay:
+    def covering(self, term: Term, *ops: Operation) -> Binding:
         return self._replace(ops=self.ops.union(ops), terms=self.terms | {term})
 
 
 class Unifier:
     def __init__(self, result_dtype: str) -> None:
         self.result_dtype, self._tries = result_dtype, 0
-        self.closest, self.why_not = Overlay(), ""
-        """The overlay that got furthest before it failed, and what stopped it."""
+        self.closest, self.why_not = Binding(), ""
+        """The binding that got furthest before it failed, and what stopped it."""
 
-    def overlays(self, term: Term, place: Place, so_far: Overlay) -> Iterator[Overlay]:
+    def bindings(self, term: Term, place: Place, so_far: Binding) -> Iterator[Binding]:
         self._tries += 1
         if self._tries > _MOST_TRIES:
             self.why_not = "the formula's sums and products have too many orders to try"
@@ -56,36 +56,36 @@ class Unifier:
             op = self._op_at(place)
             if term.kind == "variance" and isinstance(op, core.Mean):
                 spelled_out = Term("mean", squared_deviation(*term.operands))
-                yield from self.overlays(spelled_out, place, so_far.covering(term))
+                yield from self.bindings(spelled_out, place, so_far.covering(term))
             elif term.kind == "pow" and type(op) in _POWERS and term.operands[1].kind == "number":
                 base, exponent = term.operands
-                for overlay in self._bound(exponent, _POWERS[type(op)], so_far.covering(term, op)):
-                    yield from self.overlays(base, op.operands[0], overlay)
+                for binding in self._bound(exponent, _POWERS[type(op)], so_far.covering(term, op)):
+                    yield from self.bindings(base, op.operands[0], binding)
             elif (operands := _operands_as(term.kind, op, place)) is None:
                 self._differs(term, place, so_far)
             else:
                 yield from self._in_order(term.operands, operands, so_far.covering(term, op))
 
     def _in_order(
-        self, terms: Sequence[Term], places: Sequence[Place], so_far: Overlay
-    ) -> Iterator[Overlay]:
+        self, terms: Sequence[Term], places: Sequence[Place], so_far: Binding
+    ) -> Iterator[Binding]:
         if not terms:
             yield so_far
             return
-        for overlay in self.overlays(terms[0], places[0], so_far):
-            yield from self._in_order(terms[1:], places[1:], overlay)
+        for binding in self.bindings(terms[0], places[0], so_far):
+            yield from self._in_order(terms[1:], places[1:], binding)
 
-    def _in_any_order(self, term: Term, place: Place, so_far: Overlay) -> Iterator[Overlay]:
+    def _in_any_order(self, term: Term, place: Place, so_far: Binding) -> Iterator[Binding]:
         """A sum or a product, however it is bracketed."""
 
-        def assigned(terms: list[Term], free: list[Place], before: Overlay) -> Iterator[Overlay]:
+        def assigned(terms: list[Term], free: list[Place], before: Binding) -> Iterator[Binding]:
             if not terms:
                 yield before
             for chosen in dict.fromkeys(free):
                 rest = free.copy()
                 rest.remove(chosen)
-                for overlay in self.overlays(terms[0], chosen, before):
-                    yield from assigned(terms[1:], rest, overlay)
+                for binding in self.bindings(terms[0], chosen, before):
+                    yield from assigned(terms[1:], rest, binding)
 
         # A leaf fits anything, so it takes what the others leave.
         terms = sorted(_flattened(term), key=lambda part: not part.operands)
@@ -99,8 +99,8 @@ class Unifier:
             terms.remove(scale)
             rest = Term("mul", tuple(terms)) if len(terms) > 1 else terms[0]
             if rest.operands and so_far.leaves.get(scale.leaf, 1) == 1:
-                for overlay in self._bound(scale, 1.0, so_far._replace(is_a_guess=True)):
-                    yield from self.overlays(rest, place, overlay)
+                for binding in self._bound(scale, 1.0, so_far._replace(is_a_guess=True)):
+                    yield from self.bindings(rest, place, binding)
 
     def _splits(
         self, place: Place, kind: str, count: int
@@ -115,21 +115,21 @@ class Unifier:
                     for right, right_ops in self._splits(sides[1], kind, count - first):
                         yield left + right, [op, *left_ops, *right_ops]
 
-    def _activation(self, term: Term, place: Place, so_far: Overlay) -> Iterator[Overlay]:
+    def _activation(self, term: Term, place: Place, so_far: Binding) -> Iterator[Binding]:
         result = self._op_at(place).results[0] if isinstance(place, SSAValue) else None
         sources, found = list[SSAValue]([result] if result else []), False
         for source in sources:
             chain = Chain(source)
             if result and result in chain.values[1:] and chain.identify([result]) == term.kind:
                 covered, found = so_far.covering(term, *chain.ops_behind([result])), True
-                yield from self.overlays(term.operands[0], source, covered)
+                yield from self.bindings(term.operands[0], source, covered)
             if step := producer(source, (core.Elementwise, core.Binary, core.Cast)):
                 new = (v for v in step.operands if constant_of(v) is None and v not in sources)
                 sources += dict.fromkeys(new) if len(sources) < _MOST_SOURCES else ()
         if not found:
             self._differs(term, place, so_far)
 
-    def _leaf(self, term: Term, place: Place, so_far: Overlay) -> Iterator[Overlay]:
+    def _leaf(self, term: Term, place: Place, so_far: Binding) -> Iterator[Binding]:
         if not isinstance(place, SSAValue):
             return
         number, name = constant_of(place), term.leaf
@@ -146,7 +146,7 @@ class Unifier:
         else:
             yield from self._bound(term, value, so_far)
 
-    def _bound(self, leaf: Term, value: SSAValue | float, so_far: Overlay) -> Iterator[Overlay]:
+    def _bound(self, leaf: Term, value: SSAValue | float, so_far: Binding) -> Iterator[Binding]:
         name = leaf.leaf
         if (earlier := so_far.leaves.get(name, value)) == value:
             yield so_far._replace(leaves={**so_far.leaves, name: value})
@@ -166,7 +166,7 @@ class Unifier:
             place = op.input
         return cast(Operation, place.owner)
 
-    def _differs(self, term: Term, place: Place, so_far: Overlay) -> None:
+    def _differs(self, term: Term, place: Place, so_far: Binding) -> None:
         wanted = f"the number {term.leaf:g}" if term.kind == "constant" else f"`{term.kind}`"
         if term.kind in ("add", "mul") and (count := len(_flattened(term))) > 2:
             wanted += f" of {count} values"
@@ -174,9 +174,9 @@ class Unifier:
             so_far, f"it has {_describe(self._op_at(place))} where the formula has {wanted}"
         )
 
-    def _fails(self, so_far: Overlay, why: str) -> None:
-        def progress(overlay: Overlay) -> tuple[int, int]:
-            return len(overlay.terms), len(overlay.leaves)
+    def _fails(self, so_far: Binding, why: str) -> None:
+        def progress(binding: Binding) -> tuple[int, int]:
+            return len(binding.terms), len(binding.leaves)
 
         if not so_far.is_a_guess and progress(so_far) > progress(self.closest):
             self.closest, self.why_not = so_far, why
@@ -233,9 +233,9 @@ def _factors(product: _Product) -> tuple[Place, Place] | None:
     matmul, shape = product
     if shape == matmul.type.shape:
         return matmul.lhs, matmul.rhs
-    *batch, depth, width = type_of(matmul.rhs).shape
-    lhs = _shaped(matmul.lhs, (*shape[:-1], depth))
-    rhs = _shaped(matmul.rhs, (*shape[:-2], depth, width)) if batch else matmul.rhs
+    *batch, k, n = type_of(matmul.rhs).shape
+    lhs = _shaped(matmul.lhs, (*shape[:-1], k))
+    rhs = _shaped(matmul.rhs, (*shape[:-2], k, n)) if batch else matmul.rhs
     return (lhs, rhs) if lhs and rhs else None
 
 

@@ -1,4 +1,4 @@
-"""Questions about one value and its neighbours, from which patterns are written."""
+"""Queries on a value, its producer and its users, from which patterns are written."""
 
 from __future__ import annotations
 

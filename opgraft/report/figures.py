@@ -102,7 +102,7 @@ class Listing(msgspec.Struct, frozen=True):
         return msgspec.json.decode(zlib.decompress(packed), type=cls)
 
 
-class Lister:
+class IrPrinter:
     """Prints one module at several times. A value that stays keeps its name."""
 
     def __init__(self) -> None:

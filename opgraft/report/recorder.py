@@ -23,7 +23,7 @@ from opgraft.ir.schedule import Storage
 from opgraft.ir.types import KERNEL_DTYPES, Dim, element_bytes, type_of
 from opgraft.ir.weights import Panels
 from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
-from opgraft.report.figures import Call, Graph, Lister, Listing, Roof, Traffic, Work
+from opgraft.report.figures import Call, Graph, IrPrinter, Listing, Roof, Traffic, Work
 from opgraft.targets.schema import Target
 
 _log = logging.getLogger(__name__)
@@ -43,13 +43,13 @@ class Recorder:
     def __init__(self, facts: Facts, target: Target) -> None:
         self._facts, self._target, self._sizes = facts, target, Sizes(facts)
         self._imported: Snapshot | None = None
-        self._lister, self._lines = Lister(), list[str]()
+        self._printer, self._lines = IrPrinter(), list[str]()
         self._counted: dict[Op[Any], _Counted] = {}
         self._failures: dict[str, None] = {}
 
     def imported(self, module: ModuleOp) -> None:
         with self._noting_failure("The graph could not be recorded"):
-            self._imported, self._lines = Snapshot(module), self._lister.lines(module)
+            self._imported, self._lines = Snapshot(module), self._printer.lines(module)
 
     def lowered(self, module: ModuleOp) -> None:
         """It asks the host questions, so it comes before the graft."""
@@ -82,7 +82,7 @@ class Recorder:
                 lines.append(line)
         with self._noting_failure("The IR could not be printed"):
             if self._imported:
-                ir = Listing(self._lines, self._lister.lines(module), replaced, lines).packed()
+                ir = Listing(self._lines, self._printer.lines(module), replaced, lines).packed()
         limits, dynamic = self._target.limits, self._sizes.dynamic
         return Graph(
             Roof(

@@ -67,7 +67,7 @@ def any_layer(location: str) -> str:
     return _LAYER_NUMBER.sub("*", path) + space + source
 
 
-def likeness(site: Site) -> str:
+def grouping_key(site: Site) -> str:
     """Equal for sites that differ only in the numbers in their module paths."""
     return repr(msgspec.structs.replace(site, location=any_layer(site.location)))
 
@@ -97,7 +97,7 @@ def folded(locations: Sequence[str]) -> str:
 def site_lines(sites: Sequence[Site]) -> Iterator[str]:
     groups = defaultdict(list)
     for site in sites:
-        groups[likeness(site)].append(site)
+        groups[grouping_key(site)].append(site)
     for group in groups.values():
         site = group[0]
         several = len({member.location for member in group}) > 1

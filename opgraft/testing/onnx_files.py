@@ -29,13 +29,13 @@ def check(
         report = save_grafted(source, rewritten, options, standard_ops)
         expected.check(report)
         pair = Pair(source, rewritten, inputs, dims, seed, is_rewrite=True, options=options)
-        doubts = require_equivalent(pair)
-    warn_of(doubts)
+        caveats = require_equivalent(pair)
+    warn_of(caveats)
     return report
 
 
 def require_equivalent(pair: Pair) -> list[str]:
-    """Returns its doubts. Whoever gives empty or NaN inputs is testing just those."""
+    """Returns its caveats. Whoever gives empty or NaN inputs is testing just those."""
     verdict = pair.verdict()
     if pair.wrong_site:
         raise pair.wrong_site

@@ -21,7 +21,7 @@ from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.hosts.onnx import saving
 from opgraft.hosts.onnx.signature import Signature
 from opgraft.integrations.onnxruntime import rewrite
-from opgraft.integrations.torch_compile.graphs import require_runner, stand_in_note
+from opgraft.integrations.torch_compile.graphs import emulation_note, require_runner
 from opgraft.ir.fused import FusedOp
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
@@ -61,7 +61,7 @@ def check(
     edit, report = rewrite.graft(file.model, target, options)
     report.files.update(file.files)
     expected.check(report)
-    report.notes.extend(filter(None, [stand_in_note(target, device_type)]))
+    report.notes.extend(filter(None, [emulation_note(target, device_type)]))
     grafts = {op: node for host in edit.hosts for op, node in host.grafts.items()}
     kernels = _NodeKernels(grafts, device_type)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
@@ -72,11 +72,11 @@ def check(
             source, rewritten, inputs, dims, seed, is_rewrite=True, smallest=True, kernels=kernels
         )
         try:
-            doubts = require_equivalent(pair)
+            caveats = require_equivalent(pair)
         except WrongSite as wrong:
             wrong.reproduce = partial(_reproducer, wrong.reproduce, options.target)
             raise
-    warn_of(doubts)
+    warn_of(caveats)
     return report
 
 

@@ -19,7 +19,7 @@ from opgraft.targets.detect import resolve_target
 from opgraft.verify.choices import Taken
 from opgraft.verify.torch import site_checks
 from opgraft.verify.torch.outputs import check_outputs
-from opgraft.verify.torch.runs import Observed, Recorder, Subject
+from opgraft.verify.torch.runs import ModelUnderTest, Observed, Recorder
 from opgraft.verify.verdict import Expectation, warn_of
 
 
@@ -35,7 +35,7 @@ def check(
     graphs.inductor_settings(options)
     graphs.require_runner(named := resolve_target(options.target, []), options.emulate)
     graphs.refuse_meta(model, inputs)
-    subject, taken, reports = Subject(uncompiled(model), inputs, kwargs), list[Taken](), []
+    subject, taken, reports = ModelUnderTest(uncompiled(model), inputs, kwargs), list[Taken](), []
 
     def compiled_by(compiler: Callable[..., Any]) -> Observed:
         with inductor_config.patch(fallback_random=True):
@@ -74,7 +74,7 @@ def check_program(
     program = opened(source)
     if not (inputs or kwargs):
         inputs, kwargs = programs.example_of(program)
-    subject, taken = Subject(program.module(), inputs, kwargs), list[Taken]()
+    subject, taken = ModelUnderTest(program.module(), inputs, kwargs), list[Taken]()
 
     def run(other: ExportedProgram, taken: list[Taken]) -> Observed:
         def invoke(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:

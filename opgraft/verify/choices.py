@@ -1,4 +1,4 @@
-"""Ops whose result jumps: a top-k, a comparison, a rounding to integers.
+"""Discontinuous ops: a top-k, a comparison, a rounding to integers.
 
 In a near tie rounding decides them, and all that follows changes. So the original takes the other
 model's result wherever its own scores allow that one too. Its outputs can then be held strictly.
@@ -17,14 +17,14 @@ import numpy as np
 
 from opgraft.verify.compare import (
     OUTPUTS,
-    UNSTEADY,
+    UNSTABLE,
     Array,
     Comparison,
     Tolerance,
     compare,
     distance,
     is_float,
-    units_of,
+    scales_of,
 )
 
 _MULTIPLE = 2
@@ -53,8 +53,8 @@ class Ranking:
     def operands(self) -> tuple[Array, ...]:
         return (self.scores,)
 
-    def allows(self, indices: Array, reach: Array) -> Array:
-        """For each row, whether these are the best too, if each score may move by its `reach`."""
+    def allows(self, indices: Array, margin: Array) -> Array:
+        """For each row, whether these are the best too, if each score may move by its `margin`."""
         axis, scores = self.axis, self.scores.astype(np.float64)
         inside = np.clip(indices, 0, scores.shape[axis] - 1)
         are_distinct = np.diff(np.sort(indices, axis), axis=axis) != 0
@@ -63,40 +63,40 @@ class Ranking:
             orders = (np.argsort(np.take_along_axis(scores, p, axis), axis) for p in picks)
             picks = [np.take_along_axis(*pair, axis) for pair in zip(picks, orders, strict=True)]
         own, theirs = (np.take_along_axis(scores, chosen, axis) for chosen in picks)
-        both = sum(np.take_along_axis(reach, chosen, axis) for chosen in picks)
+        both = sum(np.take_along_axis(margin, chosen, axis) for chosen in picks)
         is_tie = (np.abs(own - theirs) <= both) | (picks[0] == picks[1])
         is_tie |= ~np.isfinite(own) & ((own == theirs) | (np.isnan(own) & np.isnan(theirs)))
         fits = (is_tie & (inside == indices)).all(axis, keepdims=True)
         return np.asarray(fits & are_distinct.all(axis, keepdims=True))
 
-    def has_tie(self, reach: Array) -> bool:
+    def has_tie(self, margin: Array) -> bool:
         axis, scores = self.axis, self.scores.astype(np.float64)
         picked = np.take_along_axis(scores, self.result, axis)
-        widest = 2 * np.take_along_axis(reach, self.result, axis).max(axis, keepdims=True)
+        widest = 2 * np.take_along_axis(margin, self.result, axis).max(axis, keepdims=True)
         ordered = np.sort(scores, axis)
         counts = (ordered >= picked.min(axis, keepdims=True) - widest) & (
             ordered <= picked.max(axis, keepdims=True) + widest
         )
         return bool((np.diff(np.where(counts, ordered, np.nan), axis=axis) <= widest).any())
 
-    def ranks_like(self, others: Array, reach: Array) -> bool:
+    def ranks_like(self, others: Array, margin: Array) -> bool:
         """The other model may negate its scores and take the smallest, or transpose them."""
         moved = (np.moveaxis(others, axis, self.axis) for axis in range(others.ndim))
         forms = (form.astype(np.float64) for form in moved if form.shape == self.scores.shape)
-        return any(self._keeps_order(sign * form, reach) for form in forms for sign in (1, -1))
+        return any(self._keeps_order(sign * form, margin) for form in forms for sign in (1, -1))
 
-    def _keeps_order(self, others: Array, reach: Array) -> bool:
+    def _keeps_order(self, others: Array, margin: Array) -> bool:
         """Whether they put no two scores in the opposite order, but for near ties."""
         scores = self.scores.astype(np.float64)
         order = np.lexsort((scores, others), self.axis)
-        lows, highs = (np.take_along_axis(scores + r, order, self.axis) for r in (-reach, reach))
+        lows, highs = (np.take_along_axis(scores + r, order, self.axis) for r in (-margin, margin))
         return not (np.fmax.accumulate(lows, self.axis) > highs).any()
 
-    def is_all_ties(self, reach: Array) -> bool:
+    def is_all_ties(self, margin: Array) -> bool:
         spread = np.ptp(self.scores.astype(np.float64), self.axis)
-        return bool((spread <= 2 * reach.max(self.axis)).all())
+        return bool((spread <= 2 * margin.max(self.axis)).all())
 
-    def is_ruled(self, exact: Ranking) -> Array:
+    def is_exact_tie(self, exact: Ranking) -> Array:
         """Where the op's own rule decides, and no rounding could."""
         is_exact = self.breaks_ties and np.array_equal(self.scores, exact.scores)
         return np.asarray(is_exact and self.has_tie(np.zeros(self.scores.shape)))
@@ -111,14 +111,14 @@ class Step:
     result: Array
     level: Callable[[Array], Array]
 
-    def allows(self, result: Array, reach: Array) -> Array:
+    def allows(self, result: Array, margin: Array) -> Array:
         moved = np.abs(result.astype(np.float64) - self.result.astype(np.float64))
-        return np.asarray((moved <= self._levels_within(reach)) | (result == self.result))
+        return np.asarray((moved <= self._levels_within(margin)) | (result == self.result))
 
-    def has_tie(self, reach: Array) -> bool:
-        return bool((self._levels_within(reach) > 0).any())
+    def has_tie(self, margin: Array) -> bool:
+        return bool((self._levels_within(margin) > 0).any())
 
-    def is_ruled(self, exact: Step) -> Array:
+    def is_exact_tie(self, exact: Step) -> Array:
         """On the very step even in float64, as a ReLU's zeros are. There `>` is not `>=`."""
         return np.asarray(exact._levels_within(np.abs(np.spacing(exact._value))) > 0)
 
@@ -127,9 +127,9 @@ class Step:
         first, *second = (operand.astype(np.float64) for operand in self.operands)
         return np.broadcast_to(first - sum(second), self.result.shape)
 
-    def _levels_within(self, reach: Array) -> Array:
-        levels = self.level(self._value + reach) - self.level(self._value - reach)
-        return np.where(reach >= 0, levels, 0)
+    def _levels_within(self, margin: Array) -> Array:
+        levels = self.level(self._value + margin) - self.level(self._value - margin)
+        return np.where(margin >= 0, levels, 0)
 
 
 Choice = Ranking | Step
@@ -171,7 +171,7 @@ class Choices:
         return taken.result.astype(choice.result.dtype)
 
 
-class Following(Choices):
+class ForcedChoices(Choices):
     """A run of the original that takes the other model's side in each near tie."""
 
     def __init__(
@@ -189,7 +189,7 @@ class Following(Choices):
         """The places where it took another result than its own."""
         self.unseen: list[str] = []
         """The places with a near tie, where the other model's choice could not be found."""
-        self.unsteady: list[str] = []
+        self.unstable: list[str] = []
         """Those where it took the other side, though its scores were too uncertain to tell."""
 
     def wrong_scores(
@@ -200,10 +200,10 @@ class Following(Choices):
         With `only_order`, other scores will do if they rank alike, as those before a softmax do.
         """
         faults = []
-        for number, (key, (theirs, reach)) in enumerate(self._their_scores.items()):
+        for number, (key, (theirs, margin)) in enumerate(self._their_scores.items()):
             own, wide = self.calls[key], exact.calls.get(key)
             assert isinstance(own, Ranking)
-            if not wide or (only_order and own.ranks_like(theirs, reach * tolerance.slack)):
+            if not wide or (only_order and own.ranks_like(theirs, margin * tolerance.slack)):
                 continue
             name = f"the input of {own.place if only_order else f'top-k {number}'}"
             scores = theirs.astype(own.scores.dtype)
@@ -216,28 +216,28 @@ class Following(Choices):
         if own is None or exact is None or not _fits(exact, own):
             return choice.result
         errors = [*map(_worst_error, own.operands, exact.operands)]
-        reach = functools.reduce(np.add, map(_reach, choice.operands, errors))
-        widest = reach
+        margin = functools.reduce(np.add, map(_margin, choice.operands, errors))
+        widest = margin
         if _fits(own, choice):
-            reach = np.where(own.is_ruled(exact), -np.inf, reach)  # type: ignore[arg-type]
+            margin = np.where(own.is_exact_tie(exact), -np.inf, margin)  # type: ignore[arg-type]
         near = self._taken[size][max(ordinal - _NEARBY, 0) : ordinal + _NEARBY]
         in_turn = self._taken[size][ordinal : ordinal + 1]
-        nearest = _twin(choice, near, in_turn) if isinstance(choice, Ranking) else []
+        nearest = _counterpart(choice, near, in_turn) if isinstance(choice, Ranking) else []
         if nearest and nearest[0].scores is not None:
             self._their_scores[key] = nearest[0].scores, widest
         candidates = [*self._outputs, *nearest, *in_turn, *near]
-        share, result = _best(choice, candidates, reach)
-        if share < 0.5 and not nearest and choice.has_tie(reach):
+        share, result = _best(choice, candidates, margin)
+        if share < 0.5 and not nearest and choice.has_tie(margin):
             self.unseen.append(choice.place)
         if result.tobytes() != choice.result.tobytes():
             self.swaps.append(choice.place)
-            is_noisy = max(map(distance, own.operands, exact.operands)) > UNSTEADY
-            if is_noisy or (isinstance(choice, Ranking) and choice.is_all_ties(reach)):
-                self.unsteady.append(choice.place)
+            is_noisy = max(map(distance, own.operands, exact.operands)) > UNSTABLE
+            if is_noisy or (isinstance(choice, Ranking) and choice.is_all_ties(margin)):
+                self.unstable.append(choice.place)
         return result
 
 
-def _twin(ranking: Ranking, near: Sequence[Taken], in_turn: Sequence[Taken]) -> list[Taken]:
+def _counterpart(ranking: Ranking, near: Sequence[Taken], in_turn: Sequence[Taken]) -> list[Taken]:
     """The call that had about the same scores, or else came in its turn with the same result."""
     scored = [(distance(t.scores, ranking.scores), t) for t in near if t.scores is not None]
     gap, nearest = min(scored, key=lambda pair: pair[0], default=(np.inf, None))
@@ -254,11 +254,11 @@ def _fits(one: Choice | None, other: Choice) -> TypeGuard[Choice]:
     return one is not None and shapes(one) == shapes(other)
 
 
-def _best(choice: Choice, candidates: Iterable[Taken], reach: Array) -> tuple[float, Array]:
+def _best(choice: Choice, candidates: Iterable[Taken], margin: Array) -> tuple[float, Array]:
     """The largest share of a candidate that the choice allows, and the result with that share."""
     best = 0.0, choice.result
     for result in _as_results(candidates, choice.result):
-        allowed = choice.allows(result, reach)
+        allowed = choice.allows(result, margin)
         if (share := float(allowed.mean())) > best[0]:
             best = share, np.where(allowed, result, choice.result)
         if share == 1:
@@ -280,12 +280,12 @@ def _as_results(candidates: Iterable[Taken], like: Array) -> Iterator[Array]:
 def _worst_error(rounded: Array, exact: Array) -> float:
     """Relative. Among a few scores it may happen to be far below one rounding."""
     wide, truth = (np.atleast_1d(array).astype(np.float64) for array in (rounded, exact))
-    errors = np.abs(wide - truth) / units_of(truth, np.isfinite(truth))
+    errors = np.abs(wide - truth) / scales_of(truth, np.isfinite(truth))
     worst = float(errors.max(initial=0, where=np.isfinite(errors)))
     return worst and max(worst, float(ml_dtypes.finfo(rounded.dtype).eps) / 2)
 
 
-def _reach(scores: Array, error: float) -> Array:
+def _margin(scores: Array, error: float) -> Array:
     wide = np.atleast_1d(scores).astype(np.float64)
-    units = np.where(np.isfinite(wide), units_of(wide, np.isfinite(wide)), 0)
+    units = np.where(np.isfinite(wide), scales_of(wide, np.isfinite(wide)), 0)
     return np.reshape((_MULTIPLE * error + OUTPUTS.floor) * units, scores.shape)

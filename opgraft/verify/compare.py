@@ -1,4 +1,4 @@
-"""Judges one tensor beside the original's, with a float64 run of the original as the yardstick.
+"""Judges one tensor beside the original's, with a float64 run of the original as the reference.
 
 docs/equivalence.md gives the reason for each number here.
 """
@@ -22,10 +22,10 @@ _WORST_MULTIPLE = 4
 _WORST_FLOORS = 8
 _DRIFT_MULTIPLE = 2
 _SIGMAS = 5
-UNSTEADY = 0.05
+UNSTABLE = 0.05
 """An error that is past what rounding alone gives a bf16 model."""
 _OUTLIER = 64
-_QUIET = 4
+_SMALL = 4
 _MASK = 1e9
 """From this size on, a value is taken to stand for infinity, as in an attention mask."""
 _LEAST_MASK = 64
@@ -101,25 +101,25 @@ def compare(
     original: Array,
     exact: Array,
     tolerance: Tolerance,
-    meaning: Array | None = None,
+    ours_fp64: Array | None = None,
 ) -> Comparison:
-    """`meaning` is our computation run in float64, where rounding cannot hide another formula."""
+    """`ours_fp64` is our computation run in float64, where rounding cannot hide another formula."""
     blank = Comparison(name, type_text(original), is_empty=not original.size)
     if (ours.dtype, ours.shape) != (original.dtype, original.shape):
         return replace(blank, fault=f"it is {type_text(ours)}, and the original is {blank.type}")
     if blank.is_empty:
         return blank
     if exact.shape != original.shape:
-        exact, meaning = original, None  # Its size depends on rounding.
+        exact, ours_fp64 = original, None  # Its size depends on rounding.
     if not is_float(original):
         return replace(blank, fault=_discrete_fault(ours, original, exact))
     with np.errstate(all="ignore"):
-        return _Floats(ours, original, exact, tolerance).judge(blank, meaning)
+        return _Floats(ours, original, exact, tolerance).judge(blank, ours_fp64)
 
 
 def blind_spot(comparison: Comparison) -> str | None:
     """Why its passing says little."""
-    if comparison.own_error > UNSTEADY:
+    if comparison.own_error > UNSTABLE:
         return (
             f"the original itself is {comparison.own_error:.2g} from its float64 run. "
             "It may magnify its roundings, or overflow"
@@ -143,7 +143,7 @@ def distance(ours: Array, theirs: Array) -> float:
         finite = np.isfinite(theirs)
         if (_kinds(ours) != _kinds(theirs)).any():
             return math.inf
-        errors = np.where(finite, (ours - theirs) / units_of(theirs, finite), 0)
+        errors = np.where(finite, (ours - theirs) / scales_of(theirs, finite), 0)
         return math.sqrt(np.square(errors).mean()) if errors.size else 0.0
 
 
@@ -173,7 +173,7 @@ class _Floats:
         self.slack = (1 + _FEW / self.count) * tolerance.slack
         self.floor = tolerance.floor * self.slack
         self.smallest = float(info.smallest_normal)
-        self.units = np.maximum(units_of(self.exact, self.judged), self.smallest)
+        self.units = np.maximum(scales_of(self.exact, self.judged), self.smallest)
         self.errors = self._errors(self.ours)
         # Where only the original overflows, it is taken to be right to its last place.
         self.own = _finite(self._errors(self.original), self.epsilon)
@@ -181,11 +181,11 @@ class _Floats:
             self.floor = tolerance.fp64_floor * self.slack
         self.own_error, self.own = self._rms(self.own), self.own * tolerance.slack
 
-    def judge(self, blank: Comparison, meaning: Array | None) -> Comparison:
+    def judge(self, blank: Comparison, ours_fp64: Array | None) -> Comparison:
         fault = self._not_finite() or self._worst() or self._overall() or self._drift()
-        fault = fault or next(filter(None, map(self._quiet_slice, range(self.exact.ndim))), None)
-        if not fault and meaning is not None and meaning.size == self.size:
-            fault = self._other_formula(_real(meaning).reshape(self.exact.shape))
+        fault = fault or next(filter(None, map(self._small_slice, range(self.exact.ndim))), None)
+        if not fault and ours_fp64 is not None and ours_fp64.size == self.size:
+            fault = self._other_formula(_real(ours_fp64).reshape(self.exact.shape))
         differences = np.abs(self.ours - self.original)
         largest = differences.max(initial=0, where=np.isfinite(differences))
         errors = self._rms(self.errors), self.own_error
@@ -231,22 +231,22 @@ class _Floats:
         size = f"{100 * abs(slope):.2g}% too {'large' if slope > 0 else 'small'}"
         return f"it is {size} throughout. {self._at(self.errors)}"
 
-    def _quiet_slice(self, axis: int) -> str | None:
+    def _small_slice(self, axis: int) -> str | None:
         """A small channel, such as scores beside pixels, is also held to its own size."""
         rest = tuple(other for other in range(self.exact.ndim) if other != axis)
         exact = np.where(self.judged, self.exact, 0)
         sizes = np.sqrt(np.square(exact).mean(rest, keepdims=True))
         # Not `mean`, which warns of a slice with nothing finite.
         units = self.units.sum(rest, keepdims=True, where=self.judged)
-        is_quiet = _QUIET * sizes * self.judged.sum(rest, keepdims=True) < units
-        if not is_quiet.any():
+        is_small = _SMALL * sizes * self.judged.sum(rest, keepdims=True) < units
+        if not is_small.any():
             return None
         # A slice that hardly varies has the same rounding in every element.
-        is_quiet &= _OUTLIER * exact.var(rest, keepdims=True) > np.square(sizes)
+        is_small &= _OUTLIER * exact.var(rest, keepdims=True) > np.square(sizes)
         sizes = np.maximum(np.abs(exact), np.maximum(sizes, self.smallest))
-        scale = np.where(is_quiet & self.judged, self.units / sizes, 0)
+        scale = np.where(is_small & self.judged, self.units / sizes, 0)
         allowed = np.square(_WORST_MULTIPLE * self.own) + (_WORST_FLOORS * self.floor) ** 2
-        excess = (np.square(self.errors) - allowed) * np.square(scale) - (scale > 0) * UNSTEADY**2
+        excess = (np.square(self.errors) - allowed) * np.square(scale) - (scale > 0) * UNSTABLE**2
         margins = excess.sum(rest) - _SIGMAS * np.sqrt(np.square(excess).sum(rest))
         if not (wrong := margins > 0).any():
             return None
@@ -254,14 +254,14 @@ class _Floats:
         where = f"index {wrong.argmax()} of axis {axis}"
         return f"it is wrong at {where}, whose values are smaller than the rest. {self._at(errors)}"
 
-    def _other_formula(self, meaning: Array) -> str | None:
-        gaps = _finite(self._errors(meaning), 0)
+    def _other_formula(self, ours_fp64: Array) -> str | None:
+        gaps = _finite(self._errors(ours_fp64), 0)
         if (gap := self._rms(gaps)) <= self.tolerance.formula * self.slack:
             return None
         worst = np.abs(gaps).argmax()
         return (
             f"it computes another function: with no rounding at all, the two differ by {gap:.2g}. "
-            f"The worst, at {position(worst, gaps.shape)}, is {meaning.item(worst):.9g}, "
+            f"The worst, at {position(worst, gaps.shape)}, is {ours_fp64.item(worst):.9g}, "
             f"and the original is {self.exact.item(worst):.9g}"
         )
 
@@ -293,7 +293,7 @@ def _kinds(values: Array) -> Array:
     return np.nan_to_num(np.where(np.isfinite(values), 0, values), nan=2, posinf=1, neginf=-1)
 
 
-def units_of(exact: Array, judged: Array) -> Array:
+def scales_of(exact: Array, judged: Array) -> Array:
     """An element near zero is a sum that cancelled, and is as uncertain as its neighbours.
 
     The larger of the mean sizes in its row and in the tensor stands for those.
@@ -324,12 +324,12 @@ def site_fault(
     ours: Array,
     original: Array,
     exact: Array,
-    meaning: Array | None,
+    ours_fp64: Array | None,
     tolerance: Tolerance,
 ) -> str | None:
     """What is wrong with a site's result. A router's is told by its experts, if they swap."""
     fault = _misranked(ours, original, exact, tolerance) if pattern == "router" else None
-    return fault or compare("", ours, original, exact, tolerance, meaning).fault
+    return fault or compare("", ours, original, exact, tolerance, ours_fp64).fault
 
 
 def _misranked(ours: Array, original: Array, exact: Array, tolerance: Tolerance) -> str | None:

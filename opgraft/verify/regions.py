@@ -27,21 +27,23 @@ def region_of(
     original: Reads,
     rewritten: Reads,
     order: Mapping[str, int],
-    at_hand: Callable[[str], bool],
+    available: Callable[[str], bool],
     is_size: Callable[[str], bool],
 ) -> Region:
     """Goes back from `results` in both graphs, until they read the same values.
 
     A name means the same in both. `order` numbers those of the original.
-    `at_hand` says whether the rewritten graph can supply a value,
-    and `is_size` whether it is an integer, for which the latest values at hand will do.
+    `available` says whether the rewritten graph can supply a value,
+    and `is_size` whether it is an integer, for which the latest available values will do.
     """
     passed: set[str] = set()
     while True:
-        region, lone = _back_from(results, (original, rewritten), order, at_hand, is_size, passed)
+        region, unshared = _back_from(
+            results, (original, rewritten), order, available, is_size, passed
+        )
         # One side has reached an input's source by another way, as when two equal casts were
         # merged. Only if both start from that source do they round alike.
-        early = {name for name in region.inputs if lone & _sources(name, original)}
+        early = {name for name in region.inputs if unshared & _sources(name, original)}
         if not (early := {name for name in early - passed if not is_size(name)}):
             return region
         passed |= early
@@ -59,12 +61,12 @@ def _back_from(
     results: Sequence[str],
     graphs: tuple[Reads, Reads],
     order: Mapping[str, int],
-    at_hand: Callable[[str], bool],
+    available: Callable[[str], bool],
     is_size: Callable[[str], bool],
     passed: Collection[str],
 ) -> tuple[Region, set[str]]:
-    """It does not stop at `passed`. Also gives the values at hand that one side alone reads."""
-    inputs, lone = dict[str, None](), set[str]()
+    """It does not stop at `passed`. Also gives the available values that one side alone reads."""
+    inputs, unshared = dict[str, None](), set[str]()
     computed: tuple[set[str], set[str]] = (set(), set())
     wanted: tuple[set[str], set[str]] = (set(), set())
 
@@ -72,7 +74,7 @@ def _back_from(
         computed[side].add(name)
         wanted[side].update(read for read in graphs[side][name] if read not in computed[side])
 
-    def lateness(name: str) -> tuple[int, str]:
+    def position(name: str) -> tuple[int, str]:
         return order.get(name, len(order) if name in graphs[1] else -1), name
 
     for side in (0, 1):
@@ -82,30 +84,30 @@ def _back_from(
     sizes: list[tuple[int, str]] = []
     while pending := wanted[0] | wanted[1]:
         # New values first, and then the latest: by its turn, all that want a value have said so.
-        name = max(pending, key=lateness)
+        name = max(pending, key=position)
         sides = [side for side in (0, 1) if name in wanted[side]]
-        is_shared = len(sides) == 2 and at_hand(name) and name not in passed
-        if len(sides) == 1 and at_hand(name) and not is_size(name) and name not in inputs:
-            lone.add(name)
+        is_shared = len(sides) == 2 and available(name) and name not in passed
+        if len(sides) == 1 and available(name) and not is_size(name) and name not in inputs:
+            unshared.add(name)
         for side in sides:
             wanted[side].remove(name)
             if is_size(name) or name in inputs:
                 sizes.append((side, name))
             elif name in graphs[side] and not is_shared:
                 compute(side, name)
-            elif at_hand(name):
+            elif available(name):
                 inputs[name] = None
 
     while sizes:
         side, name = sizes.pop()
         if name in computed[side]:
             continue
-        if at_hand(name):
+        if available(name):
             inputs[name] = None
         elif name in graphs[side]:
             computed[side].add(name)
             sizes += ((side, read) for read in graphs[side][name])
-    return Region(list(inputs), *computed), lone
+    return Region(list(inputs), *computed), unshared
 
 
 def reaches(values: Iterable[str], graph: Reads, ends: Collection[str]) -> set[str]:

@@ -145,7 +145,7 @@ def test_the_tuners_candidates_are_legal_and_right(target, count, pattern):
     candidates = candidates_for(
         op, RealStrides(dict(zip(op.operands, tensors, strict=True))), descriptor
     )
-    assert candidates.ruled.variant == op.schedule.variants[0]
+    assert candidates.untuned.variant == op.schedule.variants[0]
 
     variants = [candidate.variant for candidate in candidates.take(10_000)]
     assert len(set(map(repr, variants))) == len(variants) > 0 and not candidates.take(1)

@@ -1,4 +1,4 @@
-"""Reads the ATen ops of an attention over a cache: the write, the mask and torch's own kernels."""
+"""Reads the ATen ops of an attention over a cache: the cache write, the mask and SDPA."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _named(node: Node) -> dict[str, Any]:
     return by_name(node.target, node.args, node.kwargs)
 
 
-def attended(call: Call) -> Op[Any]:
+def sdpa(call: Call) -> Op[Any]:
     """The first result of one of the `KERNELS`."""
     named = _named(call.node)
     operands = [call.tensor(named[name]) for name in ("query", "key", "value")]
@@ -73,7 +73,7 @@ def put(call: Call) -> Op[Any]:
     pairs = zip(padded, shape, strict=False)
     if len(padded) > len(shape) or not all(_is_not_broadcast(*pair) for pair in pairs):
         raise NotCore
-    first = _first_of_consecutive(index)
+    first = _arange_offset(index)
     operands = call.tensor(base), call.value(first or index), call.build.reshape(rows, padded)
     return call.make(core.Put, *operands, attrs=core.Place(axis, first is not None))
 
@@ -88,7 +88,7 @@ def _holds_indices(node: Any, rank: int) -> bool:
     return isinstance(type_, TensorType) and type_.rank == rank and type_.dtype.startswith("int")
 
 
-def _first_of_consecutive(index: Node) -> Any:
+def _arange_offset(index: Node) -> Any:
     """The scalar in `arange(count) + scalar`."""
     if index.target is not aten.add.Tensor or index.kwargs:
         return None

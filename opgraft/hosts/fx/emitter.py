@@ -114,8 +114,8 @@ def emit(
 def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., Any]) -> Any:
     cast = torch.ops.prims.convert_element_type.default
     query, keys, values, *bias = (call(cast, operand, torch.float32) for operand in operands)
-    sharing = query.shape[1] // keys.shape[1]
-    keys, values = (call(aten.repeat_interleave.self_int, t, sharing, 1) for t in (keys, values))
+    group_size = query.shape[1] // keys.shape[1]
+    keys, values = (call(aten.repeat_interleave.self_int, t, group_size, 1) for t in (keys, values))
     products = call(aten.matmul.default, query, call(aten.transpose.int, keys, 2, 3))
     scores = call(aten.mul.Tensor, products, op.attrs.scale)
     scores = call(aten.add.Tensor, scores, *bias) if bias else scores

@@ -116,9 +116,9 @@ def _normalised(
 ) -> Term:
     if normalized_shape != "shape[-1:]" or eps is None:
         raise ValueError("give the formula's norm the shape `x.shape[-1:]`, and an eps")
-    spread = _step("variance", x) if centre else _step("mean", _step("mul", x, x))
+    variance = _step("variance", x) if centre else _step("mean", _step("mul", x, x))
     centred = _step("sub", x, _step("mean", x)) if centre else x
-    normed = _step("mul", centred, _step("rsqrt", _step("add", spread, eps)))
+    normed = _step("mul", centred, _step("rsqrt", _step("add", variance, eps)))
     scaled = normed if weight is None else _step("mul", normed, weight)
     return scaled if bias is None else _step("add", scaled, bias)
 

@@ -30,7 +30,7 @@ PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", 
 class Graft(NamedTuple):
     op: FusedOp[Any]
     call: Node
-    heirs: dict[str, tuple[int, Node]]
+    replacements: dict[str, tuple[int, Node]]
     """For each node that it replaced, by name: the index of its result, and the new node."""
 
 
@@ -82,7 +82,7 @@ class _Grafter:
 
     def graft(self, op: FusedOp[Any]) -> Graft:
         ids = [id_ for result in op.results for id_ in host_ids(result)]
-        heirs = {}
+        replacements = {}
         last = self.nodes[max(ids, key=self.positions.__getitem__)]
         self.provenance = {key: last.meta[key] for key in PROVENANCE if key in last.meta}
         # Ahead of every reader, so that no node with an effect has to move.
@@ -95,9 +95,9 @@ class _Grafter:
                 for position, id_ in enumerate(host_ids(result)):
                     # These were separate tensors. Inductor drops a copy wherever nobody can tell.
                     own = self._call(aten.clone.default, node) if position else node
-                    self._replace(id_, self._like(id_, own, type_of(result).shape))
-                    heirs[id_] = index, self.nodes[id_]
-        return Graft(op, results, heirs)
+                    self._replace(id_, self._in_traced_layout(id_, own, type_of(result).shape))
+                    replacements[id_] = index, self.nodes[id_]
+        return Graft(op, results, replacements)
 
     def _order(self, result: SSAValue) -> list[int]:
         traced, type_ = self.nodes[host_ids(result)[0]], type_of(result)
@@ -105,7 +105,7 @@ class _Grafter:
             memory_order(traced.meta["val"]) if ir_type(traced) == type_ else [*range(type_.rank)]
         )
 
-    def _like(self, id_: str, node: Node, shape: Shape) -> Node:
+    def _in_traced_layout(self, id_: str, node: Node, shape: Shape) -> Node:
         """Later nodes may rely on the traced strides. Inductor copies only for those that do."""
         if shape != shape_of(self.nodes[id_]):
             node = self._reshaped(node, shape_of(self.nodes[id_]))

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import grafter, importer, locations, sizes
-from opgraft.hosts.fx.in_place import are_own_tensors
+from opgraft.hosts.fx.in_place import are_unaliased
 from opgraft.hosts.fx.sizes import TracedSizes
 from opgraft.hosts.fx.types import shape_of
 from opgraft.ir import core
@@ -66,7 +66,7 @@ class FxHost(TracedSizes, Host):
 
     def copies_to_update(self, op: FusedOp[Any]) -> bool:
         ids = [host_ids(op.named_operands[name]) for name in op.updates.values()]
-        return not (all(ids) and are_own_tensors([self.nodes[first] for first, *_ in ids]))
+        return not (all(ids) and are_unaliased([self.nodes[first] for first, *_ in ids]))
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
         can_build = all(grafter.can_build(value, self.known_sizes) for value in op.operands)

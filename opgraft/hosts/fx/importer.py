@@ -32,7 +32,7 @@ class _Importer:
         self.block = Block()
         self.build = CoreBuilder(self.block.add_op)
         self.values: dict[Node, SSAValue] = {}
-        self.behind: dict[Node, tuple[SSAValue, str]] = {}
+        self.before_barrier: dict[Node, tuple[SSAValue, str]] = {}
         """Values from before a barrier, with what that was."""
         self.stream: int | None = None
         self.pure: list[SSAValue] = []
@@ -58,8 +58,8 @@ class _Importer:
                 self.block.erase_op(value.owner)
 
     def _hide_values(self, barrier: str) -> None:
-        """Later ops read opaque stand-ins, through which no pattern can look."""
-        self.behind |= {node: (value, barrier) for node, value in self.values.items()}
+        """Later ops read opaque copies, through which no pattern can look."""
+        self.before_barrier |= {node: (value, barrier) for node, value in self.values.items()}
         self.values = {}
 
     def _compute(self, node: Node) -> None:
@@ -81,7 +81,7 @@ class _Importer:
             return self.values[node]
         if node.op != "call_function":
             return self._define(node, self._input(node))
-        earlier, barrier = self.behind[node]
+        earlier, barrier = self.before_barrier[node]
         carried = core.Opaque.of([earlier], [earlier.type], core.HostOpName(barrier))
         return self._define(node, carried)
 

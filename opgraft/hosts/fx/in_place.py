@@ -19,8 +19,8 @@ from opgraft.hosts.fx.sizes import memory_order
 aten = torch.ops.aten
 
 
-def are_own_tensors(caches: Sequence[Node]) -> bool:
-    """Whether each is dense, and is neither a view of another node nor a neighbour of the rest."""
+def are_unaliased(caches: Sequence[Node]) -> bool:
+    """Whether each is dense, and is no view, and has a storage of its own."""
     is_dense = all(internals.is_non_overlapping_and_dense_or_false(c.meta["val"]) for c in caches)
     is_view = any(getattr(cache.target, "is_view", False) for cache in caches)
     return is_dense and not is_view and len(set(map(get_node_storage, caches))) == len(caches)
@@ -33,7 +33,7 @@ def update_in_place(graft: Graft) -> None:
     read, written = operands[:-count], operands[-count:]
     is_also_read = not set(map(get_node_storage, read)).isdisjoint(map(get_node_storage, written))
     results = range(len(graft.op.results))[-count:]
-    if is_also_read or not are_own_tensors(written):
+    if is_also_read or not are_unaliased(written):
         return
     if not all(_can_hold(call, *pair) for pair in zip(results, written, strict=True)):
         return
@@ -70,21 +70,21 @@ def _is_copy_back(node: Node) -> bool:
     return node.target is aten.copy_.default and cast(Node, node.args[0]).op == "placeholder"
 
 
-def count_together(graph: Graph) -> None:
+def fuse_counter_updates(graph: Graph) -> None:
     """Each layer's cache may count its own tokens. One launch can add to all of those counters."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     alike = defaultdict[tuple[torch.device, int], list[Node]](list)
     for copy in filter(_is_copy_back, copies):
         counter, total = copy.args[:2]
-        if _is_step_of(counter, total):
+        if _is_increment_of(counter, total):
             alike[counter.meta["val"].device, total.args[1]].append(total)
     for (_, step), totals in alike.items():
         if len(totals) > 1:
             with graph.inserting_before(min(copies)):
-                _add_at_once(graph, totals, step)
+                _foreach_add(graph, totals, step)
 
 
-def _is_step_of(counter: Any, total: Any) -> bool:
+def _is_increment_of(counter: Any, total: Any) -> bool:
     value = counter.meta["val"]
     if value.ndim or value.dtype != torch.int64 or len(total.users) > 1 or total.kwargs:
         return False
@@ -92,7 +92,7 @@ def _is_step_of(counter: Any, total: Any) -> bool:
     return adds and type(total.args[1]) is int
 
 
-def _add_at_once(graph: Graph, totals: list[Node], step: int) -> None:
+def _foreach_add(graph: Graph, totals: list[Node], step: int) -> None:
     added = graph.call_function(internals.foreach_add, ([t.args[0] for t in totals], step))
     added.meta["val"] = [total.meta["val"] for total in totals]
     for index, total in enumerate(totals):

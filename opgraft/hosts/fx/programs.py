@@ -26,11 +26,11 @@ from opgraft.hosts.fx.sizes import memory_order
 aten = torch.ops.aten
 
 
-def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
+def functionalize(program: ExportedProgram, table: Any = None) -> ExportedProgram:
     """A new program that writes nothing in place, as our passes need it."""
     try:
         with torch.no_grad():
-            plain: ExportedProgram = program.run_decompositions({} if rules is None else rules)
+            plain: ExportedProgram = program.run_decompositions({} if table is None else table)
     except AssertionError as error:
         raise ValueError(
             f"torch cannot make this program functional ({error}). It cannot if a buffer that is "
@@ -40,7 +40,7 @@ def functional(program: ExportedProgram, rules: Any = None) -> ExportedProgram:
     for part in parts_of(plain.graph_module):
         for node in part.graph.find_nodes(op="call_function", target=assert_tensor_metadata):
             part.graph.erase_node(node)
-    with following_signatures(plain):
+    with preserving_signatures(plain):
         _copy_inputs_that_become_state(plain)
     return plain
 
@@ -60,7 +60,7 @@ def _copy_inputs_that_become_state(program: ExportedProgram) -> None:
 
 
 @contextlib.contextmanager
-def following_signatures(program: ExportedProgram) -> Iterator[None]:
+def preserving_signatures(program: ExportedProgram) -> Iterator[None]:
     """They name nodes. For the time being each is a result, which a graft keeps and rewires."""
     graph, outputs = program.graph, program.graph_signature.output_specs
     calls = filter(None, (entry.signature for entry in program.module_call_graph))
@@ -86,20 +86,20 @@ class Composite(NamedTuple):
     results: list[Any]
 
 
-def spell_out(graph: Graph, rules: Mapping[Any, Any]) -> list[Composite]:
+def decompose(graph: Graph, table: Mapping[Any, Any]) -> list[Composite]:
     """Decomposes the graph's composite ops as Inductor would."""
-    nodes = [node for node in graph.nodes if _is_composite(node, rules)]
-    return [_inline(node, trace) for node in nodes if (trace := _traced(node, rules))]
+    nodes = [node for node in graph.nodes if _is_composite(node, table)]
+    return [_inline(node, trace) for node in nodes if (trace := _traced(node, table))]
 
 
-def put_back(graph: Graph, composites: Sequence[Composite], grafts: Sequence[Graft]) -> None:
-    """Run as it is, a composite is one kernel, and its steps would be several."""
-    heirs = {name: node for graft in grafts for name, (_, node) in graft.heirs.items()}
-    # Last first, so that the inputs of each are still those that it was spelled out on.
+def recompose(graph: Graph, composites: Sequence[Composite], grafts: Sequence[Graft]) -> None:
+    """Run as it is, a composite is one kernel, and its decomposition would be several."""
+    replaced = {name: node for graft in grafts for name, (_, node) in graft.replacements.items()}
+    # Last first, so that the inputs of each are still those that it was decomposed on.
     for original, inputs, steps, results in reversed(composites):
-        now = [heirs.get(node.name, node) for node in inputs]
+        now = [replaced.get(node.name, node) for node in inputs]
         used = {i: r for i, r in enumerate(results) if r in steps and not internals.is_erased(r)}
-        if not used or any(s.name in heirs for s in steps) or any(map(internals.is_erased, now)):
+        if not used or any(s.name in replaced for s in steps) or any(map(internals.is_erased, now)):
             continue
         with graph.inserting_before(min(used.values())):
             pairs = dict(zip(original.all_input_nodes, now, strict=True))
@@ -118,7 +118,7 @@ def _part_of(whole: Node, index: int) -> Node:
     return part
 
 
-def _is_composite(node: Node, rules: Mapping[Any, Any]) -> bool:
+def _is_composite(node: Node, table: Mapping[Any, Any]) -> bool:
     op = node.target
     if getattr(op, "namespace", None) != "aten" or not isinstance(op, internals.OpOverload):
         return False
@@ -126,12 +126,12 @@ def _is_composite(node: Node, rules: Mapping[Any, Any]) -> bool:
         return False
     is_attention = op is torch.ops.aten.scaled_dot_product_attention.default
     is_known = all("val" in argument.meta for argument in (node, *node.all_input_nodes))
-    decomposes = op in rules or internals.can_decompose(op)()
+    decomposes = op in table or internals.can_decompose(op)()
     return is_known and decomposes and (is_attention or is_pure(node))
 
 
-def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
-    """None if its steps could not stand in for it."""
+def _traced(node: Node, table: Mapping[Any, Any]) -> Graph | None:
+    """None if its decomposition could not replace it."""
     inputs = node.all_input_nodes
     values = [argument.meta["val"] for argument in inputs]
 
@@ -146,11 +146,11 @@ def _traced(node: Node, rules: Mapping[Any, Any]) -> Graph | None:
     # A guard would narrow the program's sizes behind its back.
     with mode, mode.shape_env.suppress_guards(), internals.enable_python_dispatcher():
         # The tracer would take two nodes that share a fake tensor for one.
-        apart = [value.detach() if torch.is_tensor(value) else value for value in values]
+        detached = [value.detach() if torch.is_tensor(value) else value for value in values]
         try:
-            graph: Graph = make_fx(call, rules)(*apart).graph
+            graph: Graph = make_fx(call, table)(*detached).graph
         except RuntimeError:
-            return None  # A rule that asks about a size which depends on data.
+            return None  # A decomposition that asks about a size which depends on data.
     graph.eliminate_dead_code()
     ours = map_arg(graph.output_node().args[0], lambda result: result.meta.get("val"))
     steps = [step for step in graph.nodes if step.op not in ("placeholder", "output")]
@@ -173,8 +173,8 @@ def _inline(node: Node, trace: Graph) -> Composite:
     steps = [copy for step, copy in copies.items() if step.op != "placeholder"]
     for step in steps:
         step.meta.update({key: node.meta[key] for key in PROVENANCE if key in node.meta})
-    aside = Graph()
-    original = aside.node_copy(node, {n: aside.placeholder(n.name) for n in inputs}.__getitem__)
+    scratch = Graph()
+    original = scratch.node_copy(node, {n: scratch.placeholder(n.name) for n in inputs}.__getitem__)
 
     if isinstance(returned, Node):
         node.replace_all_uses_with(returned)

@@ -84,7 +84,7 @@ def _concat(call: Call) -> Op[Any]:
     return call.make(core.Concat, *parts, attrs=core.Axis(call.argument(1) % call.result.rank))
 
 
-def _pad_of_nothing(call: Call) -> Op[Any]:
+def _empty_pad(call: Call) -> Op[Any]:
     if any(integers(*call.argument(1))):
         raise NotCore
     return call.make(core.Reshape, call.tensor(call.argument(0)))
@@ -112,7 +112,7 @@ def _complex_parts(call: Call, node: Any) -> SSAValue:
         raise NotCore
     if node.target is aten.view_as_complex.default:
         return call.tensor(node.args[0])
-    # Each use has its own unsqueeze of a table. As reshapes, they become one value again.
+    # Each use has its own unsqueeze of a RoPE cache. As reshapes, they become one value again.
     source = node
     while getattr(source.target, "overloadpacket", None) in _RESHAPES:
         if source.target is aten.view.dtype:
@@ -154,7 +154,7 @@ def _item(call: Call) -> Op[Any]:
     kind = getattr(split.target, "overloadpacket", None)
     whole = Call(call.build, call.value, split, call.result)
     if kind in attention.KERNELS and index == 0:
-        return attention.attended(whole)
+        return attention.sdpa(whole)
     if kind is aten.var_mean:
         return _variance(whole, mean=index == 1)
     if kind is aten.unbind:
@@ -250,7 +250,7 @@ READERS: dict[object, Reader] = {
     aten.cat: _concat,
     aten.index_put: attention.put,
     aten.where: attention.fill,
-    aten.constant_pad_nd: _pad_of_nothing,
+    aten.constant_pad_nd: _empty_pad,
     aten.view_as_real: _complex_product,
     aten.convolution: _pointwise_conv,
     aten.neg: _unary(core.Neg),

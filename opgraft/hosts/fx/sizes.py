@@ -106,7 +106,7 @@ def _marked_sizes(size: torch.SymInt) -> list[tuple[set[Any], Any]]:
 
 
 class RealStrides(Facts):
-    """For an op with no graph, whose operands are at hand."""
+    """For an op with no graph, whose operands are real tensors."""
 
     def __init__(self, tensors: Mapping[SSAValue, torch.Tensor]) -> None:
         self.tensors = tensors
@@ -117,7 +117,7 @@ class RealStrides(Facts):
 
 def contiguous_axis(tensor: torch.Tensor) -> int | None:
     dense = [axis for axis in range(tensor.ndim) if _is_one(tensor.stride()[axis])]
-    # A lone row has any stride, so prefer an axis that has neighbours.
+    # An axis of size 1 has any stride, so prefer a longer one.
     return max(dense, key=lambda axis: not _is_one(tensor.shape[axis]), default=None)
 
 

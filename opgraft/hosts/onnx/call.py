@@ -1,4 +1,4 @@
-"""What a reader has at hand to turn one node into `core` ops."""
+"""The context in which a reader turns one node into `core` ops."""
 
 from __future__ import annotations
 
@@ -12,13 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.onnx.nodes import (
-    attribute,
-    constant_tensor,
-    dtype_name,
-    input_of,
-    kind_of,
-)
+from opgraft.hosts.onnx.nodes import attribute, constant_tensor, dtype_name, input_of, kind_of
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.builder import CoreBuilder

@@ -12,7 +12,7 @@ from opgraft.hosts.onnx.dims import Size, Sizes
 from opgraft.hosts.onnx.nodes import (
     Names,
     attribute,
-    home_of,
+    graph_of,
     innermost_first,
     is_read,
     kind_of,
@@ -22,11 +22,11 @@ from opgraft.hosts.onnx.nodes import (
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.hosts.onnx.writer import Writer
 
-_MOST_WITNESSES = 256
+_MOST_ANCESTORS = 256
 
 
-def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
-    """Removes the `values` that nothing reads, and what fed them. Returns the nodes that went."""
+def remove_dead(values: Iterable[ir.Value]) -> list[ir.Node]:
+    """Removes the unused `values`, and what fed only them. Returns the removed nodes."""
     # Each waits its turn once, since asking for a value's readers takes as long as they are many.
     pending, removed = OrderedDict.fromkeys(values), dict[ir.Node, None]()
     while pending:
@@ -34,7 +34,7 @@ def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
         node = value.producer()
         if node is None:
             if value.is_initializer() and not is_read(value) and not value.is_graph_input():
-                del home_of(value).initializers[value.name]
+                del graph_of(value).initializers[value.name]
         elif node.graph is not None and node not in removed and not any(map(is_read, node.outputs)):
             if list(subgraphs(node)):
                 continue
@@ -49,8 +49,8 @@ def sweep(values: Iterable[ir.Value]) -> list[ir.Node]:
     return list(removed)
 
 
-def take_over(old: ir.Value, new: ir.Value) -> None:
-    """`new` gets the name, the notes and the readers of `old`."""
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """`new` gets the name, the metadata and the uses of `old`."""
     take_name(old, new)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
@@ -63,12 +63,12 @@ def take_name(old: ir.Value, new: ir.Value) -> None:
     old.meta.clear()
 
 
-def redirect(heirs: Mapping[ir.Value, ir.Value], graph: ir.Graph) -> None:
-    """Gives the readers of many values to their heirs. One by one, that would be quadratic."""
-    for node in dict.fromkeys(use.node for old in heirs for use in old.uses()):
-        _set_inputs(node, [value and heirs.get(value, value) for value in node.inputs])
-    if not heirs.keys().isdisjoint(graph.outputs):
-        graph.outputs[:] = [heirs.get(value, value) for value in graph.outputs]
+def replace_all_uses(replacements: Mapping[ir.Value, ir.Value], graph: ir.Graph) -> None:
+    """Rewires the uses of many values at once. One by one, that would be quadratic."""
+    for node in dict.fromkeys(use.node for old in replacements for use in old.uses()):
+        _set_inputs(node, [value and replacements.get(value, value) for value in node.inputs])
+    if not replacements.keys().isdisjoint(graph.outputs):
+        graph.outputs[:] = [replacements.get(value, value) for value in graph.outputs]
 
 
 def _set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
@@ -88,41 +88,40 @@ def release_shapes(
 
     `nodes` are in their order, and `removable` says which of them only compute values.
     """
-    measured: dict[ir.Node, None] = {}  # Those that are read only for a shape.
+    shape_only: dict[ir.Node, None] = {}  # Those that are read only for a shape.
     for node in reversed(nodes):
         readers = [use.node for value in node.outputs for use in value.uses()]
         is_output = any(value.is_graph_output() for value in node.outputs)
-        is_unread = all(kind_of(reader) == "Shape" or reader in measured for reader in readers)
+        is_unread = all(kind_of(reader) == "Shape" or reader in shape_only for reader in readers)
         if node in removable and readers and is_unread and not is_output:
-            measured[node] = None
+            shape_only[node] = None
 
     released = []
-    for value in (value for node in measured for value in node.outputs):
+    for value in (value for node in shape_only for value in node.outputs):
         for reader in [node for node in value.consumers() if kind_of(node) == "Shape"]:
             asked = slice(attribute(reader, "start"), attribute(reader, "end"))
-            sizes = [
-                _source_of(size, value, measured, shapes) for size in (shapes.sizes_of(value) or [])
-            ]
+            shape = shapes.sizes_of(value) or []
+            sizes = [_source_of(size, value, shape_only, shapes) for size in shape]
             known = [size for size in sizes[asked] if size is not None]
             if len(known) == len(sizes[asked]) and reader.graph is not None:
                 writer = Writer(like.opset, like.names, reader.graph.append)
-                take_over(reader.outputs[0], writer.vector(known))
+                replace_value(reader.outputs[0], writer.vector(known))
                 released.append(reader.outputs[0])
     return released
 
 
 def _source_of(
-    size: Size, value: ir.Value, measured: Collection[ir.Node], shapes: Shapes
+    size: Size, value: ir.Value, shape_only: Collection[ir.Node], shapes: Shapes
 ) -> int | tuple[ir.Value, int] | None:
     """The size, or an axis that has it. Only an ancestor is sure to be computed in time."""
     if isinstance(size, int):
         return size
     pending, seen = deque([value]), {value}
-    while pending and len(seen) < _MOST_WITNESSES:
-        witness = pending.popleft()
-        node, sizes = witness.producer(), shapes.sizes_of(witness) or []
-        if node not in measured and size in sizes:
-            return witness, sizes.index(size)
+    while pending and len(seen) < _MOST_ANCESTORS:
+        ancestor = pending.popleft()
+        node, sizes = ancestor.producer(), shapes.sizes_of(ancestor) or []
+        if node not in shape_only and size in sizes:
+            return ancestor, sizes.index(size)
         sources = [v for v in (node.inputs if node else ()) if v is not None and v not in seen]
         seen.update(sources)
         pending += sources
@@ -135,20 +134,20 @@ def keep_only_proved(model: ir.Model, shapes: Shapes, names: Names) -> None:
     onnxruntime's optimiser and memory planner trust them. A stale one that did the source no harm
     could meet our nodes, for which it infers nothing, or their function bodies.
     """
-    claims = _Claims(model, shapes)
+    stated_shapes = _StatedShapes(model, shapes)
     for graph in innermost_first(model.graph):
         inputs = graph.inputs if graph is not model.graph else ()
         for value in [*inputs, *(value for node in graph for value in node.outputs)]:
             if value.shape is None or not isinstance(value.type, ir.TensorType):
                 continue
             if not value.is_graph_output():
-                value.shape = claims.proved_part(value)
-            elif value.uses() and value.producer() and not claims.holds(value):
+                value.shape = stated_shapes.proved_part(value)
+            elif value.uses() and value.producer() and not stated_shapes.holds(value):
                 writer = Writer(model.opset_imports.get("", 0), names, graph.append)
-                _set_apart(value, writer, shapes.sizes_of(value))
+                _isolate_output(value, writer, shapes.sizes_of(value))
 
 
-class _Claims:
+class _StatedShapes:
     def __init__(self, model: ir.Model, shapes: Shapes) -> None:
         self._shapes = shapes
         self._named: dict[str, object] = {}
@@ -162,7 +161,7 @@ class _Claims:
         if sizes is None or len(sizes) != len(stated):
             return False
         pairs = zip(sizes, stated, strict=True)
-        return all(size == said for size, said in pairs if isinstance(said, int) and said >= 0)
+        return all(size == dim for size, dim in pairs if isinstance(dim, int) and dim >= 0)
 
     def proved_part(self, value: ir.Value) -> ir.Shape | None:
         sizes, stated = self._shapes.sizes_of(value), [*(value.shape or ())]
@@ -171,21 +170,21 @@ class _Claims:
         kept = [*map(self._kept, sizes, stated)]
         return value.shape if kept == stated else ir.Shape(kept)
 
-    def _kept(self, size: Size, said: Size) -> Size:
+    def _kept(self, size: Size, dim: Size) -> Size:
         """onnxruntime takes sizes of one name to be equal, and lets them share memory."""
         if isinstance(size, int):
             return size
-        if isinstance(said, ir.SymbolicDim) and said.value:
+        if isinstance(dim, ir.SymbolicDim) and dim.value:
             meaning = self._shapes.as_declared(size)
-            if self._named.setdefault(said.value, meaning) == meaning:
-                return said
+            if self._named.setdefault(dim.value, meaning) == meaning:
+                return dim
         return ir.SymbolicDim(None)
 
 
-def _set_apart(output: ir.Value, writer: Writer, sizes: Sizes | None) -> None:
+def _isolate_output(output: ir.Value, writer: Writer, sizes: Sizes | None) -> None:
     """An output keeps what it states, and the nodes that read it get a value that does not."""
     copy = writer.node("Identity", output)
-    take_over(output, copy)
+    replace_value(output, copy)
     for node, index in list(copy.uses()):
         node.replace_input_with(index, output)
     output.shape = None if sizes is None else static_shape(sizes)

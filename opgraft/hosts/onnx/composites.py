@@ -49,8 +49,8 @@ def _hard_sigmoid(call: Call) -> SSAValue:
 def _fused_matmul(call: Call) -> SSAValue:
     alpha = call.attribute("alpha", 1.0)
     require(alpha and not call.attribute("transBatchA") and not call.attribute("transBatchB"))
-    flips = call.attribute("transA"), call.attribute("transB")
-    return product(call, flips, scales=core.Scales(alpha))
+    transposes = call.attribute("transA"), call.attribute("transB")
+    return product(call, transposes, scales=core.Scales(alpha))
 
 
 def _then_relu(reader: Callable[[Call], SSAValue]) -> Reader:
@@ -99,10 +99,10 @@ def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
 
 
 def _rotary_embedding(call: Call) -> SSAValue:
-    tables = [call.input(1), call.input(2)]
+    caches = [call.input(1), call.input(2)]
     if call.has(3):
-        tables = _rows_at(call, tables, call.input(3))
-    return _rotated(call, tables, call.attribute("num_heads", 0))
+        caches = _rows_at(call, caches, call.input(3))
+    return _rotated(call, caches, call.attribute("num_heads", 0))
 
 
 def _contrib_rotary_embedding(call: Call) -> SSAValue:
@@ -123,14 +123,14 @@ def _contrib_rotary_embedding(call: Call) -> SSAValue:
     return _rotated(call, _rows_at(call, [call.input(2), call.input(3)], ids), heads)
 
 
-def _rows_at(call: Call, tables: list[ir.Value], positions: ir.Value) -> list[ir.Value]:
-    """Gather takes negative positions. Counted from each end, only those in the table pass both."""
-    writer, (cos, sin) = call.writer, tables
+def _rows_at(call: Call, caches: list[ir.Value], positions: ir.Value) -> list[ir.Value]:
+    """Gather takes negative positions. Counted from each end, only those in the cache pass both."""
+    writer, (cos, sin) = call.writer, caches
     from_the_end = writer.node("Sub", positions, writer.vector([(sin, 0)]))
     return [writer.node("Gather", cos, positions), writer.node("Gather", sin, from_the_end)]
 
 
-def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:
+def _rotated(call: Call, caches: list[ir.Value], heads: int) -> SSAValue:
     """x is [batch, heads, tokens, width] or [batch, tokens, heads * width]."""
     build, x = call.build, call.tensor(0)
     *leading, width = shape = type_of(x).shape
@@ -142,13 +142,13 @@ def _rotated(call: Call, tables: list[ir.Value], heads: int) -> SSAValue:
     require(0 < 2 * pairs <= int(width))
 
     views = []
-    for table in tables:
-        *rows, columns = call.float_type(table).shape
+    for cache in caches:
+        *rows, columns = call.float_type(cache).shape
         require(len(rows) in (1, 2) and columns == pairs)
         batch, tokens = (1, *rows)[-2:]
         axes = (batch, 1, tokens) if len(shape) == 4 else (batch, tokens, 1)
         require(broadcasts_to(axes, type_of(x).shape[:-1]))
-        views.append(build.reshape(call.value(table), (*axes, pairs)))
+        views.append(build.reshape(call.value(cache), (*axes, pairs)))
     pairing: Pairing = "interleaved" if call.attribute("interleaved") else "halves"
     attrs = RopeAttrs((Rotated(as_kernel_dtype(call.result.dtype)),), pairs, pairing, pairing)
     rope = Rope.from_operands(attrs, [x, *views])

@@ -1,7 +1,7 @@
 """Dynamic sizes, and two strengths of equality between them.
 
-Equal symbols are equal sizes. Symbols that nodes broadcast together are only *alike*: one of them
-may be 1. Patterns match on alike sizes, and kernels broadcast as the nodes did.
+Equal symbols are equal sizes. Symbols that nodes broadcast together are only *compatible*: one of
+them may be 1. Patterns match on compatible sizes, and kernels broadcast as the nodes did.
 
 The names in a file prove nothing: onnxruntime does not hold inputs to them, and users give one
 name to different axes. They serve only as labels.
@@ -76,7 +76,7 @@ class Dims:
     def fresh(self) -> ir.SymbolicDim:
         return self._context.new_symbolic_dim()
 
-    def sure(self, size: Size | None) -> Size:
+    def or_fresh(self, size: Size | None) -> Size:
         """A new symbol for what is not known, or not to be relied on."""
         return simplified(size) if is_size(size) else self.fresh()
 
@@ -96,10 +96,10 @@ class Dims:
         """The same for sizes that are equal if the inputs' axes of one name are."""
         return SYMBOL.sub(lambda found: self._declared.get(found[0], found[0]), str(size))
 
-    def label(self, size: Size, said: Size) -> None:
+    def label(self, size: Size, stated: Size) -> None:
         # Some converters write -1 or ? for any unknown size.
-        if not isinstance(said, int) and re.search(r"[^\W\d]", said.value or ""):
-            self._labels.setdefault(self._root(str(size)), str(said.value))
+        if not isinstance(stated, int) and re.search(r"[^\W\d]", stated.value or ""):
+            self._labels.setdefault(self._root(str(size)), str(stated.value))
 
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
@@ -115,7 +115,7 @@ class Dims:
                 self._sources[str(symbol)] = sources
             if len(meanings := {*map(self.as_declared, distinct)}) == 1:
                 self._declared[str(symbol)] = meanings.pop()
-        self.liken(*distinct, self._broadcasts[sources])
+        self.mark_compatible(*distinct, self._broadcasts[sources])
         return self._broadcasts[sources]
 
     def factors(self, sizes: Iterable[Size | None]) -> set[str]:
@@ -124,13 +124,13 @@ class Dims:
         parts = (part for factor in own for part in self._sources.get(factor, [factor]))
         return {*Count.of(map(ir.SymbolicDim, parts)).factors}
 
-    def liken(self, *sizes: Size) -> None:
+    def mark_compatible(self, *sizes: Size) -> None:
         roots = [self._root(str(size)) for size in sizes if not isinstance(size, int)]
         best = min(roots, key=lambda r: (r not in self._names, r not in self._labels), default="")
         self._parents.update((root, best) for root in roots if root != best)
 
     def name(self, size: Size) -> Dim:
-        """One name for all that are alike, in the file's words where it has some."""
+        """One name for all that are compatible, in the file's words where it has some."""
         if isinstance(size, int):
             return size
         if (root := self._root(str(size))) not in self._names:

@@ -44,8 +44,8 @@ class Emitter:
         return self.written[value]
 
     def _computed(self, op: Any) -> ir.Value:
-        if (familiar := self._as_onnxruntime_fuses(op)) is not None:
-            return familiar
+        if (fusable := self._as_onnxruntime_fuses(op)) is not None:
+            return fusable
         writer, inputs = self._writer, [*map(self.value, op.operands)]
         match op:
             case core.Constant():

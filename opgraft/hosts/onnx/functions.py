@@ -47,17 +47,17 @@ def mark(model: ir.Model) -> None:
             node.metadata_props[_ORIGIN] = repr(id_)
 
 
-def homes_of(model: ir.Model, nodes: Iterable[ir.Node]) -> Identifiers:
+def origins_of(model: ir.Model, nodes: Iterable[ir.Node]) -> Identifiers:
     """The functions that marked `nodes` came from, and those that call them."""
     notes = {node.metadata_props.get(_ORIGIN) for node in nodes}
     return with_callers(model, {id_ for id_ in model.functions if repr(id_) in notes})
 
 
-def with_callers(model: ir.Model, homes: Identifiers) -> Identifiers:
+def with_callers(model: ir.Model, origins: Identifiers) -> Identifiers:
     callees = {id_: _called_in(function.graph) for id_, function in model.functions.items()}
-    while callers := {id_ for id_ in callees.keys() - homes if callees[id_] & homes}:
-        homes |= callers
-    return homes
+    while callers := {id_ for id_ in callees.keys() - origins if callees[id_] & origins}:
+        origins |= callers
+    return origins
 
 
 def in_use(model: ir.Model) -> Identifiers:

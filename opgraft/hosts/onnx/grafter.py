@@ -53,7 +53,7 @@ class Grafter:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.writer = scope, scope.writer
         self._emitter = Emitter(self.writer, self._from_host)
-        self.heirs: dict[ir.Value, ir.Value] = {}
+        self.replacements: dict[ir.Value, ir.Value] = {}
         """For each value that is replaced. Its readers are still to be redirected."""
 
     def graft(self, op: FusedOp[Any], results: Sequence[ir.Value]) -> None:
@@ -61,7 +61,7 @@ class Grafter:
         for result, value in zip(op.results, results, strict=True):
             self._emitter.written[result] = value
             _state_type(value, type_of(result))
-            self.scope.shapes.believe(value)
+            self.scope.shapes.trust_declared(value)
             for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
                 own = self.writer.reshape(value, type_of(result).shape, self.scope.host_shapes[id_])
                 self._replace(id_, self.writer.node("Identity", own) if position else own)
@@ -103,7 +103,7 @@ class Grafter:
         if not old.is_graph_output() and (new.type is None or new.shape is None):
             new.type, new.shape = stated
         self.scope.values[id_] = new
-        self.heirs[old] = new
+        self.replacements[old] = new
 
 
 def our_node(grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:

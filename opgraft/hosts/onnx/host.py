@@ -40,7 +40,7 @@ class OnnxHost(Host):
         self.removed: list[ir.Node] = []
         self.grafts: dict[FusedOp[Any], ir.Node] = {}
         self._origins: dict[str, ir.Node | None] = {}
-        self._understood: set[ir.Node] = set()
+        self._imported: set[ir.Node] = set()
 
     def import_graph(self) -> ModuleOp:
         scope = self.scope
@@ -48,7 +48,7 @@ class OnnxHost(Host):
         shadowed = {f"{domain}.{name}".lstrip(".") for domain, name, _ in scope.model.functions}
         readers = {kind: reader for kind, reader in self.readers.items() if kind not in shadowed}
         importer = Importer(scope.graph, scope.shapes, readers, scope.writer)
-        module, self._understood = importer.run(), importer.understood
+        module, self._imported = importer.run(), importer.imported
         for value, result in importer.values.items():
             id_ = str(value.name)
             scope.values[id_], self._origins[id_] = value, value.producer()
@@ -63,13 +63,13 @@ class OnnxHost(Host):
             grafted[op] = self.nodes_for(grafter, op)
             grafter.graft(op, grafted[op])
         added = [value for node in scope.added for value in node.outputs]
-        cleanup.redirect(grafter.heirs, scope.graph)
-        self.removed = cleanup.sweep([*grafter.heirs, *added])
+        cleanup.replace_all_uses(grafter.replacements, scope.graph)
+        self.removed = cleanup.remove_dead([*grafter.replacements, *added])
         if grafted:
             released = cleanup.release_shapes(
-                self._nodes, self._understood, scope.shapes, scope.writer
+                self._nodes, self._imported, scope.shapes, scope.writer
             )
-            self.removed += cleanup.sweep(released)
+            self.removed += cleanup.remove_dead(released)
         gone = set(self.removed)
         for op, results in grafted.items():
             if all(value.producer() in gone for value in results):

@@ -15,8 +15,8 @@ from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
 from opgraft.hosts.onnx.nodes import (
     VIEWS,
     constant_tensor,
+    graph_of,
     has_plain_flags,
-    home_of,
     input_of,
     is_read,
     kind_of,
@@ -48,7 +48,7 @@ class Importer:
         self.graph, self.shapes, self.readers, self.writer = graph, shapes, readers, writer
         self.block = Block()
         self.values: dict[ir.Value, SSAValue] = {}
-        self.understood: set[ir.Node] = set()
+        self.imported: set[ir.Node] = set()
         """The nodes that became `core` ops."""
 
     def run(self) -> ModuleOp:
@@ -121,7 +121,7 @@ class Importer:
                 ops.pop().erase()
             return None
         self.block.add_ops(ops)
-        self.understood.add(node)
+        self.imported.add(node)
         last = results[0].owner if results[0] else None
         # A pattern may end just before the node's own last reshape.
         if isinstance(last, core.Reshape) and last.input.owner in ops:
@@ -145,7 +145,7 @@ class Importer:
         op: Op[Any]
         if node is None or kind_of(node) == sparse.OP or constant_tensor(value) is not None:
             op = core.Input.of((), types)
-        elif home_of(value) is not self.graph and _is_view_of_stored(value):
+        elif graph_of(value) is not self.graph and _is_view_of_stored(value):
             self._add(node)
             return self.values[value]
         else:

@@ -260,8 +260,8 @@ def _data_file(location: str, model: Path) -> Path:
     """A model that is a link, as in Hugging Face's cache, may keep data beside its target."""
     named = model.parent / location
     file, folders = named.resolve(), (model.parent.resolve(), model.resolve().parent)
-    climbs = Path(location).is_absolute() or os.path.normpath(location).split(os.sep)[0] == ".."  # noqa: PTH206
-    if climbs or not any(map(file.is_relative_to, folders)):
+    escapes = Path(location).is_absolute() or os.path.normpath(location).split(os.sep)[0] == ".."  # noqa: PTH206
+    if escapes or not any(map(file.is_relative_to, folders)):
         raise ValueError(f"its external data {location!r} points outside the model's folder")
     if not file.is_file():
         raise ValueError(f"its external data is missing: there is no file {str(named)!r}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from opgraft.common.messages import counted
-from opgraft.hosts.onnx.cleanup import keep_only_proved, sweep
+from opgraft.hosts.onnx.cleanup import keep_only_proved, remove_dead
 from opgraft.hosts.onnx.composites import STANDARD
 from opgraft.hosts.onnx.grafter import Scope
 from opgraft.hosts.onnx.host import OnnxHost
@@ -87,7 +87,7 @@ class ModelRewrite:
                 model.ir_version = max(model.ir_version, _IR_OF_STANDARD_OPS)
         elif self._kernels == "cpu":
             if narrow_weights:
-                sweep(self._weights.drop_wide_copies())
+                remove_dead(self._weights.drop_wide_copies())
             notes += self._weights.summary()
             if grafted:
                 model.opset_imports[DOMAIN] = DOMAIN_VERSION

@@ -1,4 +1,4 @@
-"""Small questions about nodes and values."""
+"""Queries on nodes, values and graphs, unique names, and a node's place in the source."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opgraft.ir.types import ELEMENT_TYPES
 ONNX_DTYPES = {name: ir.DataType[type_.onnx] for name, type_ in ELEMENT_TYPES.items()}
 _NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
 VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
-"""The nodes that exporters put between a weight and its layer."""
+"""The nodes that exporters put between a weight and its matmul."""
 _FLAGS = ("keepdims", "noop_with_empty_axes", "allowzero", "ceil_mode", "interleaved")
 _QUOTED = re.compile(r"'([^']*)'")
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
@@ -90,11 +90,11 @@ def reads(node: ir.Node) -> list[ir.Value]:
     found = dict.fromkeys(value for value in node.inputs if value is not None)
     for graph in subgraphs(node):
         read = [*(value for inner in graph for value in reads(inner)), *graph.outputs]
-        found |= dict.fromkeys(value for value in read if home_of(value) is not graph)
+        found |= dict.fromkeys(value for value in read if graph_of(value) is not graph)
     return list(found)
 
 
-def home_of(value: ir.Value) -> Any:
+def graph_of(value: ir.Value) -> Any:
     """The graph that defines it."""
     producer = value.producer()
     return value.graph if producer is None else producer.graph

@@ -1,7 +1,7 @@
 """The shapes of one node's results, as far as they hold in every run of onnxruntime.
 
 Ops that take sizes as operands have their rules here. For the others onnx-shape-inference is
-asked, and believed as far as `trust` says.
+asked, and trusted as far as `trust` says.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ class Proofs:
         self.integers = self._elements.integers
 
     def infer(self, node: ir.Node, own: ir.Node) -> None:
-        """Sets the types and shapes of its results. It is the twin of the model's `own`."""
+        """Sets the types and shapes of its results. It is the shadow copy of the model's `own`."""
         if kind_of(node) in trust.BROADCASTING:
-            self.reshapes.settle(own, node.inputs)
+            self.reshapes.disambiguate(own, node.inputs)
         shapes = [None if v is None or v.shape is None else [*v.shape] for v in node.inputs]
-        self._liken_operands(node, shapes)
+        self._mark_compatible_operands(node, shapes)
         for index, guess in enumerate(self._by_library(node)):
             result = node.outputs[index]
             sizes: Sequence[Size | None] | None = None
@@ -49,7 +49,7 @@ class Proofs:
                 elif (target := self._vector(node, 1)) is not None:
                     sizes = self.reshapes.sizes(own, node, shapes[0], target)
             result.type = guess.type
-            result.shape = None if sizes is None else ir.Shape([*map(self._dims.sure, sizes)])
+            result.shape = None if sizes is None else ir.Shape([*map(self._dims.or_fresh, sizes)])
         self._elements.through(node)
 
     def _by_library(self, node: ir.Node) -> Sequence[ir.Value]:
@@ -82,7 +82,7 @@ class Proofs:
                 self._context.set_symbolic_value(shown, [*elements.flat])
         return shown
 
-    def _liken_operands(self, node: ir.Node, shapes: Sequence[Sizes | None]) -> None:
+    def _mark_compatible_operands(self, node: ir.Node, shapes: Sequence[Sizes | None]) -> None:
         """The node runs only if these sizes are equal, or broadcast."""
         kind, groups = kind_of(node), list[Sequence[Size]]()
         if not shapes or not (x := shapes[0]):
@@ -94,7 +94,7 @@ class Proofs:
             if rows and len(rows) >= 2:
                 groups = [(x[0], rows[0]), (x[-2], rows[1])]
         for group in groups:
-            self._dims.liken(*group)
+            self._dims.mark_compatible(*group)
 
     def _proved(
         self, node: ir.Node, index: int, shapes: Sequence[Sizes | None], guess: ir.Value
@@ -112,7 +112,7 @@ class Proofs:
             case "Expand":
                 if source is None or (target := self._vector(node, 1)) is None:
                     return None
-                return self._broadcast([source, [*map(self._dims.sure, target)]])
+                return self._broadcast([source, [*map(self._dims.or_fresh, target)]])
             case _ if kind in trust.BROADCASTING:
                 return self._broadcast(known) if len(known) == len(shapes) else None
             case "Concat":

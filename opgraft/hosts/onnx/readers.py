@@ -82,7 +82,7 @@ def _concat(call: Call) -> SSAValue:
     )
 
 
-def _pad_of_nothing(call: Call) -> SSAValue:
+def _empty_pad(call: Call) -> SSAValue:
     require(not any(call.integers(1, "pads")))
     return _reshape(call)
 
@@ -126,17 +126,17 @@ def _reduction(kind: type[core.Reduction], *, squares: bool = False) -> Reader:
 
 def product(
     call: Call,
-    flips: Sequence[object] = (False, False),
+    transposes: Sequence[object] = (False, False),
     addend: SSAValue | None = None,
     scales: core.Scales | None = None,
 ) -> SSAValue:
-    """Of the first two inputs. `flips` says whose last two axes are swapped first."""
+    """Of the first two inputs. `transposes` says whose last two axes are swapped first."""
     operands = []
-    for index, flip in enumerate(flips):
+    for index, transposed in enumerate(transposes):
         rank = type_of(value := call.tensor(index)).rank
-        require(rank >= (2 if flip or index else 1))
+        require(rank >= (2 if transposed or index else 1))
         swapped = [*range(rank - 2), rank - 1, rank - 2]
-        operands.append(call.build.transpose(value, swapped) if flip else value)
+        operands.append(call.build.transpose(value, swapped) if transposed else value)
     lhs, rhs = operands
     lhs = _with_size(call, lhs, -1, type_of(rhs).shape[-2])
     return call.make(core.Matmul, lhs, rhs, *filter(None, [addend]), attrs=scales)
@@ -146,8 +146,8 @@ def gemm(call: Call) -> SSAValue:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     require(alpha)
     addend = call.tensor(2) if call.has(2) and beta else None
-    flips = call.attribute("transA"), call.attribute("transB")
-    return product(call, flips, addend, core.Scales(alpha, beta if addend else 1.0))
+    transposes = call.attribute("transA"), call.attribute("transB")
+    return product(call, transposes, addend, core.Scales(alpha, beta if addend else 1.0))
 
 
 def _einsum(call: Call) -> SSAValue:
@@ -199,7 +199,7 @@ READERS: dict[str, Reader] = {
     "Split": _split,
     "Gather": _gather,
     "Concat": _concat,
-    "Pad": _pad_of_nothing,
+    "Pad": _empty_pad,
     "Neg": _unary(core.Neg),
     "Sqrt": _unary(core.Sqrt),
     "Exp": _unary(core.Exp),

@@ -15,7 +15,7 @@ from opgraft.hosts.onnx.dims import Count, Dims, Size, Sizes, is_size
 from opgraft.hosts.onnx.nodes import attribute
 
 
-class _Doubt(NamedTuple):
+class _Ambiguity(NamedTuple):
     """A result has the sizes that were `asked` for, or those `copied` if that of `axis` is 0."""
 
     axis: int
@@ -35,44 +35,44 @@ class Reshapes:
     def __init__(self, dims: Dims, main: ir.Graph) -> None:
         """Only the nodes of `main` run once in every run, so only they show anything."""
         self._dims, self._main = dims, main
-        self._doubts: dict[tuple[ir.Value, object], _Doubt] = {}
+        self._ambiguities: dict[tuple[ir.Value, object], _Ambiguity] = {}
         self._quotients: dict[str, _Quotient] = {}
         """By their formula, and by their symbol."""
         self._solved: dict[ir.Node, int] = {}
         self._nonzero: set[str] = set()
-        self._has_doubted = False
+        self._has_ambiguity = False
 
     @property
     def knows_more(self) -> bool:
         """Whether earlier nodes would now get better shapes."""
-        return bool(self._solved or (self._has_doubted and self._nonzero))
+        return bool(self._solved or (self._has_ambiguity and self._nonzero))
 
     def sizes(
-        self, node: ir.Node, twin: ir.Node, source: Sizes | None, target: list[Size | None]
+        self, node: ir.Node, shadow: ir.Node, source: Sizes | None, target: list[Size | None]
     ) -> Sizes:
-        result, copies = twin.outputs[0], not attribute(twin, "allowzero")
+        result, copies = shadow.outputs[0], not attribute(shadow, "allowzero")
         infers = [size == -1 for size in target]
         asked: list[Size | None] = []
-        doubted = []
+        ambiguous = []
         for axis, size in enumerate(target):
             may_copy = copies and (source is None or axis < len(source))
             old = source[axis] if source and may_copy else None
             size = self._solved.get(node, size) if infers[axis] else size
             asked.append(old if may_copy and size == 0 else size if is_size(size) else None)
             if may_copy and is_size(size) and self._may_copy(source, target, axis):
-                doubted.append(axis)
-        sure = [None if axis in doubted else size for axis, size in enumerate(asked)]
+                ambiguous.append(axis)
+        sure = [None if axis in ambiguous else size for axis, size in enumerate(asked)]
         sizes = self._completed(node, source, sure, any(infers))
-        meant = self._completed(node, source, asked, any(infers)) if doubted else sizes
-        for axis in doubted:
-            self._dims.liken(sizes[axis], meant[axis])
-            self._has_doubted = True
-        if source and len(doubted) == 1:
-            is_empty = self._dims.factors([asked[doubted[0]]]) <= self._dims.factors(source)
+        intended = self._completed(node, source, asked, any(infers)) if ambiguous else sizes
+        for axis in ambiguous:
+            self._dims.mark_compatible(sizes[axis], intended[axis])
+            self._has_ambiguity = True
+        if source and len(ambiguous) == 1:
+            is_empty = self._dims.factors([asked[ambiguous[0]]]) <= self._dims.factors(source)
             rest = 0 if is_empty else None
             copied = [rest if infer else size for size, infer in zip(asked, infers, strict=True)]
-            copied[doubted[0]] = source[doubted[0]]
-            self._doubts[result, node.graph] = _Doubt(doubted[0], meant, copied)
+            copied[ambiguous[0]] = source[ambiguous[0]]
+            self._ambiguities[result, node.graph] = _Ambiguity(ambiguous[0], intended, copied)
         if node.graph is self._main:
             if copies and any(infers):
                 beside = (size for axis, size in enumerate(sizes) if not infers[axis])
@@ -80,13 +80,13 @@ class Reshapes:
             self._solve(source or (), sizes)
         return sizes
 
-    def settle(self, node: ir.Node, operands: Sequence[ir.Value | None]) -> None:
+    def disambiguate(self, node: ir.Node, operands: Sequence[ir.Value | None]) -> None:
         """They broadcast. If a copied axis would not, it was not copied in any run that ends."""
         for value in operands:
-            if value is not None and (doubt := self._doubts.get((value, node.graph))):
+            if value is not None and (ambiguity := self._ambiguities.get((value, node.graph))):
                 others = (v.shape for v in operands if v is not None and v is not value)
-                if any(self._clashes(doubt, [*shape]) for shape in others if shape):
-                    value.shape = ir.Shape(doubt.asked)
+                if any(self._clashes(ambiguity, [*shape]) for shape in others if shape):
+                    value.shape = ir.Shape(ambiguity.asked)
 
     def _may_copy(self, source: Sizes | None, target: list[Size | None], axis: int) -> bool:
         """Whether a computed size of 0 could give an axis that is not empty."""
@@ -100,10 +100,10 @@ class Reshapes:
         is_full = all(is_size(size) and size != 0 for size in rest)
         return not (is_full and factors(rest) <= self._nonzero and zeros <= factors(source))
 
-    def _clashes(self, doubt: _Doubt, other: Sizes) -> bool:
-        zeros = self._dims.factors([doubt.asked[doubt.axis]])
-        for axis in range(-min(len(other), len(doubt.copied)), 0):
-            copied = doubt.copied[axis]
+    def _clashes(self, ambiguity: _Ambiguity, other: Sizes) -> bool:
+        zeros = self._dims.factors([ambiguity.asked[ambiguity.axis]])
+        for axis in range(-min(len(other), len(ambiguity.copied)), 0):
+            copied = ambiguity.copied[axis]
             size = 0 if zeros <= self._dims.factors([other[axis]]) else other[axis]
             if isinstance(copied, int) and isinstance(size, int) and 1 != copied != size != 1:
                 return True
@@ -117,20 +117,20 @@ class Reshapes:
         Beside a -1 they cannot, but under `allowzero` onnxruntime then counts each 0 as 1.
         """
         if source is None or sum(size is None for size in sizes) != 1:
-            return [*map(self._dims.sure, sizes)]
+            return [*map(self._dims.or_fresh, sizes)]
         before, rest = Count.of(source), Count.of(size for size in sizes if size is not None)
         last: Size | None = None
         if rest.static and not before.static % rest.static and rest.factors <= before.factors:
             if infers or not rest.factors:
                 last = Count(before.static // rest.static, before.factors - rest.factors).size
             if rest.factors and attribute(node, "allowzero") and isinstance(last, ir.SymbolicDim):
-                self._dims.liken(last, last := self._dims.fresh())
+                self._dims.mark_compatible(last, last := self._dims.fresh())
         elif infers and node.graph is self._main:
             new = _Quotient(self._dims.fresh(), {*rest.factors}, [])
             quotient = self._quotients.setdefault(f"{before} / {rest}", new)
             self._quotients[str(last := quotient.symbol)] = quotient
             quotient.nodes.append(node)
-        return [self._dims.sure(last if size is None else size) for size in sizes]
+        return [self._dims.or_fresh(last if size is None else size) for size in sizes]
 
     def _solve(self, source: Sequence[Size], sizes: Sizes) -> None:
         """A reshape to static sizes may leave a quotient only one value."""

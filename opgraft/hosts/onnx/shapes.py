@@ -2,7 +2,7 @@
 
 A shape follows from those of the model's inputs, which onnxruntime enforces, and from constants.
 What the file states of any other value may be stale, and gives only its type and a size's label.
-Inference writes to the values that it runs on, so each has a twin, and the model stays as it is.
+Inference writes to the values that it runs on, so it runs on shadow copies of the model's own.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ class Shapes:
         context = ShapeInferenceContext(model.opset_imports, policy="override")
         self._dims = Dims(context)
         self._proofs = Proofs(context, self._dims, model.graph)
-        self._twins: dict[ir.Value, ir.Value] = {}
+        self._shadows: dict[ir.Value, ir.Value] = {}
         self._varying: dict[ir.Value, set[int]] = {}
-        """For a value that a loop carries, the axes that a round may change, or `_RANK`."""
+        """For a loop-carried value, the axes that an iteration may change, or `_RANK`."""
         self.as_declared = self._dims.as_declared
         inputs = [*map(self._declared, model.graph.inputs)]
         self._walk(model.graph, inputs, {})
@@ -40,28 +40,29 @@ class Shapes:
             self._walk(model.graph, inputs, {})
 
     def type_of(self, value: ir.Value) -> TensorType | UnknownType:
-        twin = self._twin(value)
-        if twin.shape is None or twin.dtype is None or not isinstance(twin.type, ir.TensorType):
+        shadow = self._shadow(value)
+        is_tensor = isinstance(shadow.type, ir.TensorType)
+        if shadow.shape is None or shadow.dtype is None or not is_tensor:
             return UnknownType()
-        return TensorType.of([*map(self._dims.name, twin.shape)], dtype_name(twin.dtype))
+        return TensorType.of([*map(self._dims.name, shadow.shape)], dtype_name(shadow.dtype))
 
     def dtype_of(self, value: ir.Value) -> ir.DataType | None:
-        return self._twin(value).dtype
+        return self._shadow(value).dtype
 
     def sizes_of(self, value: ir.Value) -> list[Size] | None:
         """Its shape, in symbols that are the same only where the sizes are."""
-        shape = self._twin(value).shape
+        shape = self._shadow(value).shape
         return None if shape is None else list(shape)
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
-        return None if value is None else self._proofs.integers(self._twin(value))
+        return None if value is None else self._proofs.integers(self._shadow(value))
 
     def names_explain(self, source: ir.Value, result: ir.Value) -> bool:
         """Whether their types say all that a reshape from one to the other does."""
         return self._dims.names_explain(self.sizes_of(source) or (), self.sizes_of(result) or ())
 
     def share_sizes(self, values: Sequence[ir.Value]) -> bool:
-        """Whether the sizes that have one name in all of their types are equal, not just alike."""
+        """Whether the sizes of one name in their types are equal, and not just compatible."""
         seen: dict[object, list[Size]] = {}
         for sizes in (self.sizes_of(value) or [] for value in values):
             for name in {*map(self._dims.name, sizes)}:
@@ -83,52 +84,52 @@ class Shapes:
         if node.domain != DOMAIN:
             self._infer(node, {})
 
-    def believe(self, value: ir.Value) -> None:
-        """The shape that it states is ours."""
-        self._twins[value] = self._declared(value)
+    def trust_declared(self, value: ir.Value) -> None:
+        """For a value whose shape we have declared ourselves."""
+        self._shadows[value] = self._declared(value)
 
     def alias(self, value: ir.Value, like: ir.Value) -> None:
-        self._twins[value] = self._twin(like)
+        self._shadows[value] = self._shadow(like)
 
-    def _twin(self, value: ir.Value) -> ir.Value:
-        if value not in self._twins:
+    def _shadow(self, value: ir.Value) -> ir.Value:
+        if value not in self._shadows:
             tensor = constant_tensor(value)
-            self._twins[value] = ir.Value(type=value.type) if tensor is None else constant(tensor)
-        return self._twins[value]
+            self._shadows[value] = ir.Value(type=value.type) if tensor is None else constant(tensor)
+        return self._shadows[value]
 
     def _declared(self, value: ir.Value) -> ir.Value:
-        twin = ir.Value(name=value.name, type=value.type)
+        shadow = ir.Value(name=value.name, type=value.type)
         if value.shape is not None:
-            twin.shape = ir.Shape([*map(self._dims.declared, value.shape)])
-        return twin
+            shadow.shape = ir.Shape([*map(self._dims.declared, value.shape)])
+        return shadow
 
     def _walk(self, graph: ir.Graph, inputs: Sequence[ir.Value], given: _Given) -> list[ir.Value]:
-        self._twins.update(zip(graph.inputs, inputs, strict=False))
+        self._shadows.update(zip(graph.inputs, inputs, strict=False))
         for node in graph:
             self._infer(node, given)
-        return [self._twin(value) for value in graph.outputs]
+        return [self._shadow(value) for value in graph.outputs]
 
     def _infer(self, node: ir.Node, given: _Given) -> None:
-        inputs = [None if value is None else self._twin(value) for value in node.inputs]
-        attributes = _resolved(node, given)
-        twin = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
-        results: Sequence[ir.Value] = twin.outputs
+        inputs = [None if value is None else self._shadow(value) for value in node.inputs]
+        attrs = _resolved(node, given)
+        shadow = ir.Node(node.domain, node.op_type, inputs, attrs, num_outputs=len(node.outputs))
+        results: Sequence[ir.Value] = shadow.outputs
         if function := self._functions.get(node.op_identifier()):
             arguments = [value or ir.Value() for value in inputs]
             results = self._walk(
-                function.graph, arguments, {**function.attributes, **twin.attributes}
+                function.graph, arguments, {**function.attributes, **shadow.attributes}
             )
         elif list(subgraphs(node)):
-            results = self._control_flow(twin, given)
-        elif kind_of(node) == "Constant" and (tensor := constant_tensor(twin.outputs[0])):
+            results = self._control_flow(shadow, given)
+        elif kind_of(node) == "Constant" and (tensor := constant_tensor(shadow.outputs[0])):
             results = [constant(tensor)]
         else:
-            self._proofs.infer(twin, node)
+            self._proofs.infer(shadow, node)
         for value, result in zip(node.outputs, results, strict=False):
-            self._twins[value], result.type = result, result.type or value.type
+            self._shadows[value], result.type = result, result.type or value.type
             if result.shape and value.shape and len(result.shape) == len(value.shape):
-                for size, said in zip(result.shape, value.shape, strict=True):
-                    self._dims.label(size, said)
+                for size, stated in zip(result.shape, value.shape, strict=True):
+                    self._dims.label(size, stated)
 
     def _control_flow(self, node: ir.Node, given: _Given) -> Sequence[ir.Value]:
         graphs, kind = list(subgraphs(node)), kind_of(node)
@@ -151,7 +152,7 @@ class Shapes:
     def _loop(
         self, body: ir.Graph, inputs: tuple[Sequence[ir.Value], ...], given: _Given
     ) -> list[ir.Value]:
-        """A carried value keeps a size only if a round that starts with it also ends with it.
+        """A carried value keeps a size only if an iteration that starts with it also ends with it.
 
         What varies is remembered, or each level of nested loops would double the time.
         """
@@ -166,7 +167,7 @@ class Shapes:
                 axes |= _differences(first, last)
             if known == sum(map(len, varying)):
                 break
-        # With no round at all, onnxruntime makes up the shape of what it would have stacked.
+        # With no iteration at all, onnxruntime invents the shape of a scan output.
         stacked = [ir.Value(type=value.type) for value in after[len(carried) :]]
         for value, row, stated in zip(stacked[::-1], after[::-1], body.outputs[::-1], strict=False):
             if row.shape is not None and len(stated.shape or row.shape) == len(row.shape):

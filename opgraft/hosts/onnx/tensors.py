@@ -1,4 +1,4 @@
-"""Reads and converts weights a piece at a time, so that none has to fit in memory."""
+"""Reads and converts weights a chunk at a time, so that none has to fit in memory."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ Source = Callable[[], Array]
 
 INLINE_BYTES = 1024
 """Up to this size, a tensor stays in the model's own file."""
-_PIECE_ELEMENTS = 1 << 22
+_CHUNK_ELEMENTS = 1 << 22
 
 
 class Converted(ir.LazyTensor):
     """A tensor whose elements are computed when it is written."""
 
-    def __init__(self, pieces: Callable[[], Iterator[Array]], dtype: str, shape: Sequence[int]):
-        self.pieces = pieces
+    def __init__(self, chunks: Callable[[], Iterator[Array]], dtype: str, shape: Sequence[int]):
+        self.chunks = chunks
         super().__init__(self._whole, ONNX_DTYPES[dtype], ir.Shape(shape))
 
     def tofile(self, file: IO[bytes]) -> None:
-        for piece in self.pieces():
-            file.write(piece.astype(self.dtype.numpy(), order="C").reshape(-1).view(np.uint8).data)
+        for chunk in self.chunks():
+            file.write(chunk.astype(self.dtype.numpy(), order="C").reshape(-1).view(np.uint8).data)
 
     def _whole(self) -> ir.TensorProtocol:
         self.tofile(buffer := io.BytesIO())
@@ -76,10 +76,10 @@ def source_of(tensor: ir.TensorProtocol) -> Source:
     return tensor.numpy
 
 
-def pieces_of(source: Source, axis: int = 0, multiple: int = 1) -> Iterator[Array]:
+def chunks_of(source: Source, axis: int = 0, multiple: int = 1) -> Iterator[Array]:
     """Cut along `axis`, at multiples of `multiple`."""
     whole = source()
-    step = max(_PIECE_ELEMENTS * whole.shape[axis] // max(whole.size * multiple, 1), 1) * multiple
+    step = max(_CHUNK_ELEMENTS * whole.shape[axis] // max(whole.size * multiple, 1), 1) * multiple
     for start in range(0, whole.shape[axis], step):
         mapped = source() if isinstance(whole.base, np.memmap) and start else whole
         yield mapped[(*[slice(None)] * axis, slice(start, start + step))]
@@ -90,19 +90,19 @@ def holds_exactly(source: Source, dtype: str) -> bool:
     with np.errstate(all="ignore"):
         return all(
             np.array_equal(
-                piece.astype(ONNX_DTYPES[dtype].numpy()).astype(np.float32).view(np.uint32),
-                piece.view(np.uint32),
+                chunk.astype(ONNX_DTYPES[dtype].numpy()).astype(np.float32).view(np.uint32),
+                chunk.view(np.uint32),
             )
-            for piece in pieces_of(source)
+            for chunk in chunks_of(source)
         )
 
 
 def packed(source: Source, dtype: str, panels: Panels) -> Converted:
-    def pieces() -> Iterator[Array]:
-        for piece in pieces_of(source, panels.out_axis, panels.width):
-            columns = piece if panels.out_axis else piece.T
+    def chunks() -> Iterator[Array]:
+        for chunk in chunks_of(source, panels.out_axis, panels.width):
+            columns = chunk if panels.out_axis else chunk.T
             if spare := -columns.shape[1] % panels.width:
                 columns = np.pad(columns, [(0, 0), (0, spare)])
             yield columns.reshape(len(columns), -1, panels.width).transpose(1, 0, 2)
 
-    return Converted(pieces, dtype, panels.stored_shape)
+    return Converted(chunks, dtype, panels.stored_shape)

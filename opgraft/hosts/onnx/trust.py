@@ -1,4 +1,4 @@
-"""How far onnx-shape-inference is believed about each op. Of any other, not even the rank is."""
+"""How far onnx-shape-inference is trusted about each op. Of any other, not even the rank is."""
 
 from __future__ import annotations
 

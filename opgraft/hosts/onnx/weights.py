@@ -10,8 +10,8 @@ import onnx_ir as ir
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx import tensors
-from opgraft.hosts.onnx.cleanup import take_over
-from opgraft.hosts.onnx.nodes import VIEWS, Names, constant_tensor, dtype_name, home_of, kind_of
+from opgraft.hosts.onnx.cleanup import replace_value
+from opgraft.hosts.onnx.nodes import VIEWS, Names, constant_tensor, dtype_name, graph_of, kind_of
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.host import Constant
@@ -89,8 +89,8 @@ class Weights:
         if dtype == dtype_name(tensor.dtype):
             return root
         if root not in self._narrowed:
-            pieces = functools.partial(tensors.pieces_of, tensors.source_of(tensor))
-            narrow = tensors.Converted(pieces, dtype, tensor.shape.numpy())
+            chunks = functools.partial(tensors.chunks_of, tensors.source_of(tensor))
+            narrow = tensors.Converted(chunks, dtype, tensor.shape.numpy())
             self._narrowed[root] = self._add(root, narrow, dtype)
         return self._narrowed[root]
 
@@ -107,7 +107,7 @@ class Weights:
                     _widen_result(node, Writer(self._opset, self._names, node.graph.append))
             if wide.uses():
                 # onnxruntime folds this when it loads the model.
-                writer = Writer(self._opset, self._names, home_of(wide).append)
+                writer = Writer(self._opset, self._names, graph_of(wide).append)
                 wide.replace_all_uses_with(writer.cast(narrow, "fp32"))
         return list(self._narrowed)
 
@@ -128,7 +128,7 @@ class Weights:
             shape=tensor.shape,
             const_value=tensor,
         )
-        home_of(root).register_initializer(value)
+        graph_of(root).register_initializer(value)
         return value
 
 
@@ -189,6 +189,6 @@ def _is_quantised(node: ir.Node) -> bool:
 def _widen_result(node: ir.Node, writer: Writer) -> None:
     (rows,) = node.outputs
     cast = writer.nodes("Cast", [rows], 1, "", to=int(ir.DataType.FLOAT))
-    take_over(rows, cast.outputs[0])
+    replace_value(rows, cast.outputs[0])
     cast.replace_input_with(0, rows)
     rows.type = rows.shape = None

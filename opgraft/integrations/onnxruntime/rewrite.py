@@ -127,10 +127,10 @@ def _grafted(
         functions.mark(file.model)
         functions.inline(file.model, theirs | undone)
         trial, left = through_pipeline(file)
-        homes = functions.homes_of(file.model, trial.removed)
+        origins = functions.origins_of(file.model, trial.removed)
         if standard_ops and trial.removed:
-            homes |= opsets.to_be_inlined(file.model)
-        theirs &= homes
+            origins |= opsets.to_be_inlined(file.model)
+        theirs &= origins
         file = loading.load(source)
     functions.inline(file.model, theirs | undone)
     edit, reports = through_pipeline(file)

@@ -29,7 +29,7 @@ _missing: Unavailable | None = None
 try:
     from opgraft.hosts.fx.internals import BackendCompilerFailed, CppCompileError, inductor_config
     from opgraft.integrations.torch_compile import direct_calls, graft_pass
-    from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules
+    from opgraft.integrations.torch_compile.whole_matmuls import decomp_table
     from opgraft.runtime.launch import device_type_for
 
     _DYNAMO_CONTROL_FLOW = (internals.RestartAnalysis, internals.SkipFrame)
@@ -65,7 +65,7 @@ def backend(
         if chosen.strict:
             raise _missing
         cause: Exception = _missing
-    elif note := graphs.gradients_in_the_way(graph) or graphs.setting_in_the_way(settings):
+    elif note := graphs.gradient_obstacle(graph) or graphs.setting_obstacle(settings):
         warn_once(note)
         keep_report(Report(target.name, chosen.policy, [], [note]))
         return compile_fx(graph, inputs, config_patches=settings)
@@ -110,9 +110,7 @@ def _with_our_pass(
     settings["post_grad_custom_pre_pass"] = graft_pass.PassChain(passes)
 
     graft_pass.take_outcomes()  # A compile that failed may have left one.
-    compiled = compile_fx(
-        graph, inputs, config_patches=settings, decompositions=without_matmul_rules()
-    )
+    compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=decomp_table())
     outcomes = graft_pass.take_outcomes()
     graft_pass.build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
@@ -120,8 +118,8 @@ def _with_our_pass(
     keep_report(report)
     for note in report.notes if report.found else ():
         warn_once(note)
-    if report.launches and (stand_in := graphs.stand_in_note(target, device_type)):
-        report.notes.append(stand_in)
+    if report.launches and (emulated := graphs.emulation_note(target, device_type)):
+        report.notes.append(emulated)
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
         warn_once(f"The target {target.name} {where}, so it is left to Inductor.")

@@ -31,7 +31,7 @@ def explain(
     # Raised from inside Dynamo, an error would lose its type.
     name = resolve_target(options.target, []).name
     graphs.refuse_meta(model, inputs)
-    if note := graphs.setting_in_the_way(settings):
+    if note := graphs.setting_obstacle(settings):
         return Report(name, options.policy, [], [note])
     planned: list[tuple[Target, Report]] = []
 
@@ -46,6 +46,6 @@ def explain(
     if not planned:
         raise ValueError(graphs.NO_GRAPH)
     descriptor = max((t for t, _ in planned), key=lambda t: isinstance(t, GpuTarget))
-    is_replayed = cuda_graphs and isinstance(descriptor, GpuTarget)
-    notes = [f"Planned for mode={options.mode!r}, with CUDA graphs."] if is_replayed else []
+    has_cuda_graphs = cuda_graphs and isinstance(descriptor, GpuTarget)
+    notes = [f"Planned for mode={options.mode!r}, with CUDA graphs."] if has_cuda_graphs else []
     return merged((report for _, report in planned), descriptor.name, options.policy, notes)

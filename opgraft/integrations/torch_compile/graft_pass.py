@@ -17,12 +17,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.host import FxHost, parts_of
-from opgraft.hosts.fx.in_place import count_together, update_in_place
+from opgraft.hosts.fx.in_place import fuse_counter_updates, update_in_place
 from opgraft.hosts.fx.internals import CustomGraphPass, counters
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks, hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
-from opgraft.integrations.torch_compile.whole_matmuls import apply_matmul_rules, pad_matmuls
+from opgraft.integrations.torch_compile.whole_matmuls import decompose_matmuls, pad_matmuls
 from opgraft.ir.fused import custom_ops
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
@@ -31,7 +31,7 @@ from opgraft.runtime.launch import bind
 from opgraft.runtime.specs import Layout
 from opgraft.targets.schema import Target
 from opgraft.verify.torch import site_checks
-from opgraft.verify.torch.excerpts import snapshot
+from opgraft.verify.torch.subgraphs import snapshot
 
 _REPORT_PREFIX = "opgraft report "
 """On a cache hit Inductor skips our pass, but adds the counters that it had added the first time.
@@ -87,8 +87,8 @@ class GraftPass(CustomGraphPass):
         elif updating := [graft for graft in host.grafts if graft.op.updates]:
             for graft in updating:
                 update_in_place(graft)
-            count_together(graph)
-        apply_matmul_rules(graph)
+            fuse_counter_updates(graph)
+        decompose_matmuls(graph)
         if self.pads:
             pad_matmuls(graph)
         counters["inductor"][_REPORT_PREFIX + msgspec.json.encode(outcome).decode()] += 1

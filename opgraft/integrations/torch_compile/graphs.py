@@ -39,7 +39,7 @@ def inductor_settings(options: Options) -> dict[str, Any]:
     return dict(internals.list_mode_options(options.mode))
 
 
-def setting_in_the_way(settings: Mapping[str, Any]) -> str | None:
+def setting_obstacle(settings: Mapping[str, Any]) -> str | None:
     """Why Inductor, with `settings` over its own, must be left to itself."""
     for name, (needed, otherwise) in _NEEDED_SETTINGS.items():
         if bool(settings.get(name, getattr(internals.inductor_config, name))) != needed:
@@ -68,7 +68,7 @@ def require_runner(target: Target, emulate: bool) -> None:
         require("triton")
 
 
-def stand_in_note(target: Target, device_type: str) -> str | None:
+def emulation_note(target: Target, device_type: str) -> str | None:
     """Says so where grafted calls are expected to be slower than what they replace."""
     if target.kernels == "wgsl":
         copies = "copies its operands, weights too, to the adapter and its results back"
@@ -80,7 +80,7 @@ def stand_in_note(target: Target, device_type: str) -> str | None:
     return None
 
 
-def gradients_in_the_way(graph: GraphModule) -> str | None:
+def gradient_obstacle(graph: GraphModule) -> str | None:
     # An input that the graph writes to is one of its results.
     written = graph.graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else []
     nodes = (*graph.graph.output_node().all_input_nodes, *written)

@@ -1,4 +1,4 @@
-"""Keeps matmuls whole until our pass has seen them.
+"""Keeps Inductor from decomposing or padding matmuls until our pass has seen them.
 
 Inductor turns some into a product and a sum before any pass runs: under `max-autotune` on a GPU,
 every one with a single token. On a GPU it also pads unaligned ones, after which the weight looks
@@ -19,14 +19,17 @@ from opgraft.hosts.fx.internals import V, inductor_config, select_decomp_table
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
-class _Rules(dict[Any, Callable[..., Any]]):
+class _DecompTable(dict[Any, Callable[..., Any]]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor pickles the table into its cache key, and skips the cache if that fails."""
-        return without_matmul_rules, ()
+        return decomp_table, ()
 
 
-def without_matmul_rules() -> dict[Any, Callable[..., Any]]:
-    return _Rules({op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS})
+def decomp_table() -> dict[Any, Callable[..., Any]]:
+    """Inductor's, without its decompositions of matmuls."""
+    return _DecompTable(
+        {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
+    )
 
 
 def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -45,17 +48,17 @@ def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence
         inductor_config.patch(fx_graph_cache=False, shape_padding=False),
     ):
         return internals.compile_fx(
-            graph, inputs, inner_compile=after_first_passes, decompositions=without_matmul_rules()
+            graph, inputs, inner_compile=after_first_passes, decompositions=decomp_table()
         )
 
 
-def apply_matmul_rules(graph: Graph) -> None:
-    rules = select_decomp_table()
-    for op in filter(rules.__contains__, _MATMULS):
+def decompose_matmuls(graph: Graph) -> None:
+    table = select_decomp_table()
+    for op in filter(table.__contains__, _MATMULS):
         for node in graph.find_nodes(op="call_function", target=op):
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
             with V.fake_mode:
-                applies = rules[op](*args, **kwargs) is not NotImplemented
+                applies = table[op](*args, **kwargs) is not NotImplemented
             if applies:
                 _decompose(node, op)
 

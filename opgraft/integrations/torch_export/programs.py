@@ -18,17 +18,17 @@ from torch.fx import GraphModule, Interpreter
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.internals import cond, flat_inputs_of, view_to_reshape
-from opgraft.hosts.fx.programs import following_signatures, functional, put_back, spell_out
+from opgraft.hosts.fx.programs import decompose, functionalize, preserving_signatures, recompose
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.torch_compile.graphs import require_runner, target_for
-from opgraft.integrations.torch_compile.whole_matmuls import without_matmul_rules
+from opgraft.integrations.torch_compile.whole_matmuls import decomp_table
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.launch import device_type_for
 from opgraft.targets.schema import Target
 from opgraft.verify.torch import site_checks
-from opgraft.verify.torch.excerpts import snapshot
+from opgraft.verify.torch.subgraphs import snapshot
 from opgraft.verify.verdict import CannotJudge
 
 
@@ -51,7 +51,7 @@ def rewrite(source: Any, options: Options) -> tuple[ExportedProgram, Report]:
         report.notes.append("Verified: each grafted call agrees with the nodes that it replaced.")
     report.files.update(files_of(source))
     backend.keep_report(report)
-    # A functional graph copies what the original writes in place, which only a graft can repay.
+    # A functional graph copies what the original writes in place, which is a loss without a graft.
     return rewritten if report.launches else copy.copy(program), report
 
 
@@ -59,7 +59,7 @@ def grafted(
     program: ExportedProgram, options: Options, only_plan: bool = False
 ) -> tuple[ExportedProgram, Report]:
     """With the option `verify` its calls check themselves, and it cannot be saved."""
-    plain = functional(program)
+    plain = functionalize(program)
     values = (node.meta.get("val") for node in plain.graph.find_nodes(op="placeholder"))
     inputs = [value for value in values if isinstance(value, torch.Tensor)]
     target, device_type = target_for(options, inputs), None
@@ -67,7 +67,7 @@ def grafted(
         require_runner(target, options.emulate)
         present = [tensor.device.type for tensor in inputs]
         device_type = device_type_for(target.kernels, present, options.emulate)
-    with following_signatures(plain):
+    with preserving_signatures(plain):
         reports = [_graft(p, target, options, device_type) for p in parts_of(plain.graph_module)]
     plain.validate()
     return plain, merged(reports, target.name, options.policy, [])
@@ -75,7 +75,7 @@ def grafted(
 
 def _graft(part: GraphModule, target: Target, options: Options, device_type: str | None) -> Report:
     graph, fallback = part.graph, not (options.strict or options.verify)
-    composites = spell_out(graph, without_matmul_rules())
+    composites = decompose(graph, decomp_table())
     before = snapshot(graph) if options.verify else None
     host = FxHost(
         graph, device_type=device_type, cuda_graphs=False, fallback=fallback, may_guard=False
@@ -83,7 +83,7 @@ def _graft(part: GraphModule, target: Target, options: Options, device_type: str
     report = driver.run(host, target, options)
     if before:
         site_checks.install(before, host, options)
-    put_back(graph, composites, host.grafts)
+    recompose(graph, composites, host.grafts)
     # torch has turned reshapes into views, which take only the traced strides.
     view_to_reshape(part)
     part.recompile()

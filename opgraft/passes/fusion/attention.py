@@ -99,7 +99,7 @@ def _merge(
 ) -> None:
     operands = [named[name] for name in DecodeAttention.operand_names(attrs)]
     match = Match(DecodeAttention, attrs, operands, attention.results)
-    # Tables that differ between heads, for one, do not fit the op.
+    # A cos/sin cache that differs between heads, for one, does not fit the op.
     with suppress(VerifyException):
         merge(draft, match, [*parts, attention], veto)
 
@@ -128,7 +128,7 @@ def _rotate_alike(first: Rope, second: Rope) -> bool:
 
 
 def _are_equal(first: SSAValue, second: SSAValue) -> bool:
-    """Each match has made its own views of the tables."""
+    """Each match has made its own views of the cos/sin cache."""
     if first is second:
         return True
     one, other = first.owner, second.owner

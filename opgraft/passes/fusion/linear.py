@@ -75,7 +75,7 @@ def merge_siblings(ops: Iterable[Op[Any]], veto: Veto) -> None:
         unfilled: list[Linear] = []
         for layer in group:
             for index, first in enumerate(unfilled):
-                if merged := _beside(first, layer, veto):
+                if merged := _merge_pair(first, layer, veto):
                     unfilled[index] = merged
                     break
             else:
@@ -84,7 +84,7 @@ def merge_siblings(ops: Iterable[Op[Any]], veto: Veto) -> None:
             del unfilled[:-_MOST_OPEN]
 
 
-def _beside(first: Linear, other: Linear, veto: Veto) -> Linear | None:
+def _merge_pair(first: Linear, other: Linear, veto: Veto) -> Linear | None:
     """The op for both, if they merge."""
     if type_of(first.operands[0]).shape != type_of(other.operands[0]).shape:
         # A stored addend with a row for each token has the shape of its own layer's result.

@@ -84,7 +84,7 @@ def percent(part: float, whole: float) -> str:
     return f"{100 * part / whole if whole else 0:.2f}%"
 
 
-_FILTERS: dict[str, Callable[..., str]] = {
+_FILTERS: dict[str, Callable[..., Any]] = {
     "figure": figure,
     "scaled": scaled,
     "counted": counted,

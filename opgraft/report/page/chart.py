@@ -1,4 +1,4 @@
-"""Lays out a roofline. Across is in percent and down in pixels, so text keeps its size."""
+"""Lays out a roofline. x is in percent and y in pixels, so text keeps its size."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Ceiling(NamedTuple):
 
 
 class Chart:
-    """A roof, if rates are known, over a lane for each pattern. They share the axis across."""
+    """A roof, if rates are known, over a lane for each pattern. They share the x axis."""
 
     lane_height = _LANE_HEIGHT
 
@@ -66,21 +66,21 @@ class Chart:
 
         peaks = [ceiling.tflops for ceiling in self.ceilings]
         ridges = [peak / self.slope for peak in peaks if self.slope]
-        self.across = Axis.around([1, *ridges, *(call.work.intensity for _, call in rows)])
-        self.least, self.most = 10.0**self.across.low, 10.0**self.across.high
+        self.x_axis = Axis.around([1, *ridges, *(call.work.intensity for _, call in rows)])
+        self.least, self.most = 10.0**self.x_axis.low, 10.0**self.x_axis.high
         ends = [self.slope * self.least, max(peaks, default=self.slope * self.most)]
         heights = [height for height in (*ends, *peaks) if height]
         heights += [mark.tflops for mark in self.marks if mark.tflops]
         # The top has room for a ceiling's label.
-        self.down = Axis.around([*heights, 2 * max(heights)] if heights else [1])
+        self.y_axis = Axis.around([*heights, 2 * max(heights)] if heights else [1])
         self.plot_height = _PLOT_HEIGHT if heights else 0
         self.height = self.plot_height + _LANE_HEIGHT * len(self.lanes)
 
     def x(self, intensity: float) -> float:
-        return round(100 * self.across.fraction(intensity), 2)
+        return round(100 * self.x_axis.fraction(intensity), 2)
 
     def y(self, tflops: float) -> float:
-        return round(self.plot_height * (1 - self.down.fraction(tflops)), 1)
+        return round(self.plot_height * (1 - self.y_axis.fraction(tflops)), 1)
 
     def outline(self, peak: float | None) -> list[tuple[float, float]]:
         """The roof under one ceiling, or under none."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opgraft.ir import core
 from opgraft.lowering.roofline import Roofline
 from opgraft.report.figures import Call, Graph, Listing, Roof, Traffic
-from opgraft.report.sites import Site, folded, likeness, ranges, stack_of
+from opgraft.report.sites import Site, folded, grouping_key, ranges, stack_of
 
 _NOTES = re.compile(r" (?:host \[\[|remarks \[\{|schedule \{)")
 
@@ -119,14 +119,14 @@ def rows_of(sites: Sequence[Site], graphs: Sequence[Graph]) -> list[Row]:
     for _, member in sorted(members.items()):
         # Not `before`: the first layer is charged with the nodes that all share.
         work = member.call and member.call.work
-        groups[*map(likeness, member.sites), work, member.roof].append(member)
+        groups[*map(grouping_key, member.sites), work, member.roof].append(member)
     return [Row(group) for group in groups.values()]
 
 
 def _in_fixed_order(sites: list[Site]) -> list[Site]:
     """Layers that are alike may have merged their siblings in different orders."""
     patterns = [site.pattern for site in sites]
-    return sorted(sites, key=lambda site: (patterns.index(site.pattern), likeness(site)))
+    return sorted(sites, key=lambda site: (patterns.index(site.pattern), grouping_key(site)))
 
 
 def sections_of(rows: Sequence[Row]) -> list[Section]:

@@ -19,8 +19,8 @@ from opgraft.hosts.onnx.nodes import all_graphs, describe, innermost_first, kind
 from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.verify.compare import Array, distance, is_float
 from opgraft.verify.onnx import digests
-from opgraft.verify.onnx.interpreter import Held, Visit
-from opgraft.verify.onnx.jumps import COMPARISONS
+from opgraft.verify.onnx.discontinuous import COMPARISONS
+from opgraft.verify.onnx.interpreter import NodeRun, RunValue
 
 _SAMPLE = 4096
 _WORST = 8
@@ -98,14 +98,14 @@ class Coverage:
         for key, part in later.parts.items():
             self.parts[key] = part and self.parts.get(key, part)
 
-    def __call__(self, visit: Visit) -> None:
+    def __call__(self, visit: NodeRun) -> None:
         with np.errstate(all="ignore"):
             for name, unreached in self._parts_of(visit):
                 key = visit.callers, visit.node, name
                 if unreached is None or key not in self.parts:
                     self.parts[key] = unreached and unreached()
 
-    def _parts_of(self, visit: Visit) -> Iterator[_Part]:
+    def _parts_of(self, visit: NodeRun) -> Iterator[_Part]:
         node, kind, inputs = (*visit.callers, visit.node)[0], kind_of(visit.node), visit.inputs
         for name, body in visit.attributes.items():
             if isinstance(body, ir.Graph):
@@ -139,8 +139,8 @@ class Coverage:
         elif (len(data) == 1 or kind == "Clip") and data[0].dtype.kind not in "bOSU":
             yield from _clamped(node, data[0], _bounds(visit))
 
-    def _body(self, visit: Visit, name: str) -> Unreached:
-        read: list[Held] = []
+    def _body(self, visit: NodeRun, name: str) -> Unreached:
+        read: list[RunValue] = []
 
         def outer(value: ir.Value) -> bytes:
             if not (held := visit.read(value)).is_data:
@@ -159,8 +159,8 @@ def unreached_parts(first: Coverage, second: Coverage) -> list[str]:
         others[part.kind].append(part)
     alone = []
     for part in first.unreached:
-        if twin := next(filter(part.is_like, others[part.kind]), None):
-            others[part.kind].remove(twin)
+        if counterpart := next(filter(part.is_like, others[part.kind]), None):
+            others[part.kind].remove(counterpart)
         else:
             alone.append(part)
     in_both = {part.kind for part in alone if others[part.kind]}
@@ -173,13 +173,13 @@ def unreached_parts(first: Coverage, second: Coverage) -> list[str]:
     ]
 
 
-def _compared(node: ir.Node, visit: Visit, kind: Hashable) -> Iterator[_Part]:
+def _compared(node: ir.Node, visit: NodeRun, kind: Hashable) -> Iterator[_Part]:
     first, second = (held.array for held in visit.inputs)
     if first.dtype.kind in "bOSU" or not visit.results[0].size:
         return
     gap = first.astype(np.float64) - second.astype(np.float64)
     sides = visit.results[0] if kind_of(visit.node) in COMPARISONS else gap > 0
-    samples, like = [Held(np.abs(gap), True)], first if is_float(first) else np.array(0)
+    samples, like = [RunValue(np.abs(gap), True)], first if is_float(first) else np.array(0)
     for side in (True, False):
         what = f"a {str(side).lower()} result of" if sides is visit.results[0] else "a side of"
         never = functools.partial(_with_samples, node, what, kind, samples, like)
@@ -195,13 +195,13 @@ def _table(node: ir.Node, table: Array) -> Unreached:
     """One number stands for each row, whatever scale was folded into the table."""
     rows = table.reshape(-1, table.shape[-1] if table.ndim > 1 else 1)
     direction = np.random.default_rng(0).standard_normal(rows.shape[1], np.float32)
-    pieces = (rows[start : start + _SAMPLE] for start in range(0, len(rows), _SAMPLE))
-    marks = np.concatenate([piece.astype(np.float32) @ direction for piece in pieces])
-    marks = (marks / np.abs(marks).mean()).astype(table.dtype if is_float(table) else np.float32)
-    return Unreached(node, "some rows of the table of", _Paired("table", table.shape), [marks])
+    chunks = (rows[start : start + _SAMPLE] for start in range(0, len(rows), _SAMPLE))
+    sketch = np.concatenate([chunk.astype(np.float32) @ direction for chunk in chunks])
+    sketch = (sketch / np.abs(sketch).mean()).astype(table.dtype if is_float(table) else np.float32)
+    return Unreached(node, "some rows of the table of", _Paired("table", table.shape), [sketch])
 
 
-def _bounds(visit: Visit) -> Mapping[str, Any]:
+def _bounds(visit: NodeRun) -> Mapping[str, Any]:
     if (kind := kind_of(visit.node)) == "HardSigmoid":
         alpha, beta = visit.attributes.get("alpha", 0.2), visit.attributes.get("beta", 0.5)
         ends = np.sort(np.array([-beta, 1 - beta]) / alpha)
@@ -234,17 +234,19 @@ def _clamped(node: ir.Node, x: Array, given: Mapping[str, Any]) -> Iterator[_Par
         )
         yield side, None if is_past.any() else part
     passes = (values > bounds.get("lower", -np.inf)) & (values < bounds.get("upper", np.inf))
-    never = functools.partial(_with_samples, node, "the open range of", "range", [Held(x, True)])
+    never = functools.partial(
+        _with_samples, node, "the open range of", "range", [RunValue(x, True)]
+    )
     yield "range", None if passes.any() else never
 
 
 def _weights(node: ir.Node, constants: list[Array]) -> Unreached:
-    marks = Counter(digests.fingerprint(ir.Tensor(array)) for array in constants)
-    return Unreached(node, "the weights of", frozenset(marks.items()))
+    fingerprints = Counter(digests.fingerprint(ir.Tensor(array)) for array in constants)
+    return Unreached(node, "the weights of", frozenset(fingerprints.items()))
 
 
 def _with_samples(
-    node: ir.Node, what: str, kind: Hashable, values: Sequence[Held], like: Array | None = None
+    node: ir.Node, what: str, kind: Hashable, values: Sequence[RunValue], like: Array | None = None
 ) -> Unreached:
     """`like` has the type that the values were rounded to, if that is not their own."""
     samples = []

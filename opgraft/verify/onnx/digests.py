@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.hosts.onnx import tensors
-from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_nodes, constant_tensor, home_of, kind_of
+from opgraft.hosts.onnx.nodes import ONNX_DTYPES, all_nodes, constant_tensor, graph_of, kind_of
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.ir.types import KERNEL_DTYPES
 
@@ -48,7 +48,7 @@ def _walk(
 
     def of(value: ir.Value | None) -> bytes:
         if value is not None and value not in known:
-            is_own = home_of(value) is graph
+            is_own = graph_of(value) is graph
             known[value] = _of_tensor(constant_tensor(value)) if is_own else outer(value)
         return b"" if value is None else known[value]
 
@@ -110,8 +110,8 @@ def _flat(tensor: ir.TensorProtocol) -> tensors.Source:
 
 def fingerprint(tensor: ir.TensorProtocol) -> int:
     """The same for the same numbers, in any order and any type."""
-    pieces = tensors.pieces_of(_flat(tensor))
-    return sum(int(p.astype(np.float32).view(np.uint32).sum(dtype=np.uint64)) for p in pieces)
+    chunks = tensors.chunks_of(_flat(tensor))
+    return sum(int(p.astype(np.float32).view(np.uint32).sum(dtype=np.uint64)) for p in chunks)
 
 
 def _fits_16_bits(tensor: ir.TensorProtocol) -> bool:

@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from opgraft.hosts.onnx.nodes import kind_of, locate
 from opgraft.verify.compare import Array, Tolerance, compare, distance, is_float
-from opgraft.verify.onnx.excerpts import reads_of, values_in
-from opgraft.verify.onnx.interpreter import Held, Interpreter
+from opgraft.verify.onnx.interpreter import Interpreter, RunValue
+from opgraft.verify.onnx.submodels import reads_of, values_in
 from opgraft.verify.regions import reaches
 
 _SAMPLE = 1 << 14
-_GLANCE = 256
+_PREFIX = 256
 _RELATED = 0.9
 """Unrelated values of one scale are further apart than 1."""
 
@@ -30,23 +30,23 @@ def first_divergence(
     runs = other, original, original.but(in_float64=True)
     ours, theirs, exact = map(_Samples, runs)
 
-    def agree(name: str, twin: str) -> bool:
-        own = theirs.samples[twin]
+    def agree(name: str, match: str) -> bool:
+        own = theirs.samples[match]
         with np.errstate(all="ignore"):
             sample = ours.samples[name].astype(own.dtype)
-        return not compare("", sample, own, exact.samples.get(twin, own), tolerance).fault
+        return not compare("", sample, own, exact.samples.get(match, own), tolerance).fault
 
-    twins = {name: theirs.twin_of(name, ours) for name in ours.samples if name not in wrong}
-    right = {name: twin for name, twin in twins.items() if twin and agree(name, twin)}
+    matches = {name: theirs.match_for(name, ours) for name in ours.samples if name not in wrong}
+    right = {name: match for name, match in matches.items() if match and agree(name, match)}
     suspects = reaches(wrong, ours.reads, right)
     unexplained = reaches(wrong.values(), theirs.reads, set(right.values()))
     for name in filter(suspects.__contains__, ours.reads):
-        twin = wrong.get(name) or theirs.twin_of(name, ours, unexplained)
+        match = wrong.get(name) or theirs.match_for(name, ours, unexplained)
         if name in wrong and name not in ours.samples:
             return f"The first value that differs is the output {ours.describe(name)}."
-        if not twin or (name not in wrong and agree(name, twin)):
+        if not match or (name not in wrong and agree(name, match)):
             continue
-        arrays = [_whole(run, n) for run, n in zip(runs, (name, twin, twin), strict=True)]
+        arrays = [_whole(run, n) for run, n in zip(runs, (name, match, match), strict=True)]
         if original.in_float64:  # An op with no kernel for it has given fp32.
             arrays = [a.astype(np.float64) if a.dtype == np.float32 else a for a in arrays]
         if arrays[0].size == arrays[1].size and name not in wrong:
@@ -54,7 +54,7 @@ def first_divergence(
         if fault := compare("", arrays[0], arrays[1], arrays[2], tolerance).fault:
             return (
                 f"The first value that differs is {ours.describe(name)}. "
-                f"Beside the original's {theirs.describe(twin)}, {fault}"
+                f"Beside the original's {theirs.describe(match)}, {fault}"
             )
     return None
 
@@ -71,7 +71,9 @@ class _Samples:
         self._by_size: dict[int, list[str]] = defaultdict(list)
         interpreter.but(on_value=self._take).outputs()
 
-    def twin_of(self, name: str, of: _Samples, among: Collection[str] | None = None) -> str | None:
+    def match_for(
+        self, name: str, of: _Samples, among: Collection[str] | None = None
+    ) -> str | None:
         """Our value that stands for one `of` the other model."""
         if name not in of.samples:
             return None
@@ -81,9 +83,9 @@ class _Samples:
         names = [n for n in self._by_size[of.sizes[name]] if among is None or n in among]
         if not names or not is_float(sample):
             return None
-        glances = _glances(self.samples[n] for n in names)
+        prefixes = _prefixes(self.samples[n] for n in names)
         with np.errstate(all="ignore"):
-            gaps = np.abs(glances - _glances([sample])).sum(-1)
+            gaps = np.abs(prefixes - _prefixes([sample])).sum(-1)
         nearest = names[np.argsort(gaps, kind="stable")[0]]
         return nearest if distance(sample, self.samples[nearest]) < _RELATED else None
 
@@ -91,7 +93,7 @@ class _Samples:
         node = self.values[name].producer()
         return f"{name!r}, from {kind_of(node)} at {locate(node, name)}"
 
-    def _take(self, value: ir.Value, held: Held) -> None:
+    def _take(self, value: ir.Value, held: RunValue) -> None:
         name, array = str(value.name), held.array
         if self.values.get(name) is not value or not isinstance(array, np.ndarray):
             return
@@ -102,8 +104,8 @@ class _Samples:
             self._by_size[array.size] += [name] if is_float(array) else []
 
 
-def _glances(samples: Iterable[Array]) -> Array:
-    return np.nan_to_num(np.array([sample[:_GLANCE] for sample in samples], np.float64))
+def _prefixes(samples: Iterable[Array]) -> Array:
+    return np.nan_to_num(np.array([sample[:_PREFIX] for sample in samples], np.float64))
 
 
 def _whole(interpreter: Interpreter, name: str) -> Array:

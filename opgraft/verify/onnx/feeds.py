@@ -28,7 +28,7 @@ _MOST_COMBINATIONS = 8
 
 
 class Variation(NamedTuple):
-    """Another form of the inputs that are made up."""
+    """Another form of the synthetic inputs."""
 
     number: int = 0
     """It seeds them, and its bits turn flags off."""
@@ -36,7 +36,7 @@ class Variation(NamedTuple):
     shift: float = 0
     """In units of `scale`."""
     axes: Literal["usual", "smallest", "no cache"] = "usual"
-    is_spare: bool = False
+    is_optional: bool = False
     """Whether it is tried only while a fault could still be hiding."""
 
     @property
@@ -46,19 +46,19 @@ class Variation(NamedTuple):
 
 def variations(origins: Mapping[str, str], thorough: bool) -> Iterator[Variation]:
     """Small numbers show an epsilon, and large ones a clamp. A rewrite need not be `thorough`."""
-    made_up = [text for text in origins.values() if not text.endswith(GIVEN)]
-    flags = sum(_FLAG in text for text in made_up)
-    has_floats, off = any(_NORMAL in text for text in made_up), (1 << flags) - 1
+    synthetic = [text for text in origins.values() if not text.endswith(GIVEN)]
+    flags = sum(_FLAG in text for text in synthetic)
+    has_floats, off = any(_NORMAL in text for text in synthetic), (1 << flags) - 1
     mixed = range(1, min(off, _MOST_COMBINATIONS - 1))
     yield from (Variation(number) for number in (off, *mixed) if number)
     if has_floats:
-        yield from (Variation(scale=scale, is_spare=not thorough) for scale in (2**-10, 32))
-        spare = [(1, 8), (1, -8), (1024, 0), (1 / 16, 8)]
-        yield from (Variation(0, scale, shift, is_spare=True) for scale, shift in spare)
-    if made_up:
-        yield Variation(off, axes="smallest", is_spare=not thorough)
-        yield Variation(off, axes="no cache", is_spare=True)
-        yield from (Variation(number << flags, is_spare=True) for number in range(1, 5))
+        yield from (Variation(scale=scale, is_optional=not thorough) for scale in (2**-10, 32))
+        optional = [(1, 8), (1, -8), (1024, 0), (1 / 16, 8)]
+        yield from (Variation(0, scale, shift, is_optional=True) for scale, shift in optional)
+    if synthetic:
+        yield Variation(off, axes="smallest", is_optional=not thorough)
+        yield Variation(off, axes="no cache", is_optional=True)
+        yield from (Variation(number << flags, is_optional=True) for number in range(1, 5))
 
 
 def sets_of(inputs: Given | Sequence[Given]) -> list[Given]:
@@ -105,9 +105,9 @@ def feeds_for(
 
     required = [inputs[name] for name in needed]
     roles, has_past = roles_of(required, model), variation.axes != "no cache"
-    twins = {str(value.name): value for value in (like.graph.inputs if like else ())}
+    others = {str(value.name): value for value in (like.graph.inputs if like else ())}
     smallest, flags, masks = smallest or variation.axes == "smallest", 0, 0
-    shapes = InputShapes(required, roles, feeds, dims, twins, smallest, has_past)
+    shapes = InputShapes(required, roles, feeds, dims, others, smallest, has_past)
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])
@@ -115,7 +115,7 @@ def feeds_for(
                 raise ValueError(f"{name!r} would be {shape}, which is past 2^28 elements")
             random = np.random.default_rng([seed, index, *filter(None, [variation.number])])
             is_off = bool(variation.number >> flags & 1)
-            array, origins[name] = _made_up(
+            array, origins[name] = _synthetic(
                 roles[name], shape, shapes.past, random, variation, is_off, masks
             )
             flags, masks = flags + (_FLAG in origins[name]), masks + (origins[name] == _MASK)
@@ -173,7 +173,7 @@ def _as_input(given: Any, value: ir.Value) -> Array:
     raise ValueError(f"the input {value.name!r} takes {dtype.name}, and is {type_text(array)}")
 
 
-def _made_up(
+def _synthetic(
     role: Role,
     shape: list[int],
     past: int,
@@ -196,7 +196,7 @@ def _made_up(
             if len(shape) > 1 and steps.size:
                 steps[-1, ..., shape[-1] // 2 :] += 2
             return np.asarray(steps % role.limit), f"positions from {past}, with a gap"
-        case "counts" if variation.is_spare and variation.number:
+        case "counts" if variation.is_optional and variation.number:
             return np.asarray(random.integers(-2, 17, shape)), "from -2 to 16"
         case "counts":
             return np.asarray(random.integers(1, 8, shape)), "from 1 to 7"
@@ -214,11 +214,11 @@ def _made_up(
     return mask, _MASK
 
 
-def changed_inputs(original: ir.Model, other: ir.Model, twins: Mapping[str, str]) -> Iterator[str]:
-    """A note on each change. `twins` maps the other's names to the original's."""
+def changed_inputs(original: ir.Model, other: ir.Model, names: Mapping[str, str]) -> Iterator[str]:
+    """A note on each change. `names` maps the other's names to the original's."""
     first, second = ({value.name: value for value in m.graph.inputs} for m in (original, other))
-    for name, twin in twins.items():
-        old, new = first[twin], second[name]
+    for name, old_name in names.items():
+        old, new = first[old_name], second[name]
         if old.dtype != new.dtype:
             yield f"The second model takes {name!r} as {new.dtype}, and the first as {old.dtype}."
         for axis, (dim, size) in enumerate(zip(old.shape or (), new.shape or (), strict=False)):

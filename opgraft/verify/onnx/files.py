@@ -16,7 +16,7 @@ from opgraft.pipeline.options import Options
 from opgraft.runtime.onnxruntime.library import library_for
 from opgraft.verify.compare import (
     OUTPUTS,
-    UNSTEADY,
+    UNSTABLE,
     Array,
     Comparison,
     are_plain,
@@ -25,7 +25,6 @@ from opgraft.verify.compare import (
 )
 from opgraft.verify.onnx import digests
 from opgraft.verify.onnx.coverage import Coverage, unreached_parts
-from opgraft.verify.onnx.draws import Draws
 from opgraft.verify.onnx.feeds import (
     GIVEN,
     Given,
@@ -38,8 +37,9 @@ from opgraft.verify.onnx.feeds import (
 )
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed
 from opgraft.verify.onnx.outputs import overflows
+from opgraft.verify.onnx.random_ops import RandomOps
 from opgraft.verify.onnx.sessions import Kernels, SingleNodes
-from opgraft.verify.onnx.sites import SiteChecks, SitePairs, Visit
+from opgraft.verify.onnx.sites import SiteChecks, SitePairs, SiteVisitor
 from opgraft.verify.onnx.whole_runs import WholeRuns
 from opgraft.verify.verdict import Verdict, WrongSite
 
@@ -64,7 +64,7 @@ class Pair:
         """`is_rewrite`: whether it is known that opgraft made the other file from the original.
 
         Our kernels are planned by `options`, unless `kernels` are given. `smallest` is for the
-        inputs that are made up. A bad file or input raises `ValueError` or `OSError`.
+        synthetic inputs. A bad file or input raises `ValueError` or `OSError`.
         """
         progress("reading the models")
         self._paths, self._progress, self._is_rewrite = (original, other), progress, is_rewrite
@@ -84,11 +84,11 @@ class Pair:
             raise ValueError(f"{original} has no output to compare")
         self._notes += changed_inputs(first, second, names)
         outputs = ([str(value.name) for value in model.graph.outputs] for model in (first, second))
-        self._twin_inputs, self._twins = names, self._paired("outputs", *outputs)
+        self._input_names, self._output_names = names, self._paired("outputs", *outputs)
         library = None if kernels else library_for(other, options or Options(), progress)
         # The original's grafted nodes run as their bodies.
         self._nodes = SingleNodes(None), SingleNodes(library, kernels)
-        self._draws = Draws(self._models, seed)
+        self._random_ops = RandomOps(self._models, seed)
 
         self._outputs: dict[str, Comparison] = {}
         self._coverage = Coverage(first), Coverage(second)
@@ -97,7 +97,7 @@ class Pair:
         self.wrong_site: WrongSite | None = None
 
     @property
-    def made_up(self) -> dict[str, str]:
+    def synthetic(self) -> dict[str, str]:
         """The type of each input that the user did not give."""
         names = (name for name, text in self._inputs.items() if not text.endswith(GIVEN))
         return {name: type_text(self._feeds[name]) for name in names}
@@ -107,7 +107,7 @@ class Pair:
         return are_plain(self._feeds.values())
 
     def verdict(self) -> Verdict:
-        """The inputs are tried as they are, and those that are made up in other forms too."""
+        """The inputs are tried as they are, and synthetic ones in other forms too."""
         for given in self._given:
             if not self._differs:
                 self._feeds, self._inputs = self._feeds_for(given)
@@ -115,7 +115,7 @@ class Pair:
                     runs = self._original_on(self._feeds)
                 self._compare(runs, self._inputs)
         for variation in variations(self._inputs, thorough=not self._is_rewrite):
-            if not self._differs and (not variation.is_spare or self._blind_spots()):
+            if not self._differs and (not variation.is_optional or self._blind_spots()):
                 self._vary(variation)
 
         blind_spots = [] if self._differs else self._blind_spots()
@@ -132,7 +132,7 @@ class Pair:
             blind_spots=blind_spots,
         )
 
-    def visit_sites(self, visit: Visit) -> None:
+    def visit_sites(self, visit: SiteVisitor) -> None:
         runs = self._runs_on(self._feeds)
         with self._refusing_failures():
             runs.theirs  # noqa: B018
@@ -143,18 +143,19 @@ class Pair:
         return bool(self.wrong_site) or any(output.fault for output in self._outputs.values())
 
     def _runs_on(self, feeds: Mapping[str, Array], slack: float = 1) -> WholeRuns:
-        (first, second), twins = self._models, self._twin_inputs
+        (first, second), names = self._models, self._input_names
         shared = {
-            name: feeds[twin]
+            name: feeds[source]
             for name in _fed(second, feeds)
-            if (twin := twins.get(name, name)) in feeds
+            if (source := names.get(name, name)) in feeds
         }
+        copies = feeds_for_other(second, shared)
         models = (
-            Interpreter(first, feeds, self._nodes[0], draws=self._draws),
-            Interpreter(second, feeds_for_other(second, shared), self._nodes[1], draws=self._draws),
+            Interpreter(first, feeds, self._nodes[0], random_ops=self._random_ops),
+            Interpreter(second, copies, self._nodes[1], random_ops=self._random_ops),
         )
         tolerance = OUTPUTS._replace(slack=slack)
-        return WholeRuns(models, self._paths, self._twins, self._is_rewrite, tolerance)
+        return WholeRuns(models, self._paths, self._output_names, self._is_rewrite, tolerance)
 
     def _original_on(self, feeds: Mapping[str, Array], slack: float = 1) -> WholeRuns:
         runs = self._runs_on(feeds, slack)
@@ -171,7 +172,7 @@ class Pair:
         except ValueError:
             return
         if not overflows(runs.theirs, runs.exact):
-            self._compare(runs, inputs, slack, variation.is_unusual or variation.is_spare)
+            self._compare(runs, inputs, slack, variation.is_unusual or variation.is_optional)
 
     def _compare(
         self, runs: WholeRuns, inputs: dict[str, str], slack: float = 1, is_extra: bool = False
@@ -181,13 +182,13 @@ class Pair:
             outputs = runs.compared()
         except RunFailed as error:
             fault = f"{self._paths[1]} does not run: {error}"
-            self._outputs = {name: Comparison(name, "", fault) for name in self._twins}
+            self._outputs = {name: Comparison(name, "", fault) for name in self._output_names}
             self._inputs = inputs
             return
         finally:
             self._notes += runs.notes
         # Given enough tries, a model that magnifies its roundings would differ from any other.
-        if is_extra and any(output.fault and output.own_error > UNSTEADY for output in outputs):
+        if is_extra and any(output.fault and output.own_error > UNSTABLE for output in outputs):
             return
         for output in outputs:
             doubt = None if output.fault else self._doubt(output, runs, slack)
@@ -200,7 +201,7 @@ class Pair:
 
         self._check_sites(runs)
         faulty = {output.name for output in outputs if output.fault}
-        wrong = {twin: name for name, twin in self._twins.items() if name in faulty}
+        wrong = {other: name for name, other in self._output_names.items() if name in faulty}
         if wrong and not self.wrong_site:
             self._progress("finding the first value that differs")
             self._divergence = runs.divergence(wrong)
@@ -209,13 +210,15 @@ class Pair:
 
     def _doubt(self, output: Comparison, runs: WholeRuns, slack: float) -> str | None:
         """Why a fault could not have shown in it. None if one could, or if there can be none."""
-        is_unsteady = output.own_error * slack > UNSTEADY
-        cause = output.doubt or blind_spot(output) or ("its inputs were unusual" * is_unsteady)
-        twins = zip(self._coverage, (output.name, self._twins.get(output.name, "")), strict=True)
-        if not cause or (output.is_empty and all(c.is_always_empty(name) for c, name in twins)):
+        is_unstable = output.own_error * slack > UNSTABLE
+        cause = output.doubt or blind_spot(output) or ("its inputs were unusual" * is_unstable)
+        names = zip(
+            self._coverage, (output.name, self._output_names.get(output.name, "")), strict=True
+        )
+        if not cause or (output.is_empty and all(c.is_always_empty(name) for c, name in names)):
             return None
         # A rewrite changes only its sites, and each is checked on its own inputs.
-        is_cleared = is_unsteady and not output.doubt
+        is_cleared = is_unstable and not output.doubt
         is_cleared = is_cleared and (self._is_rewrite or runs.alike_in_float64[output.name])
         if not is_cleared and output.name not in self._same_outputs - runs.set_apart:
             return cause
@@ -227,8 +230,8 @@ class Pair:
     def _same_outputs(self) -> set[str]:
         """Those that both models compute with the same nodes and weights."""
         first = digests.of_outputs(self._models[0], {name: name for name in self._feeds})
-        second = digests.of_outputs(self._models[1], self._twin_inputs)
-        return {name for name, twin in self._twins.items() if first[name] == second[twin]}
+        second = digests.of_outputs(self._models[1], self._input_names)
+        return {name for name, other in self._output_names.items() if first[name] == second[other]}
 
     def _check_sites(self, runs: WholeRuns) -> None:
         if not (sites := self._sites):
@@ -242,13 +245,13 @@ class Pair:
         else:
             self.wrong_site = sites.wrong
 
-    def _visit(self, runs: WholeRuns, visit: Visit, done: Collection[ir.Node] = ()) -> None:
+    def _visit(self, runs: WholeRuns, visit: SiteVisitor, done: Collection[ir.Node] = ()) -> None:
         models = runs.original.interpreter, runs.other.interpreter
         SitePairs(*models, self._is_rewrite, done).visit(runs.original.sizes, visit)
 
     def _blind_spots(self) -> list[str]:
         outputs = [f"{c.name} shows nothing: {c.doubt}." for c in self._outputs.values() if c.doubt]
-        sites = self._sites.idle if self._sites else []
+        sites = self._sites.inconclusive if self._sites else []
         return [*outputs, *sites, *unreached_parts(*self._coverage)]
 
     def _paired(self, what: str, wanted: Sequence[str], offered: Sequence[str]) -> dict[str, str]:
@@ -273,7 +276,7 @@ class Pair:
 
 
 def _weight(output: Comparison, slack: float) -> int:
-    """Other inputs make up for an output with no numbers, and not for one that was unsteady."""
+    """Other inputs make up for an output with no numbers, and not for one that was unstable."""
     if not output.doubt:
         return 1
     return 0 if output.nothing_finite or output.is_empty or slack != 1 else 2

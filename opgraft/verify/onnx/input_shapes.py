@@ -18,9 +18,9 @@ _ONE_SOURCE = (
 )
 """These move the elements of their first input. Their others are sizes and indices."""
 _MOVES = (*_ONE_SOURCE, "Concat")
-_ON_THE_WAY_TO_AN_ANGLE = (*_MOVES, "Mul", "MatMul", "Div", "Einsum", "Add")
-_ON_THE_WAY_TO_A_ROW = (*_MOVES, "Where", "Add", "Sub", "Clip", "Max", "Min", "Mod")
-_ON_THE_WAY_TO_A_CONVOLUTION = ("Cast", "Identity", "Pad", "Add", "Sub", "Mul", "Div")
+_BEFORE_COS_SIN = (*_MOVES, "Mul", "MatMul", "Div", "Einsum", "Add")
+_BEFORE_LOOKUP = (*_MOVES, "Where", "Add", "Sub", "Clip", "Max", "Min", "Mod")
+_BEFORE_CONV = ("Cast", "Identity", "Pad", "Add", "Sub", "Mul", "Div")
 _TABLES = {
     ("Gather", 1): 0,
     ("com.microsoft.GatherBlockQuantized", 1): 0,
@@ -29,7 +29,7 @@ _TABLES = {
     ("com.microsoft.EmbedLayerNormalization", 0): 2,
     ("com.microsoft.EmbedLayerNormalization", 1): 4,
 }
-"""For an op and its input that holds indices, the input that holds the table."""
+"""For an op and its input that holds indices, the input that holds the lookup table."""
 _NO_LIMIT = 1 << 15
 
 
@@ -42,11 +42,11 @@ class InputShapes:
         roles: Mapping[str, Role],
         feeds: Mapping[str, Array],
         dims: Mapping[str, int],
-        twins: Mapping[str, ir.Value],
+        others: Mapping[str, ir.Value],
         smallest: bool = False,
         has_past: bool = True,
     ) -> None:
-        """`twins` are the inputs of another model, which may have fixed some axes.
+        """`others` are the inputs of another model, which may have fixed some axes.
 
         With `smallest`, a free axis is that of one token in a batch of one.
         """
@@ -65,7 +65,7 @@ class InputShapes:
             if (array := feeds.get(str(value.name))) is not None:
                 self._learn(value, array)
         for name, value, axis in self._axes:
-            fixed = _dims(twins.get(str(value.name), value))[axis : axis + 1]
+            fixed = _dims(others.get(str(value.name), value))[axis : axis + 1]
             if fixed and isinstance(fixed[0], int):
                 self.sizes.setdefault(name, fixed[0])
         self.past = self._choose_the_rest()
@@ -189,11 +189,11 @@ def _role_of(value: ir.Value, model: ir.Model) -> Role:
         return [n for reader in _readers(value, model, through) if (n := _rows(*reader))]
 
     # An offset may be added on the way, so such ids stay in the table's first half.
-    limits = rows(_MOVES) or [(n + 1) // 2 for n in rows(_ON_THE_WAY_TO_A_ROW)]
-    angles = _readers(value, model, _ON_THE_WAY_TO_AN_ANGLE)
-    turns = not limits and any(kind_of(node) in ("Cos", "Sin") for node, _ in angles)
+    limits = rows(_MOVES) or [(n + 1) // 2 for n in rows(_BEFORE_LOOKUP)]
+    readers = _readers(value, model, _BEFORE_COS_SIN)
+    feeds_cos_sin = not limits and any(kind_of(node) in ("Cos", "Sin") for node, _ in readers)
     rotates = any("Rotary" in node.op_type for node, _ in _readers(value, model, _MOVES))
-    if turns or rotates or "position" in name:
+    if feeds_cos_sin or rotates or "position" in name:
         return Role("positions", min(limits, default=_NO_LIMIT))
     if limits or dtype.bitwidth == 8:
         return Role("ids", min([*limits, int(dtype.max) + 1]), _channels(value, model))
@@ -201,7 +201,7 @@ def _role_of(value: ir.Value, model: ir.Model) -> Role:
 
 
 def _channels(value: ir.Value, model: ir.Model) -> int | None:
-    for node, index in _readers(value, model, _ON_THE_WAY_TO_A_CONVOLUTION):
+    for node, index in _readers(value, model, _BEFORE_CONV):
         convolves = kind_of(node) == "Conv" and index == 0
         if convolves and (weight := constant_tensor(node.inputs[1])) is not None:
             return int(weight.shape.numpy()[1] * attribute(node, "group", 1))

@@ -15,13 +15,13 @@ import onnx_ir as ir
 from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.nodes import VIEWS, describe, dtype_name, kind_of, reads, subgraphs
 from opgraft.hosts.onnx.signature import DOMAIN
-from opgraft.passes.activations import MEANT
+from opgraft.passes.activations import EXACT_CONSTANTS
 from opgraft.verify.onnx import sessions
-from opgraft.verify.onnx.draws import Draws
-from opgraft.verify.onnx.jumps import Choose, chosen
+from opgraft.verify.onnx.discontinuous import Choose, chosen
+from opgraft.verify.onnx.random_ops import RandomOps
 from opgraft.verify.onnx.sessions import FLOATS, SingleNodes
 
-Values = MutableMapping[ir.Value, "Held"]
+Values = MutableMapping[ir.Value, "RunValue"]
 Attributes = Mapping[str, Any]
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
@@ -31,22 +31,22 @@ class RunFailed(ValueError):
 
 
 @dataclass(frozen=True)
-class Held:
+class RunValue:
     array: Any
     is_data: bool
-    """Whether it depends on the elements of an input. Tables and sizes do not."""
+    """Whether it depends on the elements of an input. Constants and sizes do not."""
 
 
-class Visit(NamedTuple):
+class NodeRun(NamedTuple):
     """One run of one node."""
 
     node: ir.Node
     callers: tuple[ir.Node, ...]
     """The calls of the functions that it is inside."""
     attributes: Mapping[str, Any]
-    inputs: Sequence[Held]
+    inputs: Sequence[RunValue]
     results: Sequence[Any]
-    read: Callable[[ir.Value], Held]
+    read: Callable[[ir.Value], RunValue]
     entered: Collection[ir.Graph] = ()
     chooses: bool = False
 
@@ -60,17 +60,17 @@ class Interpreter:
     """Only data is widened: a size that is computed in floats must round as it always does."""
     wide_constants: bool = False
     """Whether arithmetic on constants is widened too."""
-    meant_constants: bool = False
+    exact_constants: bool = False
     """Whether an activation's constants, which a 16-bit export has rounded, are made exact."""
-    on_value: Callable[[ir.Value, Held], object] = lambda value, held: None
+    on_value: Callable[[ir.Value, RunValue], object] = lambda value, held: None
     on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
     """Called as a graph ends, when its values that are among `kept` are still there."""
     kept: Collection[ir.Value] = ()
-    on_node: Callable[[Visit], object] = lambda visit: None
+    on_node: Callable[[NodeRun], object] = lambda visit: None
     choose: Choose | None = None
-    """Gives the result to go on with, for each node whose result jumps."""
-    draws: Draws | None = None
-    draws_made: Counter[ir.Node] = field(default_factory=Counter)
+    """Gives the result to go on with, for each discontinuous op."""
+    random_ops: RandomOps | None = None
+    random_calls: Counter[ir.Node] = field(default_factory=Counter)
     callers: tuple[ir.Node, ...] = ()
     function: ir.Function | None = None
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
@@ -78,18 +78,18 @@ class Interpreter:
 
     def but(self, **changes: Any) -> Interpreter:
         """For a new run, whose random nodes start again."""
-        return dataclasses.replace(self, draws_made=Counter(), **changes)
+        return dataclasses.replace(self, random_calls=Counter(), **changes)
 
     def outputs(self) -> list[Any]:
         return [held.array for held in self.but()._graph(self.model.graph, self.inputs())]
 
     def inputs(self) -> Values:
         named = {str(value.name): value for value in self.model.graph.inputs}
-        return {named[name]: Held(array, True) for name, array in self.feeds.items()}
+        return {named[name]: RunValue(array, True) for name, array in self.feeds.items()}
 
     def compute(
         self, nodes: Iterable[ir.Node], values: Values, results: Sequence[ir.Value]
-    ) -> list[Held]:
+    ) -> list[RunValue]:
         """`values` takes what `nodes` compute, and loses it again after its last use."""
         nodes = list(nodes)
         last_readers = {value: node for node in nodes for value in reads(node)}
@@ -105,12 +105,12 @@ class Interpreter:
                     del values[value]
         return [_read(value, values) for value in results]
 
-    def _graph(self, graph: ir.Graph, values: Values) -> list[Held]:
+    def _graph(self, graph: ir.Graph, values: Values) -> list[RunValue]:
         results = self.compute(graph, values, list(graph.outputs))
         self.on_graph(graph, values)
         return results
 
-    def _node(self, node: ir.Node, values: Values) -> list[Held]:
+    def _node(self, node: ir.Node, values: Values) -> list[RunValue]:
         inputs = [_read(value, values) for value in node.inputs]
         attributes = {
             name: self.arguments[attr.ref_attr_name] if attr.ref_attr_name else attr
@@ -134,38 +134,38 @@ class Interpreter:
         kind, arrays = kind_of(node), [held.array for held in inputs]
         plain = {name: attr.value for name, attr in attributes.items()}
         if kind == "Constant" and "value" in plain:
-            return [Held(plain["value"].numpy(), False)]
+            return [RunValue(plain["value"].numpy(), False)]
         if kind == sparse.OP:
-            return [Held(sparse.dense(plain), False)]
+            return [RunValue(sparse.dense(plain), False)]
         visit = partial(
-            Visit, node, self.callers, plain, inputs, read=partial(_read, values=values)
+            NodeRun, node, self.callers, plain, inputs, read=partial(_read, values=values)
         )
         if kind in CONTROL_FLOW:
             entered = set()
 
             def run(body: ir.Graph, given: Sequence[Any]) -> list[Any]:
                 entered.add(body)
-                held = {v: Held(a, True) for v, a in zip(body.inputs, given, strict=True)}
+                held = {v: RunValue(a, True) for v, a in zip(body.inputs, given, strict=True)}
                 return [result.array for result in self._graph(body, ChainMap(held, values))]
 
             results = CONTROL_FLOW[kind](plain, arrays, run)
             self.on_node(visit(results, entered=entered))
-            return [Held(result, True) for result in results]
-        if self.draws and node in self.draws:
-            self.draws_made[node] += 1
-            results = self.draws.results(node, plain, arrays, self.draws_made[node])
+            return [RunValue(result, True) for result in results]
+        if self.random_ops and node in self.random_ops:
+            self.random_calls[node] += 1
+            results = self.random_ops.results(node, plain, arrays, self.random_calls[node])
             self.on_node(visit(results))
-            return [Held(result, True) for result in results]
+            return [RunValue(result, True) for result in results]
 
         is_data = any(held.is_data for held in inputs) and kind not in ("Shape", "Size")
         is_data |= self.wide_constants and bool(inputs) and kind not in (*VIEWS, "CastLike")
-        if is_data and self.meant_constants:
-            arrays = [held.array if held.is_data else _meant(held.array) for held in inputs]
+        if is_data and self.exact_constants:
+            arrays = [held.array if held.is_data else _unrounded(held.array) for held in inputs]
         results = own = self._plain(node, attributes, arrays, is_data and self.in_float64)
         if is_data and self.choose:
             results = chosen(node, plain, arrays, own, self.choose)
         self.on_node(visit(results, chooses=results is not own))
-        return [Held(result, is_data) for result in results]
+        return [RunValue(result, is_data) for result in results]
 
     def _plain(
         self, node: ir.Node, attributes: Mapping[str, ir.Attr], arrays: list[Any], wide: bool
@@ -183,24 +183,25 @@ class Interpreter:
             raise RunFailed(f"{subject} fails: {cause}") from None
 
 
-_ABSENT = Held(None, False)
+_ABSENT = RunValue(None, False)
 
 
-def _meant(array: Any) -> Any:
+def _unrounded(array: Any) -> Any:
     if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype not in FLOATS:
         return array
-    exact = MEANT.get(dtype_name(ir.DataType.from_numpy(array.dtype)), {}).get(array.item())
+    dtype = dtype_name(ir.DataType.from_numpy(array.dtype))
+    exact = EXACT_CONSTANTS.get(dtype, {}).get(array.item())
     return array if exact is None else np.full(array.shape, exact)
 
 
-def _read(value: ir.Value | None, values: Values) -> Held:
+def _read(value: ir.Value | None, values: Values) -> RunValue:
     if value is None:
         return _ABSENT
     if value in values:
         return values[value]
     if value.const_value is None:
         raise RunFailed(f"{value.name!r} has no value")
-    return Held(value.const_value.numpy(), False)
+    return RunValue(value.const_value.numpy(), False)
 
 
 def _if(attributes: Attributes, inputs: list[Any], run: RunBody) -> list[Any]:

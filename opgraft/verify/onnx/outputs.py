@@ -22,7 +22,11 @@ Outputs = Mapping[str, Any]
 
 
 def compare_outputs(
-    ours: Outputs, original: Outputs, exact: Outputs, meaning: Outputs | None, tolerance: Tolerance
+    ours: Outputs,
+    original: Outputs,
+    exact: Outputs,
+    ours_fp64: Outputs | None,
+    tolerance: Tolerance,
 ) -> list[Comparison]:
     def compared(name: str) -> Comparison:
         theirs = _elements(original[name])
@@ -31,10 +35,8 @@ def compare_outputs(
         if (own := _structure(ours[name])) != (expected := _structure(original[name])):
             fault = f"it holds {str(own)[:200]}, and the original {str(expected)[:200]}"
             return Comparison(name, type_text(theirs), fault)
-        meant = _elements(meaning[name]) if meaning and name in meaning else None
-        return compare(
-            name, _elements(ours[name]), theirs, _elements(exact[name]), tolerance, meant
-        )
+        wide = _elements(ours_fp64[name]) if ours_fp64 and name in ours_fp64 else None
+        return compare(name, _elements(ours[name]), theirs, _elements(exact[name]), tolerance, wide)
 
     return [*map(compared, original)]
 

@@ -83,28 +83,28 @@ def run_file(
     path: Path,
     library: Path | None,
     feeds: Mapping[str, Any],
-    drawn: Mapping[str, Any],
+    sampled: Mapping[str, Any],
     exposed: Sequence[str],
 ) -> dict[str, Any]:
-    """As users run it, but random nodes give what was `drawn`, and more values are `exposed`."""
-    model, folder = _edited(path, drawn, exposed) if drawn or exposed else (path, None)
+    """As users run it, but random nodes give what was `sampled`, and more values are `exposed`."""
+    model, folder = _edited(path, sampled, exposed) if sampled or exposed else (path, None)
     try:
         session = open_session(model, library, data_folder=folder)
     except ERRORS as error:
         raise Refused(str(error)) from None
     names = (value.name for value in session.get_outputs())
-    return dict(zip(names, run(session, {**feeds, **drawn}), strict=True))
+    return dict(zip(names, run(session, {**feeds, **sampled}), strict=True))
 
 
-def _edited(path: Path, drawn: Mapping[str, Any], exposed: Sequence[str]) -> tuple[bytes, Path]:
+def _edited(path: Path, sampled: Mapping[str, Any], exposed: Sequence[str]) -> tuple[bytes, Path]:
     proto, folder = loading.relocatable(path)
     graph = proto.graph
-    random = [index for index, node in enumerate(graph.node) if drawn.keys() & node.output]
-    if drawn.keys() - {name for index in random for name in graph.node[index].output}:
+    random = [index for index, node in enumerate(graph.node) if sampled.keys() & node.output]
+    if sampled.keys() - {name for index in random for name in graph.node[index].output}:
         raise Refused("onnxruntime would draw other numbers inside a body or a function")
     for index in reversed(random):
         del graph.node[index]
-    for name, array in drawn.items():
+    for name, array in sampled.items():
         dtype = ir.DataType.from_numpy(array.dtype)
         graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, [None] * array.ndim))
     names = dict.fromkeys(exposed).keys() - {value.name for value in graph.output}

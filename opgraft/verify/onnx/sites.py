@@ -18,9 +18,9 @@ import onnx_ir as ir
 from opgraft.hosts.onnx.nodes import attribute, kind_of, locate, subgraphs
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
 from opgraft.verify.compare import Tolerance, distance, is_float, site_fault, site_tolerance
-from opgraft.verify.onnx.excerpts import Excerpt, reads_of, values_in
 from opgraft.verify.onnx.feeds import as_npz
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed, Values
+from opgraft.verify.onnx.submodels import Submodel, reads_of, values_in
 from opgraft.verify.regions import region_of
 from opgraft.verify.verdict import Reproducer, WrongSite
 
@@ -31,25 +31,25 @@ _SUBTLE = 0.05
 @dataclass(frozen=True)
 class SitePair:
     node: ir.Node
-    original: Excerpt
-    rewritten: Excerpt
+    original: Submodel
+    rewritten: Submodel
 
     def references(self, inputs: list[Any]) -> list[tuple[Any, Any, Any]]:
         """For each result: the original's, the same in float64, and the rewrite's in float64."""
         original = self.original.run(inputs)
-        meaning = self.rewritten.run(inputs, in_float64=True)
+        ours_fp64 = self.rewritten.run(inputs, in_float64=True)
         # A kernel takes an activation's rounded constants for those that they stand for.
         readings = [
-            self.original.run(inputs, in_float64=True, meant_constants=meant)
-            for meant in (False, True)[: 1 + any(a.dtype.itemsize == 2 for a in inputs)]
+            self.original.run(inputs, in_float64=True, exact_constants=unrounded)
+            for unrounded in (False, True)[: 1 + any(a.dtype.itemsize == 2 for a in inputs)]
         ]
         return [
-            (theirs, min(exact, key=partial(distance, meant)), meant)
-            for theirs, meant, *exact in zip(original, meaning, *readings, strict=True)
+            (theirs, min(exact, key=partial(distance, wide)), wide)
+            for theirs, wide, *exact in zip(original, ours_fp64, *readings, strict=True)
         ]
 
 
-Visit = Callable[[SitePair, Values], object]
+SiteVisitor = Callable[[SitePair, Values], object]
 """The values hold the site's inputs, and those of its node that are computed."""
 
 
@@ -64,7 +64,7 @@ class SitePairs:
         """Standard ops are sites only if it is known that a rewrite put them there."""
         self._models, self._is_rewrite, self._done = (original, rewritten), is_rewrite, done
 
-    def visit(self, sizes: set[str], visit: Visit) -> None:
+    def visit(self, sizes: set[str], visit: SiteVisitor) -> None:
         """Runs the rewritten model. `sizes` names the values of the original that are no floats."""
         original, rewritten = self._models
         pending = dict(self._sites([original.model.graph], [rewritten.model.graph], sizes))
@@ -91,26 +91,26 @@ class SitePairs:
         orders = [{name: index for index, name in enumerate(own)} for own in (old_reads, new_reads)]
         graph, sites = rewrittens[-1], []
 
-        def at_hand(name: str) -> bool:
+        def available(name: str) -> bool:
             if name not in new or not (name in old or new[name].is_graph_input()):
                 return False
             return not new[name].is_initializer() and kind_of(new[name].producer()) != "Constant"
 
         for node in graph:
-            twin = old[name].producer() if (name := str(node.outputs[0].name)) in old else None
-            if twin is not None and kind_of(twin) == kind_of(node):
-                for inner, other in zip(subgraphs(twin), subgraphs(node), strict=False):
+            before = old[name].producer() if (name := str(node.outputs[0].name)) in old else None
+            if before is not None and kind_of(before) == kind_of(node):
+                for inner, other in zip(subgraphs(before), subgraphs(node), strict=False):
                     yield from self._sites([*originals, inner], [*rewrittens, other], sizes)
             elif self._is_site(node) and (results := _results(node, old_reads)):
                 region = region_of(
-                    results, old_reads, new_reads, orders[0], at_hand, sizes.__contains__
+                    results, old_reads, new_reads, orders[0], available, sizes.__contains__
                 )
                 computed = (
                     sorted(names, key=order.__getitem__)
                     for names, order in zip(region[1:], orders, strict=True)
                 )
                 sides = zip(self._models, (old, new), computed, strict=True)
-                parts = (Excerpt.of(*side, region.inputs, results) for side in sides)
+                parts = (Submodel.of(*side, region.inputs, results) for side in sides)
                 sites.append(SitePair(node, *parts))
         yield graph, sites
 
@@ -135,7 +135,7 @@ def _results(node: ir.Node, known: dict[str, list[str]]) -> list[str]:
 class SiteChecks:
     def __init__(self) -> None:
         self.checked: set[ir.Node] = set()
-        self._idle: dict[ir.Node, str] = {}
+        self._inconclusive: dict[ir.Node, str] = {}
         self.wrong: WrongSite | None = None
         self.is_subtle = False
         """Whether the wrong site is nearly right, which rules out a mere clash of names."""
@@ -145,9 +145,9 @@ class SiteChecks:
             self._check(site, [values[value].array for value in site.rewritten.inputs])
 
     @property
-    def idle(self) -> list[str]:
+    def inconclusive(self) -> list[str]:
         """A cause for each site that has run, and could not have shown a fault."""
-        return [cause for node, cause in self._idle.items() if node not in self.checked]
+        return [cause for node, cause in self._inconclusive.items() if node not in self.checked]
 
     def _check(self, site: SitePair, inputs: list[Any]) -> None:
         pattern, tolerance = _pattern_and_tolerance(site, inputs)
@@ -171,8 +171,8 @@ class SiteChecks:
         if any(a.tobytes() != b.tobytes() for a, b in zip(inputs, copies, strict=True)):
             self.is_subtle = True
             return fail(results[0], "it wrote to one of its operands")
-        for result, mine, (theirs, truth, meant) in zip(results, ours, references, strict=True):
-            fault = site_fault(pattern, mine, theirs, truth, meant, tolerance)
+        for result, mine, (theirs, truth, wide) in zip(results, ours, references, strict=True):
+            fault = site_fault(pattern, mine, theirs, truth, wide, tolerance)
             if fault:
                 self.is_subtle = distance(mine, theirs) < _SUBTLE
                 return fail(result, fault)
@@ -180,7 +180,7 @@ class SiteChecks:
             self.checked.add(site.node)
         else:
             place = locate(results[0].producer(), str(results[0].name))
-            self._idle[site.node] = f"The {pattern} at {place} never gave a finite element."
+            self._inconclusive[site.node] = f"The {pattern} at {place} never gave a finite element."
         return None
 
 

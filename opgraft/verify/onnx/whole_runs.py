@@ -13,14 +13,14 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from opgraft.hosts.onnx.nodes import all_graphs, all_nodes, attribute, describe, kind_of
-from opgraft.verify.choices import Choices, Following, Taken
-from opgraft.verify.compare import OUTPUTS, UNSTEADY, Array, Comparison, Tolerance, is_float
+from opgraft.verify.choices import Choices, ForcedChoices, Taken
+from opgraft.verify.compare import OUTPUTS, UNSTABLE, Array, Comparison, Tolerance, is_float
 from opgraft.verify.onnx import sessions
 from opgraft.verify.onnx.coverage import Coverage
 from opgraft.verify.onnx.digests import may_hold_folded_roundings
+from opgraft.verify.onnx.discontinuous import RANKINGS, UNFOLLOWED
 from opgraft.verify.onnx.divergence import first_divergence
-from opgraft.verify.onnx.interpreter import Interpreter, RunFailed, Visit
-from opgraft.verify.onnx.jumps import RANKINGS, UNFOLLOWED
+from opgraft.verify.onnx.interpreter import Interpreter, NodeRun, RunFailed
 from opgraft.verify.onnx.outputs import Outputs, are_alike, compare_outputs
 
 
@@ -29,7 +29,7 @@ class _Run(NamedTuple):
 
     outputs: Outputs
     taken: Sequence[Taken] = ()
-    meaning: Outputs | None = None
+    ours_fp64: Outputs | None = None
     """The same run in float64."""
 
 
@@ -42,7 +42,7 @@ class _Side:
 
     def __post_init__(self) -> None:
         self.coverage, self.choices = Coverage(self.interpreter.model), Choices()
-        self.drawn: dict[str, Array] = {}
+        self.sampled: dict[str, Array] = {}
         """The results of its random nodes, by name."""
         self.choosing: dict[ir.Node, None] = {}
         self.unfollowed: list[str] = []
@@ -61,19 +61,20 @@ class _Side:
         """Optimised by onnxruntime. Raises `sessions.Refused` if it does not load."""
         try:
             return sessions.run_file(
-                self.path, library, self.interpreter.feeds, self.drawn, exposed
+                self.path, library, self.interpreter.feeds, self.sampled, exposed
             )
         except sessions.ERRORS as error:
             raise RunFailed(str(error)) from None
 
-    def _note(self, visit: Visit) -> None:
-        node, draws = visit.node, self.interpreter.draws
+    def _note(self, visit: NodeRun) -> None:
+        node, random_ops = visit.node, self.interpreter.random_ops
         self.coverage(visit)
         for value, array in zip(node.outputs, visit.results, strict=False):
             if isinstance(array, np.ndarray) and value.name:
                 self.has_16_bits |= is_float(array) and array.dtype.itemsize == 2
                 self.sizes.update(() if is_float(array) else [value.name])
-                self.drawn.update({value.name: array} if draws and node in draws else {})
+                if random_ops and node in random_ops:
+                    self.sampled[value.name] = array
         if visit.chooses:
             self.choosing[node] = None
         if kind_of(node) in UNFOLLOWED and visit.inputs[0].is_data:
@@ -87,13 +88,13 @@ class WholeRuns:
         self,
         models: tuple[Interpreter, Interpreter],
         paths: tuple[Path, Path],
-        twins: Mapping[str, str],
+        names: Mapping[str, str],
         is_rewrite: bool,
         tolerance: Tolerance = OUTPUTS,
     ) -> None:
-        """`twins` maps the original's outputs to the other's."""
+        """`names` maps the original's outputs to the other's."""
         self.original, self.other = map(_Side, paths, models)
-        self._twins, self._is_rewrite, self._tolerance = twins, is_rewrite, tolerance
+        self._output_names, self._is_rewrite, self._tolerance = names, is_rewrite, tolerance
         self.notes: list[str] = []
         self.set_apart: set[str] = set()
         """The outputs that differ once optimised, even if the same nodes compute them."""
@@ -127,7 +128,7 @@ class WholeRuns:
     @functools.cached_property
     def alike_in_float64(self) -> dict[str, bool]:
         """For each output, whether the two agree when neither rounds."""
-        settings = {"in_float64": True, "meant_constants": True}
+        settings = {"in_float64": True, "exact_constants": True}
         try:
             ours = self._named(self.other.by_nodes(**settings))
         except RunFailed:
@@ -139,7 +140,7 @@ class WholeRuns:
         models = self.original.interpreter, self.other.interpreter
         try:
             found = first_divergence(*models, wrong, self._tolerance)
-            if not found and self._meaning_counts:
+            if not found and self._needs_float64_run:
                 first, second = (model.but(in_float64=True) for model in models)
                 loose = self._tolerance._replace(floor=OUTPUTS.formula, fp64_floor=OUTPUTS.formula)
                 found = first_divergence(first, second, wrong, loose)
@@ -171,20 +172,20 @@ class WholeRuns:
 
     def _as_written(self) -> _Run | None:
         """On a CPU onnxruntime computes fp16 in fp32, which hides a cast that a GPU would miss."""
-        other, meaning = self.other, None
+        other, ours_fp64 = self.other, None
         try:
             outputs = self._named(other.observed(nodes=self.original.interpreter.nodes))
         except RunFailed as error:
             self.notes.append(f"The second model is not checked a node at a time: {error}")
             return None
         try:
-            if self._meaning_counts:
-                meaning = self._named(
+            if self._needs_float64_run:
+                ours_fp64 = self._named(
                     other.by_nodes(in_float64=True, choose=Choices(other.choices))
                 )
         except RunFailed as error:
             self.notes.append(f"The second model is not checked in float64: {error}")
-        return _Run(outputs, other.choices.taken, meaning)
+        return _Run(outputs, other.choices.taken, ours_fp64)
 
     def _optimised(self, library: Path | None, has_run_by_nodes: bool) -> list[Comparison]:
         run = _Run(self._named(self.other.whole(library)))
@@ -207,7 +208,7 @@ class WholeRuns:
         first, second = ({name: outputs[name]} for outputs in (theirs, self.theirs))
         if _faulty(compare_outputs(run.outputs, first, self.exact, None, self._tolerance)):
             has_moved = _faulty(compare_outputs(first, second, self.exact, None, self._tolerance))
-            if not (has_moved and self.original.choices.calls) and faulty.own_error <= UNSTEADY:
+            if not (has_moved and self.original.choices.calls) and faulty.own_error <= UNSTABLE:
                 return faulty
             self.set_apart.add(name)
             doubt = (
@@ -244,25 +245,25 @@ class WholeRuns:
     def _followed(self, run: _Run) -> tuple[list[Comparison], list[str]]:
         """With the original on its side of each near tie. Also gives those that were not seen."""
         outputs = compare_outputs(
-            run.outputs, self.theirs, self.exact, run.meaning, self._tolerance
+            run.outputs, self.theirs, self.exact, run.ours_fp64, self._tolerance
         )
         own, original, wide = self.original.choices, self.original, self._exact_choices
         has_scores = any(taken.scores is not None for taken in run.taken)
         if not own.calls or not (has_scores or _faulty(outputs)):
             return outputs, []
-        following = Following(own, wide, run.taken, run.outputs.values())
-        theirs = original.by_nodes(choose=following)
-        if following.swaps:
-            exact = original.by_nodes(in_float64=True, choose=(wide := Choices(like=following)))
-            outputs = compare_outputs(run.outputs, theirs, exact, run.meaning, self._tolerance)
-            place = following.swaps[0]
+        forced = ForcedChoices(own, wide, run.taken, run.outputs.values())
+        theirs = original.by_nodes(choose=forced)
+        if forced.swaps:
+            exact = original.by_nodes(in_float64=True, choose=(wide := Choices(like=forced)))
+            outputs = compare_outputs(run.outputs, theirs, exact, run.ours_fp64, self._tolerance)
+            place = forced.swaps[0]
             self.notes.append(f"Rounding decided a near tie in {place}, so both took one side.")
-            if following.unsteady and not self._is_rewrite:
-                doubt = f"rounding alone could decide all of {following.unsteady[0]}"
+            if forced.unstable and not self._is_rewrite:
+                doubt = f"rounding alone could decide all of {forced.unstable[0]}"
                 alike = self.alike_in_float64
                 outputs = [c if alike.get(c.name) else replace(c, doubt=doubt) for c in outputs]
-        wrong = following.wrong_scores(wide, self._tolerance, only_order=True)
-        return outputs + wrong, following.unseen
+        wrong = forced.wrong_scores(wide, self._tolerance, only_order=True)
+        return outputs + wrong, forced.unseen
 
     def _excused(self, run: _Run, outputs: list[Comparison], unseen: list[str]) -> list[Comparison]:
         """A near tie that could not be followed may explain a fault."""
@@ -292,7 +293,7 @@ class WholeRuns:
             raise RunFailed(f"onnxruntime refuses it: {refusal}") from None
 
     @functools.cached_property
-    def _meaning_counts(self) -> bool:
+    def _needs_float64_run(self) -> bool:
         """In 16 bits, rounding hides another formula from all but a float64 run of both."""
         if not self.original.has_16_bits or self._is_rewrite:
             return False
@@ -306,7 +307,7 @@ class WholeRuns:
 
     def _named(self, others: Outputs) -> Outputs:
         """Of the other model's outputs, those that the original has, by its names."""
-        return {name: others[twin] for name, twin in self._twins.items()}
+        return {name: others[other_name] for name, other_name in self._output_names.items()}
 
 
 def _faulty(outputs: Sequence[Comparison]) -> list[str]:

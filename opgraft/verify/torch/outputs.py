@@ -4,47 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from opgraft.verify.choices import Choices, Following, Taken
+from opgraft.verify.choices import Choices, ForcedChoices, Taken
 from opgraft.verify.compare import (
     OUTPUTS,
-    UNSTEADY,
+    UNSTABLE,
     Comparison,
     are_plain,
     blind_spots,
     compare,
     distance,
 )
-from opgraft.verify.torch.runs import Observed, Subject
+from opgraft.verify.torch.runs import ModelUnderTest, Observed
 from opgraft.verify.verdict import CannotJudge, NotEquivalent
 
 
 def check_outputs(
-    subject: Subject,
+    subject: ModelUnderTest,
     ours: Observed,
     original: Observed,
     taken: Sequence[Taken],
     without_grafts: Callable[[], Observed],
 ) -> list[str]:
-    """Returns its doubts. `without_grafts` tells our differences from the host's own."""
+    """Returns its caveats. `without_grafts` tells our differences from the host's own."""
     followed, comparisons, ties = _followed(subject, ours, original, taken)
     if not comparisons:
         raise ValueError("the model returns and writes no tensor that could be compared")
     faults = [comparison for comparison in comparisons if comparison.fault]
-    doubts = blind_spots(comparisons)
-    if (faults or doubts) and not _repeats(subject.eagerly(), original):
+    caveats = blind_spots(comparisons)
+    if (faults or caveats) and not _repeats(subject.eagerly(), original):
         raise ValueError(
             "the model gives other results each time that it is called, through state that cannot "
             'be put back. To check its sites alone, compile it with options={"verify": True}'
         )
     if faults or ours.orders != original.orders:
-        doubts += _blame(ours, followed, without_grafts(), faults, ties)
+        caveats += _blame(ours, followed, without_grafts(), faults, ties)
     if all(c.nothing_finite for c in comparisons) and are_plain(subject.before.values()):
         raise CannotJudge("we cannot judge: the inputs are finite, and no element of an output is")
-    return doubts
+    return caveats
 
 
 def _followed(
-    subject: Subject, ours: Observed, original: Observed, taken: Sequence[Taken]
+    subject: ModelUnderTest, ours: Observed, original: Observed, taken: Sequence[Taken]
 ) -> tuple[Observed, list[Comparison], list[str]]:
     """With the original on our side of each near tie. Also gives those that could not be seen."""
     own = subject.choices
@@ -52,19 +52,19 @@ def _followed(
     comparisons = _compared(ours, original, exact, subject)
     if not own.calls or not (taken or any(c.fault for c in comparisons)):
         return original, comparisons, []
-    following = Following(own, wide, taken, [*ours.outputs.values(), *ours.state.values()])
-    followed = subject.eagerly(choices=following)
-    if following.swaps:
-        exact = _in_float64(subject, wide := Choices(like=following))
-    comparisons = following.wrong_scores(wide) + _compared(ours, followed, exact, subject)
-    if following.unseen and any(c.fault for c in comparisons):
+    forced = ForcedChoices(own, wide, taken, [*ours.outputs.values(), *ours.state.values()])
+    followed = subject.eagerly(choices=forced)
+    if forced.swaps:
+        exact = _in_float64(subject, wide := Choices(like=forced))
+    comparisons = forced.wrong_scores(wide) + _compared(ours, followed, exact, subject)
+    if forced.unseen and any(c.fault for c in comparisons):
         # With its own choices, the float64 run shows how much a tie matters.
         loose = _compared(ours, original, _in_float64(subject, None), subject)
-        return original, following.wrong_scores(wide) + loose, following.unseen
+        return original, forced.wrong_scores(wide) + loose, forced.unseen
     return followed, comparisons, []
 
 
-def _in_float64(subject: Subject, choices: Choices | None) -> Observed:
+def _in_float64(subject: ModelUnderTest, choices: Choices | None) -> Observed:
     try:
         return subject.eagerly(in_float64=True, choices=choices)
     except (RuntimeError, ValueError, TypeError) as error:
@@ -76,7 +76,7 @@ def _in_float64(subject: Subject, choices: Choices | None) -> Observed:
 
 def _repeats(again: Observed, original: Observed) -> bool:
     return again.outputs.keys() == original.outputs.keys() and all(
-        distance(again.outputs[name], first) <= UNSTEADY for name, first in original.outputs.items()
+        distance(again.outputs[name], first) <= UNSTABLE for name, first in original.outputs.items()
     )
 
 
@@ -101,7 +101,7 @@ def _blame(
     lines = [
         f"{fault.name} is wrong{', with Inductor alone too' * (fault in theirs)}: {fault.fault}"
         for fault in faults
-        if fault not in theirs or not 0 < fault.error <= UNSTEADY
+        if fault not in theirs or not 0 < fault.error <= UNSTABLE
     ]
     lines += [
         f"{name} has its axes in memory as {order}, and the original as {original.orders[name]}"
@@ -121,7 +121,7 @@ def _blame(
 
 
 def _compared(
-    ours: Observed, original: Observed, exact: Observed, subject: Subject
+    ours: Observed, original: Observed, exact: Observed, subject: ModelUnderTest
 ) -> list[Comparison]:
     if odd := sorted({*ours.outputs, *ours.state} ^ {*original.outputs, *original.state}):
         raise NotEquivalent(f"only one of the two gives {odd[0]}")

@@ -17,8 +17,8 @@ from opgraft.hosts.fx.internals import TorchDispatchMode, tree_leaves, tree_map_
 from opgraft.hosts.fx.sizes import memory_order
 from opgraft.verify.choices import Choices, Taken
 from opgraft.verify.compare import Array
+from opgraft.verify.torch.discontinuous import chosen
 from opgraft.verify.torch.float64 import array_of, call_in_float64, written_by
-from opgraft.verify.torch.jumps import chosen
 from opgraft.verify.torch.model_state import ModelState, leaves
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ class Observed(NamedTuple):
     """The inputs after the call, and any other tensor that the original writes."""
 
 
-class Subject:
+class ModelUnderTest:
     def __init__(
         self, model: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
@@ -56,7 +56,7 @@ class Subject:
                     return self.model(*inputs, **kwargs)
             finally:
                 if self._written is None:
-                    self._written = mode.journal
+                    self._written = mode.undo_log
 
         return self.observe(invoke)
 
@@ -110,7 +110,7 @@ class _Eager(TorchDispatchMode):
         self.in_float64, self.choices = in_float64, choices
         self.own: set[int] = set()
         """The memory that is this call's alone."""
-        self.journal: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.undo_log: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each other tensor that it writes, with what that held."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,9 +119,9 @@ class _Eager(TorchDispatchMode):
             return func(*tree_map_only(Callable, self._inside, args), **kwargs)  # type: ignore[call-overload]
         written = written_by(func, args, kwargs)
         # In training, batch norm writes its statistics, and its schema does not say so.
-        unsaid = filter(torch.is_tensor, args[1:]) if _trains_batch_norm(func, args) else ()
-        self.journal += [
-            (t, t.clone()) for t in (*written, *unsaid) if _memory_of(t) not in self.own
+        undeclared = filter(torch.is_tensor, args[1:]) if _trains_batch_norm(func, args) else ()
+        self.undo_log += [
+            (t, t.clone()) for t in (*written, *undeclared) if _memory_of(t) not in self.own
         ]
         result = (call_in_float64 if self.in_float64 else operator.call)(func, *args, **kwargs)
         if self.choices and not written:

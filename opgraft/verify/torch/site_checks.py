@@ -28,8 +28,8 @@ from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs, torch_ops
 from opgraft.runtime.specs import Tensors
 from opgraft.verify.compare import Tolerance, site_fault, site_tolerance
-from opgraft.verify.torch.excerpts import excerpts
 from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, compact_copy, same_bits
+from opgraft.verify.torch.subgraphs import extract_pairs
 from opgraft.verify.verdict import Reproducer, WrongSite
 
 _numbers = itertools.count()
@@ -51,7 +51,7 @@ _unchecked: dict[int, _Site] = {}
 
 def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
     """`before` is a snapshot of the host's graph as it was imported."""
-    parts = list(excerpts(before, host.graph, host.grafts))
+    parts = list(extract_pairs(before, host.graph, host.grafts))
     for graft, part in zip(host.grafts, parts, strict=True):
         remarks = graft.op.site_remarks()
         names = [f"{r.pattern} at {host.locate(r.at) if r.at else Location()}" for r in remarks]
@@ -85,18 +85,20 @@ def run(
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
         # These go first, in case the kernel writes where it should not.
         original = EagerRun(site.original).arrays(inputs)
-        exact, meaning = (Float64Run(part).arrays(inputs) for part in (site.original, site.grafted))
+        exact, ours_fp64 = (
+            Float64Run(part).arrays(inputs) for part in (site.original, site.grafted)
+        )
         copies = [operand.clone() for operand in operands]
         results = launch.run(pattern, operands, spec)
         untouched = all(map(same_bits, operands, copies))
 
     tolerance = _tolerance(pattern, spec, operands)
-    for (index, name), theirs, truth, meant in zip(
-        site.results, original, exact, meaning, strict=True
+    for (index, name), theirs, truth, wide in zip(
+        site.results, original, exact, ours_fp64, strict=True
     ):
         ours = array_of(results[index])
         ours = ours.reshape(theirs.shape) if ours.size == theirs.size else ours
-        fault = site_fault(pattern, ours, theirs, truth, meant, tolerance)
+        fault = site_fault(pattern, ours, theirs, truth, wide, tolerance)
         if fault := fault if untouched else "it wrote to one of its operands":
             for operand, copy in zip(operands, copies, strict=True):
                 if not same_bits(operand, copy):

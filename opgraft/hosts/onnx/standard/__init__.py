@@ -1,1 +1,1 @@
-"""`--standard-ops`: norms and rotations become the ops of opset 23, and nothing is ours."""
+"""`--standard-ops`: RMSNorm and RoPE become the ops of opset 23, with no custom op."""

@@ -1,4 +1,4 @@
-"""Proves which columns of a table are equal, whatever the inputs of the graph."""
+"""Proves which columns of a cos/sin cache are equal, whatever the inputs of the graph."""
 
 from __future__ import annotations
 

@@ -93,13 +93,13 @@ def _rms_normalization(grafter: Grafter, op: RmsNorm) -> list[ir.Value]:
 
 
 def _rope_obstacle(op: Rope, columns: Columns) -> str | None:
-    attrs, tables = op.attrs, op.operands[-2:]
+    attrs, caches = op.attrs, op.operands[-2:]
     if len(attrs.tensors) > 1:
         return "RotaryEmbedding rotates one tensor"
     if attrs.signs[0] == attrs.signs[1]:
         return "RotaryEmbedding needs the sine added to one member and taken from the other"
-    for table in (t for t in tables if type_of(t).shape[-1] != attrs.pairs):
-        labels = columns.of(table)
+    for cache in (t for t in caches if type_of(t).shape[-1] != attrs.pairs):
+        labels = columns.of(cache)
         first, second = members(attrs.writes, attrs.pairs)
         if [labels[c] for c in first] != [labels[c] for c in second]:
             return (
@@ -114,7 +114,7 @@ def _rotary_embedding(grafter: Grafter, op: Rope) -> list[ir.Value]:
     writer, pairs, shape = grafter.writer, attrs.pairs, type_of(x).shape
     dtype = _promoted(how.dtype, *(type_of(value).dtype for value in (x, cos, sin)))
     width = int(shape[-1])
-    given = [_operand_as(grafter, table, dtype) for table in (cos, sin)]
+    given = [_operand_as(grafter, cache, dtype) for cache in (cos, sin)]
     whole = part = _as_large_as(grafter, _operand_as(grafter, x, dtype), given)
     if how.start:
         part = writer.slice(whole, -1, how.start, width)
@@ -125,31 +125,31 @@ def _rotary_embedding(grafter: Grafter, op: Rope) -> list[ir.Value]:
         order += range(2 * pairs, width - how.start)
         part = writer.node("Gather", part, writer.integers(order), axis=-1)
 
-    tables, table_shapes = [], []
-    for table, value in zip((cos, sin), given, strict=True):
+    caches, cache_shapes = [], []
+    for cache, value in zip((cos, sin), given, strict=True):
         first = members(attrs.writes, pairs)[0]
-        if type_of(table).shape[-1] != pairs:
+        if type_of(cache).shape[-1] != pairs:
             value = writer.slice(value, -1, first.start, first.stop, first.step)
-        tables.append(value)
-        table_shapes.append((*[1] * (len(shape) - type_of(table).rank), *type_of(table).shape))
+        caches.append(value)
+        cache_shapes.append((*[1] * (len(shape) - type_of(cache).rank), *type_of(cache).shape))
     if attrs.signs[0] > 0:
-        tables[1] = writer.node("Neg", tables[1])
+        caches[1] = writer.node("Neg", caches[1])
 
     options = {"interleaved": int(attrs.writes == "interleaved"), "rotary_embedding_dim": 2 * pairs}
     part = _in_a_standard_layout(
-        writer, part, (*shape[:-1], width - how.start), tables, table_shapes, pairs, options
+        writer, part, (*shape[:-1], width - how.start), caches, cache_shapes, pairs, options
     )
     if how.start:
         part = writer.node("Concat", writer.slice(whole, -1, 0, how.start), part, axis=-1)
     return [_as_dtype(writer, part, dtype, how.dtype)]
 
 
-def _as_large_as(grafter: Grafter, x: ir.Value, tables: list[ir.Value]) -> ir.Value:
-    """A dynamic size of x may be 1 where that of a table is not."""
+def _as_large_as(grafter: Grafter, x: ir.Value, caches: list[ir.Value]) -> ir.Value:
+    """A dynamic size of x may be 1 where that of the cos/sin cache is not."""
     writer = grafter.writer
-    for table in tables:
-        if not grafter.scope.shapes.holds_rows_of(x, table):
-            rows = writer.slice(writer.node("Shape", table), 0, 0, -1)
+    for cache in caches:
+        if not grafter.scope.shapes.holds_rows_of(x, cache):
+            rows = writer.slice(writer.node("Shape", cache), 0, 0, -1)
             x = writer.node("Expand", x, writer.node("Concat", rows, writer.integers([1]), axis=0))
     return x
 
@@ -158,17 +158,17 @@ def _in_a_standard_layout(
     writer: Writer,
     x: ir.Value,
     shape: Shape,
-    tables: list[ir.Value],
-    table_shapes: list[Shape],
+    caches: list[ir.Value],
+    cache_shapes: list[Shape],
     pairs: int,
     options: dict[str, int],
 ) -> ir.Value:
     """The op takes [batch, heads, tokens, width] or [batch, tokens, heads * width].
 
-    Its tables are [batch, tokens, pairs], and do not broadcast.
+    Its cos and sin caches are [batch, tokens, pairs], and do not broadcast.
     """
     *leading, width = shape
-    shared = [all(table[axis] == 1 for table in table_shapes) for axis in range(len(leading))]
+    shared = [all(cache[axis] == 1 for cache in cache_shapes) for axis in range(len(leading))]
     heads_first = len(shape) == 4 and shared[1]
     heads = leading[-1] if leading and shared[-1] and isinstance(leading[-1], int) else 1
     head_axis = 1 if heads_first else len(leading) - 1 if heads > 1 else None
@@ -176,11 +176,11 @@ def _in_a_standard_layout(
         1 if axis == head_axis else size if isinstance(size, int) else (x, axis)
         for axis, size in enumerate(leading)
     ]
-    tables = [writer.node("Expand", table, writer.vector([*sizes, pairs])) for table in tables]
+    caches = [writer.node("Expand", cache, writer.vector([*sizes, pairs])) for cache in caches]
     if heads_first:
-        rows = [writer.node("Gather", table, writer.integers(0), axis=1) for table in tables]
+        rows = [writer.node("Gather", cache, writer.integers(0), axis=1) for cache in caches]
         return writer.node("RotaryEmbedding", x, *rows, **options)
-    rows = [writer.node("Reshape", table, writer.integers([1, -1, pairs])) for table in tables]
+    rows = [writer.node("Reshape", cache, writer.integers([1, -1, pairs])) for cache in caches]
     flat = writer.node("Reshape", x, writer.integers([1, -1, heads * int(width)]))
     rotated = writer.node("RotaryEmbedding", flat, *rows, num_heads=heads, **options)
     return writer.node("Reshape", rotated, writer.node("Shape", x), allowzero=1)

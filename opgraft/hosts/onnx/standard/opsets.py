@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from opgraft.hosts.onnx.cleanup import take_over
+from opgraft.hosts.onnx.cleanup import replace_value
 from opgraft.hosts.onnx.functions import Identifiers, in_use, with_callers
 from opgraft.hosts.onnx.nodes import Names, attribute, describe, nodes_within, static_shape
 from opgraft.hosts.onnx.shapes import Shapes
@@ -49,7 +49,7 @@ def upgrade(model: ir.Model, opset: int, shapes: Shapes, names: Names) -> str:
         old, runs = owner.opset_imports.get("", opset), owner is model.graph or owner in used
         for node in nodes_within(owner):
             try:
-                _raise(node, old, opset, shapes if owner is model.graph else None, names)
+                _upgrade_node(node, old, opset, shapes if owner is model.graph else None, names)
             except (RuntimeError, onnx.version_converter.ConvertError) as error:
                 if not runs:
                     continue
@@ -61,7 +61,7 @@ def upgrade(model: ir.Model, opset: int, shapes: Shapes, names: Names) -> str:
     return note
 
 
-def _raise(node: ir.Node, old: int, new: int, shapes: Shapes | None, names: Names) -> None:
+def _upgrade_node(node: ir.Node, old: int, new: int, shapes: Shapes | None, names: Names) -> None:
     """A function's values have no `shapes`: each call has its own."""
     if node.domain or not onnx.defs.has(node.op_type, old):
         return
@@ -107,7 +107,7 @@ def _over_flattened_axes(node: ir.Node, writer: Writer, shapes: Shapes | None) -
     node.replace_input_with(0, writer.node("Flatten", x, axis=axis))
     after = Writer(writer.opset, writer.names, node.graph.append)
     shaped = after.nodes("Reshape", [result, after.node("Shape", x)], 1, "", allowzero=1)
-    take_over(result, shaped.outputs[0])
+    replace_value(result, shaped.outputs[0])
     shaped.replace_input_with(0, result)
     result.shape = None
 
@@ -131,12 +131,12 @@ def _runs_on_cpu(op_type: str, opset: int) -> bool:
 def _converted(node: ir.Node, old: int, new: int, shapes: Shapes | None) -> ir.Graph:
     """A graph of that one node, whose inputs stand for those of the node that are given."""
 
-    def twin(value: ir.Value, name: str) -> ir.Value:
+    def graph_input(value: ir.Value, name: str) -> ir.Value:
         sizes, dtype = (shapes.sizes_of(value), shapes.dtype_of(value)) if shapes else (None, None)
         type_ = ir.TensorType(dtype or ir.DataType.FLOAT)
         return ir.Value(name=name, type=type_, shape=None if sizes is None else static_shape(sizes))
 
-    inputs = [None if v is None else twin(v, f"in{i}") for i, v in enumerate(node.inputs)]
+    inputs = [None if v is None else graph_input(v, f"in{i}") for i, v in enumerate(node.inputs)]
     outputs = [
         ir.Value(name=f"out{i}" if value.name else "") for i, value in enumerate(node.outputs)
     ]
@@ -164,15 +164,15 @@ def _replace(node: ir.Node, converted: ir.Graph, writer: Writer) -> None:
             "", step.op_type, inputs, step.attributes.values(), num_outputs=len(step.outputs)
         )
         graph.insert_before(node, added)
-        is_heir = step.op_type == node.op_type
-        added.name = node.name if is_heir else names.fresh(f"opgraft_{step.op_type}")
+        is_same_op = step.op_type == node.op_type
+        added.name = node.name if is_same_op else names.fresh(f"opgraft_{step.op_type}")
         added.doc_string = node.doc_string
         added.metadata_props.update(node.metadata_props)
         for theirs, ours in zip(step.outputs, added.outputs, strict=True):
             ours.name = names.fresh(f"opgraft_{step.op_type}_out") if theirs.name else ""
             values[theirs] = ours
     for old, result in zip([v for v in node.outputs if v.name], converted.outputs, strict=True):
-        take_over(old, values[result])
+        replace_value(old, values[result])
     graph.remove(node, safe=True)
 
 

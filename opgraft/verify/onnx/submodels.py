@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from opgraft.hosts.onnx.nodes import reads, subgraphs
-from opgraft.verify.onnx.interpreter import Held, Interpreter
+from opgraft.verify.onnx.interpreter import Interpreter, RunValue
 
 
 def values_in(graphs: Sequence[ir.Graph]) -> dict[str, ir.Value]:
@@ -32,7 +32,7 @@ def reads_of(values: dict[str, ir.Value]) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Submodel:
     interpreter: Interpreter
     nodes: list[ir.Node]
     inputs: list[ir.Value]
@@ -46,7 +46,7 @@ class Excerpt:
         computed: Sequence[str],
         inputs: Sequence[str],
         results: Sequence[str],
-    ) -> Excerpt:
+    ) -> Submodel:
         """`computed` are in the order in which they are."""
         makers = (values[name].producer() for name in computed)
         nodes = [node for node in dict.fromkeys(makers) if node is not None]
@@ -55,7 +55,7 @@ class Excerpt:
 
     def run(self, inputs: Sequence[Any], **settings: bool) -> list[Any]:
         """`settings` are the interpreter's."""
-        values = {value: Held(a, True) for value, a in zip(self.inputs, inputs, strict=True)}
+        values = {value: RunValue(a, True) for value, a in zip(self.inputs, inputs, strict=True)}
         interpreter = self.interpreter.but(wide_constants=True, **settings)
         return [held.array for held in interpreter.compute(self.nodes, values, self.results)]
 

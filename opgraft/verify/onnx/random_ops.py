@@ -19,7 +19,7 @@ _FAMILIES = {
 }
 
 
-class Draws:
+class RandomOps:
     def __init__(self, models: tuple[ir.Model, ir.Model], seed: int) -> None:
         """Nodes are paired by their seed or the name of their result, and the rest in order."""
         self._seed, self._streams = seed, dict[ir.Node, str]()

@@ -1,4 +1,4 @@
-"""Reads the ATen ops whose result jumps as the choices that they make."""
+"""Reads discontinuous ATen ops as the choices that they make."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads the ONNX nodes whose result jumps as the choices that they make."""
+"""Reads discontinuous ONNX ops as the choices that they make."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Choose = Callable[[Choice], Array]
 COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal")
 RANKINGS = ("TopK", "ArgMax", "ArgMin")
 UNFOLLOWED = ("Bernoulli", "Hardmax", "Mod", "Multinomial", "NonMaxSuppression", "Unique")
-"""These jump too, and the original cannot take another side in them."""
+"""These are discontinuous too, and the original cannot take another side in them."""
 _LEVELS: dict[str, Callable[[Array], Array]] = {
     **dict.fromkeys((*COMPARISONS, "Sign"), np.sign),
     "Round": np.rint,
@@ -53,12 +53,12 @@ def chosen(
         return [choose(Step(describe(node), (x,), results[0], level))]
     if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") and not is_float(results[0]):
         scale = (results if kind == "DynamicQuantizeLinear" else inputs)[1]
-        steps = x.astype(np.result_type(x.dtype, np.float32)) / _spread(scale, x, attributes)
+        steps = x.astype(np.result_type(x.dtype, np.float32)) / _broadcast(scale, x, attributes)
         return [choose(Step(describe(node), (steps,), results[0], np.rint)), *results[1:]]
     return results
 
 
-def _spread(scale: Array, x: Array, attributes: Mapping[str, Any]) -> Array:
+def _broadcast(scale: Array, x: Array, attributes: Mapping[str, Any]) -> Array:
     """A quantiser's scale, for each element."""
     if scale.size == 1:
         return scale.reshape(())

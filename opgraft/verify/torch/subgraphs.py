@@ -13,7 +13,7 @@ from opgraft.hosts.fx.grafter import Graft
 from opgraft.verify.regions import region_of
 
 
-class Excerpt(NamedTuple):
+class SubgraphPair(NamedTuple):
     tensors: list[Node]
     sizes: list[Node]
     """Nodes of the grafted graph. Both modules take the tensors and then the sizes."""
@@ -31,10 +31,12 @@ def snapshot(graph: Graph) -> dict[str, Node]:
     return {node.name: copy for node, copy in copies.items()}
 
 
-def excerpts(old: Mapping[str, Node], after: Graph, grafts: Sequence[Graft]) -> Iterator[Excerpt]:
+def extract_pairs(
+    old: Mapping[str, Node], after: Graph, grafts: Sequence[Graft]
+) -> Iterator[SubgraphPair]:
     names = {node: node.name for node in after.nodes}
-    heirs = (pair for graft in grafts for pair in graft.heirs.items())
-    names |= {node: id_ for id_, (_, node) in heirs if node in names}
+    replacements = (pair for graft in grafts for pair in graft.replacements.items())
+    names |= {node: id_ for id_, (_, node) in replacements if node in names}
     new = {name: node for node, name in names.items()}
     old_reads = _reads({node: name for name, node in old.items()})
     new_reads = _reads({node: name for name, node in new.items()})
@@ -46,22 +48,22 @@ def excerpts(old: Mapping[str, Node], after: Graph, grafts: Sequence[Graft]) -> 
     order = {name: index for index, name in enumerate(old_reads)}
     for graft in grafts:
 
-        def at_hand(name: str, end: int = positions[graft.call.name]) -> bool:
+        def available(name: str, end: int = positions[graft.call.name]) -> bool:
             is_earlier = positions.get(name, end) < end
             return is_earlier and (is_size(name) or torch.is_tensor(new[name].meta.get("val")))
 
         # Where only another call reads a result, the node of the old shape is gone.
         parts = {user.args[1]: user for user in graft.call.users}
-        results = {id_: index for id_, (index, _) in graft.heirs.items() if index in parts}
-        stand_ins = {id_: parts[index] for id_, index in results.items() if id_ not in new}
-        reads = ChainMap({id_: [graft.call.name] for id_ in stand_ins}, new_reads)
-        region = region_of(list(results), old_reads, reads, order, at_hand, is_size)
+        results = {id_: index for id_, (index, _) in graft.replacements.items() if index in parts}
+        substitutes = {id_: parts[index] for id_, index in results.items() if id_ not in new}
+        reads = ChainMap({id_: [graft.call.name] for id_ in substitutes}, new_reads)
+        region = region_of(list(results), old_reads, reads, order, available, is_size)
         inputs = sorted(region.inputs, key=is_size)
-        yield Excerpt(
+        yield SubgraphPair(
             [new[name] for name in inputs if not is_size(name)],
             [new[name] for name in inputs if is_size(name)],
             _module(old, inputs, region.original, results),
-            _module(ChainMap(stand_ins, new), inputs, region.rewritten, results),
+            _module(ChainMap(substitutes, new), inputs, region.rewritten, results),
             list(results.values()),
         )
 
