@@ -93,6 +93,8 @@ def build_object(source: str, features: Collection[str]) -> Path:
 def _build(source: str, features: Collection[str], arguments: list[str], suffix: str) -> Path:
     compiler = find_compiler()
     flags = [*_FLAGS, *(_FEATURE_FLAGS[feature] for feature in used_features(features))]
+    if features:  # Only onnxruntime's glue, which is built for any CPU, throws.
+        flags.append("-fno-exceptions")
     key = hashlib.sha256(repr((_toolchain(compiler), flags, arguments, source)).encode())
     written = cache_folder() / "cpu" / f"{key.hexdigest()[:32]}.cpp"
     built = written.with_suffix(suffix)

@@ -44,8 +44,8 @@ struct Offered : ort::CustomOp {
     version = ort::kApiVersion;
     name = [](Self self) { return of(self).name; };
     provider = [](Self) { return "CPUExecutionProvider"; };
-    input_type = [](Self self, size_t index) { return of(self).operands[index].type; };
-    output_type = [](Self self, size_t index) { return of(self).results[index].type; };
+    input_type = [](Self self, size_t index) { return of(self).operands.begin()[index].type; };
+    output_type = [](Self self, size_t index) { return of(self).results.begin()[index].type; };
     input_count = [](Self self) { return of(self).operands.size(); };
     output_count = [](Self self) { return of(self).results.size(); };
     // Each tensor is required, and in the provider's own memory.
@@ -100,7 +100,7 @@ inline ort::Domain* domain_of(ort::SessionOptions* options, const std::string& n
   return domain;
 }
 
-ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
+ort::Status* offer(std::initializer_list<Op> ops, const char* name, const char* lacking,
                    ort::SessionOptions* options, const ort::ApiBase* base) {
   static const bool recent = base->get_api(ort::kApiVersion);
   [[maybe_unused]] static const auto* found = ort::api =

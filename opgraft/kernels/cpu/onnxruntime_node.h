@@ -8,42 +8,11 @@
 #include <string>
 #include <vector>
 
-#include "onnxruntime_api.h"
+#include "onnxruntime_table.h"
 
 namespace opgraft::nodes {
 
 using Shape = std::vector<int64_t>;
-using Body = void (*)(int64_t, int64_t, void*);
-
-struct Tensor {
-  const char* name;
-  int type, element_bytes;
-  // A negative entry stands for the dynamic size number `~entry`.
-  Shape shape;
-  // Of a result: the operands that it is computed from.
-  std::vector<size_t> sources;
-};
-
-struct Op {
-  const char* name;
-  const char* spec;
-  size_t named_sizes;
-  std::vector<Tensor> operands, results;
-  // The dynamic sizes that are sums of the named ones, and are numbered after them.
-  Shape (*sums)(const int64_t* sizes);
-  int (*run)(const int64_t* sizes, void* const* data);
-};
-
-// `lacking` names an instruction set that the kernels use and this CPU does not have.
-ort::Status* offer(const std::vector<Op>& ops, const char* name, const char* lacking,
-                   ort::SessionOptions* options, const ort::ApiBase* base);
-
-template <int kSizes, int kScalars>
-struct Launch {
-  int32_t (*parallel_for)(int64_t, int64_t, int64_t, Body, void*);
-  int64_t sizes[kSizes];
-  double scalars[kScalars];
-};
 
 struct Mismatch {
   std::string why;
@@ -60,7 +29,7 @@ inline void check(ort::Status* status) {
 // A kernel calls `parallel_for` on the thread that called it.
 inline thread_local const ort::Context* running;
 
-inline int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Body body, void* context) {
+int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Body body, void* context) {
   struct Tasks {
     int64_t begin, size, count;
     Body body;
@@ -109,7 +78,7 @@ inline void broadcast(const char* from, const Shape& small, char* to, const Shap
 class Call {
  public:
   Call(const Op& op, ort::Context* context)
-      : op_(op), context_(context), sizes_(op.named_sizes, 1) {}
+      : op_(op), context_(context), sizes_(op.named_sizes + op.summed_sizes, 1) {}
 
   // Throws a `Mismatch`, or `Refused` where onnxruntime itself failed.
   void run() {
@@ -120,7 +89,7 @@ class Call {
       throw Mismatch{"it has the wrong number of inputs or outputs"};
     shapes_.reserve(inputs), data_.reserve(inputs + outputs);
     for (size_t index = 0; index < inputs; ++index) read(index);
-    for (int64_t sum : op_.sums(sizes_.data())) sizes_.push_back(sum);
+    op_.add_sums(sizes_.data());
     for (size_t index = 0; index < inputs; ++index) check_shape(index);
     bool has_work = false;
     for (size_t index = 0; index < outputs; ++index) has_work |= allocate(index);
@@ -135,7 +104,7 @@ class Call {
 
  private:
   void read(size_t index) {
-    const Tensor& expected = op_.operands[index];
+    const Tensor& expected = op_.operands.begin()[index];
     const ort::Value* value;
     check(ort::input(context_, index, &value));
     if (!value) throw Mismatch{std::string(expected.name) + " is missing"};
@@ -152,18 +121,18 @@ class Call {
     if (type != expected.type) throw Mismatch{std::string(expected.name) + " has the wrong type"};
 
     for (size_t axis = 0; rank == expected.shape.size() && axis < rank; ++axis)
-      if (const int64_t entry = expected.shape[axis]; is_named(entry) && sizes_[~entry] == 1)
-        sizes_[~entry] = shape[axis];
+      if (const int64_t entry = expected.shape.begin()[axis]; is_named(entry))
+        if (sizes_[~entry] == 1) sizes_[~entry] = shape[axis];
   }
 
   bool is_named(int64_t entry) const { return entry < 0 && size_t(~entry) < op_.named_sizes; }
 
   void check_shape(size_t index) const {
-    const Tensor& expected = op_.operands[index];
+    const Tensor& expected = op_.operands.begin()[index];
     const Shape& shape = shapes_[index];
     bool fits = shape.size() == expected.shape.size();
     for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
-      const int64_t entry = expected.shape[axis];
+      const int64_t entry = expected.shape.begin()[axis];
       fits = entry < 0 ? shape[axis] == 1 || shape[axis] == sizes_[~entry] : shape[axis] == entry;
     }
     if (!fits)
@@ -173,7 +142,7 @@ class Call {
 
   // Returns whether the result has any element.
   bool allocate(size_t index) {
-    const Tensor& result = op_.results[index];
+    const Tensor& result = op_.results.begin()[index];
     for (int64_t entry : result.shape)
       if (is_named(entry) && sizes_[~entry] != 1 && !reaches(result, entry))
         throw Mismatch{"its results would differ in a size that they must share"};
@@ -189,13 +158,14 @@ class Call {
   bool reaches(const Tensor& result, int64_t entry) const {
     for (size_t source : result.sources)
       for (size_t axis = 0; axis < shapes_[source].size(); ++axis)
-        if (op_.operands[source].shape[axis] == entry && shapes_[source][axis] != 1) return true;
+        if (op_.operands.begin()[source].shape.begin()[axis] == entry && shapes_[source][axis] != 1)
+          return true;
     return false;
   }
 
   // A dynamic size of 1 broadcasts, as it did in the nodes that this one stands for.
   void repeat(size_t index) {
-    const Tensor& operand = op_.operands[index];
+    const Tensor& operand = op_.operands.begin()[index];
     const Shape full = sized(operand.shape);
     if (full == shapes_[index]) return;
     char* copy = copies_.emplace_back(elements_of(full) * operand.element_bytes).data();

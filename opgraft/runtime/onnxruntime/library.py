@@ -88,11 +88,11 @@ def linked(
 
 
 _SOURCE = """\
-#include "onnxruntime_node.h"
+#include "onnxruntime_table.h"
 using namespace opgraft::nodes;
 
 {declarations}
-static const std::vector<Op> kOps = {{
+static const std::initializer_list<Op> kOps = {{
 {rows}}};
 
 extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps(

@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     pointers: int
     """How many each of them takes."""
     row: str
-    """An `Op` of onnxruntime_node.h."""
+    """An `Op` of onnxruntime_table.h."""
 
 
 class _Stored(Facts):
@@ -109,11 +109,13 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         type_ = f"{int(ONNX_DTYPES[dtype])}, {element_bytes(dtype)}"
         return f'{{"{name}", {type_}, {sizes.entries(shape)}, {_listed(sources)}}}'
 
+    sums = enumerate(sizes.sums, start=len(sizes.names))
     row = _ROW.format(
         name=json.dumps(op_type),
         spec=json.dumps(text),
         count=len(sizes.names),
-        sums=_listed(map(sizes.formula, sizes.sums)),
+        summed=len(sizes.sums),
+        sums="".join(f" sizes[{n}] = {sizes.formula(s)};" for n, s in sums),
         operands=_listed(itertools.starmap(tensor, op.named_operands.items())),
         results=_listed(map(tensor, op.named_results, op.results, _sources(op))),
         calls="".join(calls),
@@ -156,7 +158,7 @@ _ROW = """\
     {{{name},
      {spec},
      {count}, {operands}, {results},
-     [](const int64_t* sizes) -> Shape {{ return {sums}; }},
+     {summed}, [](int64_t* sizes) {{{sums} }},
      [](const int64_t* sizes, void* const* data) -> int {{{calls}
      }}}},
 """
