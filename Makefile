@@ -16,10 +16,10 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 exhaustive: $(INSTALLED)
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 -m exhaustive
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal -m exhaustive
 
 # The C++ kernels, in torch and in onnxruntime. Python's own leaks are not ours to report.
 sanitize-cpu: $(INSTALLED)

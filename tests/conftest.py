@@ -1,8 +1,14 @@
+import atexit
+import gc
+import importlib.util
 import os
 from collections import Counter
-from pathlib import Path
 
 import pytest
+
+# Each worker has torch's threads, and those that spin would take the other workers' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +18,41 @@ from opgraft.targets import adapter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def _patch_the_language_once():
+    """Triton's interpreter does so at every call of a device function: most of a kernel's time."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_if_new(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*arguments, **named):
+        modules.clear()
+        return launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+
+
+def pytest_configure(config):
+    if os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
+        _patch_the_language_once()
+    if config.option.markexpr == "not exhaustive":
+        # Inductor's own C++ builds in half the time without vector code, which is not ours to test.
+        os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def pytest_collection_finish():
+    """The collector need not walk torch's and transformers' objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks.
+
 
 settings.register_profile(
     "seeded",
@@ -53,30 +94,12 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(f"{count} tests were skipped. {reason.split(_TO_INSTALL)[1]}")
 
 
-_MATCHING = [
-    Path(__file__).parent / name
-    for name in (
-        "hosts",
-        "testing",
-        "traps",
-        "pipeline",
-        "verify",
-        "test_extend.py",
-        "test_manual.py",
-        "integrations/torch_export",
-        "runtime/test_saved_calls.py",
-        "integrations/torch_compile/test_decode_steps.py",
-        "integrations/torch_compile/test_generate.py",
-    )
-]
-
-
 @pytest.fixture(autouse=True)
 def _quick_builds(request, monkeypatch):
-    """Tests of matching build hundreds of C++ kernels, and optimising them doubles that time."""
-    is_about_kernels = request.path.name == "test_kernels.py"
-    in_ci = not request.node.get_closest_marker("exhaustive")
-    if in_ci and not is_about_kernels and any(map(request.path.is_relative_to, _MATCHING)):
+    """Tests that are not about kernels build hundreds, and optimising them doubles that time."""
+    names = ("kernels", "test_kernels.py", "test_library.py", "test_cpp_build.py")
+    is_about_kernels = request.path.name in names or request.path.parent.name in names
+    if not is_about_kernels and not request.node.get_closest_marker("exhaustive"):
         monkeypatch.setattr(cpp_build, "_FLAGS", (*cpp_build._FLAGS, "-Og"))
 
 

@@ -97,7 +97,7 @@ def test_metadata_keeps_its_order(tmp_path):
 def test_a_rewrite_that_would_not_load_is_not_written(tmp_path):
     source = saved(layer(), tmp_path / "a.onnx")
     with (
-        mock.patch("opgraft.hosts.onnx.grafter.op_type_for", return_value="Another"),
+        mock.patch("opgraft.hosts.onnx.grafter.op_type_for", side_effect=["Called", "Defined"]),
         pytest.raises(ValueError, match=r"not written: onnxruntime loads .* would refuse"),
     ):
         opgraft.rewrite(source, tmp_path / "b.onnx")
