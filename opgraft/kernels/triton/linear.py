@@ -181,7 +181,7 @@ def _stored(
     return Stored(
         rows,
         weight_rows(weights[1], up, channel) if work.gated else rows,
-        rows[0] if scale is None else Rows(scale, tl.full((), 1, tl.int1), scale_stride),
+        rows if scale is None else Rows(scale, tl.full((), 1, tl.int1), scale_stride),
     )
 
 

@@ -21,7 +21,7 @@ from opgraft.kernels.triton.common import (
 from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.triton.linear import operand_strides
-from opgraft.kernels.triton.weights import place, weight_rows
+from opgraft.kernels.triton.weights import part_rows, place, weight_rows
 from opgraft.kernels.views import Matrix
 
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
@@ -35,6 +35,11 @@ def _load(rows: Rows, k: tl.tensor, end: tl.constexpr, whole: tl.constexpr) -> t
     if not whole:
         mask &= k < end
     return tl.load(rows.starts + k.to(tl.int64) * rows.stride, mask, 0.0)
+
+
+@triton.jit
+def _dense_rows(weight: tl.tensor, placed: tl.constexpr, channel: tl.tensor) -> Rows:
+    return part_rows(weight_rows((weight,), placed, channel), placed, 0)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -81,7 +86,7 @@ def split_weight(
     channel, k = span(tl.program_id(0) // across, 1), span(tl.program_id(0) % across, tile_channels)
     if dependent_launch:
         await_operands()
-    row = _load(weight_rows((weight,), placed, channel)[0], k, in_features, False)
+    row = _load(_dense_rows(weight, placed, channel), k, in_features, False)
     high, low = _split(row, tl.bfloat16)
     start = _pair_rows(pairs + pairs_start, 2 * channel, in_features)
     tl.store(start + k, high, k < in_features)
@@ -119,7 +124,7 @@ def split_terms(
     part = tl.program_id(0) // across % split_k
     token = span(tl.program_id(0) // (across * split_k), tile_tokens)
     x_rows = with_new_axes(Rows(x + token * x_strides[0], token < tokens, x_strides[1]), 1)
-    rows = with_new_axes(weight_rows((weight,), placed, channel)[0], 1)
+    rows = with_new_axes(_dense_rows(weight, placed, channel), 1)
     if dependent_launch:
         await_operands()
 
@@ -136,7 +141,7 @@ def split_terms(
                 if low_weight is None:
                     high, low = _split(w, x.dtype.element_ty)
                 else:
-                    low_rows = weight_rows((low_weight,), low_placed, channel)[0]
+                    low_rows = _dense_rows(low_weight, low_placed, channel)
                     high, low = w, _load(with_new_axes(low_rows, 1), k, in_features, whole)
                 high_sums = _add_product(high, a, high_sums)
                 low_sums = _add_product(low, a, low_sums)

@@ -7,14 +7,14 @@ import triton.language as tl
 
 from opgraft.kernels.triton.common import Rows, dot, load, narrow_as, with_new_axes
 from opgraft.kernels.triton.rms_norm import inverse_root, weighted
-from opgraft.kernels.triton.weights import load_weight
+from opgraft.kernels.triton.weights import WeightRows, load_weight
 
 
 class Stored(NamedTuple):
     """What a tile reads beside the activation. The weight stands in for what is absent."""
 
-    weight: tl.tuple
-    up: tl.tuple
+    weight: WeightRows
+    up: WeightRows
     scale: Rows
 
 
@@ -105,7 +105,7 @@ def sums_of(
     block_k: tl.constexpr = work.block_k
     end: tl.constexpr = work.in_features
     norm: tl.constexpr = work.norm
-    channels: tl.constexpr = stored.weight[0].starts.numel
+    channels: tl.constexpr = stored.weight.exist.numel
     if work.use_matrix_units:
         sums = tl.zeros((channels, x.starts.numel), tl.float32)
     else:

@@ -1,6 +1,7 @@
 """How Triton kernels find, prefetch and load a layer's weight. Each format is a case here."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,30 +30,34 @@ def place(layer: Layer, parts: list[Matrix], channels: int, first_tile: int = 0)
     return Placed(layer, outputs, strides, first_tile, first_tile + triton.cdiv(outputs, channels))
 
 
+class WeightRows(NamedTuple):
+    """Some output channels. In Triton 3.6, `Rows` would lose their names inside a plain tuple."""
+
+    starts: tl.tuple
+    """In each part."""
+    exist: tl.tensor
+
+
 @triton.jit
-def weight_rows(parts: tl.tuple, placed: tl.constexpr, channel: tl.tensor) -> tl.tuple:
-    """For each part, the `Rows` of these output channels."""
-    rows = ()  # type: tl.tuple
+def weight_rows(parts: tl.tuple, placed: tl.constexpr, channel: tl.tensor) -> WeightRows:
+    starts = ()  # type: tl.tuple
     for part in tl.static_range(len(parts)):
-        rows += (_rows_of(parts[part], placed, part, channel),)
-    return rows
+        starts += (parts[part] + channel * placed.strides[part][0],)
+    return WeightRows(starts, channel < placed.out_features)
 
 
 @triton.jit
-def _rows_of(
-    start: tl.tensor, placed: tl.constexpr, part: tl.constexpr, channel: tl.tensor
-) -> Rows:
-    out_stride: tl.constexpr = placed.strides[part][0]
-    in_stride: tl.constexpr = placed.strides[part][1]
-    return Rows(start + channel * out_stride, channel < placed.out_features, in_stride)
+def part_rows(rows: WeightRows, placed: tl.constexpr, part: tl.constexpr) -> Rows:
+    stride: tl.constexpr = placed.strides[part][1]
+    return Rows(rows.starts[part], rows.exist, stride)
 
 
 @triton.jit
 def load_weight(
-    rows: tl.tuple, placed: tl.constexpr, axes: tl.constexpr, k: tl.tensor, end: tl.constexpr
+    rows: WeightRows, placed: tl.constexpr, axes: tl.constexpr, k: tl.tensor, end: tl.constexpr
 ) -> tl.tensor:
     """Its values at the input channels `k`, as floats. `axes` are added to those of the rows."""
-    return load(with_new_axes(rows[0], axes), k, end, "evict_first")
+    return load(with_new_axes(part_rows(rows, placed, 0), axes), k, end, "evict_first")
 
 
 @triton.jit
