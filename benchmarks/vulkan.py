@@ -20,9 +20,9 @@ from timing import DTYPES, describe_machine, medians, relative_error, seconds
 from opgraft.declarations.kernel import kernel_for
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.pipeline.lone_ops import LoneFacts, lone_op
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import LoneFacts, lone_op
 from opgraft.runtime import specs
 from opgraft.runtime.launchers import Call, wgsl
 from opgraft.targets import adapter

@@ -17,7 +17,8 @@ from opgraft.runtime import cpp_build
 from opgraft.targets import adapter
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    # No binary will run, so ptxas need not optimise. It is given the same PTX.
+    os.environ.update(TRITON_INTERPRET="1", DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
 
 
 def _patch_the_language_once():

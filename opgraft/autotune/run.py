@@ -20,7 +20,7 @@ from opgraft.autotune.search import CannotTune, search
 from opgraft.autotune.sites import Site
 from opgraft.autotune.summary import TunedSite, TuningReport
 from opgraft.common.staging import staging_for, write_files
-from opgraft.lowering.tuning.table import Entry, Tuning, load_tuning
+from opgraft.lowering.tuning.file import Entry, Tuning, load_tuning
 from opgraft.pipeline.options import Options
 from opgraft.runtime.cpp_build import cache_folder, writing_to_cache
 

@@ -15,7 +15,7 @@ import numpy as np
 from opgraft.autotune.sites import Bench, Site, Timer
 from opgraft.declarations.kernel import Knobs, Space, kernel_for
 from opgraft.ir.schedule import Variant
-from opgraft.lowering.tuning.table import Choice, Entry
+from opgraft.lowering.tuning.file import Choice, Entry
 from opgraft.verify.compare import Array, site_fault, site_tolerance
 
 _ROUNDS, _FINAL_ROUNDS = 5, 21

@@ -15,7 +15,7 @@ from opgraft.ir.fused import FusedOp
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.plan import Plan
 from opgraft.lowering.planners import spaces
-from opgraft.lowering.tuning.key import Key, key_of
+from opgraft.lowering.tuning.file import Key, key_of
 from opgraft.targets.schema import GpuTarget, Target
 from opgraft.verify.compare import Array
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from opgraft.common.messages import as_json, counted
-from opgraft.lowering.tuning.table import Entry
+from opgraft.lowering.tuning.file import Entry
 
 
 class TunedSite(msgspec.Struct, frozen=True):

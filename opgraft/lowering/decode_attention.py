@@ -11,8 +11,7 @@ from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.limits import group_width, warps_within
-from opgraft.lowering.plan import Plan, by_tokens, cost_benefit
+from opgraft.lowering.plan import Plan, by_tokens, cost_benefit, group_width, warps_within
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _MOST_TOKENS = 16

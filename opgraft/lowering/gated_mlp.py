@@ -10,9 +10,8 @@ from opgraft.common.rounding import ceil_div
 from opgraft.declarations.linear import BankGroups
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.linear import GatedMlpAttrs
-from opgraft.lowering.limits import group_width
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.plan import Plan, at_each_count
+from opgraft.lowering.plan import Plan, at_each_count, group_width
 from opgraft.targets.schema import BankedTarget
 
 

@@ -1,4 +1,4 @@
-"""What a planner answers: a kernel for each token count, and whether it is profitable."""
+"""What planners share: their answer, tables by token count, and register and thread budgets."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from opgraft.common.rounding import power_of_two_at_least
+from opgraft.common.rounding import power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.kernel import Kernel
 from opgraft.declarations.problem import Problem
 from opgraft.ir.schedule import Schedule, Variant
+from opgraft.targets.schema import GpuLimits
+from opgraft.targets.schema.vulkan import VulkanLimits
+
+_MOST_WARPS = 16
+"""More would leave each thread too few registers."""
 
 
 class Plan(NamedTuple):
@@ -83,4 +88,34 @@ def table(bounds: Sequence[int], variants: Sequence[Variant]) -> tuple[Variant, 
     return (
         *(replace(v, max_tokens=bound) for bound, v, after in steps if v != after),
         variants[-1],
+    )
+
+
+def group_width(budget: int, subtiles: int) -> int:
+    """How many channel tiles fit beside each other in a `budget` of registers or matrix tiles.
+
+    Each pair of a token subtile and a channel tile holds one accumulator for a whole contraction.
+    A group is finished before the next starts, so each weight is read once.
+    """
+    return max(1, budget // subtiles)
+
+
+def group_sizes(tiles: int, width: int) -> list[int]:
+    """Consecutive groups of `width` channel tiles. The last may be shorter."""
+    return [width] * (tiles // width) + ([tiles % width] if tiles % width else [])
+
+
+def threads_within(wanted: int, limits: VulkanLimits) -> int:
+    """A power of two that fits along x."""
+    return power_of_two_at_most(min(wanted, limits.threads_per_workgroup, limits.workgroup_size[0]))
+
+
+def dispatch_limits(limits: VulkanLimits, axis: int = 0) -> dict[str, Any]:
+    """The parameters that every shader has. `axis` is that along which its workgroups run."""
+    return {"max_workgroups": limits.safe_counts[axis], "buffer_bytes": limits.safe_buffer_bytes}
+
+
+def warps_within(wanted: float, limits: GpuLimits) -> int:
+    return power_of_two_at_most(
+        min(wanted, limits.threads_per_workgroup / limits.lanes, _MOST_WARPS)
     )

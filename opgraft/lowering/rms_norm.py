@@ -10,8 +10,16 @@ from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.declarations.rows import CpuNorm, TritonNorm, WgslNorm
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
-from opgraft.lowering.limits import dispatch_limits, threads_within, warps_within
-from opgraft.lowering.plan import Plan, against_nodes, cost_benefit, left_to_merge, only
+from opgraft.lowering.plan import (
+    Plan,
+    against_nodes,
+    cost_benefit,
+    dispatch_limits,
+    left_to_merge,
+    only,
+    threads_within,
+    warps_within,
+)
 from opgraft.targets.schema import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 
 

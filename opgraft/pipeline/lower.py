@@ -20,7 +20,7 @@ from opgraft.ir.types import static_size, type_of
 from opgraft.lowering.plan import Plan
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.lowering.tuning.entries import TUNED, tuned
-from opgraft.lowering.tuning.table import Tuning
+from opgraft.lowering.tuning.file import Tuning
 from opgraft.passes.draft import Veto
 from opgraft.passes.fusion import fuse
 from opgraft.pipeline.options import Options

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.lowering.tuning.table import Tuning, load_tuning
+from opgraft.lowering.tuning.file import Tuning, load_tuning
 from opgraft.targets.catalog import own_files
 
 POLICIES = ("profitable", "always")

@@ -1,12 +1,15 @@
-"""`opgraft.plan`: what a target would do with one op, with no model and no device."""
+"""`opgraft.plan`: one op from the sizes that a user names, and what a target would do with it."""
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Iterator
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
+from xdsl.ir import SSAValue
 
 from opgraft.common.messages import as_json
 from opgraft.common.rounding import ceil_div
@@ -15,12 +18,32 @@ from opgraft.declarations.kernel import Extent, Kernel, Use, kernel_for
 from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.linear.triton import Gemm
 from opgraft.declarations.problem import CannotRun, Problem
-from opgraft.lowering.limits import group_sizes
+from opgraft.ir import core
+from opgraft.ir.activations import ACTIVATIONS, Activation
+from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.decode_attention import DecodeAttention, DecodeAttentionAttrs
+from opgraft.ir.fused.epilogue import Step
+from opgraft.ir.fused.linear import (
+    GatedMlp,
+    GatedMlpAttrs,
+    Layer,
+    Linear,
+    LinearAttrs,
+    Router,
+    RouterAttrs,
+)
+from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
+from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
+from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
+from opgraft.ir.host import Facts
+from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
+from opgraft.lowering.plan import group_sizes
 from opgraft.lowering.roofline import Roofline, roofline
-from opgraft.pipeline.lone_ops import LoneFacts, lone_op
 from opgraft.pipeline.lower import plan_for, problem_of, select
-from opgraft.pipeline.options import Options
+from opgraft.pipeline.options import Options, require_known
 from opgraft.targets.schema import BankedTarget, GpuTarget, Target
+
+_LARGEST = 1 << 24
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -138,3 +161,152 @@ def _text(value: Any) -> str:
 
 def _time(microseconds: float | None) -> str:
     return "the rate is not known" if microseconds is None else f"{microseconds:.3g} us"
+
+
+class LoneFacts(Facts):
+    """Images are channels-last, and all else is contiguous."""
+
+    def __init__(self, cuda_graphs: bool) -> None:
+        self.cuda_graphs = cuda_graphs
+
+    def contiguous_axis(self, value: SSAValue) -> int | None:
+        is_image = any(isinstance(use.operation, PointwiseConv) for use in value.uses)
+        return 1 if is_image and type_of(value).rank == 4 else super().contiguous_axis(value)
+
+
+def lone_op(pattern: str, given: Mapping[str, Any]) -> FusedOp[Any]:
+    pattern = str(pattern).lower().replace("-", "_")
+    require_known("op", [pattern], _BUILDERS)
+    parameters = inspect.signature(_BUILDERS[pattern]).parameters
+    require_known(f"argument of {pattern}", given, parameters)
+    if missing := [n for n, p in parameters.items() if p.default is p.empty and n not in given]:
+        raise ValueError(f"{pattern} needs {', '.join(missing)}")
+    return _BUILDERS[pattern](**{name: _checked(name, value) for name, value in given.items()})
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in ("dtype", "weight_dtype", "activation"):
+        word = str(value).lower()
+        require_known(name, [word], ACTIVATIONS if name == "activation" else KERNEL_DTYPES)
+        return word
+    if name == "bias":
+        if not isinstance(value, bool):
+            raise ValueError(f"bias is {value!r}: use True or False")
+        return value
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    least = 0 if name == "tokens" else 1
+    if not is_integer or not least <= int(value) <= _LARGEST:
+        raise ValueError(f"{name} is {value!r}: use an integer from {least} to 2^24")
+    return int(value)
+
+
+def _inputs(dtype: str, *shapes: Sequence[int]) -> list[SSAValue]:
+    return [core.Input.of((), [TensorType.of(shape, dtype)]).result for shape in shapes]
+
+
+def _steps(activation: Activation | None, dtype: KernelDType) -> tuple[Step, ...]:
+    return (Step(activation, dtype),) if activation else ()
+
+
+def _linear(
+    tokens: int,
+    in_features: int,
+    out_features: int,
+    dtype: KernelDType = "bf16",
+    bias: bool = False,
+    activation: Activation | None = None,
+) -> Linear:
+    layer = Layer(dtype, "out_in", bias, epilogue=_steps(activation, dtype))
+    shapes = (tokens, in_features), (out_features, in_features), *[(out_features,)] * bias
+    return Linear.from_operands(LinearAttrs((layer,)), _inputs(dtype, *shapes))
+
+
+def _router(
+    tokens: int,
+    in_features: int,
+    out_features: int,
+    dtype: KernelDType = "bf16",
+    weight_dtype: KernelDType = "fp32",
+) -> Router:
+    if dtype == "fp32":
+        raise ValueError("a router's dtype is that of its activation: use bf16 or fp16")
+    x = _inputs(dtype, (tokens, in_features))
+    weight = _inputs(weight_dtype, (out_features, in_features))
+    return Router.from_operands(RouterAttrs((Layer("fp32", "out_in"),)), x + weight)
+
+
+def _pointwise_conv(
+    in_channels: int,
+    out_channels: int,
+    height: int,
+    width: int,
+    dtype: KernelDType = "fp16",
+    batch: int = 1,
+    bias: bool = False,
+    activation: Activation | None = None,
+) -> PointwiseConv:
+    shapes = (batch, in_channels, height, width), (out_channels, in_channels, 1, 1)
+    attrs = PointwiseConvAttrs(dtype, bias, _steps(activation, dtype))
+    return PointwiseConv.from_operands(attrs, _inputs(dtype, *shapes, *[(out_channels,)] * bias))
+
+
+def _gated_mlp(
+    tokens: int,
+    hidden: int,
+    intermediate: int,
+    dtype: KernelDType = "bf16",
+    activation: Activation = "silu",
+) -> GatedMlp:
+    layers = Layer(dtype, "out_in", epilogue=_steps(activation, dtype)), Layer(dtype, "out_in")
+    operands = _inputs(dtype, (tokens, hidden), *[(intermediate, hidden)] * 2)
+    return GatedMlp.from_operands(GatedMlpAttrs(layers, dtype=dtype), operands)
+
+
+def _rms_norm(
+    tokens: int, hidden: int, dtype: KernelDType = "bf16", weight_dtype: KernelDType | None = None
+) -> RmsNorm:
+    operands = _inputs(dtype, (tokens, hidden)) + _inputs(weight_dtype or dtype, (hidden,))
+    return RmsNorm.from_operands(RmsNormAttrs(dtype, 1e-6, weight=True), operands)
+
+
+def _rope(tokens: int, heads: int, head_size: int, dtype: KernelDType = "bf16") -> Rope:
+    if head_size % 2:
+        raise ValueError(f"head_size is {head_size}, and channels rotate in pairs")
+    operands = _inputs(dtype, (heads, tokens, head_size), *[(tokens, head_size)] * 2)
+    return Rope.from_operands(RopeAttrs((Rotated(dtype),), head_size // 2), operands)
+
+
+def _decode_attention(
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    cache_length: int,
+    tokens: int = 1,
+    batch: int = 1,
+    dtype: KernelDType = "bf16",
+) -> DecodeAttention:
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads cannot share {kv_heads} kv_heads evenly")
+    if tokens > cache_length:
+        raise ValueError(f"{tokens} tokens do not fit a cache_length of {cache_length}")
+    new, cache = ((batch, kv_heads, count, head_size) for count in (tokens, cache_length))
+    operands = [
+        *_inputs(dtype, (batch, heads, tokens, head_size), new, new),
+        *_inputs("int64", (tokens,)),
+        *_inputs("bool", (batch, 1, tokens, cache_length)),
+        *_inputs(dtype, cache, cache),
+    ]
+    softmax, hides = core.Softmax(head_size**-0.5), core.Filling(where=False)
+    attrs = DecodeAttentionAttrs(dtype, softmax, masked=True, fill=hides)
+    return DecodeAttention.from_operands(attrs, operands)
+
+
+_BUILDERS: dict[str, Callable[..., FusedOp[Any]]] = {
+    "linear": _linear,
+    "router": _router,
+    "pointwise_conv": _pointwise_conv,
+    "gated_mlp": _gated_mlp,
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "decode_attention": _decode_attention,
+}

@@ -13,7 +13,7 @@ from zoo import ZOO
 import opgraft
 from opgraft.autotune import torch_sites
 from opgraft.autotune.search import Candidates
-from opgraft.lowering.tuning.table import load_tuning
+from opgraft.lowering.tuning.file import load_tuning
 from opgraft.runtime import launch
 from opgraft.targets.detect_cpu import cpu_features
 
@@ -65,8 +65,9 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
         mock.patch.object(Candidates, "take", return_value=[]),
         mock.patch.object(torch_sites._Bench, "host_timer", return_value=lambda: 1e-5),
     ):
-        # T5's layers merge otherwise under dynamic shapes. For the rest, static entries serve.
-        given = {"policy": "always", "dynamic": dynamic and family == "t5"}
+        # Under dynamic shapes T5's layers merge otherwise, and a scale becomes an operand.
+        # For the other families, static entries serve.
+        given = {"policy": "always", "dynamic": dynamic and family in ("t5", "cohere", "gemma4")}
         assert not opgraft.tune(model, *inputs, output=options["tuning"], budget=900, **given).notes
     with without_codegen() if family == "llama" and dynamic else contextlib.nullcontext():
         torch.compile(model, backend="opgraft", options=options, dynamic=dynamic)(*inputs)

@@ -11,10 +11,10 @@ import pytest
 from opgraft.autotune import run, search
 from opgraft.autotune.sites import Reference, Site
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.lowering.tuning.table import load_tuning
-from opgraft.pipeline.lone_ops import LoneFacts, lone_op
+from opgraft.lowering.tuning.file import load_tuning
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import LoneFacts, lone_op
 from opgraft.targets.catalog import load_target
 
 RIGHT = np.linspace(1, 2, 512, dtype=np.float32).reshape(-1, 8)

@@ -13,7 +13,7 @@ from opgraft.declarations.linear.triton import Gemm, Gemv
 from opgraft.declarations.problem import Sizes
 from opgraft.ir.schedule import Variant
 from opgraft.lowering.planners import PLANNERS
-from opgraft.pipeline.lone_ops import lone_op
+from opgraft.pipeline.planning import lone_op
 
 GEMV = Variant("multiply_sum", (1, 2), {"depth": 512, "fold": 1, "warps": 4, "dependent_launch": 1})
 RELEASED = {

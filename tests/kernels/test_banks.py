@@ -15,7 +15,7 @@ import opgraft
 from opgraft.declarations.kernel import kernel_for
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer
 from opgraft.kernels.mlir import gated_mlp
-from opgraft.pipeline.lone_ops import lone_op
+from opgraft.pipeline.planning import lone_op
 from opgraft.runtime import specs
 from opgraft.runtime.launchers import Call, mlir
 

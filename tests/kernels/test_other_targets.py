@@ -23,9 +23,9 @@ from opgraft.autotune.sites import Site
 from opgraft.hosts.fx.sizes import RealStrides
 from opgraft.ir.fused.linear import Linear, Router, RouterAttrs
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.pipeline.lone_ops import LoneFacts, lone_op
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import LoneFacts, lone_op
 from opgraft.runtime import launch
 from opgraft.targets.catalog import built_in_names, load_target
 

@@ -11,7 +11,7 @@ from lone_problems import PROBLEMS, assert_near_expansion, operands_for
 
 import opgraft
 from opgraft.common.extras import Unavailable
-from opgraft.pipeline.lone_ops import lone_op
+from opgraft.pipeline.planning import lone_op
 from opgraft.runtime import launch
 from opgraft.runtime.launchers import wgsl
 from opgraft.targets import adapter

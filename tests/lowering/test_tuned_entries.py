@@ -15,10 +15,10 @@ import opgraft
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.lowering.planners import spaces
-from opgraft.lowering.tuning.table import load_tuning
-from opgraft.pipeline.lone_ops import LoneFacts
+from opgraft.lowering.tuning.file import load_tuning
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import LoneFacts
 from opgraft.targets.catalog import load_target
 
 SIZES = dict(tokens=4, in_features=1024, out_features=1024)

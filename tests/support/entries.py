@@ -2,11 +2,10 @@
 
 from opgraft.api import named_or_detected
 from opgraft.lowering.planners import plan_by_rule
-from opgraft.lowering.tuning.key import key_of
-from opgraft.lowering.tuning.table import Choice, Entry, Tuning
-from opgraft.pipeline.lone_ops import LoneFacts, lone_op
+from opgraft.lowering.tuning.file import Choice, Entry, Tuning, key_of
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
+from opgraft.pipeline.planning import LoneFacts, lone_op
 
 
 def entry(op, target, sizes, kernel, faster="opgraft", times=(10, 20), **knobs):

@@ -99,6 +99,9 @@ class WaveSplitK(_Vector, frozen=True, kw_only=True):
         sized = {"block_k": block_k, "tile_channels": self.warps * values["rows_per_wave"]}
         return super().tuned({**values, **sized}, problem, target)
 
+    def worth_trying(self, problem: Problem[Any], target: GpuTarget) -> bool:
+        return math.prod(self.tile) * self.block_k <= 1 << 20  # Triton's largest tensor.
+
 
 class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
     """A pipelined product on the matrix units. A convolution is one too."""

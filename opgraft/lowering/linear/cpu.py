@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
+from msgspec.structs import replace
+
 from opgraft.common.rounding import ceil_div, power_of_two_at_most
-from opgraft.declarations.linear.cpu import AddRows, DotRows
-from opgraft.lowering.limits import group_width
-from opgraft.lowering.linear.weight import Stacked
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.cpu import STRIP_VECTORS, AddPanels, AddRows, BlockPanels, DotRows
+from opgraft.declarations.problem import Problem
+from opgraft.ir.schedule import Packing, Schedule, Storage
+from opgraft.ir.types import element_bytes
+from opgraft.ir.weights import DENSE, Panels
+from opgraft.lowering.linear import cpu
+from opgraft.lowering.linear.weight import Stacked, weight_of
+from opgraft.lowering.plan import Plan, against_nodes, group_width
 from opgraft.targets.schema import CpuTarget
 
 TALLEST = 16
 """More tokens get the kernel for this many."""
+_PANEL = Packing(0).width
+_MOST_ROWS = 12
+_BLOCKED_TOKENS = 128
+"""Enough that widening a weight costs little beside its products."""
+_MOST_PANELS = 4
+_ROW_STREAMS = 4
+_UNPACKED_TOKENS = (1, 8)
 
 
 def kernel(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows | AddRows:
@@ -66,3 +84,92 @@ def equal_share(channels: int, widest: int, step: int, cores: int) -> int:
     """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
     tiles = cores * ceil_div(channels, max(widest, step) * cores)
     return step * ceil_div(channels, tiles * step)
+
+
+def plan_node(problem: Problem[Any], target: CpuTarget) -> Plan:
+    """For a host whose weights are constants, and whose nodes take any token count."""
+    storage = _storage(problem)
+    weight, widest = _as_stored(problem.stored_as(storage))
+    rows = [replace(kernel.variant, max_tokens=most) for most, kernel in _kernels(weight, target)]
+    schedule = Schedule("cpu", tuple(rows), storage)
+    if problem.static_tokens and problem.tokens is not None:
+        variant = replace(schedule.variant_for(problem.tokens), max_tokens=None)
+        schedule = replace(schedule, variants=(variant,))
+
+    weights = [problem.operands[names.weight] for names in problem.attrs.names]
+    constants = [weight.constant for weight in weights if weight.constant]
+    if len(constants) < len(weights):
+        return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
+    gains = all(target.preferences.onnx.linear[constant.dtype] for constant in constants)
+    if not gains and (wide := [constant for constant in constants if constant.dtype == "fp32"]):
+        reason = f"the host is as fast on an fp32 weight, and {wide[0].why_wide}"
+        return Plan(schedule, False, reason)
+    megabytes = weight.out_features * weight.row_bytes / 1e6
+    return against_nodes(schedule, gains, f"it reads {megabytes:.3g} MB of weights as {widest}")
+
+
+def node_alternatives(problem: Problem[Any], target: CpuTarget, tokens: int) -> list[Kernel]:
+    *few, (_, many) = _kernels(_as_stored(problem.stored_as(_storage(problem)))[0], target)
+    return [next((kernel for most, kernel in few if tokens <= (most or 0)), few[-1][1]), many]
+
+
+def _storage(problem: Problem[Any]) -> tuple[Storage, ...]:
+    """Dense constants are narrowed, and packed if this op alone reads all of its weights."""
+    layers = dict(zip((n.weight for n in problem.attrs.names), problem.attrs.layers, strict=True))
+    dense = (name for name, layer in layers.items() if layer.format == DENSE)
+    constants = {name: c for name in dense if (c := problem.operands[name].constant)}
+    packs = len(constants) == len(layers) and all(c.private for c in constants.values())
+    return tuple(
+        Storage(name, c.dtype, Packing(0 if layers[name].in_axis else 1) if packs else None)
+        for name, c in constants.items()
+    )
+
+
+def _as_stored(problem: Problem[Any]) -> tuple[Stacked, str]:
+    """Also gives their widest type. Panels may differ in type, and that one sets the tiles."""
+    operands, attrs = dict(problem.operands), problem.attrs
+    widest = max((operands[names.weight].dtype for names in attrs.names), key=element_bytes)
+    for layer, names in zip(attrs.layers, attrs.names, strict=True):
+        if isinstance(layer.format, Panels):
+            operands[names.weight] = operands[names.weight]._replace(dtype=widest)
+    return weight_of(dataclasses.replace(problem, operands=operands)), widest
+
+
+def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kernel]]:
+    """For any token count, each after the most that it is for."""
+    limits, preferences, rows = target.limits, target.preferences, _register_rows(target)
+    common: dict[str, Any] = {
+        "lanes": limits.lanes,
+        "accumulators": weight.norm_accumulators(target),
+        "register_tokens": rows,
+        "panel_channels": _PANEL,
+        "packed": weight.format is Panels,
+    }
+    tokens = rows * ceil_div(_BLOCKED_TOKENS, rows)
+    # An activation that is too long to stay in the cache serves several panels while it is there.
+    panels = min(ceil_div(2 * tokens * weight.in_features, preferences.stream_bytes), _MOST_PANELS)
+    channels = weight.out_features // weight.rows_per_channel
+    many = BlockPanels(
+        (tokens, cpu.equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
+        # Half of the first-level cache holds the widened strip.
+        block_k=power_of_two_at_most(limits.l1_bytes / (2 * 4 * STRIP_VECTORS * limits.lanes)),
+        tiles_per_task=1,
+        **common,
+    )
+    if weight.format is not Panels:
+        return [*((n, cpu.kernel(weight, target, n)) for n in _UNPACKED_TOKENS), (None, many)]
+    tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
+    few = AddPanels(
+        (2 * rows, _PANEL),
+        # A panel is one stream. It needs as much in flight as all rows of an unpacked tile.
+        prefetch_bytes=_ROW_STREAMS * preferences.prefetch_bytes,
+        tiles_per_task=power_of_two_at_most(preferences.task_bytes / tile_bytes),
+        **common,
+    )
+    return [(2 * rows, few), (None, many)]
+
+
+def _register_rows(target: CpuTarget) -> int:
+    # Beside the sums, the registers hold one strip of weights and one activation.
+    spare = target.limits.vector_registers - STRIP_VECTORS - 1
+    return min(group_width(spare, STRIP_VECTORS), _MOST_ROWS)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
 from opgraft.declarations.linear.triton import Gemm, Gemv
-from opgraft.lowering.limits import group_width, warps_within
 from opgraft.lowering.linear.weight import Stacked
+from opgraft.lowering.plan import group_width, warps_within
 from opgraft.targets.schema import GpuTarget
 
 TALLEST = 128

@@ -8,9 +8,8 @@ from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_tw
 from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.problem import Problem
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
-from opgraft.lowering.limits import dispatch_limits, threads_within
 from opgraft.lowering.linear.weight import weight_of
-from opgraft.lowering.plan import Plan, by_tokens
+from opgraft.lowering.plan import Plan, by_tokens, dispatch_limits, threads_within
 from opgraft.targets.schema import VulkanTarget
 
 

@@ -12,10 +12,9 @@ from opgraft.declarations.families import VECTOR_BYTES
 from opgraft.declarations.kernel import Kernel
 from opgraft.declarations.linear.triton import WaveSplitK
 from opgraft.declarations.problem import Problem
-from opgraft.lowering.limits import warps_within
 from opgraft.lowering.linear import gpu
 from opgraft.lowering.linear.weight import Stacked, unknown_gain
-from opgraft.lowering.plan import Plan, by_tokens
+from opgraft.lowering.plan import Plan, by_tokens, warps_within
 from opgraft.targets.schema import GpuTarget
 from opgraft.targets.schema.gpu import WaveSplit, WaveTile
 

@@ -7,8 +7,7 @@ from opgraft.declarations.pointwise_conv import CpuConv
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import Schedule, Storage
-from opgraft.lowering.limits import group_width
-from opgraft.lowering.plan import Plan, cost_benefit, only
+from opgraft.lowering.plan import Plan, cost_benefit, group_width, only
 from opgraft.lowering.pointwise_conv import gpu
 from opgraft.targets.schema import CpuTarget, GpuTarget
 

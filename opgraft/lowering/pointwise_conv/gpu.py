@@ -9,8 +9,8 @@ from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.pointwise_conv import TritonConv
 from opgraft.declarations.problem import Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
-from opgraft.lowering.limits import group_width, warps_within
 from opgraft.lowering.linear.gpu import pipeline
+from opgraft.lowering.plan import group_width, warps_within
 from opgraft.targets.schema import GpuTarget
 
 _TALLEST = 128

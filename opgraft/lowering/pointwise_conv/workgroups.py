@@ -13,8 +13,7 @@ from opgraft.declarations.pointwise_conv import Image, NarrowTiles, WideTiles
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD
-from opgraft.lowering.limits import dispatch_limits
-from opgraft.lowering.plan import Plan, only
+from opgraft.lowering.plan import Plan, dispatch_limits, only
 from opgraft.targets.schema import VulkanTarget
 from opgraft.targets.schema.vulkan import RowAligned, VulkanLimits
 

@@ -12,8 +12,7 @@ from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.plan import Plan, table
 from opgraft.lowering.planners import spaces
-from opgraft.lowering.tuning.key import key_of
-from opgraft.lowering.tuning.table import Entry, Tuning
+from opgraft.lowering.tuning.file import Entry, Tuning, key_of
 from opgraft.targets.schema import GpuTarget, Target
 
 TUNED = "tuned entry"

@@ -12,7 +12,7 @@ from opgraft.common.messages import warn_once
 from opgraft.declarations.problem import CannotRun
 from opgraft.hosts.onnx import loading, saving
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN
-from opgraft.lowering.tuning.table import Tuning
+from opgraft.lowering.tuning.file import Tuning
 from opgraft.pipeline.options import Options
 from opgraft.runtime.cpp_build import (
     build_library,

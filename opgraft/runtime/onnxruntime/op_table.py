@@ -24,7 +24,7 @@ from opgraft.ir.types import KERNEL_DTYPES, Shape, as_kernel_dtype, element_byte
 from opgraft.kernels.instances import instantiate
 from opgraft.kernels.views import Matrix, Strided, Views
 from opgraft.lowering.tuning.entries import NO_LONGER_LEGAL
-from opgraft.lowering.tuning.table import Tuning
+from opgraft.lowering.tuning.file import Tuning
 from opgraft.pipeline.lower import plan_for, problem_of
 from opgraft.pipeline.options import Options
 from opgraft.targets.schema import CpuTarget
