@@ -74,7 +74,7 @@ def _sites_of(pair: Pair, target: CpuTarget) -> list[Site]:
             return
         signature = parsed(attribute(site.node, ATTRIBUTE))
         op, shape = signature.op(), values[x].array.shape
-        tokens = math.prod(shape) // max(shape[1 if op.pattern() == "pointwise_conv" else -1], 1)
+        tokens = math.prod(shape) // max(shape[op.channel_axis], 1)
         problem, result = stored_problem(op, target), site.original.results[0]
         untuned = plan_by_rule(op.pattern(), problem, target)
         location = str(locate(result.producer(), str(result.name)))

@@ -36,9 +36,8 @@ def exit_statuses(command: str) -> Iterator[None]:
         yield
     except NotEquivalent as error:
         typer.echo(f"opgraft {command}: {error}", err=True)
-        raise typer.Exit(
-            STATUSES["cannot judge" if isinstance(error, CannotJudge) else "differ"]
-        ) from None
+        outcome = "cannot judge" if isinstance(error, CannotJudge) else "differ"
+        raise typer.Exit(STATUSES[outcome]) from None
     except OSError as error:
         fail(command, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, BuildError, Unavailable) as error:

@@ -137,9 +137,8 @@ def verify(
     with _working("verify") as progress:
         from opgraft.verify.onnx.files import Pair
 
-        verdict = Pair(
-            original, other, inputs, _parse_dims("verify", dim), seed, progress
-        ).verdict()
+        dims = _parse_dims("verify", dim)
+        verdict = Pair(original, other, inputs, dims, seed, progress).verdict()
     typer.echo(verdict.to_json() if json else verdict)
     raise typer.Exit(STATUSES[verdict.outcome])
 
@@ -255,7 +254,7 @@ def _check_page_path(command: str, page: Path | None, *models: Path) -> None:
 
 @contextlib.contextmanager
 def _working(command: str) -> Iterator[Callable[[str], object]]:
-    """The same, and gives a function that shows the current step."""
+    """`exit_statuses`, which also gives a function that shows the current step."""
     from rich.console import Console
     from rich.text import Text
 

@@ -23,9 +23,8 @@ def activated(build: CoreBuilder, name: Activation, x: SSAValue) -> SSAValue:
         case "silu":
             return build.mul(x, build.unary(core.Sigmoid, x))
         case "hardswish":
-            return build.binary(
-                core.Div, build.mul(x, activated(build, "relu6", build.add(x, 3))), 6
-            )
+            gate = activated(build, "relu6", build.add(x, 3))
+            return build.binary(core.Div, build.mul(x, gate), 6)
         case "gelu":
             step = build.unary(core.Erf, build.mul(x, math.sqrt(0.5)))
         case "gelu_tanh":

@@ -243,7 +243,7 @@ class Scatter(Computation[Range]):
     attrs_type = Range
     arities = (2,)
 
-    def expected_type(self) -> tuple[Sequence[Dim], str]:
+    def expected_type(self: Scatter | Put) -> tuple[Sequence[Dim], str]:
         base = type_of(self.operands[0])
         self.require(0 <= self.attrs.axis < base.rank, "has an axis out of range")
         return base.shape, base.dtype
@@ -255,11 +255,7 @@ class Put(Computation[Place]):
     name = "core.put"
     attrs_type = Place
     arities = (3,)
-
-    def expected_type(self) -> tuple[Sequence[Dim], str]:
-        base = type_of(self.operands[0])
-        self.require(0 <= self.attrs.axis < base.rank, "has an axis out of range")
-        return base.shape, base.dtype
+    expected_type = Scatter.expected_type
 
 
 class Fill(Computation[Filling]):

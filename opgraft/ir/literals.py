@@ -55,9 +55,11 @@ def print_literal(printer: Printer, value: object) -> None:
 
 
 def changed_fields(struct: msgspec.Struct) -> dict[str, object]:
-    """Those that differ from their defaults."""
+    """Those that differ from their defaults, after its tag if it has one."""
+    config = struct.__struct_config__
+    tag = {config.tag_field: config.tag} if config.tag_field else {}
     pairs = zip(_fields(type(struct)), msgspec.structs.astuple(struct), strict=True)
-    return {field.name: value for field, value in pairs if value != field.default}
+    return tag | {field.name: value for field, value in pairs if value != field.default}
 
 
 def parse_literal(parser: AttrParser, kind: type[T]) -> T:

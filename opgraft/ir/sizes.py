@@ -44,6 +44,10 @@ class Polynomial:
     def __int__(self) -> int:
         raise ValueError(f"the size {self} is dynamic")
 
+    @property
+    def names(self) -> set[str]:
+        return {name for names, _ in self.terms for name in names}
+
     def evaluate(self, size_of: Callable[[str], Any]) -> Any:
         return sum(factor * math.prod(map(size_of, names)) for names, factor in self.terms)
 

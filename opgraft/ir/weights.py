@@ -72,8 +72,9 @@ class Panels(WeightFormat, frozen=True, tag="panels"):
 
     @classmethod
     def of(cls, shape: Sequence[Any], packing: Packing) -> Panels:
-        rows, cols = map(int, shape)
-        return cls((rows, cols), packing.axis, packing.width)
+        if [type(size) for size in shape] != [int, int]:
+            raise ValueError(f"only a matrix of known shape can be in panels, not {list(shape)}")
+        return cls((shape[0], shape[1]), packing.axis, packing.width)
 
     @property
     def stored_shape(self) -> tuple[int, int, int]:

@@ -171,13 +171,9 @@ def _operand(value: SSAValue, facts: Facts) -> Operand:
         shape,
         shape == type_.shape,
         facts.contiguous_axis(value),
-        _is_complex(value),
+        isinstance(_viewed(value).owner, core.Parts),
         facts.constant(value),
     )
-
-
-def _is_complex(value: SSAValue) -> bool:
-    return isinstance(_viewed(value).owner, core.Parts)
 
 
 def _viewed(value: SSAValue) -> SSAValue:

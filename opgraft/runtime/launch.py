@@ -18,15 +18,7 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.types import static_size
-from opgraft.runtime.launchers import (
-    Call,
-    cpu,
-    custom,
-    mlir,
-    triton,
-    triton_interprets,
-    wgsl,
-)
+from opgraft.runtime.launchers import Call, cpu, custom, mlir, triton, triton_interprets, wgsl
 from opgraft.runtime.specs import (
     Layout,
     Tensors,

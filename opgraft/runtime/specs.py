@@ -7,10 +7,8 @@ from typing import Any
 
 import msgspec
 import torch
-from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
-from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Spec
@@ -34,13 +32,7 @@ def checked_op(kind: type[FusedOp[Any]], attrs: Attrs, layouts: Sequence[Layout]
     """Kernels trust their operands, so hold the real ones to the op's own verifier."""
     if len(devices := {str(device) for *_, device in layouts}) > 1:
         raise ValueError(f"{kind.name}: the operands are on {' and '.join(sorted(devices))}")
-    types = [TensorType.of(shape, dtype_name(dtype)) for shape, _, dtype, _ in layouts]
-    operands = [core.Input.of((), [type_]).result for type_ in types]
-    try:
-        kind.of(operands, (), attrs).check_operands()
-    except VerifyException as error:
-        raise ValueError(str(error)) from None
-    return kind.from_operands(attrs, operands)
+    return kind.from_types(attrs, [TensorType.of(s, dtype_name(t)) for s, _, t, _ in layouts])
 
 
 def allocate(

@@ -16,9 +16,8 @@ from opgraft.targets.schema import CpuTarget, Target
 
 
 def target_or_this_cpu(name: str | Path) -> Target:
-    if str(name).lower() != "host":
-        return named_or_adapter(name)
-    return describe_cpu(cpu_features(), os.cpu_count() or 1)
+    is_host = str(name).lower() == "host"
+    return describe_cpu(cpu_features(), os.cpu_count() or 1) if is_host else named_or_adapter(name)
 
 
 def features_of(name: str | Path) -> Collection[str]:

@@ -15,6 +15,7 @@ from opgraft.ir.schedule import Variant
 from opgraft.lowering.planners import PLANNERS
 from opgraft.pipeline.planning import lone_op
 
+ADD_ROWS = {"lanes": 16, "register_rows": 4, "tiles_per_task": 1}
 GEMV = Variant("multiply_sum", (1, 2), {"depth": 512, "fold": 1, "warps": 4, "dependent_launch": 1})
 RELEASED = {
     "cpu": "add_panels add_rows attend block_panels conv_pixels dot_rows norm_rows rotate_rows",
@@ -49,6 +50,7 @@ def test_parameters_are_typed_and_keep_their_stored_keys():
         ("triton", "rope", GEMV, "no triton kernel 'multiply_sum' for rope"),
         ("triton", "linear", replace(GEMV, params={"depth": 512}), "missing required field `fold`"),
         ("triton", "linear", replace(GEMV, params=GEMV.params | {"a": 1}), "unknown field `a`"),
+        ("cpu", "linear", Variant("add_rows", (1, 24), ADD_ROWS), "no multiple of 16"),
         ("triton", "linear", replace(GEMV, tile=(1, 0)), r">= 1 - at `\$.tile\[1\]`"),
     ],
 )

@@ -1,10 +1,16 @@
+import io
+
 import numpy as np
 import pytest
 import torch
 from launching import one_layer, planned, run_expansion
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 
 from opgraft.hosts.onnx import tensors
 from opgraft.ir.fused.linear import Linear, with_panels
+from opgraft.ir.literals import parse_literal, print_literal
+from opgraft.ir.module import new_context
 from opgraft.ir.schedule import Packing
 from opgraft.ir.types import TensorType
 from opgraft.ir.weights import Panels
@@ -48,3 +54,15 @@ def test_a_kernel_declines_a_format_that_it_cannot_load(target, family):
     assert not op.schedule
     assert op.remarks[0].reason.startswith(f"the {family} kernel ")
     assert op.remarks[0].reason.endswith(" reads no panels weight")
+
+
+def test_a_format_is_read_back_from_ir_text():
+    attrs, text = packed_layer("out_in")[0], io.StringIO()
+    print_literal(Printer(text), attrs)
+    assert parse_literal(Parser(new_context(), text.getvalue()), type(attrs)) == attrs
+
+
+@pytest.mark.parametrize("shape", [(), (9,), (1, 9, 70), ("d0", 70)])
+def test_only_a_matrix_of_known_shape_is_packed(shape):
+    with pytest.raises(ValueError, match="only a matrix of known shape"):
+        Panels.of(shape, Packing(0))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
-from msgspec import field
+from msgspec import ValidationError, field
 
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.families import REGISTER_BLOCKS, CpuTiles, scaled
 from opgraft.declarations.kernel import Extent, Knob, Use, any_size, one_of, powers
 from opgraft.declarations.linear import ROW_FORMATS, LinearKernel
 from opgraft.declarations.problem import Problem, Sizes
+from opgraft.ir.schedule import Variant
 from opgraft.ir.weights import Dense, Panels
 from opgraft.targets.schema import CpuTarget
 
@@ -22,6 +23,13 @@ _STACK_BYTES = 1 << 19
 
 class CpuLinear(LinearKernel, CpuTiles, frozen=True, kw_only=True):
     accumulators: int | None = None
+
+    @classmethod
+    def from_variant(cls, variant: Variant) -> Self:
+        kernel = super().from_variant(variant)
+        if variant.tile[1] % (step := kernel.multiples()[1]):
+            raise ValidationError(f"its tile's width is no multiple of {step}")
+        return kernel
 
     def grid(self, sizes: Sizes) -> Extent:
         """The layers' channels are numbered one after another."""

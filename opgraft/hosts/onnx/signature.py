@@ -10,9 +10,7 @@ import math
 from typing import Any, Literal
 
 import msgspec
-from xdsl.utils.exceptions import VerifyException
 
-from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.fused.linear import with_panels
 from opgraft.ir.schedule import Packing
@@ -52,12 +50,14 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         types = {name: type_of(value) for name, value in op.named_operands.items()}
         # A model's own names stay out. Axes only ever meet when aligned from the last.
         axes = [pair for t in types.values() for pair in enumerate(t.shape, start=-t.rank)]
-        named = dict.fromkeys(pair for pair in axes if isinstance(pair[1], str))
+        given = {dim for _, dim in axes if isinstance(dim, str)}
+        sums = {dim for _, dim in axes if isinstance(dim, Polynomial) and dim.names <= given}
+        named = dict.fromkeys(p for p in axes if not isinstance(p[1], int) and p[1] not in sums)
         names = {pair: f"d{number}" for number, pair in enumerate(named)}
         firsts = {dim: name for (_, dim), name in reversed(names.items())}
 
         def size(axis: int, dim: Dim) -> int | str:
-            if isinstance(dim, Polynomial):
+            if isinstance(dim, Polynomial) and dim in sums:
                 return dim.text(lambda own: names.get((axis, own), firsts[own]))
             return dim if isinstance(dim, int) else names[axis, dim]
 
@@ -77,7 +77,7 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if signature.pattern not in FUSED_OPS:
                 raise ValueError(f"there is no pattern {signature.pattern!r}")
             signature.op()
-        except (msgspec.MsgspecError, VerifyException) as error:
+        except msgspec.MsgspecError as error:
             raise ValueError(str(error)) from None
         return signature
 
@@ -89,12 +89,11 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """The op on operands of its own, with its weights in the formats that the file has."""
         kind = FUSED_OPS[self.pattern]
         attrs = msgspec.convert(self.attrs, kind.attrs_type)
+        if attrs != with_panels(attrs, {}):
+            raise ValueError("panels belong with the operands, not the attributes")
         named = zip(kind.operand_names(attrs), self.operands, strict=False)
         attrs = with_panels(attrs, {n: Panels.of(o.shape, o.panels) for n, o in named if o.panels})
-        types = [TensorType.of(operand.dims, operand.dtype) for operand in self.operands]
-        operands = [core.Input.of((), [type_]).result for type_ in types]
-        kind.of(operands, (), attrs).check_operands()
-        return kind.from_operands(attrs, operands)
+        return kind.from_types(attrs, [TensorType.of(o.dims, o.dtype) for o in self.operands])
 
 
 def op_type_for(pattern: str, text: str) -> str:

@@ -13,9 +13,7 @@ import onnxruntime
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.onnx import loading, saving
 from opgraft.pipeline.options import Options
-from opgraft.runtime.cpp_build import (
-    require_compiler_for,
-)
+from opgraft.runtime.cpp_build import require_compiler_for
 from opgraft.runtime.onnxruntime.library import cpu_target, entries_for, library_for, linked
 from opgraft.targets.detect_cpu import features_of
 

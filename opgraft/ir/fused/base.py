@@ -9,7 +9,9 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
 from xdsl.ir import SSAValue
+from xdsl.utils.exceptions import VerifyException
 
+from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import AttrsT, Op, Remark
 from opgraft.ir.schedule import Spec
@@ -22,9 +24,10 @@ Roles = Mapping[str, Role]
 
 
 class FusedOp(Op[AttrsT]):
-    """Its first operand is the activation, whose leading axes are the tokens."""
+    """Its first operand is the activation, whose axes but `channel_axis` are the tokens."""
 
     also_counts_as: ClassVar[tuple[str, ...]] = ()
+    channel_axis: ClassVar[int] = -1
     strided: ClassVar[bool] = False
     """Whether its kernels take each axis with its own stride, and write results in any order.
 
@@ -49,7 +52,8 @@ class FusedOp(Op[AttrsT]):
     def operand_names(cls, attrs: AttrsT) -> tuple[str, ...]:
         return tuple(cls.operand_roles(attrs))
 
-    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+    @staticmethod
+    def other_dtypes(attrs: AttrsT) -> Mapping[str, Collection[str]]:
         """For operands that are neither indices nor always floats."""
         return {}
 
@@ -99,6 +103,16 @@ class FusedOp(Op[AttrsT]):
         results = cls.result_shapes(attrs, [type_of(operand).shape for operand in operands])
         return cls.of(operands, [TensorType.of(*result) for result in results.values()], attrs)
 
+    @classmethod
+    def from_types(cls, attrs: AttrsT, types: Sequence[TensorType]) -> Self:
+        """On inputs of its own. Raises `ValueError` unless they fit it."""
+        operands = [core.Input.of((), [type_]).result for type_ in types]
+        try:
+            cls.of(operands, (), attrs).check_operands()
+        except VerifyException as error:
+            raise ValueError(str(error)) from None
+        return cls.from_operands(attrs, operands)
+
     @property
     def named_operands(self) -> dict[str, SSAValue]:
         return dict(zip(self.operand_names(self.attrs), self.operands, strict=True))
@@ -110,7 +124,8 @@ class FusedOp(Op[AttrsT]):
 
     @property
     def token_dims(self) -> Shape:
-        return type_of(self.operands[0]).shape[:-1]
+        shape, axis = type_of(self.operands[0]).shape, self.channel_axis
+        return (*shape[:axis], *shape[axis:][1:])
 
     @property
     def terms(self) -> Dim:
@@ -127,7 +142,7 @@ class FusedOp(Op[AttrsT]):
         self.require(fault is None, str(fault))
 
     def check_operands(self) -> None:
-        roles, others = self.operand_roles(self.attrs), self.other_dtypes()
+        roles, others = self.operand_roles(self.attrs), self.other_dtypes(self.attrs)
         self.require(len(roles) == len(self.operands), f"takes the operands {', '.join(roles)}")
         types = {name: type_of(value) for name, value in self.named_operands.items()}
         for name, type_ in types.items():

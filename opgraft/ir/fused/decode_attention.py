@@ -93,7 +93,8 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             "values": "state",
         }
 
-    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+    @staticmethod
+    def other_dtypes(attrs: DecodeAttentionAttrs) -> Mapping[str, Collection[str]]:
         return {"mask": ("bool", *KERNEL_DTYPES)}
 
     @classmethod

@@ -114,10 +114,11 @@ class Layers(FusedOp[LinearAttrsT]):
             roles |= {n: "weight" if n in names.parts else "activation" for n in names.operands}
         return roles
 
-    def other_dtypes(self) -> Mapping[str, Collection[str]]:
+    @staticmethod
+    def other_dtypes(attrs: LinearAttrs) -> Mapping[str, Collection[str]]:
         return {
             name: dtypes
-            for layer, names in zip(self.attrs.layers, self.attrs.names, strict=True)
+            for layer, names in zip(attrs.layers, attrs.names, strict=True)
             for name, dtypes in zip(names.parts, layer.format.parts.values(), strict=True)
         }
 

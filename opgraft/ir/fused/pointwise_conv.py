@@ -15,7 +15,7 @@ from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.op import Attrs
-from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
+from opgraft.ir.types import Dim, KernelDType, TensorType, may_be_equal, type_of
 
 
 class PointwiseConvAttrs(Attrs, frozen=True):
@@ -28,7 +28,7 @@ class PointwiseConvAttrs(Attrs, frozen=True):
 class PointwiseConv(FusedOp[PointwiseConvAttrs]):
     name = "fused.pointwise_conv"
     attrs_type = PointwiseConvAttrs
-    strided = True
+    strided, channel_axis = True, 1
 
     @staticmethod
     def operand_roles(attrs: PointwiseConvAttrs) -> Roles:
@@ -43,11 +43,6 @@ class PointwiseConv(FusedOp[PointwiseConvAttrs]):
         (batch, _, *pixels), weight = shapes[:2]
         dtype = attrs.epilogue[-1].dtype if attrs.epilogue else attrs.dtype
         return {"out": ((batch, weight[0], *pixels), dtype)}
-
-    @property
-    def token_dims(self) -> Shape:
-        batch, _, *pixels = type_of(self.operands[0]).shape
-        return (batch, *pixels)
 
     @property
     def terms(self) -> Dim:

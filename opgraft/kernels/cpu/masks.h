@@ -2,7 +2,7 @@
 #pragma once
 
 #include "heads.h"
-#include "lanes.h"
+#include "vector.h"
 
 namespace opgraft {
 

@@ -1,11 +1,10 @@
 // How linear kernels read a weight: a type for each format and layout.
 //
-// `DotRows` and `AddRows` take any type with the `rows`, `cols`, `data`, `at` and `load` of a
-// `Matrix`. `BlockPanels` takes one with `stage` and `ahead`, and reads strips of two vectors.
+// `DotRows` takes any type with the `rows`, `cols`, `data`, `at` and `load` of a `Matrix`.
+// `BlockPanels` takes one with `stage` and `ahead`, and reads strips of two vectors.
 #pragma once
 
 #include "call.h"
-#include "lanes.h"
 
 namespace opgraft {
 

@@ -38,9 +38,7 @@ def function_for(op: FusedOp[Any], name: str) -> str:
     assert op.schedule is not None
     body = _Body()
     # Operands of its own: the graph's may repeat, and must not gain uses.
-    own = type(op).from_operands(
-        op.attrs, [core.Input.of((), [t]).result for t in op.operand_types]
-    )
+    own = type(op).from_types(op.attrs, [type_of(operand) for operand in op.operands])
     values = {v: (f"%{n}", _tensor_type(v)) for n, v in own.named_operands.items()}
     arguments = ", ".join(": ".join(value) for value in values.values())
     with own.expanded() as (steps, results):

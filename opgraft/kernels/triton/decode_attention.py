@@ -16,16 +16,19 @@ from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.triton.common import await_operands, dot, narrow, prefetch_block
 from opgraft.kernels.triton.heads import (
+    NOTHING,
     Index,
     Projected,
     View,
+    bias_at,
+    biased,
     gather,
     prepared,
     projected,
     scatter,
+    visible,
 )
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.masks import NOTHING, bias_at, biased, visible
 from opgraft.kernels.views import Strided, on_four_axes
 
 _SHORTEST_SIDE = 16

@@ -14,11 +14,7 @@ from opgraft.hosts.onnx import loading, saving
 from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN
 from opgraft.lowering.tuning.file import Tuning
 from opgraft.pipeline.options import Options
-from opgraft.runtime.cpp_build import (
-    build_library,
-    build_object,
-    used_features,
-)
+from opgraft.runtime.cpp_build import build_library, build_object, used_features
 from opgraft.runtime.onnxruntime.op_table import Entry, entry_for
 from opgraft.targets.detect_cpu import cpu_features, target_or_this_cpu
 from opgraft.targets.schema import CpuTarget

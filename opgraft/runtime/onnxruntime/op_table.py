@@ -60,6 +60,8 @@ class _Sizes:
     def formula(self, size: int | Polynomial) -> str:
         if isinstance(size, int):
             return f"int64_t({size})"
+        if unknown := size.names.difference(self.names):
+            raise ValueError(f"no operand gives {min(unknown)}, which is part of the size {size}")
         return size.text(lambda name: f"sizes[{self.names.index(name)}]")
 
     def entries(self, shape: Shape) -> str:

@@ -15,10 +15,11 @@ from opgraft.hosts.fx.attention import GPU_KERNELS
 from opgraft.hosts.fx.call import by_name
 from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.hosts.fx.internals import OpOverload, schema_of, sdpa_math, tree_leaves, tree_map
-from opgraft.hosts.fx.types import TORCH_DTYPES
+from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
-from opgraft.runtime.specs import checked_op, decode, layouts_of
+from opgraft.ir.types import KERNEL_DTYPES, TensorType
+from opgraft.runtime.specs import decode
 from opgraft.verify.compare import Array
 
 aten = torch.ops.aten
@@ -138,12 +139,13 @@ def _expanded(pattern: str, operands: list[torch.Tensor], spec: str) -> list[tor
     kind = FUSED_OPS[pattern]
     # Its casts all become float64, so any type that the op accepts will do.
     attrs = decode(kind, spec)[0]
-    narrow = TORCH_DTYPES[attrs.dtype if isinstance(attrs, DecodeAttentionAttrs) else "bf16"]
-    layouts = [
-        (shape, strides, narrow if dtype in _FLOATS else dtype, device)
-        for shape, strides, dtype, device in layouts_of(operands)
-    ]
-    op = checked_op(kind, attrs, layouts)
+    usual = attrs.dtype if isinstance(attrs, DecodeAttentionAttrs) else "bf16"
+    others, types = kind.other_dtypes(attrs), []
+    for name, tensor in zip(kind.operand_names(attrs), operands, strict=True):
+        floats = (own for own in (usual, *KERNEL_DTYPES) if own in others.get(name, KERNEL_DTYPES))
+        dtype = next(floats) if tensor.dtype in _FLOATS else dtype_name(tensor.dtype)
+        types.append(TensorType.of(tensor.shape, dtype))
+    op = kind.from_types(attrs, types)
     return run_expansion(op, [_converted(_WIDE, tensor) for tensor in operands], call_in_float64)
 
 

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -112,6 +115,24 @@ def test_the_users_own_pass_still_runs():
         _, report = run_compiled(*layer_and_input())
     assert len(graphs) == 1
     assert report.fused == {"linear": 1}
+
+
+BESIDE_VECTOR_CODE = """
+import torch, opgraft
+from torch._inductor.utils import run_and_get_code
+layer, x = torch.nn.Linear(100, 37).requires_grad_(False), torch.randn(3, 100)
+model = lambda x: layer(x.sin()).cos()
+compiled = torch.compile(model, backend="opgraft", options={"policy": "always"})
+result, (code,) = run_and_get_code(compiled, x)
+assert "at::vec" in code and opgraft.reports()[-1].fused == {"linear": 1}
+torch.testing.assert_close(result, model(x))
+"""
+
+
+def test_a_call_between_inductors_vector_loops():
+    """In a process of its own, since the other tests turn those loops off for good."""
+    environment = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    subprocess.run([sys.executable, "-c", BESIDE_VECTOR_CODE], env=environment, check=True)
 
 
 def test_generated_code_skips_the_dispatcher_except_in_a_profile():

@@ -15,14 +15,19 @@ from opgraft.declarations.families import CpuTiles
 from opgraft.declarations.kernel import KERNELS
 from opgraft.hosts.onnx.grafter import function_for
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
-from opgraft.hosts.onnx.signature import DOMAIN, Signature
+from opgraft.hosts.onnx.signature import DOMAIN, Signature, op_type_for
 from opgraft.ir import core
 from opgraft.ir.fused import FUSED_OPS, FusedOp
+from opgraft.ir.schedule import Schedule
 from opgraft.ir.sizes import sum_of
 from opgraft.ir.types import TensorType
 from opgraft.kernels.cpu.instance import Instance, tensor
 from opgraft.lowering.plan import Plan, only
 from opgraft.lowering.planners import PLANNERS
+from opgraft.lowering.tuning.file import Tuning
+from opgraft.pipeline.planning import lone_op
+from opgraft.runtime.onnxruntime.op_table import entry_for
+from opgraft.targets.catalog import load_target
 
 HEADER = """#include "call.h"
 namespace opgraft {
@@ -116,3 +121,15 @@ def test_the_kernel_and_the_function_body_both_grow_the_result(model):
 
     with pytest.raises(InvalidArgument, match=r"scale is \[7, 1\], and must be \[8, 1\]"):
         sessions[0].run(None, feeds(5, 3, 7))
+
+
+def test_a_sum_whose_terms_no_operand_has_is_one_size():
+    attrs = lone_op("rms_norm", {"tokens": 1, "hidden": 8}).attrs
+    types = [TensorType.of(shape, "bf16") for shape in [(sum_of(["past", 1]), 8), (8,)]]
+    op = FUSED_OPS["rms_norm"].from_types(attrs, types)
+    op.schedule = Schedule("cpu", ())
+    assert Signature.of(op).operands[0].shape == ("d0", 8)
+
+    edited = Signature.of(op).text.replace("d0", "d0 + 1")
+    with pytest.raises(ValueError, match="no operand gives d0"):
+        entry_for(op_type_for("rms_norm", edited), edited, load_target("x86-avx2"), Tuning())
