@@ -147,11 +147,11 @@ def tune(
     """
     options = options_among(locals())
     if isinstance(model, str | os.PathLike):
-        from opgraft.autotune import onnx_sites as onnx_files
+        from opgraft.autotune import onnx_sites
         from opgraft.verify.onnx.feeds import given_inputs
 
         feeds = given_inputs(inputs, kwargs or {})
-        return onnx_files.tune(Path(model), feeds, dims or {}, options, output, budget)
+        return onnx_sites.tune(Path(model), feeds, dims or {}, options, output, budget)
     if not callable(model):
         kind = type(model).__name__
         raise TypeError(f"tune takes a module, a function or an ONNX file's path, not {kind}")

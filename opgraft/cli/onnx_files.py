@@ -220,11 +220,11 @@ def tune(
       opgraft rewrite model.onnx -o fast.onnx --tuning tuning.json
     """
     with exit_statuses("tune"):
-        from opgraft.autotune import onnx_sites as api
+        from opgraft.autotune import onnx_sites
         from opgraft.pipeline.options import Options
 
         options = Options.parse({"target": target, "policy": policy, "disable": disable})
-        report = api.tune(model, inputs, _parse_dims("tune", dim), options, output, budget)
+        report = onnx_sites.tune(model, inputs, _parse_dims("tune", dim), options, output, budget)
     typer.echo(report.to_json() if json else report)
 
 

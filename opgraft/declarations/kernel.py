@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import msgspec
 from msgspec.structs import replace
 
+from opgraft.common.rounding import ceil_div
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.schedule import Family, Variant
@@ -92,7 +93,7 @@ class Kernel(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         return [(sizes.tokens, sizes.shapes["x"][-1])]
 
     def tiles(self, rows: int, channels: int = 1) -> int:
-        return -(-rows // self.tile[0]) * -(-channels // self.tile[1])
+        return ceil_div(rows, self.tile[0]) * ceil_div(channels, self.tile[1])
 
     def grid(self, sizes: Sizes) -> Extent:
         """Of the main launch, in workgroups or CPU tasks."""

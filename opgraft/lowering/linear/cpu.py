@@ -14,7 +14,6 @@ from opgraft.declarations.problem import Problem
 from opgraft.ir.schedule import Packing, Schedule, Storage
 from opgraft.ir.types import element_bytes
 from opgraft.ir.weights import DENSE, Panels
-from opgraft.lowering.linear import cpu
 from opgraft.lowering.linear.weight import Stacked, weight_of
 from opgraft.lowering.plan import Plan, against_nodes, group_width
 from opgraft.targets.schema import CpuTarget
@@ -51,7 +50,7 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     widest = min(
         register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
     )
-    channels = equal_share(weight.out_features, widest, register_channels, limits.cores)
+    channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
     return DotRows(
         (tokens, channels),
         lanes=limits.lanes,
@@ -70,7 +69,7 @@ def _add_rows(weight: Stacked, target: CpuTarget, tokens: int) -> AddRows:
     # As wide as the first-level cache holds sums for.
     widest = limits.l1_bytes // (4 * tokens * weight.rows_per_channel)
     step = max(limits.lanes, weight.count_in(limits.cache_line_bytes))
-    channels = equal_share(weight.out_features, widest, step, limits.cores)
+    channels = _equal_share(weight.out_features, widest, step, limits.cores)
     return AddRows(
         (tokens, channels),
         lanes=limits.lanes,
@@ -80,7 +79,7 @@ def _add_rows(weight: Stacked, target: CpuTarget, tokens: int) -> AddRows:
     )
 
 
-def equal_share(channels: int, widest: int, step: int, cores: int) -> int:
+def _equal_share(channels: int, widest: int, step: int, cores: int) -> int:
     """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
     tiles = cores * ceil_div(channels, max(widest, step) * cores)
     return step * ceil_div(channels, tiles * step)
@@ -150,14 +149,14 @@ def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kerne
     panels = min(ceil_div(2 * tokens * weight.in_features, preferences.stream_bytes), _MOST_PANELS)
     channels = weight.out_features // weight.rows_per_channel
     many = BlockPanels(
-        (tokens, cpu.equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
+        (tokens, _equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
         # Half of the first-level cache holds the widened strip.
         block_k=power_of_two_at_most(limits.l1_bytes / (2 * 4 * STRIP_VECTORS * limits.lanes)),
         tiles_per_task=1,
         **common,
     )
     if weight.format is not Panels:
-        return [*((n, cpu.kernel(weight, target, n)) for n in _UNPACKED_TOKENS), (None, many)]
+        return [*((n, kernel(weight, target, n)) for n in _UNPACKED_TOKENS), (None, many)]
     tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
     few = AddPanels(
         (2 * rows, _PANEL),
