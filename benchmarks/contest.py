@@ -102,8 +102,6 @@ class Case:
     backends: Sequence[str]
     process_bytes: float
     judge: Callable[[str, Figures], Row]
-    on_the_gpu_alone: bool = True
-    """Whether a call can be queued ahead and profiled."""
     cold: bool = False
     """Whether each backend compiles with empty caches, and with the machine to itself."""
 
@@ -142,12 +140,11 @@ def hold(
             unclaimed, profiled = iter(remotes), []
             for case in wave:
                 team = {backend: next(unclaimed) for backend in case.backends}
-                detailed = on_gpu and case.on_the_gpu_alone
                 with recorder.attempt(case.name):
-                    row = case.judge(case.name, _measure(team, detailed))
+                    row = case.judge(case.name, _measure(team, on_gpu))
                     recorder.add(row)
                     print(f"{row.name}: {row.ratio:.2f}x, {row.note}", flush=True)
-                    if detailed:
+                    if on_gpu:
                         profiled.append((row, team))
             # Last, since launches stay slower once a profiler has been attached.
             _count_kernels(profiled, profiles)

@@ -37,8 +37,7 @@ STEPS = {
     "gemma3": Work("Gemma-3-1B", 1.15),
     "smollm2": Work("SmolLM2-135M", 2.5),
 }
-LOOPS = {"loop": "the lean loop", "generate": "transformers' generate"}
-ROWS = {"cuda": [name for name in (*STEPS, *LOOPS) if name != "smollm2"], "cpu": ["smollm2"]}
+ROWS = {"cuda": [name for name in STEPS if name != "smollm2"], "cpu": ["smollm2"]}
 PEERS = {"cuda": ["reduce-overhead", "max-autotune"], "cpu": ["inductor", "eager"]}
 """The first is Inductor in the mode that opgraft runs in."""
 MOST_MEMORY, MOST_COMPILE_TIME = 1.02, 0.5
@@ -49,11 +48,7 @@ METHOD = (
     "it. Sliding-window layers get plain cache layers, which keep their position on the device. "
     "Before timing, the logits and the keys and values written must be within twice eager's "
     "relative L2 error against float64. Bandwidth counts the linear weights and the cache. "
-    f"The loops make {decoders.NEW_TOKENS} greedy tokens after a prompt of "
-    f"{decoders.PROMPT_TOKENS}, whose time is taken off, and each token must be float64's best or "
-    "nearly tie with it. On a GPU the lean loop captures its own CUDA graph, so there opgraft runs "
-    "with policy=always and Inductor's modes without their own graphs. `generate` is bound by "
-    f"Python, and its only peer is Inductor in opgraft's mode. {contest.METHOD} "
+    f"{contest.METHOD} "
     "Only the first row's backends compile one after the other, with empty caches and an idle "
     "machine: its first calls are cold compiles, and its autotuning is undisturbed."
 )
@@ -84,16 +79,9 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
 def case(key: str, arguments: argparse.Namespace) -> contest.Case:
     device, patterns = arguments.device, arguments.expect
     peers = arguments.peers or PEERS[device]
-    work = STEPS.get(key) or STEPS[ROWS[device][0]]
+    work = STEPS[key]
     shape = Model(work.model, device, arguments.tiny)
     size = shape.process_bytes()
-    if key in LOOPS:
-        kind = decoders.LeanLoop if key == "loop" else decoders.Generate
-        backends = [*(peers if key == "loop" else peers[:1]), "opgraft"]
-        name, contender = f"{work.model}, {LOOPS[key]}", partial(kind, shape, patterns)
-        return contest.Case(
-            name, contender, backends, size, contest.compared, on_the_gpu_alone=False
-        )
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
     contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
     judge = partial(judge_step, work, device)
@@ -102,7 +90,7 @@ def case(key: str, arguments: argparse.Namespace) -> contest.Case:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*STEPS, *LOOPS])}")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(STEPS)}")
     parser.add_argument("--peers", nargs="+", choices=[*PEERS["cuda"], *PEERS["cpu"]])
     parser.add_argument(
         "--expect",
@@ -114,7 +102,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="try the script on small models")
     arguments = parser.parse_args()
     device = arguments.device
-    if unknown := set(arguments.rows) - {*STEPS, *LOOPS}:
+    if unknown := set(arguments.rows) - {*STEPS}:
         parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
 
     peer = "Inductor's faster mode" if device == "cuda" else "the faster of eager and Inductor"

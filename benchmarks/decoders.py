@@ -1,31 +1,39 @@
-"""Three ways to decode: one step at a fixed position, the lean loop, and `generate`."""
+"""One decode step at a fixed position, as a contender."""
 
 from __future__ import annotations
 
 import copy
-import sys
+import inspect
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from checks import ModelInFloat64, require_accurate, require_greedy
+from checks import ModelInFloat64, require_accurate
 from contest import Contender, compile_arguments
 from language_models import Model, random_tokens
-from timing import seconds
 from torch import Tensor
-from transformers import CompileConfig
+from transformers import StaticCache, StaticLayer
 
 from opgraft.targets.detect import resolve_target
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from decode_loop import DecodeLoop, cache_argument, static_cache
-
-PROMPT_TOKENS, NEW_TOKENS, LOOP_CACHE = 32, 128, 256
-WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 STALE = 50.0
 """What the cache holds before a checked step, so that a place it does not write shows."""
+
+
+def static_cache(model: Any, length: int) -> StaticCache:
+    """Every layer keeps `length` tokens, and the mask applies any sliding window.
+
+    transformers' sliding layers count tokens in Python, which a replayed step would not do.
+    """
+    cache = StaticCache(model.config, max_cache_len=length)
+    cache.layers = [StaticLayer(length) if layer.is_sliding else layer for layer in cache.layers]
+    return cache
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """transformers is renaming it, and `forward` would drop the wrong name without an error."""
+    is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 def in_every_layer(model: Any, patterns: Sequence[str]) -> dict[str, int]:
@@ -96,67 +104,3 @@ def _bytes_read(model: Any, cache: Any) -> int:
 def nominal_bytes_a_second() -> float | None:
     rate = resolve_target("host", [torch.device("cuda", 0)]).limits.bandwidth_gb_s
     return rate and rate * 1e9
-
-
-class Generator(Contender):
-    """Makes greedy tokens. The time for the prompt and the first token is taken off."""
-
-    def __init__(self, shape: Model, backend: str) -> None:
-        super().__init__(backend, shape.device)
-        self.model = shape.build()
-        self.prompt = random_tokens(self.model, 1, PROMPT_TOKENS)
-
-    def generate(self, count: int) -> Tensor:
-        raise NotImplementedError
-
-    def run(self) -> Tensor:
-        return self.generate(4)
-
-    def check(self, patterns: Sequence[str]) -> None:
-        self.warm_up(in_every_layer(self.model, patterns))
-        self.facts.pop("peak_bytes", None)  # It is the uncompiled prompt's.
-        tokens = self.generate(1 + NEW_TOKENS)
-        seen = torch.cat([self.prompt, tokens[:, :-1]], 1)
-        forward = partial(self.model, seen, use_cache=False, logits_to_keep=1 + NEW_TOKENS)
-        with ModelInFloat64():
-            exact = forward().logits
-        require_greedy(tokens, forward().logits, exact)
-
-    def ms(self) -> float:
-        first, all_ = (seconds(partial(self.generate, n), self.device) for n in (1, 1 + NEW_TOKENS))
-        return (all_ - first) / NEW_TOKENS * 1e3
-
-
-class LeanLoop(Generator):
-    def __init__(self, shape: Model, patterns: Sequence[str], backend: str) -> None:
-        super().__init__(shape, backend)
-        arguments, capture = compile_arguments(backend, self.device), self.device == "cuda"
-        if capture and backend == "opgraft":
-            arguments["options"] = {"policy": "always", "strict": True}
-        elif capture and backend in WITHOUT_GRAPHS:
-            arguments["mode"] = WITHOUT_GRAPHS[backend]
-        compiler = partial(torch.compile, **arguments)
-        self.loop = DecodeLoop(self.model, compiler, length=LOOP_CACHE, capture=capture)
-        self.check(patterns)
-
-    def generate(self, count: int) -> Tensor:
-        # No token is -1, so the loop looks for the end and never finds it.
-        return self.loop.generate(self.prompt, count, end_token=-1)
-
-
-class Generate(Generator):
-    def __init__(self, shape: Model, patterns: Sequence[str], backend: str) -> None:
-        super().__init__(shape, backend)
-        self.cache = static_cache(self.model, LOOP_CACHE)
-        self.options = {"do_sample": False, "eos_token_id": None}
-        self.options |= cache_argument(self.model, self.cache)
-        if backend != "eager":
-            config = CompileConfig(**{"mode": None, **compile_arguments(backend, self.device)})
-            config._compile_all_devices = True
-            self.options["compile_config"] = config
-        self.check(patterns)
-
-    def generate(self, count: int) -> Tensor:
-        self.cache.reset()
-        ids = self.model.generate(self.prompt, max_new_tokens=count, **self.options)
-        return ids[:, PROMPT_TOKENS:]

@@ -13,6 +13,7 @@ SIZES += " num_key_value_heads head_dim vocab_size tie_word_embeddings"
 SHAPES = {
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 64, 128256, True),
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
+    "Qwen2.5-1.5B": ("qwen2", 1536, 8960, 28, 12, 2, 128, 151936, True),
     "Qwen3-1.7B": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, True),
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True),
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152, True),

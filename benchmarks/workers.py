@@ -33,14 +33,14 @@ class Remote:
     def __init__(self, worker: ProcessPoolExecutor, factory: Callable[[], Any]) -> None:
         self._worker, self.built = worker, worker.submit(_build, id(self), factory)
 
-    def start(self, method: str) -> Future[Any]:
+    def start(self, method: str, *arguments: Any) -> Future[Any]:
         if not self.built.done():
             raise TimeoutError("it was still compiling: see --patience")
         self.built.result()
-        return self._worker.submit(_call, id(self), method)
+        return self._worker.submit(_call, id(self), method, *arguments)
 
-    def call(self, method: str) -> Any:
-        return self.start(method).result(SECONDS_TO_ANSWER)
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.start(method, *arguments).result(SECONDS_TO_ANSWER)
 
 
 @contextlib.contextmanager
@@ -86,10 +86,15 @@ def built(
                 process.kill()
 
 
+def keep_caches_in(folder: Path) -> None:
+    for owner in ("TORCHINDUCTOR", "TRITON", "OPGRAFT"):
+        os.environ[f"{owner}_CACHE_DIR"] = str(folder / owner)
+
+
 def _set_up(lock_path: Path, compile_threads: int | None, cold: bool) -> None:
     torch.set_grad_enabled(False)
-    for owner in ("TORCHINDUCTOR", "TRITON", "OPGRAFT") if cold else ():
-        os.environ[f"{owner}_CACHE_DIR"] = tempfile.mkdtemp(dir=lock_path.parent)
+    if cold:
+        keep_caches_in(Path(tempfile.mkdtemp(dir=lock_path.parent)))
     if compile_threads:
         torch._inductor.config.compile_threads = compile_threads
     lock, unlocked = FileLock(lock_path), benchmarker.benchmark_gpu
@@ -117,5 +122,5 @@ def _build(key: int, factory: Callable[[], Any]) -> None:
 
 
 @_plain_errors()
-def _call(key: int, method: str) -> Any:
-    return getattr(_held[key], method)()
+def _call(key: int, method: str, *arguments: Any) -> Any:
+    return getattr(_held[key], method)(*arguments)

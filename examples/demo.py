@@ -1,15 +1,12 @@
-"""Makes text with SmolLM2-135M, by transformers' `generate` and through opgraft, and times both."""
+"""Makes text with SmolLM2-135M through an accelerated `generate`, and times it beside stock."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from decode_loop import DecodeLoop
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, TextStreamer, pipeline
 
 import opgraft
 
@@ -23,72 +20,58 @@ ARCHITECTURE = LlamaConfig(
     vocab_size=49152,
     tie_word_embeddings=True,
 )
-QUESTION = "Explain in a few sentences why the sky is blue."
-NEW_TOKENS, CACHE_LENGTH = 64, 128
+QUESTIONS = ["Explain in a few sentences why the sky is blue.", "What is the capital of France?"]
+TIMED_TOKENS = 128
 
 
-def load() -> tuple[Any, torch.Tensor, Callable[[list[int]], str]]:
-    """The model, a prompt, and a way to show what it generates."""
+def load() -> tuple[Any, Any]:
+    """The model, and its tokenizer if the hub can be reached."""
     try:
         model = AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.bfloat16)
-        tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
+        return model, AutoTokenizer.from_pretrained(REPOSITORY)
     except OSError as error:
         print(f"Could not load {REPOSITORY} from the hub: {str(error).splitlines()[0]}")
-        print("Using the same architecture with seeded weights, so the text is token numbers.")
+        print("Using the same architecture with seeded weights, so there is no text to show.")
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(ARCHITECTURE, dtype=torch.bfloat16).eval()
-        return model, torch.randint(ARCHITECTURE.vocab_size, (1, 40)), str
-
-    chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    print(f"> {QUESTION}")
-    return (
-        model,
-        prompt["input_ids"],
-        lambda ids: tokenizer.decode(ids).split(tokenizer.eos_token)[0],
-    )
+        return AutoModelForCausalLM.from_config(ARCHITECTURE, dtype=torch.bfloat16).eval(), None
 
 
-def timed(generate: Callable[[int], torch.Tensor]) -> tuple[list[int], float]:
-    """The new tokens, and how many were made in a second once the prompt was read."""
-    seconds = []
-    for count in (2, 1, 1 + NEW_TOKENS):  # The first run warms up.
+def tokens_a_second(model: Any) -> float:
+    """Of a whole call, after one that warms up."""
+    ids = torch.arange(100, 132, device=model.device)[None]
+    for count in (4, TIMED_TOKENS):
         start = time.perf_counter()
-        ids = generate(count)[0].tolist()
-        seconds.append(time.perf_counter() - start)
-    return ids, NEW_TOKENS / (seconds[2] - seconds[1])
+        model.generate(ids, min_new_tokens=count, max_new_tokens=count, do_sample=False).tolist()
+    return TIMED_TOKENS / (time.perf_counter() - start)
+
+
+def show_text(model: Any, tokenizer: Any) -> None:
+    first, *prompts = ([{"role": "user", "content": question}] for question in QUESTIONS)
+    inputs = tokenizer.apply_chat_template(first, add_generation_prompt=True, return_tensors="pt")
+    inputs = inputs.to(model.device)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    print(f"> {QUESTIONS[0]}")
+    model.generate(**inputs, max_new_tokens=200, do_sample=True, top_p=0.9, streamer=streamer)
+    for (answer,) in pipeline("text-generation", model=model, tokenizer=tokenizer)(prompts):
+        question, reply = (turn["content"] for turn in answer["generated_text"][-2:])
+        print(f"\n> {question}\n{reply}")
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
-    model, prompt, show = load()
-    if on_gpu:
-        model, prompt = model.cuda(), prompt.cuda()
+    on_gpu, (model, tokenizer) = torch.cuda.is_available(), load()
+    stock_rate = tokens_a_second(model.to("cuda" if on_gpu else "cpu"))
 
-    print("Compiling, which takes a minute or two the first time.", flush=True)
-    # The planner cannot see that the loop replays its launches, and would leave small ops alone.
-    options = {"policy": "always" if on_gpu else "profitable"}
-    compiler = partial(torch.compile, backend="opgraft", options=options)
-    grafted = DecodeLoop(model, compiler, length=CACHE_LENGTH, capture=on_gpu)
-    print("", *opgraft.reports(), "", sep="\n")
+    model = opgraft.accelerate(model)
+    rate = tokens_a_second(model)
+    print(*opgraft.reports(), "", sep="\n")
+    if tokenizer:
+        torch.manual_seed(0)
+        show_text(model, tokenizer)
 
-    def stock(count: int) -> torch.Tensor:
-        ids = model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=None)
-        return ids[:, prompt.shape[1] :]
-
-    stock_ids, stock_rate = timed(stock)
-    _, eager_rate = timed(partial(DecodeLoop(model, length=CACHE_LENGTH).generate, prompt))
-    ids, rate = timed(partial(grafted.generate, prompt))
-    print(f"generate: {show(stock_ids)}\n\nopgraft:  {show(ids)}\n")
-    if ids != stock_ids:
-        print(
-            "The texts differ. In bf16 the order of sums decides between tokens that nearly tie.\n"
-        )
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"Tokens a second on {where}:")
-    print(f"  transformers' generate, eager {stock_rate:7.1f}")
-    print(f"  the lean loop, eager          {eager_rate:7.1f} ({eager_rate / stock_rate:.2f}x)")
-    print(f"  the lean loop, opgraft        {rate:7.1f} ({rate / stock_rate:.2f}x)")
+    print(f"\nTokens a second through generate, on {where}:")
+    print(f"  stock       {stock_rate:7.1f}")
+    print(f"  accelerated {rate:7.1f} ({rate / stock_rate:.2f}x)")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from opgraft.integrations.torch_export.loading import register_ops_when_needed
 if TYPE_CHECKING:
     from opgraft import extend, functional, testing
     from opgraft.aot.folder import Emitted
-    from opgraft.api import emit, explain, plan, rewrite, tune
+    from opgraft.api import accelerate, emit, explain, plan, release, restore, rewrite, tune
     from opgraft.autotune.summary import TuningReport
     from opgraft.integrations.onnxruntime.sessions import inference_session, write_library
     from opgraft.integrations.torch_compile.backend import reports
@@ -23,13 +23,16 @@ __all__ = [
     "Report",
     "Site",
     "TuningReport",
+    "accelerate",
     "emit",
     "explain",
     "extend",
     "functional",
     "inference_session",
     "plan",
+    "release",
     "reports",
+    "restore",
     "rewrite",
     "testing",
     "tune",
@@ -39,6 +42,7 @@ __all__ = [
 # Loaded on first use: importing torch takes seconds, and not every user needs it.
 _SUBMODULES = ("extend", "functional", "testing")
 _HOMES = {
+    **dict.fromkeys(("accelerate", "release", "restore"), "api"),
     **dict.fromkeys(("emit", "explain", "plan", "rewrite", "tune"), "api"),
     **dict.fromkeys(("inference_session", "write_library"), "integrations.onnxruntime.sessions"),
     **dict.fromkeys(("Report", "Site"), "report"),

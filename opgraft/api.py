@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opgraft.aot.folder import Emitted
 from opgraft.autotune.summary import TuningReport
+from opgraft.common.extras import require
 from opgraft.pipeline.options import Options, refuse_unless_for
 from opgraft.pipeline.planning import Plan, plan_on
 from opgraft.report import Report
@@ -17,11 +18,44 @@ from opgraft.targets.adapter import named_or_adapter
 from opgraft.targets.schema import Target
 
 if TYPE_CHECKING:
+    from torch import nn
     from torch.export import ExportedProgram
 
     from opgraft.verify.onnx.feeds import Given
 
 _File = str | os.PathLike[str]
+_Model = TypeVar("_Model", bound="nn.Module")
+
+
+def accelerate(model: _Model, /, **options: Any) -> _Model:
+    """Makes a transformers model's `generate` take a compiled decode step, and returns the model.
+
+    `generate` keeps its arguments and results. Its first call compiles. A call that cannot take the
+    step runs as before, and a warning says why, once. `options` are those of our torch.compile
+    backend. `restore` undoes this.
+    """
+    require("transformers")
+    from opgraft.integrations.transformers import accelerate
+
+    accelerate.accelerate(model, Options.parse(options))
+    return model
+
+
+def restore(model: _Model, /) -> _Model:
+    """Undoes `accelerate`, frees all that it held, and returns the model."""
+    from opgraft.integrations.transformers import accelerate
+
+    for generate in accelerate.accelerated_in(model):
+        del generate.model.generate
+    return model
+
+
+def release(model: nn.Module, /) -> None:
+    """Frees an accelerated model's KV cache and CUDA graphs. Its next call compiles nothing."""
+    from opgraft.integrations.transformers import accelerate
+
+    for generate in accelerate.accelerated_in(model):
+        generate.release()
 
 
 def explain(

@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 from hypothesis import HealthCheck, settings
 
+from opgraft.common import messages
 from opgraft.common.extras import Unavailable, require
 from opgraft.runtime import cpp_build
 from opgraft.targets import adapter
@@ -108,5 +109,6 @@ def _quick_builds(request, monkeypatch):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+    messages.forget()  # torch resets only a backend that it has loaded.
     with torch.no_grad():
         yield

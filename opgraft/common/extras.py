@@ -11,6 +11,7 @@ from typing import Any
 _PACKAGES = {
     "wgpu": ("Running WGSL", "opgraft's extra `vulkan`: pip install wgpu"),
     "torch_mlir": ("Running or exporting MLIR", "opgraft's extra `mlir`: pip install torch-mlir"),
+    "transformers": ("`accelerate`", "opgraft's extra `transformers`: pip install transformers"),
     "triton": ("A GPU target", "Triton: pip install triton"),
 }
 

@@ -93,6 +93,8 @@ class TritonAttention(_Attention, TritonKernel, frozen=True, kw_only=True):
     stages: int
     warps: int
     dependent_launch: bool
+    mask_block: Count | None = None
+    """How much of a row of the mask it reads at once, so that one binary serves any length."""
 
     def launches(self, sizes: Sizes) -> dict[str, Launch]:
         """A second launch adds up the slices, with a workgroup for each query."""

@@ -21,6 +21,7 @@ _MOST_QUERIES = 128
 _TASKS_PER_CORE = 8
 """With this many, it hardly matters that they cannot be shared out evenly."""
 _CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
+_MASK_BLOCK = 2048
 _UNSPLIT = 64
 """A cache this short takes no longer than a second launch, which adds up the slices."""
 
@@ -34,7 +35,8 @@ def plan(problem: Problem[DecodeAttentionAttrs], target: CpuTarget | GpuTarget) 
     if isinstance(target, CpuTarget):
         schedule = by_tokens(problem, partial(on_cpu, cache, element_bytes, target), _MOST_TOKENS)
     else:
-        schedule = by_tokens(problem, partial(_on_gpu, cache, element_bytes, target), _MOST_TOKENS)
+        on_gpu = partial(_on_gpu, cache, element_bytes, problem.operands["values"].static, target)
+        schedule = by_tokens(problem, on_gpu, _MOST_TOKENS)
     # Alone, it would be timed on made-up masks and on copies of its caches.
     return _verdict(schedule, problem, target)._replace(can_be_timed=False)
 
@@ -88,7 +90,9 @@ def _even_part(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-def _on_gpu(cache: Cache, element_bytes: int, target: GpuTarget, tokens: int) -> TritonAttention:
+def _on_gpu(
+    cache: Cache, element_bytes: int, static: bool, target: GpuTarget, tokens: int
+) -> TritonAttention:
     limits, preferences = target.limits, target.preferences
     tiles = cache.query_tiles(tokens, MATRIX_TILE)
     split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, _LEAST_GPU_BLOCK))
@@ -104,4 +108,5 @@ def _on_gpu(cache: Cache, element_bytes: int, target: GpuTarget, tokens: int) ->
         stages=1,
         warps=warps_within(preferences.warps, limits),
         dependent_launch=limits.dependent_launch,
+        mask_block=None if static else _MASK_BLOCK,
     )

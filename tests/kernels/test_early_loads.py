@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from attentions import decoder, prefilled
-from decode_loop import cache_argument
+from attentions import cache_argument, decoder, prefilled
 from descriptors import extending
 from devices import TRITON_DEVICE, needs_gpu
 from grafting import run_compiled

@@ -1,10 +1,10 @@
 """Attention over a cache of a fixed size, as people write it."""
 
+import inspect
 import math
 
 import torch
 import torch.nn.functional as F
-from decode_loop import cache_argument
 from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
 LENGTH = 27
@@ -69,3 +69,9 @@ def prefilled(model, ids, length=LENGTH):
     mask = F.pad(ids != 0, (0, length - ids.shape[1]), value=True)
     model(ids, mask, **cache_argument(model, cache))
     return cache, mask
+
+
+def cache_argument(model, cache):
+    """transformers is renaming it, and `forward` would drop the wrong name without an error."""
+    is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from attentions import cache_argument
 from both_hosts import without_codegen
-from decode_loop import cache_argument
 from devices import DEVICES, DTYPES
 from transformers import DynamicCache, StaticCache
 from zoo import ZOO

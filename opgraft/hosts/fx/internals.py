@@ -9,11 +9,12 @@ imports each name when it is asked for. So this module imports no torch, and hot
 from __future__ import annotations
 
 import ast
+import contextlib
 import ctypes
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -28,17 +29,18 @@ if TYPE_CHECKING:
     import torch._inductor.codegen.custom_extern_kernel_codegen as extern_codegen
     import torch._inductor.config as inductor_config
     import torch._inductor.fx_passes.joint_graph as joint_graph
+    import torch.compiler as compiler
     from functorch.compile import make_boxed_func
     from torch._C._dynamo.eval_frame import reset_code
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo.convert_frame import register_bytecode_hook
-    from torch._dynamo.eval_frame import OptimizedModule
+    from torch._dynamo.convert_frame import compile_lock, register_bytecode_hook
+    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
     from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, SkipFrame
     from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper
-    from torch._dynamo.source import GlobalStateSource
+    from torch._dynamo.source import GlobalStateSource, LocalSource
     from torch._dynamo.utils import counters
     from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-    from torch._guards import TracingContext, detect_fake_mode
+    from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
     from torch._inductor import list_mode_options
     from torch._inductor.codegen.wrapper import ExternKernelAllocLine
@@ -58,17 +60,23 @@ if TYPE_CHECKING:
     from torch._inductor.virtualized import V
     from torch._ops import HigherOrderOperator, OpOverload
     from torch._prims_common import is_non_overlapping_and_dense_or_false
-    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch._subclasses.fake_tensor import DynamicOutputShapeException
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
     from torch.autograd import profiler
     from torch.fx.experimental.symbolic_shapes import StatelessSymbolicContext
-    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     after_autograd_keyset = torch._C._after_autograd_keyset
     cuda_get_device = torch._C._cuda_getDevice  # Only in builds for CUDA or ROCm, as is the next.
     cuda_get_raw_stream = torch._C._cuda_getCurrentRawStream
     empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     extension_file = torch._C.__file__
+    global_forward_hooks = torch.nn.modules.module._global_forward_hooks
+    global_forward_pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
     RecordFunctionFast = torch._C._profiler._RecordFunctionFast
     foreach_copy_ = torch._foreach_copy_
     cond = torch.ops.higher_order.cond
@@ -84,8 +92,9 @@ if TYPE_CHECKING:
     unsafe_view = torch.ops.aten._unsafe_view
 
 MEMBERS = {
+    "compiler": "_is_compiling_flag",
     "dynamo_config": "recompile_limit accumulated_recompile_limit",
-    "functorch_config": "enable_autograd_cache",
+    "functorch_config": "enable_autograd_cache fake_tensor_allow_unsafe_data_ptr_access",
     "inductor_config": "cpp_wrapper fallback_random freezing fx_graph_cache pattern_matcher "
     "post_grad_custom_pre_pass reorder_for_locality shape_padding triton.cudagraphs "
     "use_post_grad_passes",
@@ -182,6 +191,17 @@ source_name_of, callable_of = _getter("source", "name"), _getter("current_callab
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     resolve("OptimizedModule")  # Or else every model would pass for one that is not compiled.
     return getattr(model, "_orig_mod", model)
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """`torch.compiler.is_compiling()` is true in it."""
+    module = resolve("compiler")
+    before, module._is_compiling_flag = module._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        module._is_compiling_flag = before
 
 
 def mutated_list(name: str, tensors: Sequence[Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,35 +60,48 @@ def backend(
     if not _missing:
         _guard_files(options or {})  # Before they are read, so that no change falls in between.
     chosen = Options.parse({"mode": mode, **(options or {})})
-    settings, target = graphs.inductor_settings(chosen), graphs.target_for(chosen, inputs)
-    graphs.require_runner(target, chosen.emulate)
+    compiled, report = compile_graph(graph, inputs, chosen, graphs.inductor_settings(chosen))
+    keep_report(report)
+    return compiled
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: dict[str, Any],
+    captured: bool = False,
+    **arguments: Any,
+) -> tuple[Any, Report]:
+    """`captured` says that the caller records a CUDA graph. `arguments` are for `compile_fx`."""
+    target = graphs.target_for(options, inputs)
+    graphs.require_runner(target, options.emulate)
+    inductor = partial(compile_fx, graph, inputs, **arguments)
     if _missing:
-        if chosen.strict:
+        if options.strict:
             raise _missing
         cause: Exception = _missing
     elif note := graphs.gradient_obstacle(graph) or graphs.setting_obstacle(settings):
         warn_once(note)
-        keep_report(Report(target.name, chosen.policy, [], [note]))
-        return compile_fx(graph, inputs, config_patches=settings)
+        return inductor(config_patches=settings), Report(target.name, options.policy, [], [note])
     else:
         try:
-            return _with_our_pass(graph, inputs, chosen, target, dict(settings))
+            return _with_our_pass(graph, inputs, options, target, {**settings}, captured, inductor)
         except _DYNAMO_CONTROL_FLOW:
             raise
         except Exception as error:
             cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
             if isinstance(cause, CppCompileError):
                 graphs.refuse_torch_in_a_spaced_path(cause.output)
-            if chosen.strict:
+            if options.strict:
                 raise
 
     # Under another cache key, so that a mended machine grafts again. If this raises too, the
     # failure was not ours.
-    compiled = compile_fx(graph, inputs, config_patches=settings)
+    compiled = inductor(config_patches=settings)
     warn_of_failure(cause, "a graph is left to Inductor")
     note = f"opgraft failed, so this graph is left to Inductor. {type(cause).__name__}: {cause}"
-    keep_report(Report(target.name, chosen.policy, [], [note]))
-    return compiled
+    return compiled, Report(target.name, options.policy, [], [note])
 
 
 def _with_our_pass(
@@ -96,10 +110,12 @@ def _with_our_pass(
     options: Options,
     target: Target,
     settings: dict[str, Any],
-) -> Any:
+    captured: bool,
+    inductor: Callable[..., Any],
+) -> tuple[Any, Report]:
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     device_type = device_type_for(target.kernels, devices, options.emulate)
-    cuda_graphs = settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+    cuda_graphs = captured or settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
     would_pad = inductor_config.shape_padding and inductor_config.pattern_matcher
     if pads := target.kernels == "triton" and would_pad:
         settings["shape_padding"] = False
@@ -110,12 +126,11 @@ def _with_our_pass(
     settings["post_grad_custom_pre_pass"] = graft_pass.PassChain(passes)
 
     graft_pass.take_outcomes()  # A compile that failed may have left one.
-    compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=decomp_table())
+    compiled = inductor(config_patches=settings, decompositions=decomp_table())
     outcomes = graft_pass.take_outcomes()
     graft_pass.build_kernels([call for outcome in outcomes for call in outcome.calls])
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
     report.files.update(options.files)  # Inductor's cache does not hold them.
-    keep_report(report)
     for note in report.notes if report.found else ():
         warn_once(note)
     if report.launches and (emulated := graphs.emulation_note(target, device_type)):
@@ -123,7 +138,7 @@ def _with_our_pass(
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
         warn_once(f"The target {target.name} {where}, so it is left to Inductor.")
-    return compiled
+    return compiled, report
 
 
 class _WatchedFile:

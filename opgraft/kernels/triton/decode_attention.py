@@ -229,7 +229,10 @@ def instantiate(
     sizes = Sizes.of(attrs, tensors, tokens := views["x"].shape[2])
     _, groups, sharing, length, width, value_width = cache = Cache.of(sizes)
     token_block = min(triton.next_power_of_2(tokens), _SHORTEST_SIDE)
-    scanned = kernel.warps * _SCANNED_PER_WARP // token_block
+    scanned = min(
+        kernel.warps * _SCANNED_PER_WARP // token_block,
+        triton.next_power_of_2(kernel.mask_block or length),
+    )
     full = [bool(attrs.rope and views[t].shape[-1] != attrs.rope.pairs) for t in ("cos", "sin")]
     shape = _Shape(
         attrs,
@@ -246,8 +249,8 @@ def instantiate(
         token_block=token_block,
         mask_heads=sharing if attrs.masked and views["mask"].strides[1] else 1,
         hidden=attrs.hidden(views["mask"].dtype) if attrs.masked else 0,
-        scanned=min(scanned, triton.next_power_of_2(length)),
-        scans_once=length <= scanned,
+        scanned=scanned,
+        scans_once=length <= scanned and not kernel.mask_block,
     )
 
     def present(*names: str) -> tuple[str, ...]:

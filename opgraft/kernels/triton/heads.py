@@ -162,26 +162,41 @@ def visible(
         row = row_start + tl.arange(0, shape.token_block)
         exist = row < shape.mask_heads * tokens
         at = Index(batch, group * shape.sharing + row // tokens, row % tokens, exist)
-        sees = tl.zeros((row.numel,), tl.int32)
-        # With no loop, the mask's loads go out together with the query's and the key's.
-        for start in range(0, shape.scanned if shape.scans_once else length, shape.scanned):
-            cached = start + tl.arange(0, shape.scanned)[None, :]
-            bias = bias_at(mask, at, cached, cached < length, shape)
-            counts = exist[:, None] & (cached < length) & ~(bias <= shape.hidden)
-            lowest, highest, seen = tl.reduce(
-                (
-                    tl.where(counts, cached, length),
-                    tl.where(counts, cached + 1, 0),
-                    (counts & (bias > _SEEN)).to(tl.int32),
-                ),
-                1,
-                _widened,
-            )
-            first, end = tl.minimum(first, tl.min(lowest)), tl.maximum(end, tl.max(highest))
-            sees |= seen
+        # Outside the loop, the mask's first loads go out together with the query's and the key's.
+        first, end, sees = _scan(mask, at, 0, first, end, length, shape)
+        if not shape.scans_once:
+            for start in range(shape.scanned, length, shape.scanned):
+                first, end, seen = _scan(mask, at, start, first, end, length, shape)
+                sees |= seen
         blind |= tl.max((exist & (sees == 0)).to(tl.int32))
     # To a query that sees no key, the hidden ones are as good as any.
     return tl.where(blind != 0, 0, first), tl.where(blind != 0, length, end)
+
+
+@triton.jit
+def _scan(
+    mask: View,
+    at: Index,
+    start: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    shape: tl.constexpr,
+) -> tl.tuple:
+    """Widens the range by one block of the mask, and says which rows see a key in it."""
+    cached = start + tl.arange(0, shape.scanned)[None, :]
+    bias = bias_at(mask, at, cached, cached < length, shape)
+    counts = at.exist[:, None] & (cached < length) & ~(bias <= shape.hidden)
+    lowest, highest, seen = tl.reduce(
+        (
+            tl.where(counts, cached, length),
+            tl.where(counts, cached + 1, 0),
+            (counts & (bias > _SEEN)).to(tl.int32),
+        ),
+        1,
+        _widened,
+    )
+    return tl.minimum(first, tl.min(lowest)), tl.maximum(end, tl.max(highest)), seen
 
 
 @triton.jit

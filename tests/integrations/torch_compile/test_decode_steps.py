@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from attentions import decoder, operands, prefilled, repeated, sdpa
-from decode_loop import cache_argument
+from attentions import cache_argument, decoder, operands, prefilled, repeated, sdpa
 from devices import DEVICES
 from grafting import assert_as_accurate_as_eager, run_compiled
 from torch._inductor.utils import run_and_get_code

@@ -1,0 +1,119 @@
+"""Compiles a recording, each distinct subgraph once, and runs it without guards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.recording import Recording, Stage
+from opgraft.hosts.fx.subgraphs import DynamicSizes
+from opgraft.integrations.torch_compile import graphs
+from opgraft.integrations.torch_compile.backend import compile_graph
+from opgraft.pipeline.options import Options
+from opgraft.report import Report, merged
+
+Sizes = Mapping[str, int]
+
+
+class _Compiled(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    report: Report
+    paths: tuple[str, ...]
+    """Those of the stage that it was compiled for, which its report has."""
+    holds_at: Callable[[Sizes], bool]
+
+
+class Program:
+    """A recording's stages, compiled."""
+
+    def __init__(self, recording: Recording, compiled: Sequence[_Compiled]) -> None:
+        self._stages = [*zip(recording.stages, compiled, strict=True)]
+        self._result = recording.result
+        self._guards = {recording.holds_at, *(part.holds_at for part in compiled)}
+
+    def holds_at(self, sizes: Sizes) -> bool:
+        return all(guard(sizes) for guard in self._guards)
+
+    def bound(self, sizes: Sizes, inputs: Mapping[int, Tensor]) -> Callable[[], Tensor]:
+        """`inputs` has the recording's inputs and captured tensors, by their numbers."""
+        counts, result = [*sizes.values()], self._result
+        calls = [(part.function, stage.inputs, stage.outputs) for stage, part in self._stages]
+
+        def run() -> Tensor:
+            values = dict(inputs)
+            for function, reads, writes in calls:
+                results = function(*counts, *map(values.__getitem__, reads))
+                values.update(zip(writes, results, strict=True))
+            return values[result]
+
+        return run
+
+    def report(self) -> Report:
+        """Of the whole call, with each layer's sites under that layer's path."""
+        parts = [_report_for(stage, part) for stage, part in self._stages]
+        return merged(parts, parts[0].target, parts[0].policy, [])
+
+
+def _report_for(stage: Stage, compiled: _Compiled) -> Report:
+    paths, sites = dict(zip(compiled.paths, stage.paths, strict=True)), []
+    for site in compiled.report.sites:
+        path, bracket, line = site.location.rpartition(" (")
+        sites.append(replace(site, location=paths.get(path, path) + bracket + line))
+    report = replace(compiled.report, sites=sites)
+    report.files.update(compiled.report.files)
+    return report
+
+
+class Compiler:
+    """Keeps what it has compiled, which holds no tensor."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        # The caller captures the whole call, where Inductor would capture each subgraph.
+        self._settings = graphs.inductor_settings(options) | {"triton.cudagraphs": False}
+        self._compiled: dict[object, list[_Compiled]] = {}
+
+    def lacks(self, recording: Recording, sizes: Sizes) -> bool:
+        return not all(self._find(stage, sizes) for stage in recording.stages)
+
+    def program(self, recording: Recording, sizes: Sizes, typical: Sizes) -> Program:
+        """It is right at `sizes`. Its kernels are planned for `typical` ones, if that allows it."""
+        parts = []
+        for stage in recording.stages:
+            for hints in (typical, sizes):
+                if part := self._find(stage, sizes):
+                    break
+                part = self._compile(stage, hints)
+                self._compiled.setdefault(self._key(stage, sizes), []).append(part)
+            assert part
+            parts.append(part)
+        return Program(recording, parts)
+
+    def _key(self, stage: Stage, sizes: Sizes) -> object:
+        # A check runs at a compiled call's first use, so each layer then needs its own.
+        return stage.subgraph, *sizes, self.options.verify and stage.paths
+
+    def _find(self, stage: Stage, sizes: Sizes) -> _Compiled | None:
+        known = self._compiled.get(self._key(stage, sizes), ())
+        return next((part for part in known if part.holds_at(sizes)), None)
+
+    def _compile(self, stage: Stage, hints: Sizes) -> _Compiled:
+        sizes = DynamicSizes(hints)
+        graph, inputs = stage.subgraph.as_fx(sizes, stage.paths)
+        on_gpu = any(layout.device.type == "cuda" for _, layout in stage.subgraph.inputs)
+        with internals.tracing(internals.TracingContext(sizes.fake_mode)):
+            function, report = compile_graph(
+                graph, inputs, self.options, self._settings, on_gpu, inner_compile=_inner_compile
+            )
+        return _Compiled(function, report, stage.paths, sizes.guards())
+
+
+def _inner_compile(graph: torch.fx.GraphModule, inputs: Sequence[Any], **named: Any) -> Any:
+    """A layout says whether its tensor is aligned, so no call need check, or copy a weight."""
+    tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
+    return internals.compile_fx_inner(graph, inputs, **{**named, "static_input_idxs": tensors})

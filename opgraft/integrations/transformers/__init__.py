@@ -1,0 +1,1 @@
+"""`opgraft.accelerate`: transformers' `generate`, with a recorded and compiled decode step."""

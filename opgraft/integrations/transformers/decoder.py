@@ -1,0 +1,145 @@
+"""Takes one call of `generate` from tokens to logits: by replays where it can, or as stock does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opgraft.common.messages import warn_once
+from opgraft.common.rounding import ceil_div, power_of_two_at_least
+from opgraft.hosts.fx.recording import CannotRecord
+from opgraft.integrations.torch_compile.recordings import Sizes
+from opgraft.integrations.transformers.inputs import CAPACITY, StepInputs
+from opgraft.integrations.transformers.model_state import ModelState
+from opgraft.integrations.transformers.replay import Workspace
+from opgraft.integrations.transformers.rope import steps_alike
+from opgraft.integrations.transformers.steps import Step, Steps, check_against_stock, failure
+from opgraft.integrations.transformers.stock import StockDecoder
+
+_LEAST_CAPACITY, _MOST_RESERVED, _ROWS_STEP = 256, 512, 32
+
+
+def warn_of_stock(reason: str) -> None:
+    warn_once(f"generate runs without the compiled step, since {reason}.")
+
+
+def rows_for(batch: int) -> int:
+    return min(power_of_two_at_least(batch), ceil_div(batch, _ROWS_STEP) * _ROWS_STEP)
+
+
+def capacity_for(tokens: int) -> int:
+    """At most half as much again, so that a growing text is moved only a few times."""
+    step = max(power_of_two_at_least(tokens) // 4, _LEAST_CAPACITY)
+    return ceil_div(tokens, step) * step
+
+
+@dataclass
+class _Replays:
+    """Steps on one load of the buffers."""
+
+    step: Callable[[], Tensor]
+    inputs: StepInputs
+    tensors: list[Tensor]
+    most: int
+    fed: list[Tensor] = field(default_factory=list)
+
+
+class Decoder:
+    def __init__(
+        self, stock: StockDecoder, steps: Steps, workspace: Workspace, most_steps: float
+    ) -> None:
+        self._stock, self._steps, self._workspace = stock, steps, workspace
+        self._left, self._is_stock = most_steps, False
+        self._replays: _Replays | None = None
+
+    def can_run_ahead(self, keeps_cache: bool) -> bool:
+        """Whether the next step is a replay, which leaves no trace if its token is not wanted."""
+        if not (replays := self._replays) or len(replays.fed) == replays.most:
+            return False
+        return not (keeps_cache and replays.inputs.is_recurrent)
+
+    def logits_after(self, tokens: Tensor) -> Tensor:
+        """The next call may overwrite them."""
+        if not self.can_run_ahead(keeps_cache=False):
+            self.update_cache()
+            self._stock.append(tokens[:, None])
+            self._replays = None if self._is_stock else self._try_replays()
+        self._left -= 1
+        if not (replays := self._replays):
+            return self._stock.step()
+        replays.fed.append(tokens)
+        batch, ids = len(tokens), replays.tensors[0]
+        # A row that could not be sampled has -1, which the host is yet to see.
+        torch.clamp(tokens.to(ids), min=0, out=ids[:batch, 0])
+        return replays.step()[:batch, -1]
+
+    def update_cache(self, unwanted: int = 0) -> None:
+        """Brings the stock loop's state up to date, but for the last `unwanted` steps."""
+        replays, self._replays = self._replays, None
+        if replays:
+            count = len(replays.fed) - unwanted
+            replays.inputs.store(replays.tensors, count)
+            if count > 1:  # It has the first.
+                self._stock.append(torch.stack(replays.fed[1:count], 1))
+            self._stock.skip(count)
+
+    def _try_replays(self) -> _Replays | None:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return self._start_replays()
+        except CannotRecord as error:
+            reason = str(error)
+        except torch.OutOfMemoryError:
+            reason = "there is no memory for a cache of fixed size"
+        except Exception as error:
+            if self._steps.compiler.options.strict:
+                raise
+            reason = failure(error)
+        self._is_stock = True
+        warn_of_stock(reason)
+        return None
+
+    def _start_replays(self) -> _Replays | None:
+        stock, state = self._stock, ModelState(self._stock.model)
+        lengths = [stock.ids.shape[1]]
+        if (positions := stock.arguments.get("position_ids")) is not None:
+            lengths.append(int(positions[..., -1].max()) + 1)
+        config = stock.model.config.get_text_config(decoder=True)
+        if not (most := min(steps_alike(config, state.modules, lengths), self._left)):
+            return None
+        inputs = StepInputs(stock, rows_for(len(stock.ids)))
+        capacity = capacity_for(inputs.position + int(min(most, _MOST_RESERVED)))
+        sizes = {CAPACITY: capacity, **inputs.sizes}
+        most = int(min(most, capacity - inputs.position))
+        tensors = self._workspace.tensors(inputs.buffers, sizes)
+        loaded = partial(self._loaded, state, inputs, sizes, tensors)
+
+        def trial(step: Step) -> None:
+            run = loaded(step)
+            check_against_stock(lambda: run()[: inputs.batch, -1], stock, min(most, 2))
+
+        step = self._steps.find(state, inputs, sizes)
+        step = step or self._steps.add(stock, state, inputs, sizes, trial)
+        run = loaded(step)
+        if inputs.device.type == "cuda":
+            key, addresses = (step, *sizes.values()), step.addresses(state)
+            if not (captured := self._workspace.captured(key, addresses)):
+                captured = self._workspace.capture(key, addresses, run)
+                loaded(step)
+            run = captured
+        return _Replays(run, inputs, tensors, most)
+
+    def _loaded(
+        self, state: ModelState, inputs: StepInputs, sizes: Sizes, tensors: list[Tensor], step: Step
+    ) -> Callable[[], Tensor]:
+        self._workspace.zero()
+        inputs.load(tensors)
+        run, device = step.bound(sizes, tensors, state), inputs.device.type
+        # Its casts are recorded.
+        return (
+            torch.autocast(device, enabled=False)(run) if torch.is_autocast_enabled(device) else run
+        )

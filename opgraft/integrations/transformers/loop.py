@@ -1,0 +1,134 @@
+"""The decoding loop that `generate` calls through `custom_generate`, in place of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from opgraft.integrations.transformers.decoder import Decoder
+from opgraft.integrations.transformers.replay import CAPTURE
+from opgraft.integrations.transformers.sampling import Sampler, settings_of
+from opgraft.integrations.transformers.stock import StockDecoder, is_users, pad_token
+
+_RUN_AHEAD_ON = ("cuda",)
+_ON_THE_HOST = (
+    hf.MaxLengthCriteria,
+    hf.MaxTimeCriteria,
+    hf.EosTokenCriteria,
+    hf.StopStringCriteria,
+)
+
+
+class _Text:
+    """What has been generated so far, as the host knows it. It alone decides when a row ends."""
+
+    def __init__(self, ids: Tensor, criteria: Any, config: Any, streamer: Any) -> None:
+        self.ids, self._device, self._streamer = ids.cpu(), ids.device, streamer
+        self._criteria = criteria
+        self._on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
+        has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self._pad = pad_token(config) if has_end else None
+        self._ended, self.ended_rows = torch.zeros(len(ids), dtype=torch.bool), 0
+
+    def on_device(self) -> Tensor:
+        return self.ids.to(self._device)
+
+    def padded(self, tokens: Tensor) -> Tensor:
+        if self._pad is None or not self.ended_rows:
+            return tokens
+        return tokens.masked_fill(self._ended.to(tokens.device, non_blocking=True), self._pad)
+
+    def add(self, tokens: Tensor, scores: tuple[Tensor, ...] | None) -> None:
+        if min(tokens.tolist()) < 0:
+            raise RuntimeError("cannot sample: the scores hold inf or nan, or allow no token")
+        self.ids = torch.cat([self.ids, tokens[:, None]], 1)
+        ended = self._criteria(self.ids if self._on_the_host else self.on_device(), scores)
+        self._ended = self._ended | ended.cpu()
+        self.ended_rows = int(self._ended.sum())
+        if self._streamer is not None:
+            self._streamer.put(tokens.clone())
+
+
+class _Processors:
+    """Any logits processors, as the stock loop calls them. They may have state: none runs ahead."""
+
+    def __init__(self, processors: Any, config: Any, text: _Text) -> None:
+        self._processors, self._samples, self._text = processors, config.do_sample, text
+        records = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if records and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if records and config.output_logits else None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        ids = self._text.on_device()
+        logits = logits.to(ids.device, torch.float32, copy=True)
+        scores: Tensor = self._processors(ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        if not self._samples:
+            return scores.argmax(-1)
+        with CAPTURE:
+            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+
+
+def decode(
+    stock: StockDecoder,
+    decoder_for: Callable[[float], Decoder],
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+) -> Any:
+    """`decoder_for` takes the most steps that there can be after the prompt."""
+    prompt, text = stock.ids, _Text(stock.ids, criteria, config, streamer)
+    most = math.inf if criteria.max_length is None else criteria.max_length - prompt.shape[1] - 1
+    decoder, logits = decoder_for(most), stock.prefill(config)
+    keeps_cache = config.return_dict_in_generate or is_users(stock.cache)
+
+    general = _Processors(processors, config, text)
+    pick: Callable[[Tensor], Tensor] = general
+    settings = settings_of(processors, config.do_sample, prompt.shape[1])
+    if settings and general.scores is None and general.logits is None:
+        pick = Sampler(settings, prompt, logits)
+    runs_ahead = logits.device.type in _RUN_AHEAD_ON and pick is not general
+
+    tokens = pick(logits)
+    with stock.decoding():
+        while True:
+            fetched, following = _fetch(tokens), None
+            # The GPU takes the next step while the host looks at this one's tokens.
+            if runs_ahead and decoder.can_run_ahead(keeps_cache):
+                following = pick(decoder.logits_after(tokens))
+            text.add(fetched(), general.scores)
+            if text.ended_rows == len(prompt):
+                break
+            tokens = text.padded(
+                pick(decoder.logits_after(tokens)) if following is None else following
+            )
+    if keeps_cache:
+        decoder.update_cache(unwanted=int(following is not None))
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return text.on_device()
+    return stock.output(text.on_device(), scores=general.scores, logits=general.logits)
+
+
+def _fetch(tokens: Tensor) -> Callable[[], Tensor]:
+    """Starts their copy to the host. The result waits for that alone, and not for later work."""
+    if not tokens.is_cuda:
+        return lambda: tokens
+    copy = tokens.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream(tokens.device).record_event()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait

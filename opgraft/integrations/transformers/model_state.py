@@ -1,0 +1,155 @@
+"""What a recorded step depends on. A replay has no guards, so this is read at every `generate`."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from collections import OrderedDict
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.internals import is_traceable_wrapper_subclass_type
+from opgraft.hosts.fx.subgraphs import is_aligned_in_memory
+
+PLAIN = frozenset({NoneType, bool, int, float, str, torch.dtype, torch.device})
+"""Types whose values say all about them."""
+_BY_IDENTITY = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_UNREAD = {*vars(nn.Module()), "generate", "generation_config"} - {"training", *_MEMBERS}
+_DEEPEST_OBJECT, _LONGEST_CONTAINER = 4, 4096
+"""Past these, an attribute is known by its identity: a tokenizer, say, or a logger."""
+
+
+class ModelState:
+    """`signature` is equal for models that record alike. It holds no tensor, only their layouts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
+        self._parts: list[object] = []
+        self._seen: dict[int, int] = {}
+        self._visit(model, 0)
+        kinds = dict.fromkeys(type(module) for module in self.modules)
+        self._parts += [kind.forward for kind in kinds]
+        for name in dict.fromkeys(kind.__module__ for kind in kinds):
+            members = getattr(sys.modules.get(name), "__dict__", {}).values()
+            self._parts += [member for member in members if type(member) is FunctionType]
+        self.signature = (*self._parts, *_settings())
+
+    def _visit(self, value: Any, depth: int) -> None:
+        parts, kind = self._parts, type(value)
+        if isinstance(value, dict | list | tuple | set) and len(value) <= _LONGEST_CONTAINER:
+            if value and kind is not tuple and not self._is_new(value):
+                return
+            parts.append(tuple(value) if isinstance(value, dict) else len(value))
+            self._visit_all(value.values() if isinstance(value, dict) else value, depth)
+        elif isinstance(value, _BY_IDENTITY):
+            parts.append(value)
+        elif not self._is_new(value):
+            return
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value, depth)
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
+            attributes = vars(value)
+            names = [name for name in attributes if name not in _UNREAD]
+            parts += (kind, *names)
+            self._visit_all(map(attributes.__getitem__, names), 0)
+        elif depth < _DEEPEST_OBJECT and hasattr(value, "__dict__"):
+            parts.append(kind)
+            self._visit(vars(value), depth + 1)
+        else:
+            parts.append(_Identity(value))
+
+    def _visit_all(self, values: Any, depth: int) -> None:
+        for value in values:
+            if type(value) in PLAIN:
+                self._parts.append(value)
+            else:
+                self._visit(value, depth)
+
+    def _visit_tensor(self, tensor: Tensor, depth: int) -> None:
+        self.tensors.append(tensor)
+        self._parts += (type(tensor), tensor.dtype, tensor.shape, tensor.device)
+        if not is_traceable_wrapper_subclass_type(type(tensor)):
+            is_dense = tensor.layout is torch.strided
+            self._parts.append(is_dense and (tensor.stride(), is_aligned_in_memory(tensor)))
+        if attributes := vars(tensor):  # Such as a quantised weight's codes and scales.
+            self._visit(attributes, depth + 1)
+
+    def _is_new(self, value: object) -> bool:
+        """Tied weights, and weights that are no longer tied, differ in this."""
+        count = len(self._seen)
+        if (first := self._seen.setdefault(id(value), count)) != count:
+            self._parts.append(("again", first))
+        return first == count
+
+
+class _Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _settings() -> tuple[object, ...]:
+    """Those of torch that choose which ops a model calls, or which kernels a CUDA graph holds."""
+    cuda = torch.backends.cuda
+    return (
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        *(torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")),
+        cuda.matmul.fp32_precision,
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+    )
+
+
+def hook_in(model: nn.Module) -> str | None:
+    """A hook may do anything in Python, which a replay would not repeat."""
+    if internals.global_forward_hooks or internals.global_forward_pre_hooks:
+        return "torch has a forward hook on all modules"
+    for path, module in model.named_modules():
+        attributes, name = vars(module), path or "the model"
+        for hook in (*attributes[_HOOKS[0]].values(), *attributes[_HOOKS[1]].values()):
+            # transformers leaves these behind once it has collected attentions. They then rest.
+            if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
+                return f"{name} has a forward hook"
+        if "forward" in attributes and not _is_own_forward(module):
+            return f"the forward of {name} has been replaced"
+    return None
+
+
+def _is_own_forward(module: nn.Module) -> bool:
+    """As it is, or compiled by `torch.compile`."""
+    forward = internals.innermost_fn(module.forward)
+    own = getattr(forward, "__self__", None) is module
+    return own and inspect.unwrap(forward) is inspect.unwrap(type(module).forward)
+
+
+def shallow_copy(model: nn.Module, copies: dict[nn.Module, Any] | None = None) -> Any:
+    """It shares all tensors and has no hooks. What is set on it stays off the user's model."""
+    copies = {} if copies is None else copies
+    if model not in copies:
+        copies[model] = copy = object.__new__(type(model))
+        attributes = vars(copy)
+        for name, value in vars(model).items():
+            attributes[name] = (
+                value.copy() if type(value) in (dict, OrderedDict, list, set) else value
+            )
+        for name in ("forward", "_compiled_call_impl"):
+            attributes.pop(name, None)
+        for name in _HOOKS:
+            attributes[name].clear()
+        for name, child in attributes["_modules"].items():
+            attributes["_modules"][name] = None if child is None else shallow_copy(child, copies)
+    return copies[model]

@@ -1,0 +1,155 @@
+"""Records a model's step, compiles it, checks it against the stock one, and keeps it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opgraft.common.messages import counted
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.recording import CannotRecord, Recorder, Recording, last_line
+from opgraft.hosts.fx.subgraphs import DynamicSizes
+from opgraft.integrations.torch_compile.backend import keep_report
+from opgraft.integrations.torch_compile.recordings import Compiler, Program, Sizes
+from opgraft.integrations.transformers.inputs import StepInputs
+from opgraft.integrations.transformers.model_state import ModelState, shallow_copy
+from opgraft.integrations.transformers.rope import freeze_ropes
+from opgraft.integrations.transformers.stock import StockDecoder
+from opgraft.pipeline.options import Options
+
+_TYPICAL_SIZE = 1024
+"""Kernels are planned for it whatever the first prompt is, since they serve all lengths."""
+_MOST_KEPT = 32
+_FP32_ERROR, _NARROW_ERROR = 0.02, 0.3
+"""Far above rounding, TF32's included. The trial is for a step that computes something else."""
+
+
+@dataclass(eq=False)
+class Step:
+    """It holds none of the model's tensors, only their places in a `ModelState`."""
+
+    program: Program
+    buffers: Mapping[int, int]
+    weights: Mapping[int, int]
+    constants: Mapping[int, Tensor]
+    """Those that it read from elsewhere, such as a global table."""
+
+    def bound(self, sizes: Sizes, buffers: list[Tensor], state: ModelState) -> Callable[[], Tensor]:
+        inputs = {number: buffers[index] for number, index in self.buffers.items()}
+        inputs |= {number: state.tensors[index] for number, index in self.weights.items()}
+        return self.program.bound(sizes, inputs | dict(self.constants))
+
+    def addresses(self, state: ModelState) -> list[int]:
+        read = (*map(state.tensors.__getitem__, self.weights.values()), *self.constants.values())
+        return [tensor.data_ptr() for tensor in read]
+
+
+class Steps:
+    """One model's, for each state of it and each kind of input."""
+
+    def __init__(self, options: Options) -> None:
+        self.compiler = Compiler(options)
+        self._known: dict[object, list[Step] | str] = {}
+        """A text says why there is none."""
+
+    def find(self, state: ModelState, inputs: StepInputs, sizes: Sizes) -> Step | None:
+        known = self._known.get((state.signature, inputs.signature), [])
+        if isinstance(known, str):
+            raise CannotRecord(known)
+        return next((step for step in known if step.program.holds_at(sizes)), None)
+
+    def add(
+        self,
+        stock: StockDecoder,
+        state: ModelState,
+        inputs: StepInputs,
+        sizes: Sizes,
+        trial: Callable[[Step], None],
+    ) -> Step:
+        key = state.signature, inputs.signature
+        with internals.compile_lock:
+            if step := self.find(state, inputs, sizes):  # Another thread was first.
+                return step
+            if len(self._known) >= _MOST_KEPT:
+                del self._known[next(iter(self._known))]
+            try:
+                step, is_new = self._build(stock, state, inputs, sizes)
+                trial(step)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                if isinstance(error, CannotRecord):
+                    self._known[key] = reason = str(error)
+                elif self.compiler.options.strict:
+                    raise
+                else:
+                    self._known[key] = reason = failure(error)
+                raise CannotRecord(reason) from error
+            if is_new:
+                keep_report(step.program.report())
+            self._known[key] = [*self._known.get(key, []), step]
+            return step
+
+    def _build(
+        self, stock: StockDecoder, state: ModelState, inputs: StepInputs, sizes: Sizes
+    ) -> tuple[Step, bool]:
+        """And whether any of it had to be compiled."""
+        typical = {name: _TYPICAL_SIZE if size > 1 else size for name, size in sizes.items()}
+        if not (recording := _record(stock, inputs, typical)).holds_at(sizes):
+            recording = _record(stock, inputs, sizes)
+        if (is_new := self.compiler.lacks(recording, sizes)) and sys.stderr.isatty():
+            batch = counted(int(inputs.buffers[0].shape[0]), "row")
+            notice = f"compiling the decode step of {type(stock.model).__name__} for {batch}"
+            print(f"opgraft: {notice}. Later calls reuse it.", file=sys.stderr, flush=True)
+        with torch.autocast(inputs.device.type, enabled=False):  # Its casts are recorded.
+            program = self.compiler.program(recording, sizes, typical)
+        places = {id(tensor): index for index, tensor in enumerate(state.tensors)}
+        weights = {n: places[id(t)] for n, t in recording.captured.items() if id(t) in places}
+        constants = {n: t for n, t in recording.captured.items() if n not in weights}
+        return Step(program, recording.inputs, weights, constants), is_new
+
+
+def failure(error: Exception) -> str:
+    words = str(error).strip().partition("\n")[0]
+    return f"its step failed at {last_line(error)} with {type(error).__name__}: {words}"
+
+
+def _record(stock: StockDecoder, inputs: StepInputs, hints: Sizes) -> Recording:
+    model, recorder = shallow_copy(stock.model), Recorder(DynamicSizes(hints))
+    freeze_ropes(model)
+    recorder.follow(model)
+    fakes = [recorder.input(b.shape, b.dtype, inputs.device) for b in inputs.buffers]
+    before = ModelState(model)
+    recording = recorder.record(partial(inputs.forward, model, fakes))
+    after = ModelState(model)
+    is_same = [*map(id, before.tensors)] == [*map(id, after.tensors)]
+    if not is_same or before.signature != after.signature:
+        raise CannotRecord("the model changes its own attributes in each step")
+    for buffer in (inputs.buffers[index] for index in recording.inputs.values()):
+        if buffer.data is None:
+            raise CannotRecord(f"each step reads the argument {buffer.name}")
+    for tensor in recording.captured.values():
+        if tensor.device != inputs.device:
+            raise CannotRecord(f"the model has tensors on {tensor.device} and on {inputs.device}")
+    return recording
+
+
+def check_against_stock(step: Callable[[], Tensor], stock: StockDecoder, count: int) -> None:
+    """The second step shows a state or a position that the first did not move on."""
+    fork, is_narrow = stock.fork(), torch.is_autocast_enabled(stock.model.device.type)
+    for _ in range(count):
+        expected = fork.step()
+        fork.append(fork.ids[:, -1:])
+        ours, theirs = (t.float().nan_to_num(0, 0, 0) for t in (step(), expected))
+        # Some models hide tokens behind the lowest number, whose square is no number.
+        error = ((ours - theirs).norm() / theirs.masked_fill(theirs < -1e4, 0).norm()).item()
+        is_wide = not is_narrow and stock.model.dtype.itemsize >= 4
+        if error > (_FP32_ERROR if is_wide else _NARROW_ERROR):
+            raise CannotRecord(
+                f"on a cache of fixed size, the model's logits are off by {error:.0%}"
+            )

@@ -1,0 +1,93 @@
+"""transformers' own way from one token to the next. The private names that we use are here."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import utils
+from transformers.utils import ModelOutput
+
+
+class StockDecoder:
+    """The state of the stock loop: `ids` so far, and the `arguments` for the next forward."""
+
+    def __init__(self, model: Any, ids: Tensor, arguments: dict[str, Any]) -> None:
+        self.model, self.ids, self.arguments = model, ids, arguments
+
+    @property
+    def cache(self) -> Any:
+        return self.arguments.get(cache_name(self.arguments))
+
+    def prefill(self, config: GenerationConfig) -> Tensor:
+        return self._took(self.model._prefill(self.ids, config, self.arguments))
+
+    def append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens.to(self.ids.device)], -1)
+
+    def inputs(self) -> dict[str, Any]:
+        """For the forward on the last of `ids`."""
+        inputs = self.model.prepare_inputs_for_generation(
+            self.ids, next_sequence_length=1, **self.arguments
+        )
+        return {**inputs, "return_dict": True}
+
+    def step(self) -> Tensor:
+        return self._took(self.model(**self.inputs()))
+
+    def skip(self, count: int) -> None:
+        """Past so many steps that something else has taken, and written into the cache."""
+        self._update(ModelOutput(), num_new_tokens=count)
+
+    def fork(self) -> StockDecoder:
+        cache = {cache_name(self.arguments): copy.deepcopy(self.cache)}
+        return StockDecoder(self.model, self.ids, self.arguments | cache)
+
+    def decoding(self) -> contextlib.AbstractContextManager[None]:
+        """transformers 5.17 picks another implementation of experts after the prompt."""
+        return getattr(self.model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+    def output(self, sequences: Any, **recorded: Any) -> ModelOutput:
+        is_pair = self.model.config.is_encoder_decoder
+        kind = utils.GenerateEncoderDecoderOutput if is_pair else utils.GenerateDecoderOnlyOutput
+        name = cache_name(dict.fromkeys(field.name for field in dataclasses.fields(kind)))
+        return kind(sequences=sequences, **recorded, **{name: self.cache})
+
+    def _took(self, outputs: Any) -> Tensor:
+        self._update(outputs)
+        logits: Tensor = outputs.logits[:, -1]
+        return logits.clone(memory_format=torch.contiguous_format)
+
+    def _update(self, outputs: Any, **count: int) -> None:
+        is_pair = self.model.config.is_encoder_decoder
+        self.arguments = self.model._update_model_kwargs_for_generation(
+            outputs, self.arguments, is_encoder_decoder=is_pair, **count
+        )
+
+
+def cache_name(arguments: dict[str, Any]) -> str:
+    """It differs between models, and between versions of transformers."""
+    return next((name for name in utils.ALL_CACHE_NAMES if name in arguments), "")
+
+
+def is_users(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def pad_token(config: Any) -> int:
+    return int(config._pad_token_tensor)
+
+
+def has_own_loop(model: Any) -> bool:
+    return bool(type(model)._sample is not GenerationMixin._sample)
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether its ranks must take their steps together."""
+    managed = utils.is_deepspeed_zero3_enabled() or utils.is_fsdp_managed_module(model)
+    return bool(managed or (getattr(model, "_tp_size", None) or 1) > 1)
