@@ -125,8 +125,9 @@ def in_the_matcher(pattern, change):
 
 def in_the_kernel(host, pattern, change):
     """The op's expansion stays right, so only the numbers can tell."""
-    module = "linear" if pattern in ("gated_mlp", "router") else pattern
     family = "triton" if "h100" in host else "cpu"
+    is_linear = pattern == "gated_mlp" or (pattern, family) == ("router", "cpu")
+    module = "linear" if is_linear else pattern
     kernels = importlib.import_module(f"opgraft.kernels.{family}.{module}")
     right, kind = kernels.instantiate, FUSED_OPS[pattern].attrs_type
 

@@ -71,7 +71,8 @@ if TYPE_CHECKING:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     after_autograd_keyset = torch._C._after_autograd_keyset
-    cuda_get_device = torch._C._cuda_getDevice  # Only in builds for CUDA or ROCm, as is the next.
+    cuda_end_pool = torch._C._cuda_endAllocateToPool  # These three only in builds for CUDA or ROCm.
+    cuda_get_device = torch._C._cuda_getDevice
     cuda_get_raw_stream = torch._C._cuda_getCurrentRawStream
     empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     extension_file = torch._C.__file__

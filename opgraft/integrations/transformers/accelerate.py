@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerationMode
 
+from opgraft.hosts.fx.internals import FakeTensorMode
 from opgraft.integrations.transformers import stock
 from opgraft.integrations.transformers.decoder import Decoder, warn_of_stock
 from opgraft.integrations.transformers.loop import decode
@@ -38,6 +39,10 @@ _STOCK_ONLY = (
 
 
 def accelerate(model: nn.Module, options: Options) -> None:
+    # With a CUDA build and no GPU, torch keeps a pointer into the first thread that enters one, and
+    # crashes once that thread has ended. `generate` often runs in a short-lived thread.
+    with FakeTensorMode():
+        pass
     for generator in _generators(model):
         if isinstance(vars(generator).get("generate"), Accelerated | None):
             vars(generator)["generate"] = Accelerated(generator, options)

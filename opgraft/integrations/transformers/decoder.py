@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from opgraft.common.messages import warn_once
 from opgraft.common.rounding import ceil_div, power_of_two_at_least
 from opgraft.hosts.fx.recording import CannotRecord
-from opgraft.integrations.torch_compile.recordings import Sizes
 from opgraft.integrations.transformers.inputs import CAPACITY, StepInputs
 from opgraft.integrations.transformers.model_state import ModelState
 from opgraft.integrations.transformers.replay import Workspace
@@ -116,30 +114,28 @@ class Decoder:
         sizes = {CAPACITY: capacity, **inputs.sizes}
         most = int(min(most, capacity - inputs.position))
         tensors = self._workspace.tensors(inputs.buffers, sizes)
-        loaded = partial(self._loaded, state, inputs, sizes, tensors)
+
+        def loaded(step: Step) -> Callable[[], Tensor]:
+            self._load(inputs, tensors)
+            return step.bound(sizes, tensors, state)
+
+        def ready(step: Step) -> Callable[[], Tensor]:
+            if inputs.device.type != "cuda":
+                return loaded(step)
+            key, addresses = (step, *sizes.values()), step.addresses(state)
+            if not (captured := self._workspace.captured(key, addresses)):
+                captured = self._workspace.capture(key, addresses, loaded(step))
+            self._load(inputs, tensors)
+            return captured
 
         def trial(step: Step) -> None:
-            run = loaded(step)
+            run = ready(step)
             check_against_stock(lambda: run()[: inputs.batch, -1], stock, min(most, 2))
 
         step = self._steps.find(state, inputs, sizes)
         step = step or self._steps.add(stock, state, inputs, sizes, trial)
-        run = loaded(step)
-        if inputs.device.type == "cuda":
-            key, addresses = (step, *sizes.values()), step.addresses(state)
-            if not (captured := self._workspace.captured(key, addresses)):
-                captured = self._workspace.capture(key, addresses, run)
-                loaded(step)
-            run = captured
-        return _Replays(run, inputs, tensors, most)
+        return _Replays(ready(step), inputs, tensors, most)
 
-    def _loaded(
-        self, state: ModelState, inputs: StepInputs, sizes: Sizes, tensors: list[Tensor], step: Step
-    ) -> Callable[[], Tensor]:
+    def _load(self, inputs: StepInputs, tensors: list[Tensor]) -> None:
         self._workspace.zero()
         inputs.load(tensors)
-        run, device = step.bound(sizes, tensors, state), inputs.device.type
-        # Its casts are recorded.
-        return (
-            torch.autocast(device, enabled=False)(run) if torch.is_autocast_enabled(device) else run
-        )

@@ -197,7 +197,10 @@ class _InPlace:
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         places = torch.arange(keys.shape[2], device=keys.device) + self.position
         self.position = self.position + keys.shape[2]
-        return self.keys.index_copy_(2, places, keys), self.values.index_copy_(2, places, values)
+        # Under autocast, transformers' cache promotes them as it concatenates.
+        self.keys.index_copy_(2, places, keys.to(self.keys.dtype))
+        self.values.index_copy_(2, places, values.to(self.values.dtype))
+        return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """A sliding layer holds every token too, and the mask applies its window."""

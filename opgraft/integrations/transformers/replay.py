@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opgraft.common.rounding import ceil_div
+from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.recording import CannotRecord
 from opgraft.integrations.torch_compile.recordings import Sizes
 from opgraft.integrations.transformers.inputs import Buffer
 
 CAPTURE = threading.Lock()
 """While one thread captures a CUDA graph, torch's default generator raises in all others."""
 _ALIGNMENT, _MOST_GRAPHS = 256, 32
+_spoilt: list[torch.cuda.CUDAGraph] = []
+"""torch's allocator of pinned memory still points to them."""
 
 
 @dataclass
@@ -74,15 +80,34 @@ class Workspace:
                 del self._graphs[next(iter(self._graphs))]
             # They never run together, so they share the memory for their intermediate results.
             pool = next((other.graph.pool() for other in self._graphs.values()), None)
-            graph = torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 run()
                 stream.synchronize()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    result = run()
-                finally:
-                    graph.capture_end()
+                graph, result = _capture(run, pool or torch.cuda.graph_pool_handle())
         self._graphs[key] = _Captured(graph, result, addresses)
         return self._graphs[key]
+
+
+def _capture(run: Callable[[], Tensor], pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        return graph, run()
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            _recover_from(graph, pool)
+            raise CannotRecord("the step waits for the GPU, which a CUDA graph cannot") from error
+
+
+def _recover_from(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """A spoilt capture leaves torch's allocator and generator capturing, and all sampling fails."""
+    _spoilt.append(graph)
+    with contextlib.suppress(RuntimeError):  # A later torch does this itself.
+        internals.cuda_end_pool(torch.cuda.current_device(), pool)
+    empty = torch.cuda.CUDAGraph()
+    empty.capture_begin(capture_error_mode="thread_local")
+    torch.zeros(1, device="cuda")
+    empty.capture_end()

@@ -42,7 +42,10 @@ class Step:
     def bound(self, sizes: Sizes, buffers: list[Tensor], state: ModelState) -> Callable[[], Tensor]:
         inputs = {number: buffers[index] for number, index in self.buffers.items()}
         inputs |= {number: state.tensors[index] for number, index in self.weights.items()}
-        return self.program.bound(sizes, inputs | dict(self.constants))
+        run, device = self.program.bound(sizes, inputs | dict(self.constants)), buffers[0].device
+        if not torch.is_autocast_enabled(device.type):
+            return run
+        return torch.autocast(device.type, enabled=False)(run)  # type: ignore[no-any-return]
 
     def addresses(self, state: ModelState) -> list[int]:
         read = (*map(state.tensors.__getitem__, self.weights.values()), *self.constants.values())

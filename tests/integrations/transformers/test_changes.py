@@ -213,7 +213,7 @@ def test_an_op_that_waits_for_the_gpu_leaves_generate_working():
     odd = type("Odd", (torch.nn.Module,), {"forward": lambda _, x: waits(x)})()
     model.model.norm = torch.nn.Sequential(model.model.norm, odd)
     pair, given = Pair(model, strict=False), prompts(model) | {"max_new_tokens": 6}
-    with pytest.warns(match="without the compiled step"):
+    with pytest.warns(match="the step waits for the GPU"):
         assert pair.fast.generate(**given).equal(pair.stock.generate(**given))
     assert pair.stock.generate(**given, do_sample=True).shape == (3, 12)
     torch.cuda.empty_cache()

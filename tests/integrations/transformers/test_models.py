@@ -73,7 +73,7 @@ def test_with_inductors_code_and_the_default_options(name, device):
         assert fast.generate(ids, **given).equal(stock.generate(ids, **given))
     (report,) = opgraft.reports()[known:]
     assert not report.notes
-    places = {site.location.partition(" ")[0] for site in report.sites} - {""}
+    places = {site.location.partition(" ")[0] for site in report.sites if "(" in site.location}
     assert places <= dict(stock.named_modules()).keys() and any(".1." in path for path in places)
 
 
@@ -121,7 +121,11 @@ def test_longrope_before_across_and_past_its_threshold(name, device):
     own = {"original_max_position_embeddings": 10} if "Phi3" in name else {}
     pair = Pair(built(name, device, rope_parameters=rope, max_position_embeddings=64, **own))
     pair.agree(rows=1, max_new_tokens=4)
-    pair.agree(rows=1, max_new_tokens=16, stock_steps=1)
+    if own and CACHE != "cache":  # transformers 5.17 drops it at every step from there on.
+        with pytest.warns(match="keeps no cache between its steps"):
+            pair.agree(rows=1, max_new_tokens=16, stock_steps=11)
+    else:
+        pair.agree(rows=1, max_new_tokens=16, stock_steps=1)
     pair.agree(torch.randint(3, 160, (1, 20), device=device))
     pair.agree(rows=1, max_new_tokens=4)
 
