@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from opgraft.aot.folder import Emitted
 from opgraft.autotune.summary import TuningReport
 from opgraft.common.extras import require
+from opgraft.common.garbage import uncollected
 from opgraft.pipeline.options import Options, refuse_unless_for
 from opgraft.pipeline.planning import Plan, plan_on
 from opgraft.report import Report
@@ -35,7 +36,8 @@ def accelerate(model: _Model, /, **options: Any) -> _Model:
     backend. `restore` undoes this.
     """
     require("transformers")
-    from opgraft.integrations.transformers import accelerate
+    with uncollected():
+        from opgraft.integrations.transformers import accelerate
 
     accelerate.accelerate(model, Options.parse(options))
     return model

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Operation, SSAValue
@@ -44,9 +43,17 @@ _TOLERANCE = 2.0**-22
 """Relative to the argument. It lets a constant be rounded to fp32, and no further."""
 _ROOT = math.sqrt(2 / math.pi)
 _KNOWN_CONSTANTS = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
+
+
+def _rounded(number: float, bits: int) -> float:
+    """To so many significant bits. Importing ml_dtypes for it would delay every start."""
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(round(fraction * 2**bits), exponent - bits)
+
+
 EXACT_CONSTANTS = {
-    dtype: {float(kind(constant)): constant for constant in _KNOWN_CONSTANTS}
-    for dtype, kind in (("bf16", ml_dtypes.bfloat16), ("fp16", np.float16))
+    dtype: {_rounded(constant, bits): constant for constant in _KNOWN_CONSTANTS}
+    for dtype, bits in (("bf16", 8), ("fp16", 11))
 }
 """An export in 16 bits rounds the activations' constants, which the model itself never did."""
 

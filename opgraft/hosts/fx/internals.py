@@ -56,12 +56,16 @@ if TYPE_CHECKING:
     from torch._inductor.ir import FallbackKernel, MultiOutput
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
     from torch._inductor.pattern_matcher import is_mutation_op, stable_topological_sort
+    from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
     from torch._inductor.select_algorithm import extern_kernels
     from torch._inductor.virtualized import V
     from torch._ops import HigherOrderOperator, OpOverload
     from torch._prims_common import is_non_overlapping_and_dense_or_false
     from torch._subclasses.fake_tensor import DataDependentOutputException
-    from torch._subclasses.fake_tensor import DynamicOutputShapeException
+    from torch._subclasses.fake_tensor import (
+        DynamicOutputShapeException,
+        in_kernel_invocation_manager,
+    )
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
     from torch.autograd import profiler
     from torch.fx.experimental.symbolic_shapes import StatelessSymbolicContext

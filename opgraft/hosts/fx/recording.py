@@ -26,6 +26,7 @@ from opgraft.hosts.fx.internals import (
     DynamicOutputShapeException,
     FakeTensor,
     TorchDispatchMode,
+    in_kernel_invocation_manager,
     is_traceable_wrapper_subclass_type,
     schema_of,
 )
@@ -64,6 +65,7 @@ class Recording(NamedTuple):
 class _Value:
     number: int
     layout: Layout
+    offset: object
     producer: _Called | None = None
 
     @property
@@ -96,6 +98,8 @@ class Recorder(TorchDispatchMode):
         self._inputs: list[_Value] = []
         self._captured: dict[int, Tensor] = {}
         self._calls: list[_Called] = []
+        self._results: dict[object, FakeTensor] = {}
+        """Later layers repeat the first one's calls, and working out a fake result is slow."""
         self._paths, self._layer, self._stage = [""], "", 0
 
     def input(self, shape: Sequence[int | str], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -154,7 +158,20 @@ class Recorder(TorchDispatchMode):
             return Ref(len(reads) - 1)
 
         arguments, keywords = frozen(args, refer), frozen(tuple(kwargs.items()), refer)
-        returned, schema = op(*self._fakes(args), **self._fakes(kwargs)), schema_of(op)
+        schema, key = (
+            schema_of(op),
+            (op, arguments, keywords, *((v.layout, v.offset) for v in reads)),
+        )
+        if (earlier := self._results.get(key)) is not None:
+            returned = self._twin(earlier)
+        else:
+            returned = op(*self._fakes(args), **self._fakes(kwargs))
+            if (
+                isinstance(returned, FakeTensor)
+                and not schema.is_mutable
+                and returned.constant is None
+            ):
+                self._results[key] = self._twin(returned)
         is_list = isinstance(returned, list | tuple)
         tensors = {
             index: result
@@ -176,6 +193,11 @@ class Recorder(TorchDispatchMode):
         called.results = [self._define(tensor, tensor, called) for tensor in new.values()]
         self._calls.append(called)
         return returned
+
+    def _twin(self, fake: FakeTensor) -> FakeTensor:
+        with in_kernel_invocation_manager(self._sizes.fake_mode):
+            meta = aten.alias.default(fake)
+        return FakeTensor(self._sizes.fake_mode, meta, fake.fake_device)
 
     def _constant(self, tensor: Tensor) -> Any:
         if tensor.numel() != 1:
@@ -217,7 +239,9 @@ class Recorder(TorchDispatchMode):
         return self._known[id(tensor)][0]
 
     def _define(self, tensor: Tensor, fake: Tensor, producer: _Called | None = None) -> _Value:
-        value = _Value(next(self._numbers), Layout.of(tensor), producer)
+        value = _Value(
+            next(self._numbers), Layout.of(tensor), frozen(fake.storage_offset()), producer
+        )
         self._known[id(tensor)] = value, fake
         self._alive.append(tensor)  # Or another tensor could get its id.
         return value

@@ -21,7 +21,6 @@ from opgraft.ir.fused import FUSED_OPS
 from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
 from opgraft.runtime.launch import launcher_for, run
 from opgraft.runtime.specs import Tensors, decode
-from opgraft.verify.torch import site_checks
 
 _ANY_LAYOUTS = "dynamic"
 _LOAD_EARLY = ("linear", "gated_mlp")
@@ -50,12 +49,18 @@ _calls = _Calls()
 
 
 def install() -> None:
-    vars(internals.extern_kernels).update(opgraft=_calls, opgraft_checked=site_checks.run)
+    vars(internals.extern_kernels).update(opgraft=_calls, opgraft_checked=_checked)
     in_place = [f"{pattern}_in_place" for pattern, kind in FUSED_OPS.items() if kind.updates]
     codegens = internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN
     for name in (*FUSED_OPS, *in_place, "checked"):
         codegen = internals.extern_codegen.CustomCodegen(python=partial(_write_call, name))
         codegens[f"torch.ops.opgraft.{name}.default"] = codegen
+
+
+def _checked(*arguments: Any) -> Any:
+    from opgraft.verify.torch import site_checks
+
+    return site_checks.run(*arguments)
 
 
 def forget() -> None:

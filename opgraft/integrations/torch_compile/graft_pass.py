@@ -30,7 +30,6 @@ from opgraft.report import Report
 from opgraft.runtime.launch import bind
 from opgraft.runtime.specs import Layout
 from opgraft.targets.schema import Target
-from opgraft.verify.torch import site_checks
 from opgraft.verify.torch.subgraphs import snapshot
 
 _REPORT_PREFIX = "opgraft report "
@@ -83,6 +82,8 @@ class GraftPass(CustomGraphPass):
         report = driver.run(host, self.target, options)
         outcome = Outcome(report, traced_calls(host.grafts))
         if before:
+            from opgraft.verify.torch import site_checks  # Its imports take most of a second.
+
             site_checks.install(before, host, options)
         elif updating := [graft for graft in host.grafts if graft.op.updates]:
             for graft in updating:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerationMode
 
-from opgraft.hosts.fx.internals import FakeTensorMode
+from opgraft.hosts.fx.internals import HAS_TRITON, FakeTensorMode, triton_key
 from opgraft.integrations.transformers import stock
 from opgraft.integrations.transformers.decoder import Decoder, warn_of_stock
 from opgraft.integrations.transformers.loop import decode
@@ -43,6 +43,8 @@ def accelerate(model: nn.Module, options: Options) -> None:
     # crashes once that thread has ended. `generate` often runs in a short-lived thread.
     with FakeTensorMode():
         pass
+    if HAS_TRITON:  # Inductor's cache keys hold a hash of Triton, which takes up to a second.
+        threading.Thread(target=triton_key).start()
     for generator in _generators(model):
         if isinstance(vars(generator).get("generate"), Accelerated | None):
             vars(generator)["generate"] = Accelerated(generator, options)

@@ -53,8 +53,10 @@ class Buffer:
 
     def within(self, tensor: Tensor) -> Tensor:
         assert self.data is not None
-        starts = (self.start if size == CAPACITY else 0 for size in self.shape)
-        return tensor[(*(slice(s, s + n) for s, n in zip(starts, self.data.shape, strict=True)),)]
+        for axis, (size, held) in enumerate(zip(self.shape, self.data.shape, strict=True)):
+            if size != held:
+                tensor = tensor.narrow(axis, self.start if size == CAPACITY else 0, held)
+        return tensor
 
 
 class StepInputs:
@@ -119,11 +121,13 @@ class StepInputs:
         return tree_map_only(Tensor, lambda t: Buffer((1,) * t.ndim, t.dtype, None, 0, name), value)
 
     def _layer(self, layer: Any) -> dict[str, Any]:
-        state = {name: getattr(layer, name) for name in _RECURRENT if _is_recurrent(layer)}
-        state = tree_map_only(Tensor, self._batched, state)
+        state: dict[str, Any] = {}
+        for name in _RECURRENT if _is_recurrent(layer) else ():
+            state[name] = tree_map_only(Tensor, self._batched, getattr(layer, name))
         for name in ("keys", "values") if _has_keys(layer) else ():
             # A sliding layer holds only its last tokens, and a static one has room to spare.
-            held = getattr(layer, name)[:, :, : self.position]
+            if (held := getattr(layer, name)).shape[2] > self.position:
+                held = held[:, :, : self.position]
             shape = (self._rows, held.shape[1], CAPACITY, held.shape[3])
             state[name] = Buffer(shape, held.dtype, held, self.position - held.shape[2])
         return {"kind": type(layer), "state": state}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import sys
 from collections import OrderedDict
+from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
@@ -19,9 +21,10 @@ from opgraft.hosts.fx.subgraphs import is_aligned_in_memory
 PLAIN = frozenset({NoneType, bool, int, float, str, torch.dtype, torch.device})
 """Types whose values say all about them."""
 _BY_IDENTITY = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
+_CONTAINERS = (dict, list, tuple, set)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_UNREAD = {*vars(nn.Module()), "generate", "generation_config"} - {"training", *_MEMBERS}
+_UNREAD = {*vars(nn.Module()), "generate", "generation_config"} - {"training"}
 _DEEPEST_OBJECT, _LONGEST_CONTAINER = 4, 4096
 """Past these, an attribute is known by its identity: a tokenizer, say, or a logger."""
 
@@ -44,40 +47,44 @@ class ModelState:
 
     def _visit(self, value: Any, depth: int) -> None:
         parts, kind = self._parts, type(value)
-        if isinstance(value, dict | list | tuple | set) and len(value) <= _LONGEST_CONTAINER:
-            if value and kind is not tuple and not self._is_new(value):
-                return
-            parts.append(tuple(value) if isinstance(value, dict) else len(value))
-            self._visit_all(value.values() if isinstance(value, dict) else value, depth)
+        if isinstance(value, _CONTAINERS) and len(value) <= _LONGEST_CONTAINER:
+            if not value or kind is tuple or self._is_new(value):
+                parts.append(tuple(value) if isinstance(value, dict) else len(value))
+                self._visit_all(value.values() if isinstance(value, dict) else value, depth)
         elif isinstance(value, _BY_IDENTITY):
             parts.append(value)
         elif not self._is_new(value):
             return
+        elif isinstance(value, nn.Module):
+            self._visit_module(value)
         elif isinstance(value, Tensor):
             self._visit_tensor(value, depth)
-        elif isinstance(value, nn.Module):
-            self.modules.append(value)
-            attributes = vars(value)
-            names = [name for name in attributes if name not in _UNREAD]
-            parts += (kind, *names)
-            self._visit_all(map(attributes.__getitem__, names), 0)
         elif depth < _DEEPEST_OBJECT and hasattr(value, "__dict__"):
             parts.append(kind)
             self._visit(vars(value), depth + 1)
         else:
             parts.append(_Identity(value))
 
-    def _visit_all(self, values: Any, depth: int) -> None:
+    def _visit_all(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
             if type(value) in PLAIN:
                 self._parts.append(value)
             else:
                 self._visit(value, depth)
 
+    def _visit_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        attributes = vars(module)
+        members = {name: attributes[name] for name in _own_names(*attributes)}
+        for name in _MEMBERS:
+            members.update(attributes[name].items())
+        self._parts += (type(module), *members)
+        self._visit_all(members.values(), 0)
+
     def _visit_tensor(self, tensor: Tensor, depth: int) -> None:
         self.tensors.append(tensor)
         self._parts += (type(tensor), tensor.dtype, tensor.shape, tensor.device)
-        if not is_traceable_wrapper_subclass_type(type(tensor)):
+        if type(tensor) is nn.Parameter or not is_traceable_wrapper_subclass_type(type(tensor)):
             is_dense = tensor.layout is torch.strided
             self._parts.append(is_dense and (tensor.stride(), is_aligned_in_memory(tensor)))
         if attributes := vars(tensor):  # Such as a quantised weight's codes and scales.
@@ -89,6 +96,11 @@ class ModelState:
         if (first := self._seen.setdefault(id(value), count)) != count:
             self._parts.append(("again", first))
         return first == count
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_names(*names: str) -> list[str]:
+    return [name for name in names if name not in _UNREAD]
 
 
 class _Identity:

@@ -45,10 +45,18 @@ class Workspace:
         self._memory = torch.empty(0, dtype=torch.uint8, device=device)
         self._graphs: dict[object, _Captured] = {}
         self._stream: torch.cuda.Stream | None = None
+        self._tensors: list[Tensor] = []
+        self._key: object = None
         self._used = 0
 
     def tensors(self, buffers: Sequence[Buffer], sizes: Sizes) -> list[Tensor]:
         """They lie where they did for the same buffers before, unless the memory had to grow."""
+        if (key := [*sizes.values(), *((b.shape, b.dtype) for b in buffers)]) != self._key:
+            self._tensors, self._key = [], None  # They would keep the old memory alive.
+            self._tensors, self._key = self._laid_out(buffers, sizes), key
+        return self._tensors
+
+    def _laid_out(self, buffers: Sequence[Buffer], sizes: Sizes) -> list[Tensor]:
         shapes = [[sizes[n] if isinstance(n, str) else n for n in b.shape] for b in buffers]
         lengths = [math.prod(s) * b.dtype.itemsize for s, b in zip(shapes, buffers, strict=True)]
         padded = (ceil_div(length, _ALIGNMENT) * _ALIGNMENT for length in lengths)

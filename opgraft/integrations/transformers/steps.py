@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opgraft.common.garbage import uncollected
 from opgraft.common.messages import counted
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.recording import CannotRecord, Recorder, Recording, last_line
@@ -75,7 +76,7 @@ class Steps:
         trial: Callable[[Step], None],
     ) -> Step:
         key = state.signature, inputs.signature
-        with internals.compile_lock:
+        with internals.compile_lock, uncollected():
             if step := self.find(state, inputs, sizes):  # Another thread was first.
                 return step
             if len(self._known) >= _MOST_KEPT:

@@ -2,7 +2,7 @@
 
 The first scores all tokens, and keeps the highest score of each group of them. The second has a
 workgroup for each row. From those maxima it knows which few groups can hold a token that top-k or
-top-p keeps, and among them it finds each cut-off by bisecting the bits of a float.
+top-p keeps, and among them it finds each cut-off by bisection.
 """
 
 from typing import Any
@@ -89,45 +89,59 @@ def _weights(values: tl.tensor, top: tl.tensor, by_mass: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _sum_from(
+def _split_at(
     floor: tl.tensor, first: tl.tuple, rest: tl.tuple, top: tl.tensor, by_mass: tl.constexpr
-) -> tl.tensor:
-    """The count or the mass of the scores from `floor` up. The first block is in registers."""
-    total = tl.sum(tl.where(first[0] >= floor, first[1], 0.0))
-    if rest[2] > _BLOCK:
-        sums = tl.zeros((_BLOCK,), tl.float32)
+) -> tl.tuple:
+    """The count or mass of the scores from `floor` up, and the nearest on each side, by lane.
+
+    The first block's scores and weights are in registers.
+    """
+    sums = tl.where(first[0] >= floor, first[1], 0.0)
+    over = tl.where(first[0] >= floor, first[0], _INF)
+    under = tl.where(first[0] >= floor, -_INF, first[0])
+    if rest is not None:
         for start in range(_BLOCK, rest[2], _BLOCK):
             values = _candidates(rest[0], rest[1], start, rest[2])[1]
             sums += tl.where(values >= floor, _weights(values, top, by_mass), 0.0)
-        total += tl.sum(sums)
-    return total
+            over = tl.where(values >= floor, tl.minimum(over, values), over)
+            under = tl.where(values >= floor, under, tl.maximum(under, values))
+    return tl.sum(sums), over, under
 
 
 @triton.jit
-def _as_float(key: tl.tensor) -> tl.tensor:
-    """Floats are in the order of these unsigned keys. Those below -inf's are NaNs."""
-    bits = tl.where((key >> 31) != 0, key & 0x7FFFFFFF, key ^ 0xFFFFFFFF)
-    return bits.to(tl.uint32).to(tl.float32, bitcast=True)
+def _flipped(bits: tl.tensor) -> tl.tensor:
+    """From a float's bits to an integer of the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _key(value: tl.tensor) -> tl.tensor:
+    return _flipped(value.to(tl.int32, bitcast=True))
 
 
 @triton.jit
 def _cut_off(
     need: tl.tensor,
+    lowest: tl.tensor,
+    top: tl.tensor,
     values: tl.tensor,
     rest: tl.tuple,
-    top: tl.tensor,
     by_mass: tl.constexpr,
-    bits: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor of so many leading bits that leaves a count or a mass of `need`."""
-    first = values, _weights(values, top, by_mass)
-    key, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
-    for _ in range(bits):
-        floor = _as_float(key | bit)
-        is_enough = (_sum_from(floor, first, rest, top, by_mass) >= need) & (floor <= top)
-        key, bit = tl.where(is_enough, key | bit, key), bit >> 1
-    floor = _as_float(key)
-    return tl.where(floor == floor, floor, -_INF)
+    """The highest score from `lowest` up that, with those above it, has a count or mass of `need`.
+
+    Each end of the interval moves on to a score that exists, so 16-bit logits take few rounds.
+    """
+    first, low, high = (values, _weights(values, top, by_mass)), _key(lowest), _key(top)
+    while low < high:
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        floor = _flipped(middle).to(tl.float32, bitcast=True)
+        total, over, under = _split_at(floor, first, rest, top, by_mass)
+        if total >= need:
+            low = tl.maximum(middle, _key(tl.min(over)))
+        else:
+            high = tl.minimum(middle - 1, _key(tl.max(under)))
+    return _flipped(low).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -142,22 +156,22 @@ def _draw(
     min_p: tl.tensor,
     vocabulary: tl.constexpr,
 ) -> tl.tensor:
-    top, no_rest = tl.max(maxima), (scores, listed, tl.zeros((), tl.int32))
+    top = tl.max(maxima)
     floor, need = tl.full((), -_INF, tl.float32), tl.full((), _INF, tl.float32)
     if top_k < vocabulary:
-        floor = _cut_off(top_k, maxima, no_rest, top, False, 18)
+        floor = _cut_off(top_k, floor, top, maxima, None, False)
     count = _list(listed, exist & (maxima >= floor))
     values = _candidates(scores, listed, 0, count)[1]
     if top_k < vocabulary:
-        floor = _cut_off(top_k, values, (scores, listed, count), top, False, 32)
+        floor = _cut_off(top_k, floor, top, values, (scores, listed, count), False)
     if top_p < 1:
         first = values, tl.exp(values - top)
-        need = top_p * _sum_from(floor, first, (scores, listed, count), top, True)
+        need = top_p * _split_at(floor, first, (scores, listed, count), top, True)[0]
         if count > _BLOCK:  # The margin is for sums in another order.
-            lowest = tl.maximum(floor, _cut_off(need * 1.001, maxima, no_rest, top, True, 18))
-            count = _list(listed, exist & (maxima >= lowest))
+            floor = _cut_off(need * 1.001, floor, top, maxima, None, True)
+            count = _list(listed, exist & (maxima >= floor))
             values = _candidates(scores, listed, 0, count)[1]
-        floor = tl.maximum(floor, _cut_off(need, values, (scores, listed, count), top, True, 32))
+        floor = _cut_off(need, floor, top, values, (scores, listed, count), True)
 
     above, total, tied = 0.0, 0.0, 0
     for start in range(0, count, _BLOCK):
