@@ -8,6 +8,7 @@ python benchmarks/generate.py --device cpu
 from __future__ import annotations
 
 import argparse
+import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -86,6 +87,8 @@ class Generator:
     def __init__(self, shape: Model, batch: int, backend: str, caches: Path | None = None) -> None:
         if caches:
             workers.keep_caches_in(caches / backend)
+            # As users have it. Inductor and Triton then choose.
+            os.environ["TRITON_HOME"] = os.environ.pop("TRITON_CACHE_DIR")
         self.model, self.backend, self.device = shape.build(), backend, shape.device
         self.ids, self.cache = random_tokens(self.model, batch, PROMPT_TOKENS), None
         places = torch.arange(PROMPT_TOKENS, device=self.device)

@@ -30,6 +30,7 @@ PRINTS = {
     "equivalence": "The models agree",
     "export": "grafted 1 of 1 linear",
     "extending": "grafted 1 of 1 snake",
+    "generate": "grafted 1 of 1 decode_attention",
     "onnx": "wrote libfast.so",
     "reports": "grafted 1 of 1 linear",
     "targets": "medium tile policy",
@@ -107,7 +108,7 @@ def assert_projected_and_rotated(names):
 def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks, readme, names = blocks_of(page), blocks_of("README"), {}
-    run([next(block for block in readme if "from_pretrained" in block[1])], small_model, names)
+    run([("python", readme[0][1].partition("model = opgraft.accelerate")[0])], small_model, names)
     if any("model.onnx" in text for _, text in blocks):
         run_shell(f"python examples/export_llm.py {small_model} model.onnx", small_model)
     known = len(opgraft.reports())

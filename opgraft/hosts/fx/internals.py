@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from torch._inductor.ir import FallbackKernel, MultiOutput
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass
     from torch._inductor.pattern_matcher import is_mutation_op, stable_topological_sort
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
     from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
     from torch._inductor.select_algorithm import extern_kernels
     from torch._inductor.virtualized import V

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from opgraft.hosts.fx.grafter import Graft
 from opgraft.hosts.fx.host import FxHost, parts_of
 from opgraft.hosts.fx.in_place import fuse_counter_updates, update_in_place
-from opgraft.hosts.fx.internals import CustomGraphPass, counters
+from opgraft.hosts.fx.internals import CustomGraphPass, counters, triton_cache_dir
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks, hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
@@ -167,6 +167,9 @@ def build_kernels(calls: Sequence[TracedCall]) -> None:
         list(pool.map(_build, [call for call in calls if call.device == "cpu"]))
     for call in calls:
         if call.device != "cpu":
+            # Inductor sets it only on a cache miss, so the next process would look elsewhere.
+            index = torch.device(call.device).index or 0
+            os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(index))
             _build(call)
 
 
