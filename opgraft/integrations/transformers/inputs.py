@@ -77,13 +77,14 @@ class StepInputs:
         if type(cache) is EncoderDecoderCache:
             cross, cache = cache.cross_attention_cache, cache.self_attention_cache
         self._layers = _known_layers(cache)
-        given.pop(self._mask, None)  # With a static cache it has four axes by now.
-        mask = stock.arguments.get(self._mask)
+        # With a static cache, the given one has four axes. Some models drop it after the prompt.
+        mask, passed = stock.arguments.get(self._mask), given.pop(self._mask, None)
         self.position = _length_of(self._layers, mask)
         self.is_recurrent = any(map(_is_recurrent, self._layers))
         self.sizes = {ENCODED: given["encoder_outputs"][0].shape[1]} if cross is not None else {}
 
         takes_mask = self._mask in inspect.signature(model.forward).parameters
+        takes_mask &= any(map(_has_keys, self._layers)) and (mask is None or passed is not None)
         padding = ids.new_zeros(0, 0, dtype=torch.bool) if mask is None else mask == 0
         self._tree = {
             "ids": self._batched(ids),

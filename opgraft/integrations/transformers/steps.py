@@ -26,6 +26,8 @@ from opgraft.pipeline.options import Options
 _TYPICAL_SIZE = 1024
 """Kernels are planned for it whatever the first prompt is, since they serve all lengths."""
 _MOST_KEPT = 32
+_HIDDEN = 1e4
+"""Some models rule tokens out with the lowest number."""
 _FP32_ERROR, _NARROW_ERROR = 0.02, 0.3
 """Far above rounding, TF32's included. The trial is for a step that computes something else."""
 
@@ -145,15 +147,16 @@ def _record(stock: StockDecoder, inputs: StepInputs, hints: Sizes) -> Recording:
 
 def check_against_stock(step: Callable[[], Tensor], stock: StockDecoder, count: int) -> None:
     """The second step shows a state or a position that the first did not move on."""
-    fork, is_narrow = stock.fork(), torch.is_autocast_enabled(stock.model.device.type)
+    fork, model = stock.fork(), stock.model
+    is_narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
     for _ in range(count):
-        expected = fork.step()
+        theirs = fork.step().float()
         fork.append(fork.ids[:, -1:])
-        ours, theirs = (t.float().nan_to_num(0, 0, 0) for t in (step(), expected))
-        # Some models hide tokens behind the lowest number, whose square is no number.
-        error = ((ours - theirs).norm() / theirs.masked_fill(theirs < -1e4, 0).norm()).item()
-        is_wide = not is_narrow and stock.model.dtype.itemsize >= 4
-        if error > (_FP32_ERROR if is_wide else _NARROW_ERROR):
-            raise CannotRecord(
-                f"on a cache of fixed size, the model's logits are off by {error:.0%}"
-            )
+        allowed = theirs.abs() < _HIDDEN
+        difference = torch.where(allowed, step() - theirs, 0).norm()
+        # A large offset that all tokens share would hide any difference.
+        theirs = torch.where(allowed, theirs, torch.nan)
+        spread = (theirs - theirs.nanmean(-1, keepdim=True)).nan_to_num().norm()
+        if not difference <= (_NARROW_ERROR if is_narrow else _FP32_ERROR) * spread:
+            off = f"{difference / spread:.0%}"
+            raise CannotRecord(f"on a cache of fixed size, the model's logits are off by {off}")

@@ -101,6 +101,11 @@ def test_sliding_and_recurrent_caches_come_back_as_stock_leaves_them(name, devic
         pair.agree()
 
 
+def test_a_model_with_no_attention():
+    config = transformers.MambaConfig(**TOKENS, hidden_size=32, num_hidden_layers=2)
+    Pair(seeded(transformers.MambaForCausalLM, config)).agree()
+
+
 def test_a_window_that_only_the_cache_applies():
     Pair(built("LlamaForCausalLM", sliding_window=8)).agree(rows=1)
 
