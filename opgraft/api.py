@@ -47,8 +47,7 @@ def restore(model: _Model, /) -> _Model:
     """Undoes `accelerate`, frees all that it held, and returns the model."""
     from opgraft.integrations.transformers import accelerate
 
-    for generate in accelerate.accelerated_in(model):
-        del generate.model.generate
+    accelerate.restore(model)
     return model
 
 
@@ -56,8 +55,7 @@ def release(model: nn.Module, /) -> None:
     """Frees an accelerated model's KV cache and CUDA graphs. Its next call compiles nothing."""
     from opgraft.integrations.transformers import accelerate
 
-    for generate in accelerate.accelerated_in(model):
-        generate.release()
+    accelerate.release(model)
 
 
 def explain(

@@ -42,7 +42,7 @@ def counting_steps():
     def counted(self, tokens):
         logits = after(self, tokens)
         counts["all"] += 1
-        counts["stock"] += self._replays is None
+        counts["stock"] += not self.is_replaying
         return logits
 
     with mock.patch.object(Decoder, "logits_after", counted):

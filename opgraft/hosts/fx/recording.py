@@ -148,6 +148,8 @@ class Recorder(TorchDispatchMode):
             return op(*args)
         if op is aten.lift_fresh.default:  # `torch.tensor(...)`
             return self._constant(args[0])
+        if any(isinstance(argument, torch.ScriptObject) for argument in args):
+            raise CannotRecord(f"{op} takes an object that is no tensor, such as a packed weight")
         return self._call(op, *args, **kwargs or {})
 
     def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:

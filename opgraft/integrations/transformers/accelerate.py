@@ -7,8 +7,8 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from opgraft.hosts.fx.internals import HAS_TRITON, FakeTensorMode, triton_key
 from opgraft.integrations.transformers import stock
 from opgraft.integrations.transformers.decoder import Decoder, warn_of_stock
 from opgraft.integrations.transformers.loop import decode
-from opgraft.integrations.transformers.model_state import hook_in
+from opgraft.integrations.transformers.model_state import ACCELERATOR, hook_in
 from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.rope import scaled_ropes
 from opgraft.integrations.transformers.steps import Steps
@@ -30,7 +30,6 @@ _STOCK_ONLY = (
     "assistant_model",
     "custom_generate",
     "disable_compile",
-    "is_assistant",
     "output_attentions",
     "output_hidden_states",
     "synced_gpus",
@@ -46,15 +45,26 @@ def accelerate(model: nn.Module, options: Options) -> None:
     if HAS_TRITON:  # Inductor's cache keys hold a hash of Triton, which takes up to a second.
         threading.Thread(target=triton_key).start()
     for generator in _generators(model):
-        if isinstance(vars(generator).get("generate"), Accelerated | None):
-            vars(generator)["generate"] = Accelerated(generator, options)
-        else:
-            warn_of_stock(f"this {type(generator).__name__} has a `generate` of its own")
+        kind: Any = type(generator)
+        if "generate" in vars(generator) and kind.generate is GenerationMixin.generate:
+            warn_of_stock(f"the `generate` of this {kind.__name__} has been replaced")
+        if not isinstance(generator, Accelerated):
+            generator.__class__ = _accelerated(kind)
+        if (known := vars(generator).get(ACCELERATOR)) is None or known.options != options:
+            vars(generator)[ACCELERATOR] = Accelerator(options)
 
 
-def accelerated_in(model: nn.Module) -> list[Accelerated]:
-    ours = (vars(generator).get("generate") for generator in _generators(model))
-    return [generate for generate in ours if isinstance(generate, Accelerated)]
+def restore(model: nn.Module) -> None:
+    for generator in _generators(model):
+        vars(generator).pop(ACCELERATOR, None)
+        if Accelerated in (bases := type(generator).__bases__):
+            generator.__class__ = bases[0]
+
+
+def release(model: nn.Module) -> None:
+    for generator in _generators(model):
+        if accelerator := vars(generator).get(ACCELERATOR):
+            accelerator.release()
 
 
 def _generators(model: nn.Module) -> list[Any]:
@@ -68,37 +78,48 @@ def _generators(model: nn.Module) -> list[Any]:
     return found
 
 
-class Accelerated:
-    """Stands in a model's own attributes as `generate`, in front of its class's."""
+class Accelerated(GenerationMixin):
+    """Joins a model's bases just before `GenerationMixin`.
 
-    def __init__(self, model: Any, options: Options) -> None:
-        self.model, self._steps = model, Steps(options)
+    So it also gets the calls of a `generate` of the model's own, such as Whisper's. A function
+    among the model's attributes would not, and would keep its weights alive after `del model`.
+    """
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if accelerator := vars(self).get(ACCELERATOR):
+            return accelerator.generate(self, args, kwargs)
+        return GenerationMixin.generate(cast(Any, self), *args, **kwargs)
+
+
+@functools.cache
+def _accelerated(kind: Any) -> type:
+    """It has the name of `kind`, which transformers saves and looks things up by."""
+    members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members["__reduce_ex__"] = lambda self, _: (_empty, (kind,), self.__getstate__())
+    return type(kind.__name__, (kind, Accelerated), members)
+
+
+def _empty(kind: type) -> object:
+    return object.__new__(_accelerated(kind))
+
+
+class Accelerator:
+    """What a model's calls share: its steps, and the memory that they run in."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self._steps = options, Steps(options)
         self._idle: list[Workspace] = []
         self._turn = threading.RLock()
-        self.__doc__ = type(model).generate.__doc__
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return type(self.model).generate.__get__(self.model)  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is accelerated too, and records its own steps."""
-        return Accelerated, (self.model, self._steps.compiler.options)
+        """A copy of the model records its own steps."""
+        return Accelerator, (self.options,)
 
     def release(self) -> None:
         self._idle = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kind: Any = type(self.model)
-        if kind.generate is GenerationMixin.generate:
-            return self.generate(*args, **kwargs)
-        # Whisper's, for one, prepares its own arguments and then calls `super().generate`.
-        view: Any = object.__new__(_intercepting(kind))
-        object.__setattr__(view, "__dict__", vars(self.model))
-        return kind.generate(view, *args, **kwargs)
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self.model
+    def generate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         as_stock = functools.partial(GenerationMixin.generate, model)
         given = dict(zip(_NAMES, args, strict=False))
         if len(given) < len(args) or given.keys() & kwargs.keys():
@@ -126,35 +147,24 @@ class Accelerated:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        state = stock.StockDecoder(model, input_ids, model_kwargs)
+        state = stock.StockDecoder(model, generation_config, input_ids, model_kwargs)
         with self._workspace(model.device) as workspace:
             decoder_for = functools.partial(Decoder, state, self._steps, workspace)
-            return decode(
-                state, decoder_for, logits_processor, stopping_criteria, generation_config, streamer
-            )
+            return decode(state, decoder_for, logits_processor, stopping_criteria, streamer)
 
     @contextlib.contextmanager
     def _workspace(self, device: torch.device) -> Iterator[Workspace]:
-        """Calls that overlap get one each. One that is interrupted does not hand its own on."""
+        """Calls that overlap get one each."""
         idle, workspace = self._idle, Workspace(device)
         with contextlib.suppress(IndexError):
             if (last := idle.pop()).device == device:
                 workspace = last
-        yield workspace
-        if device.type == "cuda":  # The next call may be on another stream.
-            torch.cuda.current_stream(device).synchronize()
-        idle.append(workspace)
-
-
-class _Intercepted(GenerationMixin):
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["generate"].generate(*args, **kwargs)
-
-
-@functools.cache
-def _intercepting(kind: Any) -> type:
-    """In its order of bases, ours comes just before `GenerationMixin`."""
-    return type(kind.__name__, (kind, _Intercepted), {"__module__": kind.__module__})
+        try:
+            yield workspace
+        finally:
+            if device.type == "cuda":  # The next call may be on another stream.
+                torch.cuda.current_stream(device).synchronize()
+            idle.append(workspace)
 
 
 def _config_for(model: Any, given: Mapping[str, Any]) -> Any:
@@ -170,10 +180,12 @@ def _obstacle(model: Any, config: Any, given: Mapping[str, Any]) -> str | None:
     mode = config.get_generation_mode(given.get("assistant_model"))
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         return f"the call asks for {mode.value.replace('_', ' ')}"
+    if getattr(config, "is_assistant", None):
+        return "the model drafts tokens for another"
     for name in _STOCK_ONLY:
         if given.get(name) or getattr(config, name, None):
             return f"the call has {name}"
-    if config.use_cache is False:
+    if config.use_cache is False or not given.get("use_cache", True):
         return "use_cache is off"
     if config.cache_implementation not in (None, "dynamic", "static", "hybrid"):
         return f"cache_implementation is {config.cache_implementation!r}"

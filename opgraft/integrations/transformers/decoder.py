@@ -15,7 +15,11 @@ from opgraft.integrations.transformers.inputs import CAPACITY, StepInputs
 from opgraft.integrations.transformers.model_state import ModelState
 from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.rope import steps_alike
-from opgraft.integrations.transformers.steps import Step, Steps, check_against_stock, failure
+from opgraft.integrations.transformers.steps import (
+    Step,
+    Steps,
+    failure,
+)
 from opgraft.integrations.transformers.stock import StockDecoder
 
 _LEAST_CAPACITY, _MOST_RESERVED, _ROWS_STEP = 256, 512, 32
@@ -44,6 +48,8 @@ class _Replays:
     tensors: list[Tensor]
     most: int
     fed: list[Tensor] = field(default_factory=list)
+    stored: int = 0
+    """How many of them the stock loop's state has."""
 
 
 class Decoder:
@@ -53,6 +59,11 @@ class Decoder:
         self._stock, self._steps, self._workspace = stock, steps, workspace
         self._left, self._is_stock = most_steps, False
         self._replays: _Replays | None = None
+        self.strict = steps.compiler.options.strict
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._replays is not None
 
     def can_run_ahead(self, keeps_cache: bool) -> bool:
         """Whether the next step is a replay, which leaves no trace if its token is not wanted."""
@@ -68,7 +79,7 @@ class Decoder:
             self._replays = None if self._is_stock else self._try_replays()
         self._left -= 1
         if not (replays := self._replays):
-            return self._stock.step()
+            return self._stock.step(may_compile=self._is_stock)
         replays.fed.append(tokens)
         batch, ids = len(tokens), replays.tensors[0]
         # A row that could not be sampled has -1, which the host is yet to see.
@@ -77,13 +88,12 @@ class Decoder:
 
     def update_cache(self, unwanted: int = 0) -> None:
         """Brings the stock loop's state up to date, but for the last `unwanted` steps."""
-        replays, self._replays = self._replays, None
-        if replays:
-            count = len(replays.fed) - unwanted
-            replays.inputs.store(replays.tensors, count)
-            if count > 1:  # It has the first.
-                self._stock.append(torch.stack(replays.fed[1:count], 1))
-            self._stock.skip(count)
+        if (replays := self._replays) and (end := len(replays.fed) - unwanted) > replays.stored:
+            replays.inputs.store(replays.tensors, replays.stored, end)
+            if tokens := replays.fed[max(replays.stored, 1) : end]:  # It began with the first.
+                self._stock.append(torch.stack(tokens, 1))
+            self._stock.skip(end - replays.stored)
+            replays.stored = end
 
     def _try_replays(self) -> _Replays | None:
         try:
@@ -94,7 +104,7 @@ class Decoder:
         except torch.OutOfMemoryError:
             reason = "there is no memory for a cache of fixed size"
         except Exception as error:
-            if self._steps.compiler.options.strict:
+            if self.strict:
                 raise
             reason = failure(error)
         self._is_stock = True
@@ -110,6 +120,9 @@ class Decoder:
         if not (most := min(steps_alike(config, state.modules, lengths), self._left)):
             return None
         inputs = StepInputs(stock, rows_for(len(stock.ids)))
+        # A PEFT prompt's tokens are only in the cache.
+        if not (most := min(steps_alike(config, state.modules, [inputs.position + 1]), most)):
+            return None
         capacity = capacity_for(inputs.position + int(min(most, _MOST_RESERVED)))
         sizes = {CAPACITY: capacity, **inputs.sizes}
         most = int(min(most, capacity - inputs.position))
@@ -128,12 +141,8 @@ class Decoder:
             self._load(inputs, tensors)
             return captured
 
-        def trial(step: Step) -> None:
-            run = ready(step)
-            check_against_stock(lambda: run()[: inputs.batch, -1], stock, min(most, 2))
-
         step = self._steps.find(state, inputs, sizes)
-        step = step or self._steps.add(stock, state, inputs, sizes, trial)
+        step = step or self._steps.add(stock, state, inputs, sizes, ready, min(most, 2))
         return _Replays(ready(step), inputs, tensors, most)
 
     def _load(self, inputs: StepInputs, tensors: list[Tensor]) -> None:

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from opgraft.hosts.fx.internals import tree_leaves, tree_map_only
 from opgraft.hosts.fx.recording import CannotRecord
@@ -79,16 +78,18 @@ class StepInputs:
         self._layers = _known_layers(cache)
         # With a static cache, the given one has four axes. Some models drop it after the prompt.
         mask, passed = stock.arguments.get(self._mask), given.pop(self._mask, None)
+        if isinstance(passed, Tensor) and passed.ndim == 2:
+            mask = passed  # A PEFT prompt adds its own tokens to it.
         self.position = _length_of(self._layers, mask)
         self.is_recurrent = any(map(_is_recurrent, self._layers))
-        self.sizes = {ENCODED: given["encoder_outputs"][0].shape[1]} if cross is not None else {}
+        self.sizes = {} if cross is None else {ENCODED: int(cross.get_seq_length())}
 
         takes_mask = self._mask in inspect.signature(model.forward).parameters
         takes_mask &= any(map(_has_keys, self._layers)) and (mask is None or passed is not None)
         padding = ids.new_zeros(0, 0, dtype=torch.bool) if mask is None else mask == 0
         self._tree = {
             "ids": self._batched(ids),
-            "position": Buffer((), torch.int64, torch.tensor(self.position)),
+            "position": Buffer((), torch.int64, torch.tensor(self.position, device="cpu")),
             "padding": Buffer((rows, CAPACITY), torch.bool, padding) if takes_mask else None,
             "window": _common_window(self._layers, model.config.get_text_config(decoder=True)),
             "layers": [self._layer(layer) for layer in self._layers],
@@ -113,13 +114,17 @@ class StepInputs:
             return Buffer(
                 (*leading, self._rows, 1), value.dtype, value.expand(*leading, self.batch, 1)
             )
-        if self.sizes and name in ("encoder_outputs", "attention_mask") and value is not None:
-            return self._batched(value if name == "attention_mask" else value[0], 1)
         if name.endswith("token_type_ids") and getattr(value, "shape", None) == (self.batch, 1):
             return self._batched(value)
         if not all(type(leaf) in PLAIN or isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
             raise CannotRecord(f"the model's argument {name} is a {type(value).__name__}")
-        return tree_map_only(Tensor, lambda t: Buffer((1,) * t.ndim, t.dtype, None, 0, name), value)
+        return tree_map_only(Tensor, functools.partial(self._other_tensor, name), value)
+
+    def _other_tensor(self, name: str, tensor: Tensor) -> Buffer:
+        is_encoders = name.startswith("encoder_") or name == "attention_mask"
+        if is_encoders and tensor.shape[:2] == (self.batch, self.sizes.get(ENCODED)):
+            return self._batched(tensor, 1)
+        return Buffer((1,) * tensor.ndim, tensor.dtype, None, name=name)
 
     def _layer(self, layer: Any) -> dict[str, Any]:
         state: dict[str, Any] = {}
@@ -134,6 +139,8 @@ class StepInputs:
         return {"kind": type(layer), "state": state}
 
     def _cross(self, layer: Any) -> list[Buffer]:
+        if not _has_keys(layer):
+            raise CannotRecord("a layer keeps no cache of the encoder's keys")
         return [self._batched(tensor, 2) for tensor in (layer.keys, layer.values)]
 
     def _filled(self, tensors: list[Tensor]) -> Any:
@@ -146,9 +153,9 @@ class StepInputs:
             if buffer.data is not None:
                 buffer.within(tensor).copy_(buffer.data, non_blocking=True)
 
-    def store(self, tensors: list[Tensor], steps: int) -> None:
-        """Adds the first `steps` to transformers' cache. A recurrent state must be at the last."""
-        new = (slice(self.batch), slice(None), slice(self.position, self.position + steps))
+    def store(self, tensors: list[Tensor], first: int, end: int) -> None:
+        """Adds these steps to transformers' cache. A recurrent state must be at the last."""
+        new = (slice(self.batch), slice(None), slice(self.position + first, self.position + end))
         for layer, filled in zip(self._layers, self._filled(tensors)["layers"], strict=True):
             state = filled["state"]
             if _has_keys(layer):
@@ -182,7 +189,6 @@ class StepInputs:
         cache: Any = Cache(layers=layers)
         if tree["cross"] is not None:
             cache = EncoderDecoderCache(cache, Cache(layers=[*map(_read_only, tree["cross"])]))
-            arguments["encoder_outputs"] = BaseModelOutput(arguments["encoder_outputs"])
         held = [*_states(layers)]
         logits: Tensor = model(**arguments, **{self._ids: tree["ids"], self._cache: cache}).logits
         if [*map(id, held)] != [*map(id, _states(layers))]:

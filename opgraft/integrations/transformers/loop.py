@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from opgraft.common.messages import warn_of_failure
 from opgraft.integrations.transformers.decoder import Decoder
 from opgraft.integrations.transformers.replay import CAPTURE
 from opgraft.integrations.transformers.sampling import Sampler, settings_of
@@ -30,13 +31,13 @@ class _Text:
     def __init__(self, ids: Tensor, criteria: Any, config: Any, streamer: Any) -> None:
         self.ids, self._device, self._streamer = ids.cpu(), ids.device, streamer
         self._criteria = criteria
-        self._on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
+        self.is_on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
         has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = pad_token(config) if has_end else None
-        self._ended, self.ended_rows = torch.zeros(len(ids), dtype=torch.bool), 0
+        self._ended, self.ended_rows = torch.zeros(len(ids), dtype=torch.bool, device="cpu"), 0
 
     def on_device(self) -> Tensor:
-        return self.ids.to(self._device)
+        return self.ids.to(self._device, non_blocking=True)
 
     def padded(self, tokens: Tensor) -> Tensor:
         if self._pad is None or not self.ended_rows:
@@ -47,7 +48,7 @@ class _Text:
         if min(tokens.tolist()) < 0:
             raise RuntimeError("cannot sample: the scores hold inf or nan, or allow no token")
         self.ids = torch.cat([self.ids, tokens[:, None]], 1)
-        ended = self._criteria(self.ids if self._on_the_host else self.on_device(), scores)
+        ended = self._criteria(self.ids if self.is_on_the_host else self.on_device(), scores)
         self._ended = self._ended | ended.cpu()
         self.ended_rows = int(self._ended.sum())
         if self._streamer is not None:
@@ -82,35 +83,54 @@ def decode(
     decoder_for: Callable[[float], Decoder],
     processors: Any,
     criteria: Any,
-    config: Any,
     streamer: Any,
 ) -> Any:
     """`decoder_for` takes the most steps that there can be after the prompt."""
-    prompt, text = stock.ids, _Text(stock.ids, criteria, config, streamer)
+    prompt, config = stock.ids, stock.config
+    text = _Text(prompt, criteria, config, streamer)
     most = math.inf if criteria.max_length is None else criteria.max_length - prompt.shape[1] - 1
-    decoder, logits = decoder_for(most), stock.prefill(config)
-    keeps_cache = config.return_dict_in_generate or is_users(stock.cache)
-
-    general = _Processors(processors, config, text)
-    pick: Callable[[Tensor], Tensor] = general
+    decoder, general = decoder_for(most), _Processors(processors, config, text)
     settings = settings_of(processors, config.do_sample, prompt.shape[1])
-    if settings and general.scores is None and general.logits is None:
-        pick = Sampler(settings, prompt, logits)
-    runs_ahead = logits.device.type in _RUN_AHEAD_ON and pick is not general
+    if general.scores is not None or general.logits is not None:
+        settings = None
+    # The caller's own processors and criteria may look at the caller's own cache.
+    is_watched = is_users(stock.cache) and not (settings and text.is_on_the_host)
+    keeps_cache = config.return_dict_in_generate or is_users(stock.cache)
+    sampler: Sampler | None = None
 
-    tokens = pick(logits)
+    def after(tokens: Tensor) -> Tensor:
+        """Until the step is replayed, even the random draws are those of the stock loop."""
+        nonlocal sampler, settings
+        logits = decoder.logits_after(tokens)
+        if is_watched:
+            decoder.update_cache()
+        if sampler:
+            return sampler(logits)
+        if settings and decoder.is_replaying:
+            try:
+                tokens = (new := Sampler(settings, text.on_device(), logits))(logits)
+            except Exception as error:
+                if decoder.strict:
+                    raise
+                settings = None
+                warn_of_failure(error, "transformers' own processors pick the tokens")
+            else:
+                sampler = new
+                return tokens
+        return general(logits)
+
+    runs_ahead = stock.model.device.type in _RUN_AHEAD_ON and not is_watched
+    tokens = general(stock.prefill())
     with stock.decoding():
         while True:
             fetched, following = _fetch(tokens), None
             # The GPU takes the next step while the host looks at this one's tokens.
-            if runs_ahead and decoder.can_run_ahead(keeps_cache):
-                following = pick(decoder.logits_after(tokens))
+            if runs_ahead and sampler and decoder.can_run_ahead(keeps_cache):
+                following = after(tokens)
             text.add(fetched(), general.scores)
             if text.ended_rows == len(prompt):
                 break
-            tokens = text.padded(
-                pick(decoder.logits_after(tokens)) if following is None else following
-            )
+            tokens = text.padded(after(tokens) if following is None else following)
     if keeps_cache:
         decoder.update_cache(unwanted=int(following is not None))
     if streamer is not None:

@@ -11,20 +11,24 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import is_traceable_wrapper_subclass_type
 from opgraft.hosts.fx.subgraphs import is_aligned_in_memory
 
+ACCELERATOR = "_opgraft_accelerator"
+"""The attribute under which a model holds ours."""
 PLAIN = frozenset({NoneType, bool, int, float, str, torch.dtype, torch.device})
 """Types whose values say all about them."""
 _BY_IDENTITY = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
 _CONTAINERS = (dict, list, tuple, set)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_UNREAD = {*vars(nn.Module()), "generate", "generation_config"} - {"training"}
+_UNREAD = {*vars(nn.Module()), ACCELERATOR, "generate", "generation_config"} - {"training"}
 _DEEPEST_OBJECT, _LONGEST_CONTAINER = 4, 4096
 """Past these, an attribute is known by its identity: a tokenizer, say, or a logger."""
 
@@ -43,6 +47,7 @@ class ModelState:
         for name in dict.fromkeys(kind.__module__ for kind in kinds):
             members = getattr(sys.modules.get(name), "__dict__", {}).values()
             self._parts += [member for member in members if type(member) is FunctionType]
+        self._parts += (*AttentionInterface().values(), *AttentionMaskInterface().values())
         self.signature = (*self._parts, *_settings())
 
     def _visit(self, value: Any, depth: int) -> None:
@@ -59,8 +64,15 @@ class ModelState:
             self._visit_module(value)
         elif isinstance(value, Tensor):
             self._visit_tensor(value, depth)
+        elif isinstance(value, np.ndarray) and value.size <= _LONGEST_CONTAINER:
+            parts += (value.dtype, value.shape, value.tobytes())
+        elif isinstance(value, functools.partial):
+            self._visit_all([value.func, value.args, value.keywords], depth)
         elif depth < _DEEPEST_OBJECT and hasattr(value, "__dict__"):
-            parts.append(kind)
+            # A larger one has fields that are not among its attributes.
+            parts.append(
+                kind if kind.__basicsize__ <= _Identity.__basicsize__ else _Identity(value)
+            )
             self._visit(vars(value), depth + 1)
         else:
             parts.append(_Identity(value))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opgraft.common.garbage import uncollected
 from opgraft.common.rounding import ceil_div
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.recording import CannotRecord
@@ -20,7 +21,7 @@ from opgraft.integrations.torch_compile.recordings import Sizes
 from opgraft.integrations.transformers.inputs import Buffer
 
 CAPTURE = threading.Lock()
-"""While one thread captures a CUDA graph, torch's default generator raises in all others."""
+"""Held to capture a CUDA graph, and to draw from the generator whose state a capture swaps."""
 _ALIGNMENT, _MOST_GRAPHS = 256, 32
 _spoilt: list[torch.cuda.CUDAGraph] = []
 """torch's allocator of pinned memory still points to them."""
@@ -81,7 +82,8 @@ class Workspace:
 
     def capture(self, key: object, addresses: list[int], run: Callable[[], Tensor]) -> _Captured:
         """It takes one real step first, which loads kernels and lets libraries allocate."""
-        with CAPTURE, torch.cuda.device(self.device):
+        # A graph that the collector freed meanwhile would spoil the capture.
+        with CAPTURE, uncollected(), torch.cuda.device(self.device):
             self._stream = stream = self._stream or torch.cuda.Stream()
             self._graphs.pop(key, None)
             if len(self._graphs) >= _MOST_GRAPHS:
@@ -98,24 +100,21 @@ class Workspace:
 
 
 def _capture(run: Callable[[], Tensor], pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
+    graph, device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
+    # A capture claims the default generator's state, and other threads then cannot draw from it.
+    generator = torch.cuda.default_generators[device]
+    state = generator.graphsafe_get_state()
     try:
+        generator.graphsafe_set_state(generator.clone_state())
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        generator.graphsafe_set_state(state)
         return graph, run()
     finally:
+        generator.graphsafe_set_state(state)
         try:
             graph.capture_end()
         except RuntimeError as error:
-            _recover_from(graph, pool)
+            _spoilt.append(graph)
+            with contextlib.suppress(RuntimeError):  # Or torch's allocator goes on capturing.
+                internals.cuda_end_pool(device, pool)
             raise CannotRecord("the step waits for the GPU, which a CUDA graph cannot") from error
-
-
-def _recover_from(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """A spoilt capture leaves torch's allocator and generator capturing, and all sampling fails."""
-    _spoilt.append(graph)
-    with contextlib.suppress(RuntimeError):  # A later torch does this itself.
-        internals.cuda_end_pool(torch.cuda.current_device(), pool)
-    empty = torch.cuda.CUDAGraph()
-    empty.capture_begin(capture_error_mode="thread_local")
-    torch.zeros(1, device="cuda")
-    empty.capture_end()

@@ -75,21 +75,22 @@ def settings_of(processors: Sequence[Any], samples: bool, length: int) -> Settin
 
 
 class Sampler:
-    """For one call of `generate` on the prompt `ids`. A row that cannot be sampled gets -1."""
+    """For one call of `generate` from the text `ids` on. A row that cannot be sampled gets -1."""
 
     def __init__(self, settings: Settings, ids: Tensor, logits: Tensor) -> None:
         self._settings, self._length, device = settings, ids.shape[1], logits.device
         vocabulary = logits.shape[1]
         self._seen = torch.zeros(logits.shape, dtype=torch.bool, device=device)
         if settings.repetition:  # It knows best which tokens of the prompt count.
-            ones = torch.ones(logits.shape, device=ids.device)
+            ones = torch.ones(logits.shape, dtype=torch.float32, device=ids.device)
             self._seen.copy_(settings.repetition(ids, ones) != 1)
-        allowed_from = torch.zeros(vocabulary, dtype=torch.int32)
+        # Ids outside the vocabulary go to a last place, which nothing reads.
+        self._allowed_from = torch.zeros(vocabulary + 1, dtype=torch.int32, device=device)
         for tokens, length in sorted(settings.bans, key=lambda ban: ban[1]):
-            known = [t for t in tokens.flatten().tolist() if 0 <= t < vocabulary]
-            allowed_from[known] = min(length, _NEVER)
-        self._allowed_from = allowed_from.to(device, non_blocking=True)
-        self._banned = allowed_from.nonzero()[:, 0].numpy()
+            places = tokens.flatten().to(device, torch.int64).clamp(-1, vocabulary)
+            self._allowed_from.index_fill_(0, places, min(length, _NEVER))
+        if device.type == "cpu":
+            self._banned = np.flatnonzero(self._allowed_from.numpy()[:-1])
         self._generator = None
         if settings.samples:
             # With one of its own, a step that is run ahead leaves torch's state alone.

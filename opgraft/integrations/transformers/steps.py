@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ from opgraft.pipeline.options import Options
 _TYPICAL_SIZE = 1024
 """Kernels are planned for it whatever the first prompt is, since they serve all lengths."""
 _MOST_KEPT = 32
+_TO_RAISE = ". Pass strict=True to raise instead"
 _HIDDEN = 1e4
 """Some models rule tokens out with the lowest number."""
 _FP32_ERROR, _NARROW_ERROR = 0.02, 0.3
@@ -75,31 +78,40 @@ class Steps:
         state: ModelState,
         inputs: StepInputs,
         sizes: Sizes,
-        trial: Callable[[Step], None],
+        ready: Callable[[Step], Callable[[], Tensor]],
+        trials: int,
     ) -> Step:
+        """`ready` loads the buffers for a step, which may then be taken `trials` times."""
         key = state.signature, inputs.signature
         with internals.compile_lock, uncollected():
             if step := self.find(state, inputs, sizes):  # Another thread was first.
                 return step
             if len(self._known) >= _MOST_KEPT:
                 del self._known[next(iter(self._known))]
-            try:
+            with self._giving_up(key):
                 step, is_new = self._build(stock, state, inputs, sizes)
-                trial(step)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                if isinstance(error, CannotRecord):
-                    self._known[key] = reason = str(error)
-                elif self.compiler.options.strict:
-                    raise
-                else:
-                    self._known[key] = reason = failure(error)
-                raise CannotRecord(reason) from error
+            expected = _logits_in_stock(stock, trials)  # A fault here is this call's alone.
+            with self._giving_up(key):
+                _check_against(expected, ready(step), stock.model)
             if is_new:
                 keep_report(step.program.report())
             self._known[key] = [*self._known.get(key, []), step]
             return step
+
+    @contextlib.contextmanager
+    def _giving_up(self, key: object) -> Iterator[None]:
+        """After a failure, no later call tries again."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except CannotRecord as refusal:
+            self._known[key] = str(refusal)
+            raise
+        except Exception as error:
+            if not self.compiler.options.strict:
+                self._known[key] = failure(error)
+            raise
 
     def _build(
         self, stock: StockDecoder, state: ModelState, inputs: StepInputs, sizes: Sizes
@@ -121,8 +133,8 @@ class Steps:
 
 
 def failure(error: Exception) -> str:
-    words = str(error).strip().partition("\n")[0]
-    return f"its step failed at {last_line(error)} with {type(error).__name__}: {words}"
+    words = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"its step failed at {last_line(error)} with {type(error).__name__}: {words}{_TO_RAISE}"
 
 
 def _record(stock: StockDecoder, inputs: StepInputs, hints: Sizes) -> Recording:
@@ -145,15 +157,21 @@ def _record(stock: StockDecoder, inputs: StepInputs, hints: Sizes) -> Recording:
     return recording
 
 
-def check_against_stock(step: Callable[[], Tensor], stock: StockDecoder, count: int) -> None:
-    """The second step shows a state or a position that the first did not move on."""
-    fork, model = stock.fork(), stock.model
-    is_narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+def _logits_in_stock(stock: StockDecoder, count: int) -> list[Tensor]:
+    """Of its next steps, all on its last token. It stays where it is."""
+    fork, logits = stock.fork(), []
     for _ in range(count):
-        theirs = fork.step().float()
+        logits.append(fork.step().float())
         fork.append(fork.ids[:, -1:])
+    return logits
+
+
+def _check_against(expected: list[Tensor], step: Callable[[], Tensor], model: Any) -> None:
+    """A second step shows a state or a position that the first did not move on."""
+    is_narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    for theirs in expected:
         allowed = theirs.abs() < _HIDDEN
-        difference = torch.where(allowed, step() - theirs, 0).norm()
+        difference = torch.where(allowed, step()[: len(theirs), -1] - theirs, 0).norm()
         # A large offset that all tokens share would hide any difference.
         theirs = torch.where(allowed, theirs, torch.nan)
         spread = (theirs - theirs.nanmean(-1, keepdim=True)).nan_to_num().norm()

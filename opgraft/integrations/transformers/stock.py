@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationMixin
 from transformers.generation import utils
 from transformers.utils import ModelOutput
 
@@ -17,15 +17,15 @@ from transformers.utils import ModelOutput
 class StockDecoder:
     """The state of the stock loop: `ids` so far, and the `arguments` for the next forward."""
 
-    def __init__(self, model: Any, ids: Tensor, arguments: dict[str, Any]) -> None:
-        self.model, self.ids, self.arguments = model, ids, arguments
+    def __init__(self, model: Any, config: Any, ids: Tensor, arguments: dict[str, Any]) -> None:
+        self.model, self.config, self.ids, self.arguments = model, config, ids, arguments
 
     @property
     def cache(self) -> Any:
         return self.arguments.get(cache_name(self.arguments))
 
-    def prefill(self, config: GenerationConfig) -> Tensor:
-        return self._took(self.model._prefill(self.ids, config, self.arguments))
+    def prefill(self) -> Tensor:
+        return self._took(self.model._prefill(self.ids, self.config, self.arguments))
 
     def append(self, tokens: Tensor) -> None:
         self.ids = torch.cat([self.ids, tokens.to(self.ids.device)], -1)
@@ -37,8 +37,12 @@ class StockDecoder:
         )
         return {**inputs, "return_dict": True}
 
-    def step(self) -> Tensor:
-        return self._took(self.model(**self.inputs()))
+    def step(self, may_compile: bool = False) -> Tensor:
+        """With a static cache, transformers compiles the forward by itself."""
+        forward = self.model
+        if may_compile and forward._valid_auto_compile_criteria(self.arguments, self.config):
+            forward = forward.get_compiled_call(self.config.compile_config)
+        return self._took(forward(**self.inputs()))
 
     def skip(self, count: int) -> None:
         """Past so many steps that something else has taken, and written into the cache."""
@@ -46,7 +50,7 @@ class StockDecoder:
 
     def fork(self) -> StockDecoder:
         cache = {cache_name(self.arguments): copy.deepcopy(self.cache)}
-        return StockDecoder(self.model, self.ids, self.arguments | cache)
+        return StockDecoder(self.model, self.config, self.ids, self.arguments | cache)
 
     def decoding(self) -> contextlib.AbstractContextManager[None]:
         """transformers 5.17 picks another implementation of experts after the prompt."""

@@ -243,11 +243,26 @@ def test_sampled_tokens_follow_stocks_distribution(device):
     assert (ranks - torch.linspace(0, 1, len(ranks))).abs().max() < 1.95 / len(ranks) ** 0.5
 
 
-def test_scores_that_cannot_be_sampled_are_an_error(pair):
-    with pytest.raises(RuntimeError, match="cannot sample"):
-        pair.run(
-            IDS[1:2].to(pair.device), do_sample=True, suppress_tokens=range(VOCAB), max_length=9
-        )
+def test_scores_that_cannot_be_sampled_are_an_error(pair, plain):
+    table, token = pair.fast.get_input_embeddings().weight, plain[1][3]
+    assert token not in IDS[1]
+    pair.agree(rows=1)
+    row, table[token] = table[token].clone(), torch.nan
+    try:
+        with pytest.raises(RuntimeError, match="cannot sample"):
+            pair.run(**prompts(pair.fast, 1), do_sample=True, top_k=1, max_new_tokens=9)
+    finally:
+        table[token] = row
+
+
+def test_a_criterion_may_read_the_callers_cache(pair):
+    def stopped(generate):
+        cache = transformers.DynamicCache()
+        criteria = StoppingCriteriaList([lambda *_: cache.get_seq_length() >= 9])
+        given = {CACHE: cache, "stopping_criteria": criteria, "max_new_tokens": 12}
+        return generate(**prompts(pair.fast, 1), **given).tolist(), cache.layers[1].keys
+
+    torch.testing.assert_close(stopped(pair.run), stopped(pair.stock.generate), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

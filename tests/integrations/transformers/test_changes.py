@@ -7,14 +7,17 @@ import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from devices import DEVICES, needs_gpu
-from generating import IDS, Pair, built, codegen_on, prompts
+from generating import CACHE, IDS, Pair, built, codegen_on, counting_steps, prompts
+from transformers import StaticCache
 from transformers.models.llama import modeling_llama
 
 import opgraft
+from opgraft.integrations.transformers.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("error:opgraft")
 
@@ -47,6 +50,12 @@ def test_new_weights_take_effect_and_compile_nothing(pair):
     assert len(opgraft.reports()) == known and old() is None
 
 
+def set_activation(model, slope):
+    mlp = model.model.layers[0].mlp
+    del mlp.act_fn
+    mlp.act_fn = partial(torch.nn.functional.leaky_relu, negative_slope=slope)
+
+
 def resize(model):
     torch.manual_seed(0)
     model.resize_token_embeddings(200, mean_resizing=False)
@@ -58,6 +67,8 @@ def test_changes_of_structure_take_effect(pair, monkeypatch):
     for change in (
         lambda model: setattr(model.model.layers[1].self_attn, "scaling", 3.0),
         lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: set_activation(model, 0.0),
+        lambda model: set_activation(model, -3.0),
         resize,
         lambda model: monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: 9 * x),
     ):
@@ -165,7 +176,7 @@ def test_ctrl_c_leaves_the_next_call_right(pair, where, monkeypatch):
 def test_a_copy_is_accelerated_and_has_its_own_weights(pair):
     original, before = pair.fast, pair.agree(rows=1)
     for copied in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
-        assert copied.generate.model is copied
+        assert type(copied) is type(original)
     pair.fast = copied
     pair.both(lambda model: model.lm_head.weight.neg_())
     assert not pair.agree(rows=1).equal(before)
@@ -183,10 +194,69 @@ def test_a_saved_model_is_a_stock_one(tmp_path):
 
 def test_restore_undoes_it():
     model = built()
-    names, signature = {*vars(model)}, inspect.signature(model.generate)
+    kind, names, signature = type(model), {*vars(model)}, inspect.signature(model.generate)
     assert opgraft.accelerate(opgraft.accelerate(model)) is model
     assert inspect.signature(model.generate) == signature
     assert opgraft.restore(opgraft.restore(model)) is model and {*vars(model)} == names
+    assert type(model) is kind
+
+
+def test_a_wrapped_generate_is_accelerated_until_it_is_restored():
+    pair = Pair(built())
+    pair.fast.generate = partial(pair.fast.generate, do_sample=False)
+    expected = pair.agree(rows=1)
+    opgraft.restore(pair.fast)
+    with counting_steps() as steps:
+        assert pair.fast.generate(**prompts(pair.fast, 1), max_new_tokens=12).equal(expected)
+    assert not steps["all"]
+
+
+def test_the_last_reference_frees_the_weights_at_once(pair):
+    for _ in range(2):  # Compiling leaves garbage.
+        gc.collect()
+        pair.agree(rows=1)
+    weight = weakref.ref(pair.fast.lm_head.weight)
+    del pair.fast
+    assert weight() is None
+
+
+def test_another_default_device(pair):
+    given = prompts(pair.fast) | {"max_new_tokens": 6, "suppress_tokens": [5]}
+    with torch.device("meta" if pair.device == "cpu" else "cuda"):
+        pair.agree(**given)
+
+
+def test_a_call_that_fails_in_stock_too_does_not_spoil_later_ones():
+    pair = Pair(built(), strict=False)
+    cache = partial(StaticCache, pair.fast.config)
+    with pytest.warns(match="IndexError"), pytest.raises(IndexError):
+        pair.run(IDS[1:2], max_new_tokens=6, **{CACHE: cache(max_cache_len=6)})
+    assert pair.run(IDS[1:2], max_new_tokens=6, **{CACHE: cache(max_cache_len=20)}).shape == (1, 12)
+
+
+def test_a_sampler_that_fails_leaves_the_tokens_to_transformers(monkeypatch):
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: 1 / 0)
+    with pytest.warns(match="own processors pick the tokens"):
+        Pair(built(), strict=False).agree(rows=1)
+
+
+@needs_gpu
+def test_another_thread_may_draw_random_numbers_during_a_capture():
+    draws = []
+
+    @torch.library.custom_op("test_changes::pauses", mutates_args=())
+    def pauses(x: torch.Tensor) -> torch.Tensor:
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool:
+                draws.append(pool.submit(torch.rand, 1, device="cuda").result())
+        return x.clone()
+
+    pauses.register_fake(torch.empty_like)
+    model = built(device="cuda")
+    odd = type("Odd", (torch.nn.Module,), {"forward": lambda _, x: pauses(x)})()
+    model.model.norm = torch.nn.Sequential(model.model.norm, odd)
+    Pair(model).agree()
+    assert len(draws) == 1
 
 
 @needs_gpu

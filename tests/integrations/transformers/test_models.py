@@ -167,6 +167,11 @@ def test_a_peft_adapter_that_is_switched_turned_off_and_merged(device):
     assert pair.agree(rows=1).equal(second)
 
 
+def test_a_peft_prompt_before_a_padded_batch():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    Pair(peft.get_peft_model(built(), config).eval()).agree()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_text_of_a_vision_language_model(device):
     """Its tokens have three positions each, which an image moves apart."""
@@ -209,7 +214,8 @@ def test_whisper_whose_own_generate_calls_the_usual_one(device):
     config = transformers.WhisperConfig(**TOKENS, **sizes, begin_suppress_tokens=[5])
     model = seeded(transformers.WhisperForConditionalGeneration, config, device)
     model.generation_config.eos_token_id = 2
-    result = Pair(model).agree(torch.randn(2, 8, 20, device=device), repetition_penalty=2.0)
+    given = {"attention_mask": torch.ones(2, 20, device=device), "repetition_penalty": 2.0}
+    result = Pair(model).agree(torch.randn(2, 8, 20, device=device), **given)
     assert result.shape == (2, 12) and opgraft.reports()[-1].fused["decode_attention"] == 2
 
 
@@ -256,5 +262,5 @@ def test_a_step_that_cannot_be_recorded_is_stocks_and_says_why(forward, reason):
         for one in (pair.fast, pair.stock):
             torch.manual_seed(0)
             with without_codegen():
-                results.append(one.generate(IDS[1:2], max_new_tokens=6).tolist())
+                results.append(one.generate(IDS[1:2], max_new_tokens=6, do_sample=True).tolist())
     assert results[0] == results[1]
