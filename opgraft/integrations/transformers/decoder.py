@@ -12,14 +12,10 @@ from opgraft.common.messages import warn_once
 from opgraft.common.rounding import ceil_div, power_of_two_at_least
 from opgraft.hosts.fx.recording import CannotRecord
 from opgraft.integrations.transformers.inputs import CAPACITY, StepInputs
-from opgraft.integrations.transformers.model_state import ModelState
+from opgraft.integrations.transformers.model_state import ModelState, hook_in
 from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.rope import steps_alike
-from opgraft.integrations.transformers.steps import (
-    Step,
-    Steps,
-    failure,
-)
+from opgraft.integrations.transformers.steps import Step, Steps, failure
 from opgraft.integrations.transformers.stock import StockDecoder
 
 _LEAST_CAPACITY, _MOST_RESERVED, _ROWS_STEP = 256, 512, 32
@@ -47,6 +43,7 @@ class _Replays:
     inputs: StepInputs
     tensors: list[Tensor]
     most: int
+    is_unchanged: Callable[[], bool] | None
     fed: list[Tensor] = field(default_factory=list)
     stored: int = 0
     """How many of them the stock loop's state has."""
@@ -54,10 +51,16 @@ class _Replays:
 
 class Decoder:
     def __init__(
-        self, stock: StockDecoder, steps: Steps, workspace: Workspace, most_steps: float
+        self,
+        stock: StockDecoder,
+        steps: Steps,
+        workspace: Workspace,
+        most_steps: float,
+        watches: bool,
     ) -> None:
+        """It `watches` the model if the caller's own code runs between the steps."""
         self._stock, self._steps, self._workspace = stock, steps, workspace
-        self._left, self._is_stock = most_steps, False
+        self._left, self._watches, self._is_stock = most_steps, watches, False
         self._replays: _Replays | None = None
         self.strict = steps.compiler.options.strict
 
@@ -69,11 +72,11 @@ class Decoder:
         """Whether the next step is a replay, which leaves no trace if its token is not wanted."""
         if not (replays := self._replays) or len(replays.fed) == replays.most:
             return False
-        return not (keeps_cache and replays.inputs.is_recurrent)
+        return not ((keeps_cache or self._watches) and replays.inputs.is_recurrent)
 
     def logits_after(self, tokens: Tensor) -> Tensor:
         """The next call may overwrite them."""
-        if not self.can_run_ahead(keeps_cache=False):
+        if not self._replays or len(self._replays.fed) == self._replays.most:
             self.update_cache()
             self._stock.append(tokens[:, None])
             self._replays = None if self._is_stock else self._try_replays()
@@ -85,6 +88,14 @@ class Decoder:
         # A row that could not be sampled has -1, which the host is yet to see.
         torch.clamp(tokens.to(ids), min=0, out=ids[:batch, 0])
         return replays.step()[:batch, -1]
+
+    def stop_if_changed(self, ahead: int) -> bool:
+        """If the model has changed, it takes back the steps that ran `ahead`, and says so."""
+        if not (replays := self._replays) or not replays.is_unchanged or replays.is_unchanged():
+            return False
+        self.update_cache(ahead)
+        self._replays, self._left = None, self._left + ahead
+        return True
 
     def update_cache(self, unwanted: int = 0) -> None:
         """Brings the stock loop's state up to date, but for the last `unwanted` steps."""
@@ -113,6 +124,8 @@ class Decoder:
 
     def _start_replays(self) -> _Replays | None:
         stock, state = self._stock, ModelState(self._stock.model)
+        if self._watches and (hook := hook_in(stock.model)):
+            raise CannotRecord(hook)
         lengths = [stock.ids.shape[1]]
         if (positions := stock.arguments.get("position_ids")) is not None:
             lengths.append(int(positions[..., -1].max()) + 1)
@@ -143,7 +156,8 @@ class Decoder:
 
         step = self._steps.find(state, inputs, sizes)
         step = step or self._steps.add(stock, state, inputs, sizes, ready, min(most, 2))
-        return _Replays(ready(step), inputs, tensors, most)
+        is_unchanged = state.watch() if self._watches else None
+        return _Replays(ready(step), inputs, tensors, most, is_unchanged)
 
     def _load(self, inputs: StepInputs, tensors: list[Tensor]) -> None:
         self._workspace.zero()

@@ -31,7 +31,7 @@ class _Text:
     def __init__(self, ids: Tensor, criteria: Any, config: Any, streamer: Any) -> None:
         self.ids, self._device, self._streamer = ids.cpu(), ids.device, streamer
         self._criteria = criteria
-        self.is_on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
+        self._on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
         has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = pad_token(config) if has_end else None
         self._ended, self.ended_rows = torch.zeros(len(ids), dtype=torch.bool, device="cpu"), 0
@@ -48,7 +48,7 @@ class _Text:
         if min(tokens.tolist()) < 0:
             raise RuntimeError("cannot sample: the scores hold inf or nan, or allow no token")
         self.ids = torch.cat([self.ids, tokens[:, None]], 1)
-        ended = self._criteria(self.ids if self.is_on_the_host else self.on_device(), scores)
+        ended = self._criteria(self.ids if self._on_the_host else self.on_device(), scores)
         self._ended = self._ended | ended.cpu()
         self.ended_rows = int(self._ended.sum())
         if self._streamer is not None:
@@ -80,21 +80,23 @@ class _Processors:
 
 def decode(
     stock: StockDecoder,
-    decoder_for: Callable[[float], Decoder],
+    decoder_for: Callable[[float, bool], Decoder],
     processors: Any,
     criteria: Any,
     streamer: Any,
 ) -> Any:
-    """`decoder_for` takes the most steps that there can be after the prompt."""
+    """`decoder_for` takes the most steps after the prompt, and whether to watch the model."""
     prompt, config = stock.ids, stock.config
     text = _Text(prompt, criteria, config, streamer)
     most = math.inf if criteria.max_length is None else criteria.max_length - prompt.shape[1] - 1
-    decoder, general = decoder_for(most), _Processors(processors, config, text)
+    # The caller's own processors and criteria may change the model, or read the caller's cache.
+    homes = (type(callback).__module__ for callback in (*processors, *criteria))
+    has_callbacks = not all(home.startswith("transformers.") for home in homes)
+    decoder, general = decoder_for(most, has_callbacks), _Processors(processors, config, text)
     settings = settings_of(processors, config.do_sample, prompt.shape[1])
     if general.scores is not None or general.logits is not None:
         settings = None
-    # The caller's own processors and criteria may look at the caller's own cache.
-    is_watched = is_users(stock.cache) and not (settings and text.is_on_the_host)
+    shows_cache = has_callbacks and is_users(stock.cache)
     keeps_cache = config.return_dict_in_generate or is_users(stock.cache)
     sampler: Sampler | None = None
 
@@ -102,7 +104,7 @@ def decode(
         """Until the step is replayed, even the random draws are those of the stock loop."""
         nonlocal sampler, settings
         logits = decoder.logits_after(tokens)
-        if is_watched:
+        if shows_cache:
             decoder.update_cache()
         if sampler:
             return sampler(logits)
@@ -119,7 +121,7 @@ def decode(
                 return tokens
         return general(logits)
 
-    runs_ahead = stock.model.device.type in _RUN_AHEAD_ON and not is_watched
+    runs_ahead = stock.model.device.type in _RUN_AHEAD_ON and not shows_cache
     tokens = general(stock.prefill())
     with stock.decoding():
         while True:
@@ -130,6 +132,8 @@ def decode(
             text.add(fetched(), general.scores)
             if text.ended_rows == len(prompt):
                 break
+            if decoder.stop_if_changed(ahead=int(following is not None)):
+                following = sampler = None
             tokens = text.padded(after(tokens) if following is None else following)
     if keeps_cache:
         decoder.update_cache(unwanted=int(following is not None))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
@@ -41,6 +43,7 @@ class ModelState:
         self.modules: list[nn.Module] = []
         self._parts: list[object] = []
         self._seen: dict[int, int] = {}
+        self._containers: list[Any] = []
         self._visit(model, 0)
         kinds = dict.fromkeys(type(module) for module in self.modules)
         self._parts += [kind.forward for kind in kinds]
@@ -50,9 +53,26 @@ class ModelState:
         self._parts += (*AttentionInterface().values(), *AttentionMaskInterface().values())
         self.signature = (*self._parts, *_settings())
 
+    def watch(self) -> Callable[[], bool]:
+        """Whether it is unchanged. It is quick enough for each token, and holds the weights."""
+        owners = [vars(module) for module in self.modules]
+        dicts = (attributes[name] for attributes in owners for name in (*_MEMBERS, *_HOOKS))
+        every = (*self._containers, *owners, *dicts)
+        views = [each.values() if isinstance(each, dict) else each for each in every]
+        plain = [t for t in self.tensors if type(t) in (Tensor, nn.Parameter) and not t.is_sparse]
+        members, addresses = [*chain.from_iterable(views)], [*map(Tensor.data_ptr, plain)]
+
+        def is_unchanged() -> bool:
+            now = [*chain.from_iterable(views)]
+            is_same = len(now) == len(members) and all(map(operator.is_, now, members))
+            return is_same and [*map(Tensor.data_ptr, plain)] == addresses
+
+        return is_unchanged
+
     def _visit(self, value: Any, depth: int) -> None:
         parts, kind = self._parts, type(value)
         if isinstance(value, _CONTAINERS) and len(value) <= _LONGEST_CONTAINER:
+            self._containers.append(value)
             if not value or kind is tuple or self._is_new(value):
                 parts.append(tuple(value) if isinstance(value, dict) else len(value))
                 self._visit_all(value.values() if isinstance(value, dict) else value, depth)

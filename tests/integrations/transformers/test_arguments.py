@@ -255,6 +255,27 @@ def test_scores_that_cannot_be_sampled_are_an_error(pair, plain):
         table[token] = row
 
 
+@pytest.mark.parametrize("kind", ["logits_processor", "stopping_criteria"])
+def test_a_callback_may_change_the_model_in_the_middle(pair, plain, kind):
+    def changed(generate, model):
+        layer = model.model.layers[0].mlp.down_proj
+        weight = layer.weight
+
+        def callback(ids, scores):
+            if ids.shape[1] == 10:
+                layer.weight = torch.nn.Parameter(-weight)
+            return scores if kind == "logits_processor" else False
+
+        try:
+            return generate(**prompts(model), max_new_tokens=12, **{kind: [callback]}).tolist()
+        finally:
+            layer.weight = weight
+
+    result = changed(pair.run, pair.fast)
+    assert result == changed(pair.stock.generate, pair.stock)
+    assert [row[6:] for row in result] != plain
+
+
 def test_a_criterion_may_read_the_callers_cache(pair):
     def stopped(generate):
         cache = transformers.DynamicCache()
