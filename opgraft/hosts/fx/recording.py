@@ -187,8 +187,7 @@ class Recorder(TorchDispatchMode):
             self._check(op, dict(zip(names, args, strict=False)) | kwargs)
         has_effect = schema.is_mutable or not schema.returns
         if torch.Tag.inplace_view in op.tags:  # From here on, the tensor stands for a view.
-            name, _, overload = op.__name__.partition("_.")
-            op, has_effect = getattr(getattr(aten, name), overload), False
+            op, has_effect = _out_of_place(op), False
         new = {i: t for i, t in tensors.items() if not (has_effect and id(t) in self._known)}
         call = Call(op, arguments, keywords, tuple(new), is_list, _line())
         called = _Called(call, reads, self._stage, self._paths[-1], has_effect)
@@ -312,6 +311,17 @@ def _tracing() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+def _out_of_place(op: Any) -> Any:
+    """`transpose_.default` is `transpose.int`."""
+
+    def types(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in schema_of(overload).arguments]
+
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next(overload for overload in overloads if types(overload) == types(op))
 
 
 def _line() -> str:

@@ -8,45 +8,31 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import cache_utils
-from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
+from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from opgraft.hosts.fx.internals import tree_leaves, tree_map_only
 from opgraft.hosts.fx.recording import CannotRecord
+from opgraft.integrations.transformers import caches
 from opgraft.integrations.transformers.model_state import PLAIN
 from opgraft.integrations.transformers.stock import StockDecoder, cache_name
 
 CAPACITY, ENCODED = "capacity", "encoded"
 """The dynamic sizes: the tokens that the buffers hold, and those of an encoder's output."""
-_LAYERS = {
-    "DynamicLayer",
-    "DynamicSlidingWindowLayer",
-    "StaticLayer",
-    "StaticSlidingWindowLayer",
-    "LinearAttentionLayer",
-    "LinearAttentionAndFullAttentionLayer",
-    "LinearAttentionAndSlidingWindowAttentionLayer",
-    "LinearAttentionAndStaticFullAttentionLayer",
-    "LinearAttentionAndStaticSlidingWindowAttentionLayer",
-    "DummyLayer",
-}
-_RECURRENT = tuple(vars(cache_utils.LinearAttentionLayer()))
-"""The attributes of a layer that keeps a state of fixed size, as Mamba's do."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Buffer:
     shape: tuple[int | str, ...]
     dtype: torch.dtype
-    data: Tensor | None = field(repr=False, compare=False)
+    data: Tensor | None
     """None for an argument that may change from token to token, and so must not be read."""
-    start: int = field(default=0, repr=False, compare=False)
+    start: int = 0
     """Where the data goes along the capacity. Along other axes it comes first."""
     name: str = ""
 
@@ -62,7 +48,7 @@ class StepInputs:
     """Of the stock loop's next step, in a batch of `rows`. Those past its own are padding."""
 
     def __init__(self, stock: StockDecoder, rows: int) -> None:
-        self._stock, self._rows, given = stock, rows, stock.inputs()
+        self._rows, given = rows, stock.inputs()
         model, self.batch = stock.model, len(stock.ids)
         prefix = "decoder_" * model.config.is_encoder_decoder
         self._ids, self._positions = f"{prefix}input_ids", f"{prefix}position_ids"
@@ -75,31 +61,37 @@ class StepInputs:
         self.device, cross = ids.device, None
         if type(cache) is EncoderDecoderCache:
             cross, cache = cache.cross_attention_cache, cache.self_attention_cache
-        self._layers = _known_layers(cache)
+        self._layers = caches.known_layers(cache)
         # With a static cache, the given one has four axes. Some models drop it after the prompt.
         mask, passed = stock.arguments.get(self._mask), given.pop(self._mask, None)
         if isinstance(passed, Tensor) and passed.ndim == 2:
             mask = passed  # A PEFT prompt adds its own tokens to it.
-        self.position = _length_of(self._layers, mask)
-        self.is_recurrent = any(map(_is_recurrent, self._layers))
+        self.position = caches.length_of(self._layers, mask)
+        self.is_recurrent = any(map(caches.is_recurrent, self._layers))
         self.sizes = {} if cross is None else {ENCODED: int(cross.get_seq_length())}
 
         takes_mask = self._mask in inspect.signature(model.forward).parameters
-        takes_mask &= any(map(_has_keys, self._layers)) and (mask is None or passed is not None)
+        takes_mask &= any(map(caches.has_keys, self._layers)) and (
+            mask is None or passed is not None
+        )
         padding = ids.new_zeros(0, 0, dtype=torch.bool) if mask is None else mask == 0
         self._tree = {
             "ids": self._batched(ids),
             "position": Buffer((), torch.int64, torch.tensor(self.position, device="cpu")),
             "padding": Buffer((rows, CAPACITY), torch.bool, padding) if takes_mask else None,
-            "window": _common_window(self._layers, model.config.get_text_config(decoder=True)),
+            "window": caches.common_window(
+                self._layers, model.config.get_text_config(decoder=True)
+            ),
             "layers": [self._layer(layer) for layer in self._layers],
-            "cross": None if cross is None else [*map(self._cross, _known_layers(cross))],
+            "cross": None if cross is None else [*map(self._cross, caches.known_layers(cross))],
             "others": {name: self._argument(name, value) for name, value in given.items()},
         }
         leaves = tree_leaves(self._tree)
         self.buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
         """The first takes each step's tokens."""
-        self.signature = (self._cache, *given, *leaves)
+        # It outlives the call, so it holds no data.
+        described = ((x.shape, x.dtype, x.name) if isinstance(x, Buffer) else x for x in leaves)
+        self.signature = (self._cache, *given, *described)
 
     def _batched(self, tensor: Tensor, encoded_axis: int | None = None) -> Buffer:
         shape: list[int | str] = [self._rows, *tensor.shape[1:]] if tensor.ndim else []
@@ -128,9 +120,9 @@ class StepInputs:
 
     def _layer(self, layer: Any) -> dict[str, Any]:
         state: dict[str, Any] = {}
-        for name in _RECURRENT if _is_recurrent(layer) else ():
+        for name in caches.RECURRENT if caches.is_recurrent(layer) else ():
             state[name] = tree_map_only(Tensor, self._batched, getattr(layer, name))
-        for name in ("keys", "values") if _has_keys(layer) else ():
+        for name in ("keys", "values") if caches.has_keys(layer) else ():
             # A sliding layer holds only its last tokens, and a static one has room to spare.
             if (held := getattr(layer, name)).shape[2] > self.position:
                 held = held[:, :, : self.position]
@@ -139,7 +131,7 @@ class StepInputs:
         return {"kind": type(layer), "state": state}
 
     def _cross(self, layer: Any) -> list[Buffer]:
-        if not _has_keys(layer):
+        if not caches.has_keys(layer):
             raise CannotRecord("a layer keeps no cache of the encoder's keys")
         return [self._batched(tensor, 2) for tensor in (layer.keys, layer.values)]
 
@@ -158,9 +150,9 @@ class StepInputs:
         new = (slice(self.batch), slice(None), slice(self.position + first, self.position + end))
         for layer, filled in zip(self._layers, self._filled(tensors)["layers"], strict=True):
             state = filled["state"]
-            if _has_keys(layer):
+            if caches.has_keys(layer):
                 layer.update(state["keys"][new], state["values"][new])
-            for name in _RECURRENT if _is_recurrent(layer) else ():
+            for name in caches.RECURRENT if caches.is_recurrent(layer) else ():
                 pairs = zip(
                     tree_leaves(getattr(layer, name)), tree_leaves(state[name]), strict=True
                 )
@@ -184,102 +176,16 @@ class StepInputs:
         attended = (layer["state"].get("keys") for layer in tree["layers"])
         capacity = next((keys.shape[2] for keys in attended if keys is not None), None)
         layers = [
-            _in_place(**layer, position=position, capacity=capacity) for layer in tree["layers"]
+            caches.in_place(**layer, position=position, capacity=capacity)
+            for layer in tree["layers"]
         ]
         cache: Any = Cache(layers=layers)
         if tree["cross"] is not None:
-            cache = EncoderDecoderCache(cache, Cache(layers=[*map(_read_only, tree["cross"])]))
-        held = [*_states(layers)]
+            cache = EncoderDecoderCache(
+                cache, Cache(layers=[*map(caches.read_only, tree["cross"])])
+            )
+        held = [*caches.states(layers)]
         logits: Tensor = model(**arguments, **{self._ids: tree["ids"], self._cache: cache}).logits
-        if [*map(id, held)] != [*map(id, _states(layers))]:
+        if [*map(id, held)] != [*map(id, caches.states(layers))]:
             raise CannotRecord("the model replaces its cache's tensors, and does not write to them")
         return logits
-
-
-class _InPlace:
-    """Mixed into a layer of transformers' cache. All layers share one position, on the device."""
-
-    is_compileable = is_initialized = True
-    keys: Tensor
-    values: Tensor
-    position: Tensor
-    max_cache_len: int
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        places = torch.arange(keys.shape[2], device=keys.device) + self.position
-        self.position = self.position + keys.shape[2]
-        # Under autocast, transformers' cache promotes them as it concatenates.
-        self.keys.index_copy_(2, places, keys.to(self.keys.dtype))
-        self.values.index_copy_(2, places, values.to(self.values.dtype))
-        return self.keys, self.values
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """A sliding layer holds every token too, and the mask applies its window."""
-        return self.max_cache_len, 0
-
-    def get_seq_length(self) -> Tensor:
-        return self.position
-
-    def get_max_length(self) -> int:
-        return self.max_cache_len
-
-
-@functools.cache
-def _mixed(kind: type) -> type:
-    return type(kind.__name__, (_InPlace, kind), {}) if issubclass(kind, CacheLayerMixin) else kind
-
-
-def _in_place(kind: type, state: Mapping[str, Any], position: Tensor, capacity: Any) -> Any:
-    layer: Any = object.__new__(_mixed(kind))
-    vars(layer).update({"keys": None, "values": None, **state})
-    layer.position, layer.max_cache_len = position, capacity
-    return layer
-
-
-def _read_only(tensors: list[Tensor]) -> Any:
-    layer = cache_utils.DynamicLayer()
-    (layer.keys, layer.values), layer.is_initialized = tensors, True
-    return layer
-
-
-def _states(layers: list[Any]) -> Iterator[object]:
-    for layer in layers:
-        yield from tree_leaves([value for name, value in vars(layer).items() if name != "position"])
-
-
-def _is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, cache_utils.LinearAttentionLayer)
-
-
-def _has_keys(layer: Any) -> bool:
-    """A layer that reads another's keys has none."""
-    return isinstance(layer, CacheLayerMixin) and layer.is_initialized
-
-
-def _known_layers(cache: Any) -> list[Any]:
-    if type(cache) not in (cache_utils.DynamicCache, cache_utils.StaticCache):
-        raise CannotRecord(f"the cache is a {type(cache).__name__}")
-    if cache.offloading:
-        raise CannotRecord("the cache is offloaded")
-    for layer in cache.layers:
-        if (kind := type(layer)).__module__ != cache_utils.__name__ or kind.__name__ not in _LAYERS:
-            raise CannotRecord(f"the cache has a {kind.__name__}")
-        if getattr(layer, "record_past", False):
-            raise CannotRecord("the cache records its past states")
-    return list(cache.layers)
-
-
-def _length_of(layers: list[Any], mask: Tensor | None) -> int:
-    lengths = {int(layer.get_seq_length()) for layer in layers if _has_keys(layer)}
-    if mask is not None:
-        lengths.add(mask.shape[-1] - 1)
-    if len(lengths) > 1 or (mask is not None and mask.ndim != 2):
-        raise CannotRecord("the cache's layers and the attention mask differ in length")
-    return max(lengths, default=0)
-
-
-def _common_window(layers: list[Any], config: Any) -> int | None:
-    """Some models leave it to the cache to forget old tokens, and their masks have no window."""
-    windows = {getattr(layer, "sliding_window", None) for layer in layers if _has_keys(layer)}
-    is_chunked = getattr(config, "attention_chunk_size", None) is not None
-    return windows.pop() if len(windows) == 1 and not is_chunked else None

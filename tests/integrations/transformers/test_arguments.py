@@ -287,16 +287,20 @@ def test_a_criterion_may_read_the_callers_cache(pair):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_longer_texts_other_values_and_nearby_batches_compile_nothing(device):
-    pair = shared_pair(device)
+def test_longer_texts_other_values_and_nearby_batches_compile_nothing(device, monkeypatch):
+    pair, kernels = shared_pair(device), []
     pair.agree()
     known = len(opgraft.reports())
-    long = torch.randint(3, VOCAB, (4, 250), device=device)
-    pair.agree(long, max_new_tokens=20)
-    pair.run(long[:3, :9], max_new_tokens=3, do_sample=True, top_k=7, temperature=0.3)
+    if device == "cuda":
+        knobs = pytest.importorskip("triton").knobs.runtime
+        monkeypatch.setattr(knobs, "jit_post_compile_hook", lambda **k: kernels.append(k["repr"]))
+    long = torch.randint(3, VOCAB, (4, 2100), device=device)
+    pair.agree(long, attention_mask=torch.ones_like(long).triu(), max_new_tokens=5)
+    pair.agree(long[:, :250], max_new_tokens=20)
+    pair.run(long[:3, :9], max_new_tokens=3, do_sample=True, top_k=1, temperature=0.3)
     opgraft.release(pair.fast)
     pair.agree()
-    assert len(opgraft.reports()) == known
+    assert len(opgraft.reports()) == known and not kernels
 
 
 def test_the_cache_grows_in_the_middle_of_a_call(pair, monkeypatch):

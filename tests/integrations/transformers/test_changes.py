@@ -13,7 +13,7 @@ import pytest
 import torch
 from devices import DEVICES, needs_gpu
 from generating import CACHE, IDS, Pair, built, codegen_on, counting_steps, prompts
-from transformers import StaticCache
+from transformers import DynamicLayer, StaticCache
 from transformers.models.llama import modeling_llama
 
 import opgraft
@@ -218,6 +218,19 @@ def test_the_last_reference_frees_the_weights_at_once(pair):
     weight = weakref.ref(pair.fast.lm_head.weight)
     del pair.fast
     assert weight() is None
+
+
+def test_no_call_keeps_its_prompts_cache_alive(pair, monkeypatch):
+    held, update = [], DynamicLayer.update
+
+    def watched(*arguments, **named):
+        held.extend(map(weakref.ref, results := update(*arguments, **named)))
+        return results
+
+    monkeypatch.setattr(DynamicLayer, "update", watched)
+    pair.agree(rows=1)
+    gc.collect()
+    assert held and all(tensor() is None for tensor in held)
 
 
 def test_another_default_device(pair):
