@@ -1,8 +1,10 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+# Empty for the newest.
+TRANSFORMERS ?=
 # Inductor cannot link against a torch whose path has a space.
 VENV ?= $(if $(word 2,$(CURDIR)),$(HOME)/.cache/opgraft-venv-$(shell pwd | cksum | tr -dc 0-9),.venv)
-INSTALLED := $(VENV)/with-torch-$(TORCH)
+INSTALLED := $(VENV)/with-torch-$(TORCH)$(TRANSFORMERS:%=-transformers-%)
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 
@@ -41,6 +43,6 @@ sanitize-gpu: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' $(TRANSFORMERS:%=transformers==%) --editable '.[dev]'
 	rm -f $(VENV)/with-torch-*
 	touch $@

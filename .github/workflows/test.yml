@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { torch: 2.11.0, python: "3.12" }
+          - { torch: 2.11.0, transformers: 5.17.0, python: "3.12" }
           - { torch: 2.13.0, python: "3.11" }
           - { torch: 2.14.1, python: "3.11" }
     env:
@@ -31,4 +31,4 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers
-      - run: make test TORCH=${{ matrix.torch }}
+      - run: make test TORCH=${{ matrix.torch }} TRANSFORMERS=${{ matrix.transformers }}

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -120,7 +120,7 @@ class Accelerator:
         self._idle = []
 
     def generate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        as_stock = functools.partial(GenerationMixin.generate, model)
+        as_stock: Callable[..., Any] = functools.partial(GenerationMixin.generate, model)
         given = dict(zip(_NAMES, args, strict=False))
         if len(given) < len(args) or given.keys() & kwargs.keys():
             return as_stock(*args, **kwargs)  # It raises.
