@@ -11,7 +11,7 @@ from torch.fx import Node
 from opgraft.hosts.fx.internals import source_name_of
 from opgraft.ir.host import Location
 
-_TORCH, _OPGRAFT = Path(torch.__file__).parent, Path(__file__).parents[2]
+TORCH_FOLDER, OPGRAFT_FOLDER = Path(torch.__file__).parent, Path(__file__).parents[2]
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in ', re.MULTILINE)
 _ROOT = re.compile(r"^L\['(?:self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)")
 """The compiled module is `self`, `fn` if it is one of torch's, or a decorator's first argument."""
@@ -55,6 +55,6 @@ def _module_path(node: Node) -> str:
 def _source_line(node: Node) -> str:
     """The innermost frame outside torch, which is the line that the user can read and change."""
     frames = [(Path(file), line) for file, line in _FRAME.findall(node.stack_trace or "")]
-    frames = [frame for frame in frames if not frame[0].is_relative_to(_OPGRAFT)]
-    outside = [frame for frame in frames if not frame[0].is_relative_to(_TORCH)]
+    frames = [frame for frame in frames if not frame[0].is_relative_to(OPGRAFT_FOLDER)]
+    outside = [frame for frame in frames if not frame[0].is_relative_to(TORCH_FOLDER)]
     return next((f"{file.name}:{line}" for file, line in reversed(outside or frames)), "")

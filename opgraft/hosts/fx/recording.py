@@ -30,10 +30,11 @@ from opgraft.hosts.fx.internals import (
     is_traceable_wrapper_subclass_type,
     schema_of,
 )
+from opgraft.hosts.fx.locations import OPGRAFT_FOLDER, TORCH_FOLDER
 from opgraft.hosts.fx.subgraphs import Call, DynamicSizes, Layout, Ref, Subgraph, frozen
 
 aten = torch.ops.aten
-_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_NOT_THE_MODEL = tuple(f"{folder}{os.sep}" for folder in (TORCH_FOLDER, OPGRAFT_FOLDER))
 
 
 class CannotRecord(Exception):
@@ -160,20 +161,8 @@ class Recorder(TorchDispatchMode):
             return Ref(len(reads) - 1)
 
         arguments, keywords = frozen(args, refer), frozen(tuple(kwargs.items()), refer)
-        schema, key = (
-            schema_of(op),
-            (op, arguments, keywords, *((v.layout, v.offset) for v in reads)),
-        )
-        if (earlier := self._results.get(key)) is not None:
-            returned = self._twin(earlier)
-        else:
-            returned = op(*self._fakes(args), **self._fakes(kwargs))
-            if (
-                isinstance(returned, FakeTensor)
-                and not schema.is_mutable
-                and returned.constant is None
-            ):
-                self._results[key] = self._twin(returned)
+        key = op, arguments, keywords, *((value.layout, value.offset) for value in reads)
+        returned, schema = self._run(key, op, args, kwargs), schema_of(op)
         is_list = isinstance(returned, list | tuple)
         tensors = {
             index: result
@@ -193,6 +182,15 @@ class Recorder(TorchDispatchMode):
         called = _Called(call, reads, self._stage, self._paths[-1], has_effect)
         called.results = [self._define(tensor, tensor, called) for tensor in new.values()]
         self._calls.append(called)
+        return returned
+
+    def _run(self, key: object, op: Any, args: Any, kwargs: Any) -> Any:
+        if (earlier := self._results.get(key)) is not None:
+            return self._twin(earlier)
+        returned = op(*self._fakes(args), **self._fakes(kwargs))
+        is_fresh = isinstance(returned, FakeTensor) and not schema_of(op).is_mutable
+        if is_fresh and returned.constant is None:
+            self._results[key] = self._twin(returned)
         return returned
 
     def _twin(self, fake: FakeTensor) -> FakeTensor:

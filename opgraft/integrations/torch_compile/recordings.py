@@ -83,16 +83,16 @@ class Compiler:
 
     def program(self, recording: Recording, sizes: Sizes, typical: Sizes) -> Program:
         """It is right at `sizes`. Its kernels are planned for `typical` ones, if that allows it."""
-        parts = []
-        for stage in recording.stages:
-            for hints in (typical, sizes):
-                if part := self._find(stage, sizes):
-                    break
-                part = self._compile(stage, hints)
-                self._compiled.setdefault(self._key(stage, sizes), []).append(part)
-            assert part
-            parts.append(part)
-        return Program(recording, parts)
+        return Program(recording, [self._part(stage, sizes, typical) for stage in recording.stages])
+
+    def _part(self, stage: Stage, sizes: Sizes, typical: Sizes) -> _Compiled:
+        if part := self._find(stage, sizes):
+            return part
+        known = self._compiled.setdefault(self._key(stage, sizes), [])
+        known.append(self._compile(stage, typical))
+        if not known[-1].holds_at(sizes):
+            known.append(self._compile(stage, sizes))
+        return known[-1]
 
     def _key(self, stage: Stage, sizes: Sizes) -> object:
         # A check runs at a compiled call's first use, so each layer then needs its own.

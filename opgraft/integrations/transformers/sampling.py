@@ -31,7 +31,6 @@ _WARPERS: dict[type, str] = {
 @dataclass
 class Settings:
     samples: bool
-    penalty: float = 1.0
     temperature: float = 1.0
     top_k: int = _NEVER
     top_p: float = 1.0
@@ -39,7 +38,11 @@ class Settings:
     bans: list[tuple[Tensor, int]] = field(default_factory=list)
     """Tokens, and the length from which on they are allowed."""
     repetition: Any = None
-    """The processor that has the penalty."""
+    """transformers' processor of the repetition penalty, if there is one."""
+
+    @property
+    def penalty(self) -> float:
+        return float(self.repetition.penalty) if self.repetition else 1.0
 
 
 def settings_of(processors: Sequence[Any], samples: bool, length: int) -> Settings | None:
@@ -59,7 +62,7 @@ def settings_of(processors: Sequence[Any], samples: bool, length: int) -> Settin
             ignored = processor.prompt_ignore_length
             if ignored is not None and torch.as_tensor(ignored).max() > length:
                 return None
-            settings.penalty, settings.repetition = processor.penalty, processor
+            settings.repetition = processor
         elif kind is hf.MinLengthLogitsProcessor:
             settings.bans.append((processor.eos_token_id, processor.min_length))
         elif kind is hf.MinNewTokensLengthLogitsProcessor:
