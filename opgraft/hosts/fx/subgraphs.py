@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -37,10 +37,11 @@ class Expr:
 
 
 @dataclass(frozen=True)
-class _Float:
-    """As a float, it would equal an integer, and -0.0 would equal 0.0."""
+class _Number:
+    """Compared by its text: in Python 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
 
     text: str
+    value: float = field(compare=False)
 
 
 def frozen(value: Any, refer: Callable[[Tensor], Ref] | None = None) -> Any:
@@ -51,8 +52,8 @@ def frozen(value: Any, refer: Callable[[Tensor], Ref] | None = None) -> Any:
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         expression = expr_of(value)
         return int(expression) if expression.is_Integer else Expr(expression)
-    if isinstance(value, float):
-        return _Float(value.hex())
+    if isinstance(value, bool | float):
+        return _Number(repr(value), value)
     return refer(value) if refer and isinstance(value, Tensor) else value
 
 
@@ -165,8 +166,8 @@ def _thawed(value: Any, symbols: dict[Any, Any], operands: list[Node]) -> Any:
             return [_thawed(item, symbols, operands) for item in value]
         case Ref(index):
             return operands[index]
-        case _Float(text):
-            return float.fromhex(text)
+        case _Number(value=number):
+            return number
         case Expr(expression):
             size = internals.sympy_interp(internals.PythonReferenceAnalysis, symbols, expression)
             return size.node if isinstance(size, Proxy) else size

@@ -77,6 +77,17 @@ def test_only_layers_that_compute_the_same_share_a_subgraph():
     assert stages[-1].paths == ("layers.5",) * 2
 
 
+def test_true_is_not_taken_for_one():
+    types = []
+
+    def filled(x, weight):
+        types.extend(torch.full((4,), value).dtype for value in (1, True, 1.0))
+        return x * weight
+
+    recorded(Stack(filled))
+    assert types == [torch.int64, torch.bool, torch.float32]
+
+
 def test_a_branch_on_a_size_limits_where_it_holds():
     recording = recorded(Stack(lambda x, w: x * w if x.shape[0] < 8 else x))
     holds = [recording.holds_at({"rows": rows}) for rows in (1, 2, 7, 8)]
