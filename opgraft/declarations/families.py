@@ -35,6 +35,10 @@ class CpuKernel(Kernel, frozen=True, kw_only=True):
     def registers(self) -> int:
         raise NotImplementedError(f"{self.name} declares no registers")
 
+    def streams(self, attrs: Any) -> list[str]:
+        """The weights that its tasks read in order, one after another. A replay prefetches them."""
+        return []
+
     def resources(self, problem: Problem[Any], target: CpuTarget) -> list[Use]:
         return [Use("vector registers", self.registers(), target.limits.vector_registers)]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,16 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.emitter import run_expansion
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.types import static_size
-from opgraft.runtime.launchers import Call, cpu, custom, mlir, triton, triton_interprets, wgsl
+from opgraft.runtime.launchers import (
+    Call,
+    Launcher,
+    cpu,
+    custom,
+    mlir,
+    triton,
+    triton_interprets,
+    wgsl,
+)
 from opgraft.runtime.specs import (
     Layout,
     Tensors,
@@ -49,7 +58,7 @@ def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
 def _new_updates(pattern: str, spec_text: str, *layouts: Layout) -> Callable[[], Tensors]:
     op, spec, fresh = prepared(pattern, spec_text, layouts)
     results = op.result_shapes(op.attrs, [shape for shape, *_ in layouts])
-    return _allocator(allocate(results, spec, torch.device("meta"))[len(fresh) :], layouts[0][3])
+    return allocator(allocate(results, spec, torch.device("meta"))[len(fresh) :], layouts[0][3])
 
 
 def fake(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -57,6 +66,11 @@ def fake(pattern: str, operands: Tensors, spec: str) -> Tensors:
     attrs, decoded = decode(kind, spec)
     results = kind.result_shapes(attrs, [operand.shape for operand in operands])
     return allocate(results, decoded, operands[0].device)
+
+
+def fake_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
+    results = fake(pattern, operands, spec)
+    return results[: len(results) - len(_kind(pattern).updates)]
 
 
 def _kind(pattern: str) -> type[FusedOp[Any]]:
@@ -71,14 +85,14 @@ def forget() -> None:
 
 def run_in_place(pattern: str, operands: Tensors, spec: str) -> Tensors:
     """The op's `updates` go into its operands, and are not returned."""
-    return launcher_for(pattern, operands, spec)(operands)
+    return launcher_for(pattern, layouts_of(operands), spec)(operands)
 
 
 def launcher_for(
-    pattern: str, operands: Tensors, spec: str, immutable: bool = False
+    pattern: str, layouts: Sequence[Layout], spec: str, immutable: bool = False
 ) -> Callable[[Tensors], Tensors]:
-    """For their layouts. Weights are `immutable` if no kernel that may still run writes them."""
-    return _bound(pattern, spec, immutable, *layouts_of(operands))
+    """Weights are `immutable` if no kernel that may still run writes them."""
+    return _bound(pattern, spec, immutable, *layouts)
 
 
 def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:
@@ -113,6 +127,20 @@ def _bound(
     return expanded
 
 
+class Bound(NamedTuple):
+    """A call that only allocates and launches."""
+
+    launch: Launcher
+    like: Tensors
+    """Its fresh results, on the meta device."""
+    new_results: Callable[[], Tensors]
+
+    def __call__(self, operands: Tensors) -> Tensors:
+        results = self.new_results()
+        self.launch(operands + results)
+        return results
+
+
 def bind(
     pattern: str, spec_text: str, layouts: Sequence[Layout], immutable: bool = False
 ) -> Callable[[Tensors], Tensors]:
@@ -122,18 +150,13 @@ def bind(
     if device.type != device_type_for(family, [device.type], emulate=True):
         raise ValueError(f"{op.name}: {family} kernels cannot run on {device}")
     kernel = kernel_for(family, pattern, spec.schedule.variant_for(static_size(op.token_dims) or 0))
-    new_results = _allocator(like, device)
+    new_results = allocator(like, device)
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
     to_copy = [view_of(op, layout) is None for layout in layouts]
     views = views_of(op, [*layouts, *layouts_of(like)])
     bound = Call(op, spec_text, kernel, views, device, immutable and not any(to_copy))
-    launch = _LAUNCHERS[kernel.launcher].launcher(bound)
-
-    def call(operands: Tensors) -> Tensors:
-        outputs = new_results()
-        launch(operands + outputs)
-        return outputs
+    call = Bound(_LAUNCHERS[kernel.launcher].launcher(bound), like, new_results)
 
     def copy_and_call(operands: Tensors) -> Tensors:
         return call(
@@ -143,7 +166,7 @@ def bind(
     return copy_and_call if any(to_copy) else call
 
 
-def _allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:
+def allocator(like: Tensors, device: torch.device) -> Callable[[], Tensors]:
     """On a CPU it takes Inductor's own shortcut, which takes a third of the time."""
     layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in like]
     if device.type != "cpu":

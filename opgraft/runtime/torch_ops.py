@@ -41,9 +41,18 @@ def register() -> None:
     define("no_gradient(Tensor gradient) -> Tensor", _refuse, lambda like: like.new_empty(()))
 
 
-def _late(name: str) -> Callable[..., Any]:
+def define_replay(results: int) -> str:
+    """Returns its name. torch can functionalise no op that writes and also returns a list."""
+    returned = ", ".join(["Tensor"] * results)
+    arguments = "Tensor[] operands, Tensor(a!)[] written, SymInt[] sizes, str spec"
+    run, fake = (_late(name, "replay") for name in ("run", "fake"))
+    define(f"replay_{results}({arguments}) -> ({returned})", run, fake)
+    return f"replay_{results}"
+
+
+def _late(name: str, module: str = "launch") -> Callable[..., Any]:
     """This module may be loaded in the middle of one of torch's imports, and the rest may not."""
-    function = functools.cache(partial(pkgutil.resolve_name, f"opgraft.runtime.launch:{name}"))
+    function = functools.cache(partial(pkgutil.resolve_name, f"opgraft.runtime.{module}:{name}"))
     return lambda *arguments: function()(*arguments)
 
 

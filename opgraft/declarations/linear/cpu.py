@@ -66,6 +66,9 @@ class DotRows(CpuLinear, frozen=True, kw_only=True):
     def multiples(self) -> tuple[int, int]:
         return 1, self.register_channels
 
+    def streams(self, attrs: Any) -> list[str]:
+        return [names.weight for names in attrs.names[:: attrs.rows_per_channel]]
+
     def knobs(self, problem: Problem[Any], target: CpuTarget) -> dict[str, Knob]:
         heights = [n for n in REGISTER_BLOCKS if n <= self.tile[0]]
         return super().knobs(problem, target) | {

@@ -50,7 +50,7 @@ def _can_hold(call: Node, result: int, cache: Node) -> bool:
     does not start its storage has other elements.
     """
     value, others = cache.meta["val"], [user for user in cache.users if user is not call]
-    writes = [user for user in others if _is_copy_back(user) and user.args[0] is cache]
+    writes = [user for user in others if is_copy_back(user) and user.args[0] is cache]
     needs_no_copy = bool(writes) and writes == others
     return (
         all(_is_result(cast(Node, write.args[1]), call, result) for write in writes)
@@ -65,7 +65,7 @@ def _is_result(node: Node, call: Node, index: int) -> bool:
     return node.target is operator.getitem and node.args == (call, index)
 
 
-def _is_copy_back(node: Node) -> bool:
+def is_copy_back(node: Node) -> bool:
     """How a functional graph ends a write to one of its inputs."""
     return node.target is aten.copy_.default and cast(Node, node.args[0]).op == "placeholder"
 
@@ -74,7 +74,7 @@ def fuse_counter_updates(graph: Graph) -> None:
     """Each layer's cache may count its own tokens. One launch can add to all of those counters."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     alike = defaultdict[tuple[torch.device, int], list[Node]](list)
-    for copy in filter(_is_copy_back, copies):
+    for copy in filter(is_copy_back, copies):
         counter, total = copy.args[:2]
         if _is_increment_of(counter, total):
             alike[counter.meta["val"].device, total.args[1]].append(total)

@@ -221,3 +221,10 @@ def parallel_for_address() -> int:
     """Of `at::parallel_for` in torch's stable C interface."""
     function = _getter("torch_parallel_for")(ctypes.CDLL(resolve("extension_file")))
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP workers, if there are any. They start again on demand."""
+    soft = 1
+    if pause := getattr(ctypes.CDLL(resolve("extension_file")), "omp_pause_resource_all", None):
+        pause(soft)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -20,6 +20,7 @@ from opgraft.hosts.fx.internals import compile_fx
 from opgraft.integrations.torch_compile import graphs
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
+from opgraft.runtime.runs import Run
 from opgraft.targets.catalog import own_files
 from opgraft.targets.schema import Target
 
@@ -41,6 +42,13 @@ except Unavailable as error:
     _missing = error
 
 
+class Compiled(NamedTuple):
+    function: Any
+    report: Report
+    run: Run | None = None
+    """The same work, if it is all one run of C++ kernels."""
+
+
 def reports() -> list[Report]:
     """One report for each graph that torch.compile has given us, and each rewritten program."""
     return list(_reports)
@@ -60,7 +68,7 @@ def backend(
     if not _missing:
         _guard_files(options or {})  # Before they are read, so that no change falls in between.
     chosen = Options.parse({"mode": mode, **(options or {})})
-    compiled, report = compile_graph(graph, inputs, chosen, graphs.inductor_settings(chosen))
+    compiled, report, _ = compile_graph(graph, inputs, chosen, graphs.inductor_settings(chosen))
     keep_report(report)
     return compiled
 
@@ -72,7 +80,7 @@ def compile_graph(
     settings: dict[str, Any],
     captured: bool = False,
     **arguments: Any,
-) -> tuple[Any, Report]:
+) -> Compiled:
     """`captured` says that the caller records a CUDA graph. `arguments` are for `compile_fx`."""
     target = graphs.target_for(options, inputs)
     graphs.require_runner(target, options.emulate)
@@ -83,7 +91,8 @@ def compile_graph(
         cause: Exception = _missing
     elif note := graphs.gradient_obstacle(graph) or graphs.setting_obstacle(settings):
         warn_once(note)
-        return inductor(config_patches=settings), Report(target.name, options.policy, [], [note])
+        report = Report(target.name, options.policy, [], [note])
+        return Compiled(inductor(config_patches=settings), report)
     else:
         try:
             return _with_our_pass(graph, inputs, options, target, {**settings}, captured, inductor)
@@ -101,7 +110,7 @@ def compile_graph(
     compiled = inductor(config_patches=settings)
     warn_of_failure(cause, "a graph is left to Inductor")
     note = f"opgraft failed, so this graph is left to Inductor. {type(cause).__name__}: {cause}"
-    return compiled, Report(target.name, options.policy, [], [note])
+    return Compiled(compiled, Report(target.name, options.policy, [], [note]))
 
 
 def _with_our_pass(
@@ -112,7 +121,7 @@ def _with_our_pass(
     settings: dict[str, Any],
     captured: bool,
     inductor: Callable[..., Any],
-) -> tuple[Any, Report]:
+) -> Compiled:
     devices = sorted({value.device.type for value in inputs if isinstance(value, Tensor)})
     device_type = device_type_for(target.kernels, devices, options.emulate)
     cuda_graphs = captured or settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
@@ -128,7 +137,8 @@ def _with_our_pass(
     graft_pass.take_outcomes()  # A compile that failed may have left one.
     compiled = inductor(config_patches=settings, decompositions=decomp_table())
     outcomes = graft_pass.take_outcomes()
-    graft_pass.build_kernels([call for outcome in outcomes for call in outcome.calls])
+    calls = [call for outcome in outcomes for call in outcome.calls]
+    graft_pass.build_kernels(calls, any(outcome.runs.found for outcome in outcomes))
     report = merged((outcome.report for outcome in outcomes), target.name, options.policy, [])
     report.files.update(options.files)  # Inductor's cache does not hold them.
     for note in report.notes if report.found else ():
@@ -138,7 +148,7 @@ def _with_our_pass(
     if report.found and device_type not in devices:
         where = f"runs on {device_type}, and this graph on {' and '.join(devices)}"
         warn_once(f"The target {target.name} {where}, so it is left to Inductor.")
-    return compiled, report
+    return Compiled(compiled, report, outcomes[0].runs.whole if len(outcomes) == 1 else None)
 
 
 class _WatchedFile:

@@ -18,9 +18,9 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.importer import has_streams
 from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, profiler
 from opgraft.ir.fused import FUSED_OPS
-from opgraft.runtime import torch_ops  # noqa: F401 (registers the ops)
+from opgraft.runtime import replay, runs, torch_ops
 from opgraft.runtime.launch import launcher_for, run
-from opgraft.runtime.specs import Tensors, decode
+from opgraft.runtime.specs import Tensors, decode, layouts_of
 
 _ANY_LAYOUTS = "dynamic"
 _LOAD_EARLY = ("linear", "gated_mlp")
@@ -36,6 +36,8 @@ None for a function with streams.
 class _Calls(dict[str, Callable[..., Any]]):
     def __missing__(self, key: str) -> Callable[..., Any]:
         name, weights, layouts = key.split()
+        if name == "replay":
+            return self.setdefault(key, _replayer(fixed=not layouts.startswith(_ANY_LAYOUTS)))
         pattern = name.removesuffix("_in_place")
         if name == pattern and FUSED_OPS[pattern].updates:
             return self.setdefault(key, partial(run, pattern))
@@ -51,10 +53,20 @@ _calls = _Calls()
 def install() -> None:
     vars(internals.extern_kernels).update(opgraft=_calls, opgraft_checked=_checked)
     in_place = [f"{pattern}_in_place" for pattern, kind in FUSED_OPS.items() if kind.updates]
-    codegens = internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN
     for name in (*FUSED_OPS, *in_place, "checked"):
-        codegen = internals.extern_codegen.CustomCodegen(python=partial(_write_call, name))
-        codegens[f"torch.ops.opgraft.{name}.default"] = codegen
+        _write_directly(name, name)
+
+
+def replay_op(results: int) -> Any:
+    _write_directly(name := torch_ops.define_replay(results), "replay")
+    return getattr(torch.ops.opgraft, name).default
+
+
+def _write_directly(op: str, name: str) -> None:
+    codegen = internals.extern_codegen.CustomCodegen(python=partial(_write_call, name))
+    internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{op}.default"] = (
+        codegen
+    )
 
 
 def _checked(*arguments: Any) -> Any:
@@ -74,7 +86,7 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
     def call(operands: Tensors, spec: str) -> Tensors:
         nonlocal launch
         if not (launcher := launch):
-            launcher = launcher_for(pattern, operands, spec, immutable)
+            launcher = launcher_for(pattern, layouts_of(operands), spec, immutable)
             launch = launcher if fixed else None
         if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
             return launcher(operands)
@@ -84,12 +96,29 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
     return call
 
 
+def _replayer(fixed: bool) -> Callable[[Tensors, Tensors, list[int], str], Any]:
+    run, launch = None, None
+
+    def call(operands: Tensors, written: Tensors, sizes: list[int], spec: str) -> Any:
+        nonlocal run, launch
+        inputs = [*operands, *written, *sizes]
+        if not (launcher := launch):
+            run = run or replay.Replay(runs.decode(spec))
+            launcher = run.bound(inputs)
+            launch = launcher if fixed else None
+        return replay.returned(launcher(inputs))
+
+    return call
+
+
 def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]) -> None:
     if name == "checked":
         node.python_kernel_name = "extern_kernels.opgraft_checked"
     else:
         weights = "immutable" if has_immutable_weights(name, node) else "mutable"
-        key = f"{name} {weights} {layouts_digest(node) or _ANY_LAYOUTS}"
+        # A replay keeps its bindings, so two of them cannot share a key.
+        own = f"-{_digest(node.constant_args[-1])}" if name == "replay" else ""
+        key = f"{name} {weights} {layouts_digest(node) or _ANY_LAYOUTS + own}"
         node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"
     # One function lays out the traced results and the real ones, and checking that takes time.
     for result in list[Any](node.outputs):
@@ -126,7 +155,13 @@ def has_immutable_weights(pattern: str, node: FallbackKernel) -> bool:
 def layouts_digest(node: FallbackKernel) -> str | None:
     """Of its spec, sizes and strides. None if those may change between calls."""
     layouts = [operand.get_layout() for operand in list[Any](node.inputs)]
-    if any(getattr(n, "free_symbols", ()) for t in layouts for n in (*t.size, *t.stride)):
+    sizes = [*node.constant_args, *(n for t in layouts for n in (*t.size, *t.stride))]
+    if any(getattr(n, "free_symbols", ()) for n in sizes):
         return None
-    described = [(str(t.device), t.dtype, t.size, t.stride) for t in layouts]
-    return hashlib.sha256(repr((node.constant_args[-1], described)).encode()).hexdigest()[:32]
+    return _digest(
+        (node.constant_args, [(str(t.device), t.dtype, t.size, t.stride) for t in layouts])
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -22,11 +22,13 @@ from opgraft.hosts.fx.internals import CustomGraphPass, counters, triton_cache_d
 from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks, hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
+from opgraft.integrations.torch_compile.runs import Runs, merge_runs
 from opgraft.integrations.torch_compile.whole_matmuls import decompose_matmuls, pad_matmuls
 from opgraft.ir.fused import custom_ops
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
+from opgraft.runtime import replay
 from opgraft.runtime.launch import bind
 from opgraft.runtime.specs import Layout
 from opgraft.targets.schema import Target
@@ -57,6 +59,7 @@ class TracedCall(NamedTuple):
 class Outcome(NamedTuple):
     report: Report
     calls: list[TracedCall]
+    runs: Runs
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class GraftPass(CustomGraphPass):
             fallback=not options.strict,
         )
         report = driver.run(host, self.target, options)
-        outcome = Outcome(report, traced_calls(host.grafts))
+        calls = traced_calls(host.grafts)
         if before:
             from opgraft.verify.torch import site_checks  # Its imports take most of a second.
 
@@ -89,6 +92,7 @@ class GraftPass(CustomGraphPass):
             for graft in updating:
                 update_in_place(graft)
             fuse_counter_updates(graph)
+        outcome = Outcome(report, calls, Runs() if before else merge_runs(graph, host.grafts))
         decompose_matmuls(graph)
         if self.pads:
             pad_matmuls(graph)
@@ -160,11 +164,14 @@ def traced_calls(grafts: Sequence[Graft]) -> list[TracedCall]:
     return list(calls)
 
 
-def build_kernels(calls: Sequence[TracedCall]) -> None:
+def build_kernels(calls: Sequence[TracedCall], replays: bool = False) -> None:
     """While the graph is compiled, when a failure can still leave it to Inductor."""
     # A C++ compiler is a process of its own. Triton's is not known to be safe in threads.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(_build, [call for call in calls if call.device == "cpu"]))
+        builds = [pool.submit(replay.library)] if replays else []
+        builds += [pool.submit(_build, call) for call in calls if call.device == "cpu"]
+    for build in builds:
+        build.result()
     for call in calls:
         if call.device != "cpu":
             # Inductor sets it only on a cache miss, so the next process would look elsewhere.

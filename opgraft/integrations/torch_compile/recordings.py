@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from opgraft.integrations.torch_compile import graphs
 from opgraft.integrations.torch_compile.backend import compile_graph
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
+from opgraft.runtime.replay import Replay
+from opgraft.runtime.runs import Run
 
 Sizes = Mapping[str, int]
 
@@ -23,18 +26,44 @@ Sizes = Mapping[str, int]
 class _Compiled(NamedTuple):
     function: Callable[..., Sequence[Tensor]]
     report: Report
+    run: Run | None
     paths: tuple[str, ...]
     """Those of the stage that it was compiled for, which its report has."""
     holds_at: Callable[[Sizes], bool]
 
 
+class _Replayed(NamedTuple):
+    """Consecutive stages that are each one run, as one."""
+
+    replay: Replay
+    inputs: list[int]
+    outputs: list[int]
+
+    def function(self) -> Callable[..., Sequence[Tensor]]:
+        """For the layouts of its first call."""
+        launch = None
+
+        def call(*inputs: Any) -> Sequence[Tensor]:
+            nonlocal launch
+            launch = launch or self.replay.bound(inputs)
+            return launch(inputs)
+
+        return call
+
+
 class Program:
     """A recording's stages, compiled."""
 
-    def __init__(self, recording: Recording, compiled: Sequence[_Compiled]) -> None:
+    def __init__(self, recording: Recording, compiled: Sequence[_Compiled], sizes: Sizes) -> None:
         self._stages = [*zip(recording.stages, compiled, strict=True)]
         self._result = recording.result
         self._guards = {recording.holds_at, *(part.holds_at for part in compiled)}
+        self._parts: list[_Replayed | tuple[Stage, _Compiled]] = []
+        end = 0
+        for are_runs, group in itertools.groupby(self._stages, lambda pair: bool(pair[1].run)):
+            end += len(pairs := [*group])
+            needed = {self._result, *(n for stage in recording.stages[end:] for n in stage.inputs)}
+            self._parts += [_joined(pairs, [*sizes], needed)] if are_runs else pairs
 
     def holds_at(self, sizes: Sizes) -> bool:
         return all(guard(sizes) for guard in self._guards)
@@ -42,7 +71,14 @@ class Program:
     def bound(self, sizes: Sizes, inputs: Mapping[int, Tensor]) -> Callable[[], Tensor]:
         """`inputs` has the recording's inputs and captured tensors, by their numbers."""
         counts, result = [*sizes.values()], self._result
-        calls = [(part.function, stage.inputs, stage.outputs) for stage, part in self._stages]
+        # A replay looks at layouts only once, and an assignment to a weight's `data` changes them.
+        inputs = {number: tensor.detach() for number, tensor in inputs.items()}
+        calls = [
+            (part.function(), part.inputs, part.outputs)
+            if isinstance(part, _Replayed)
+            else (part[1].function, part[0].inputs, part[0].outputs)
+            for part in self._parts
+        ]
 
         def run() -> Tensor:
             values = dict(inputs)
@@ -57,6 +93,21 @@ class Program:
         """Of the whole call, with each layer's sites under that layer's path."""
         parts = [_report_for(stage, part) for stage, part in self._stages]
         return merged(parts, parts[0].target, parts[0].policy, [])
+
+
+def _joined(
+    pairs: Sequence[tuple[Stage, _Compiled]], sizes: list[str], needed: set[int]
+) -> _Replayed:
+    """Its values go by their numbers in the recording."""
+    made = {number for stage, _ in pairs for number in stage.outputs}
+    inputs = sorted({number for stage, _ in pairs for number in stage.inputs} - made)
+    outputs, steps = sorted(made & needed), []
+    for index, (stage, part) in enumerate(pairs):
+        assert part.run
+        names = [*sizes, *map(str, stage.inputs), *map(str, stage.outputs)]
+        steps += part.run.renamed_steps(names, f"{index}.")
+    run = Run([*sizes, *map(str, inputs)], steps, [*map(str, outputs)])
+    return _Replayed(Replay(run), inputs, outputs)
 
 
 def _report_for(stage: Stage, compiled: _Compiled) -> Report:
@@ -83,7 +134,8 @@ class Compiler:
 
     def program(self, recording: Recording, sizes: Sizes, typical: Sizes) -> Program:
         """It is right at `sizes`. Its kernels are planned for `typical` ones, if that allows it."""
-        return Program(recording, [self._part(stage, sizes, typical) for stage in recording.stages])
+        parts = [self._part(stage, sizes, typical) for stage in recording.stages]
+        return Program(recording, parts, sizes)
 
     def _part(self, stage: Stage, sizes: Sizes, typical: Sizes) -> _Compiled:
         if part := self._find(stage, sizes):
@@ -107,10 +159,10 @@ class Compiler:
         graph, inputs = stage.subgraph.as_fx(sizes, stage.paths)
         on_gpu = any(layout.device.type == "cuda" for _, layout in stage.subgraph.inputs)
         with internals.tracing(internals.TracingContext(sizes.fake_mode)):
-            function, report = compile_graph(
+            compiled = compile_graph(
                 graph, inputs, self.options, self._settings, on_gpu, inner_compile=_inner_compile
             )
-        return _Compiled(function, report, stage.paths, sizes.guards())
+        return _Compiled(*compiled, stage.paths, sizes.guards())
 
 
 def _inner_compile(graph: torch.fx.GraphModule, inputs: Sequence[Any], **named: Any) -> Any:

@@ -113,9 +113,12 @@ constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+enum Cache { kFirstLevel = 3, kSecondLevel = 2 };
+
 // The address may lie outside the tensor: a prefetch never faults.
+template <Cache kInto = kFirstLevel>
 OPGRAFT_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead));
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(address) + bytes_ahead), 0, kInto);
 }
 
 // Calls `body(start, count)` in steps over [begin, end). Only the last count is not a constant.

@@ -1,0 +1,297 @@
+"""Finds the runs of C++ calls in a grafted graph, and puts one replay in place of each."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from opgraft.hosts.fx.attention import is_pure
+from opgraft.hosts.fx.grafter import PROVENANCE, Graft, erase_if_dead
+from opgraft.hosts.fx.importer import has_streams
+from opgraft.hosts.fx.in_place import is_copy_back
+from opgraft.hosts.fx.internals import (
+    OpOverload,
+    auto_functionalized_v2,
+    get_node_storage,
+    mutated_list,
+    tree_leaves,
+)
+from opgraft.hosts.fx.sizes import hints
+from opgraft.integrations.torch_compile import direct_calls
+from opgraft.ir.fused import custom_ops
+from opgraft.runtime.runs import Call, Run, View
+
+_VIEWS = "alias expand permute reshape select slice split split_with_sizes squeeze t transpose"
+_VIEWS += " unbind unsqueeze view view_as_real"
+_MOST_MOVED_BYTES = 1 << 20
+"""Other ops move to before or after a run. Their results are then all held at once."""
+
+
+class Runs(NamedTuple):
+    found: bool = False
+    whole: Run | None = None
+    """If the graph does nothing else: the same, on the graph's own inputs and outputs."""
+
+
+class _Site(NamedTuple):
+    node: Node
+    pattern: str
+    spec: str
+    read: list[Node]
+    written: list[Node]
+    fresh: int
+    """How many of its results are new. The rest are what it has written."""
+
+    def results(self) -> dict[Node, int]:
+        return {user: cast(int, user.args[1]) for user in self.node.users}
+
+
+def merge_runs(graph: Graph, grafts: Sequence[Graft]) -> Runs:
+    sites = {site.node: site for graft in grafts if (site := _site(graft))}
+    if not sites or has_streams(graph):
+        return Runs()
+    groups = [*_groups(graph, sites)]
+    whole = groups[0].as_whole(graph) if len(groups) == 1 else None
+    for group in (long := [group for group in groups if len(group.sites) > 1]):
+        group.merge(graph)
+    graph.lint()
+    return Runs(bool(long or whole), whole)
+
+
+def _site(graft: Graft) -> _Site | None:
+    op, call = graft.op, graft.call
+    if op.schedule is None or op.schedule.kernels != "cpu" or type(op) in custom_ops():
+        return None
+    fresh = len(op.results) - len(op.updates)
+    if call.target is auto_functionalized_v2:
+        named = dict[str, Any](call.kwargs)
+        read, written = named["operands"], named["_all_bases"]
+        return _Site(call, op.pattern(), named["spec"], read, written, fresh)
+    operands, spec = list[Any](call.args)
+    return None if op.updates else _Site(call, op.pattern(), spec, operands, [], fresh)
+
+
+def _groups(graph: Graph, sites: Mapping[Node, _Site]) -> Iterator[_Group]:
+    group = None
+    for node in graph.nodes:
+        site = sites.get(node)
+        if group and (group.takes(site) if site else group.passes(node)):
+            continue
+        if group:
+            yield group
+        group = _Group(site) if site else None
+
+
+class _Group:
+    """The calls of one run, and the nodes among them that need their results."""
+
+    def __init__(self, first: _Site) -> None:
+        self.sites: list[_Site] = []
+        self._own: dict[Node, None] = {}
+        """The calls' new results, and views of those."""
+        self._dependents: dict[Node, None] = {}
+        self._among: list[Node] = []
+        """The dependents that come before the last call."""
+        self._read: set[object] = set()
+        self._written: set[object] = set()
+        self._moved_bytes = 0
+        self._add(first)
+
+    def takes(self, site: _Site) -> bool:
+        """A cache that it writes is none of any other call's business."""
+        read, written = _storages(site.read), _storages(site.written)
+        if read & self._written or written & (self._read | self._written):
+            return False
+        needed = (*(node for node in site.read if node not in self._own), *site.written)
+        if any(node in self._dependents for node in needed):
+            return False
+        self._add(site)
+        return True
+
+    def _add(self, site: _Site) -> None:
+        self.sites.append(site)
+        self._among = [*self._dependents]
+        self._read |= _storages(site.read)
+        self._written |= _storages(site.written)
+        self._dependents |= dict.fromkeys(site.node.users)
+        self._own |= {node: None for node, index in site.results().items() if index < site.fresh}
+
+    def passes(self, node: Node) -> bool:
+        """Whether the run may go on beyond a node that is no call."""
+        if node in self._dependents or node.op == "get_attr":
+            return True
+        if not _may_move(node):
+            return False
+        if not _is_view(node) and node.target is not operator.getitem:
+            tensors = (t for t in tree_leaves(node.meta.get("val")) if isinstance(t, torch.Tensor))
+            self._moved_bytes += sum(map(_bytes_of, tensors))
+        if needed := [source for source in node.all_input_nodes if source in self._dependents]:
+            self._dependents[node] = None
+            if _is_view(node) and needed == [node.args[0]] and needed[0] in self._own:
+                self._own[node] = None
+        return self._moved_bytes <= _MOST_MOVED_BYTES
+
+    def as_whole(self, graph: Graph) -> Run | None:
+        outputs = tree_leaves(graph.output_node().args)
+        updates = {
+            (site.written[index - site.fresh], node)
+            for site in self.sites
+            for node, index in site.results().items()
+            if index >= site.fresh
+        }
+        copies = {node for node in graph.nodes if is_copy_back(node)}
+        if {copy.args for copy in copies} != updates or len(updates) != len(self._written):
+            return None
+        known = {*copies, *self._own, *(site.node for site in self.sites)}
+        known |= {node for _, node in updates}
+        others = (node for node in graph.nodes if node not in known and node.op != "output")
+        if not all(map(_is_of_input, others)) or not all(node in self._own for node in outputs):
+            return None
+        if len(_storages(outputs)) < len(outputs):
+            return None
+        steps, _ = self._steps(outputs)
+        inputs = [node.name for node in graph.find_nodes(op="placeholder")]
+        return Run(inputs, steps, [node.name for node in outputs])
+
+    def merge(self, graph: Graph) -> None:
+        results = [n for site in self.sites for n in site.results() if self._is_needed_outside(n)]
+        last = self.sites[-1].node
+        # An op that returned nothing would be of another kind.
+        results = results or [self._result(graph, self.sites[-1])]
+        steps, inputs = self._steps(results)
+        written = [cache for site in self.sites for cache in site.written]
+        read = [node for node in inputs if _is_tensor(node) and node not in written]
+        sizes = [node for node in inputs if not _is_tensor(node)]
+        names = [[node.name for node in nodes] for nodes in ([*read, *written, *sizes], results)]
+        named = {"operands": read, "sizes": sizes, "spec": Run(names[0], steps, names[1]).spec}
+        named |= mutated_list("written", written)
+
+        with graph.inserting_before(last):
+            op = direct_calls.replay_op(len(results))
+            call = graph.call_function(auto_functionalized_v2, (op,), named)
+            call.meta.update({key: last.meta[key] for key in PROVENANCE if key in last.meta})
+            call.meta["val"] = tuple(node.meta["val"] for node in (*results, *written))
+            places = {node: index for index, node in enumerate(results)}
+            for site in self.sites:
+                for node, index in site.results().items():
+                    if index >= site.fresh:
+                        places[node] = len(results) + written.index(
+                            site.written[index - site.fresh]
+                        )
+            for node, index in places.items():
+                new = graph.call_function(operator.getitem, (call, index))
+                node.replace_all_uses_with(new, propagate_meta=True)
+        for node in self._among:
+            last.prepend(node)
+        erase_if_dead(graph, [*(site.node for site in self.sites), *places, *self._own])
+
+    def _result(self, graph: Graph, site: _Site) -> Node:
+        with graph.inserting_after(site.node):
+            node = graph.call_function(operator.getitem, (site.node, 0))
+        node.meta["val"], self._own[node] = site.node.meta["val"][0], None
+        return node
+
+    def _is_needed_outside(self, node: Node) -> bool:
+        calls = {site.node for site in self.sites}
+        users = (user for user in node.users if user not in calls)
+        return node in self._own and any(
+            user not in self._own or self._is_needed_outside(user) for user in users
+        )
+
+    def _steps(self, results: Sequence[Node]) -> tuple[list[Call | View], list[Node]]:
+        """And the nodes that they read from outside."""
+        steps: list[Call | View] = []
+        names: dict[Node, str] = {}
+        inputs: list[Node] = []
+
+        def name(node: Node) -> str:
+            if node in names:
+                return names[node]
+            if _is_view(node) and (node in self._own or _is_of_input(node)):
+                is_item = node.target is operator.getitem
+                view, item = list[Any](node.args) if is_item else (node, None)
+                source, *arguments = map_arg(view.args, name)
+                steps.append(View([source], [node.name], view.target.__name__, arguments, item))
+            else:
+                inputs.append(node)
+            return names.setdefault(node, node.name)
+
+        for site in self.sites:
+            reads = [*map(name, site.read)]
+            for cache in site.written:  # The op takes it as it is, even if it is a view.
+                names[cache] = cache.name
+                reads.append(cache.name)
+            makes = [f"{site.node.name}[{index}]" for index in range(site.fresh)]
+            fresh = {node: index for node, index in site.results().items() if index < site.fresh}
+            for node in sorted(fresh, key=results.__contains__):
+                makes[fresh[node]] = node.name
+            names |= {node: makes[index] for node, index in fresh.items()}
+            steps.append(Call(reads, makes, site.pattern, site.spec))
+        for node in results:
+            name(node)
+        return steps, inputs
+
+
+def _may_move(node: Node) -> bool:
+    if node.op != "call_function" or not is_pure(node):
+        return False
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace in ("aten", "prims")
+    return getattr(node.target, "__module__", None) == "_operator"
+
+
+def _is_view(node: Node) -> bool:
+    """A `reshape` may be a copy."""
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Node) or node.kwargs:
+        return False
+    if node.target is operator.getitem:
+        return _is_view(source)
+    target = node.target
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return False
+    name, overload = target.__name__.split(".")
+    if name not in _VIEWS.split() or overload == "dtype":
+        return False
+    return name != "reshape" or _can_view(source.meta["val"], node.meta["val"].shape)
+
+
+def _can_view(source: torch.Tensor, shape: torch.Size) -> bool:
+    """At the traced sizes. After a graft, the storages of the fake tensors no longer tell."""
+    try:
+        torch.empty_strided(hints(source.shape), hints(source.stride()), device="meta").view(
+            hints(shape)
+        )
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _is_of_input(node: Node) -> bool:
+    """Only an input's layout is fixed, so that what was traced as a view of it is one."""
+    return node.op == "placeholder" or (_is_view(node) and _is_of_input(cast(Node, node.args[0])))
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta["val"], torch.Tensor)
+
+
+def _storages(nodes: Sequence[Node]) -> set[object]:
+    return {get_node_storage(_viewed(node)) for node in nodes}
+
+
+def _viewed(node: Node) -> Node:
+    """The tensor that it may be a view of."""
+    op = node.args[0] if node.target is operator.getitem else node
+    is_view = isinstance(op, Node) and getattr(op.target, "is_view", False)
+    return _viewed(cast(Node, cast(Node, op).args[0])) if is_view else node
+
+
+def _bytes_of(tensor: torch.Tensor) -> int:
+    """A dynamic size could be any."""
+    size = tensor.numel() * tensor.itemsize
+    return size if isinstance(size, int) else _MOST_MOVED_BYTES + 1
