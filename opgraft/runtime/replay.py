@@ -61,9 +61,16 @@ class Replay:
     def __init__(self, run: Run) -> None:
         self._bound = functools.lru_cache(_MOST_BINDINGS)(functools.partial(_bind, run))
 
-    def bound(self, inputs: Inputs) -> Callable[[Inputs], Tensors]:
-        """For any inputs that have these layouts and sizes."""
-        return self._bound(*(layouts_of([x])[0] if isinstance(x, Tensor) else x for x in inputs))
+    def bound(self, inputs: Inputs, fixed: int = 0) -> Callable[[Inputs], Tensors]:
+        """For any inputs that have these layouts and sizes.
+
+        The last `fixed` of them are tensors that stay where they are. It is not given them again.
+        """
+        launch = self._bound(*(layouts_of([x])[0] if isinstance(x, Tensor) else x for x in inputs))
+        kept = [tensor.detach() for tensor in inputs[len(inputs) - fixed :]]
+        if isinstance(launch, _Binding):
+            return launch.keeping(kept)
+        return lambda given: launch([*given, *kept])
 
 
 def run(operands: Tensors, written: Tensors, sizes: list[int], spec: str) -> Any:
@@ -91,7 +98,7 @@ class _Launch(NamedTuple):
     """Its operands and then its results, on the meta device."""
 
 
-def _bind(run: Run, *given: Layout | int) -> Callable[[Inputs], Tensors]:
+def _bind(run: Run, *given: Layout | int) -> _Binding | Callable[[Inputs], Tensors]:
     inputs = [_meta(x) if isinstance(x, tuple) else x for x in given]
     launches: list[_Launch] = []
     roots = {_root(tensor): tensor for tensor in inputs if isinstance(tensor, Tensor)}
@@ -130,10 +137,12 @@ class _Binding:
     ) -> None:
         """Each result comes after the tensor that it is a view of."""
         self._tensors = [index for index, x in enumerate(inputs) if isinstance(x, Tensor)]
-        bases = [*map(inputs.__getitem__, self._tensors), *(whole for whole, _ in results)]
-        starts = {_root(tensor): (index, 0) for index, tensor in enumerate(bases)}
+        fresh = [whole for whole, _ in results]
+        # The first base is the memory for all other results.
+        bases = [*fresh, *map(inputs.__getitem__, self._tensors)]
+        starts = {_root(tensor): (index, 0) for index, tensor in enumerate(bases, start=1)}
         offsets, size = _lay_out(launches, {*starts})
-        starts |= {root: (len(bases), offset) for root, offset in offsets.items()}
+        starts |= {root: (0, offset) for root, offset in offsets.items()}
 
         def address(tensor: Tensor) -> _Address:
             base, offset = starts[_root(tensor)]
@@ -154,27 +163,35 @@ class _Binding:
             )
         self._names = [(one.pattern, one.kernel.name) for one in launches]
         scratch = torch.empty(size, dtype=torch.uint8, device="meta")
-        self._allocate = launch.allocator([*bases[len(self._tensors) :], scratch], _CPU)
+        self._allocate = launch.allocator([scratch, *fresh], _CPU)
         self._views = [
             None if view is whole else (view.shape, view.stride(), view.storage_offset())
             for whole, view in results
         ]
-        self._pack = struct.Struct(f"{len(bases) + 1}P").pack
 
-    def __call__(self, inputs: Inputs) -> Tensors:
-        fresh = self._allocate()
-        tensors = [*map(inputs.__getitem__, self._tensors), *fresh]
-        bases = self._pack(*map(Tensor.data_ptr, tensors))
+    def keeping(self, kept: Tensors) -> Callable[[Inputs], Tensors]:
+        given = self._tensors[: len(self._tensors) - len(kept)]
+        pack = struct.Struct(f"{1 + len(self._views) + len(given)}P").pack
+        addresses = struct.pack(f"{len(kept)}P", *map(Tensor.data_ptr, kept))
+
+        def call(inputs: Inputs, _alive: Tensors = kept) -> Tensors:
+            fresh = self._allocate()
+            tensors = (*fresh, *map(inputs.__getitem__, given))
+            self._run(pack(*map(Tensor.data_ptr, tensors)) + addresses)
+            views = zip(fresh[1:], self._views, strict=True)
+            return [whole.as_strided(*view) if view else whole for whole, view in views]
+
+        return call
+
+    def _run(self, bases: bytes) -> None:
         if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
-            self._run(0, len(self._names), bases)
-        else:
-            for index, (pattern, _) in enumerate(self._names):
-                with RecordFunctionFast(f"opgraft::{pattern}"):
-                    self._run(index, 1, bases)
-        views = zip(fresh, self._views, strict=False)
-        return [whole.as_strided(*view) if view else whole for whole, view in views]
+            return self._run_some(0, len(self._names), bases)
+        for index, (pattern, _) in enumerate(self._names):
+            with RecordFunctionFast(f"opgraft::{pattern}"):
+                self._run_some(index, 1, bases)
+        return None
 
-    def _run(self, first: int, count: int, bases: bytes) -> None:
+    def _run_some(self, first: int, count: int, bases: bytes) -> None:
         kernels = ctypes.addressof(self._kernels) + first * ctypes.sizeof(_Kernel)
         pool, threads = internals.parallel_for_address(), torch.get_num_threads()
         if outcome := library().replay(kernels, count, bases, pool, threads):

@@ -18,7 +18,7 @@ from opgraft.integrations.torch_compile.backend import compile_graph
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
 from opgraft.runtime.replay import Replay
-from opgraft.runtime.runs import Run
+from opgraft.runtime.runs import Call, Run, View
 
 Sizes = Mapping[str, int]
 
@@ -37,15 +37,19 @@ class _Replayed(NamedTuple):
 
     replay: Replay
     inputs: list[int]
+    """Those that earlier stages make."""
+    fixed: list[int]
     outputs: list[int]
 
-    def function(self) -> Callable[..., Sequence[Tensor]]:
-        """For the layouts of its first call."""
+    def function(self, tensors: Mapping[int, Tensor]) -> Callable[..., Sequence[Tensor]]:
+        """It is bound to the layouts of its first call."""
         launch = None
 
         def call(*inputs: Any) -> Sequence[Tensor]:
             nonlocal launch
-            launch = launch or self.replay.bound(inputs)
+            if not launch:
+                kept = [tensors[number] for number in self.fixed]
+                launch = self.replay.bound([*inputs, *kept], len(kept))
             return launch(inputs)
 
         return call
@@ -59,11 +63,11 @@ class Program:
         self._result = recording.result
         self._guards = {recording.holds_at, *(part.holds_at for part in compiled)}
         self._parts: list[_Replayed | tuple[Stage, _Compiled]] = []
-        end = 0
+        end, given = 0, {*recording.inputs, *recording.captured}
         for are_runs, group in itertools.groupby(self._stages, lambda pair: bool(pair[1].run)):
             end += len(pairs := [*group])
             needed = {self._result, *(n for stage in recording.stages[end:] for n in stage.inputs)}
-            self._parts += [_joined(pairs, [*sizes], needed)] if are_runs else pairs
+            self._parts += [_joined(pairs, [*sizes], given, needed)] if are_runs else pairs
 
     def holds_at(self, sizes: Sizes) -> bool:
         return all(guard(sizes) for guard in self._guards)
@@ -71,17 +75,18 @@ class Program:
     def bound(self, sizes: Sizes, inputs: Mapping[int, Tensor]) -> Callable[[], Tensor]:
         """`inputs` has the recording's inputs and captured tensors, by their numbers."""
         counts, result = [*sizes.values()], self._result
-        # A replay looks at layouts only once, and an assignment to a weight's `data` changes them.
-        inputs = {number: tensor.detach() for number, tensor in inputs.items()}
         calls = [
-            (part.function(), part.inputs, part.outputs)
+            (part.function(inputs), part.inputs, part.outputs)
             if isinstance(part, _Replayed)
             else (part[1].function, part[0].inputs, part[0].outputs)
             for part in self._parts
         ]
+        # Between two steps the caches are cold, and even touching a tensor takes time.
+        read = {result, *(number for _, reads, _ in calls for number in reads)}
+        given = {number: tensor for number, tensor in inputs.items() if number in read}
 
         def run() -> Tensor:
-            values = dict(inputs)
+            values = dict(given)
             for function, reads, writes in calls:
                 results = function(*counts, *map(values.__getitem__, reads))
                 values.update(zip(writes, results, strict=True))
@@ -96,18 +101,19 @@ class Program:
 
 
 def _joined(
-    pairs: Sequence[tuple[Stage, _Compiled]], sizes: list[str], needed: set[int]
+    pairs: Sequence[tuple[Stage, _Compiled]], sizes: list[str], given: set[int], needed: set[int]
 ) -> _Replayed:
     """Its values go by their numbers in the recording."""
     made = {number for stage, _ in pairs for number in stage.outputs}
-    inputs = sorted({number for stage, _ in pairs for number in stage.inputs} - made)
-    outputs, steps = sorted(made & needed), []
+    read = {number for stage, _ in pairs for number in stage.inputs} - made
+    inputs, fixed, outputs = sorted(read - given), sorted(read & given), sorted(made & needed)
+    steps: list[Call | View] = []
     for index, (stage, part) in enumerate(pairs):
         assert part.run
         names = [*sizes, *map(str, stage.inputs), *map(str, stage.outputs)]
         steps += part.run.renamed_steps(names, f"{index}.")
-    run = Run([*sizes, *map(str, inputs)], steps, [*map(str, outputs)])
-    return _Replayed(Replay(run), inputs, outputs)
+    run = Run([*sizes, *map(str, inputs), *map(str, fixed)], steps, [*map(str, outputs)])
+    return _Replayed(Replay(run), inputs, fixed, outputs)
 
 
 def _report_for(stage: Stage, compiled: _Compiled) -> Report:

@@ -80,21 +80,47 @@ struct Tile {
   }
 };
 
-// kTokens x Config::register_channels dot products, all held in registers, for the weight rows
-// `channel`, `channel + gap` and so on. Tokens that do not fill the block go to a smaller one.
+// Fetches the next block of `kRows` rows while this one is read, `kBytes` of each at a time. It goes
+// in the order of the addresses, so the memory sees one stream that runs on from tile to tile.
+template <int kRows, int kBytes>
+class NextRows {
+ public:
+  // AMD's cores gain most from the first level. Intel's need the second, `distance` further on.
+  template <class Weight>
+  OPGRAFT_INLINE NextRows(const Weight& weight, int64_t row, int64_t distance)
+      : near_(uintptr_t(weight.at(max(min(row + kRows, weight.rows - kRows), 0), 0))) {
+    const int64_t row_bytes = weight.row_stride * sizeof(*weight.data);
+    const bool rows_touch = weight.row_stride == weight.cols;
+    apart_ = rows_touch ? kBytes : row_bytes, step_ = rows_touch ? kRows * kBytes : kBytes;
+    far_ = rows_touch ? min(distance, max(weight.rows - row - 2 * kRows, 0) * row_bytes) : 0;
+  }
+
+  OPGRAFT_INLINE void prefetch_step() {
+    OPGRAFT_UNROLL for (int row = 0; row < kRows; ++row) {
+      const void* line = reinterpret_cast<const void*>(near_ + row * apart_);
+      prefetch<kFirstLevel>(line, 0), prefetch<kSecondLevel>(line, far_);
+    }
+    near_ += step_;
+  }
+
+ private:
+  uintptr_t near_;
+  int64_t far_, apart_, step_;
+};
+
+// kTokens x Config::register_channels dot products, all held in registers, for the weight rows from
+// `channel` on. Tokens that do not fill the block go to a smaller one.
 template <class Config, class Step, int kTokens, class Weight>
 void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_t tokens,
-               int64_t channel, int64_t gap, float* sums, int64_t pitch) {
+               int64_t channel, float* sums, int64_t pitch) {
   if constexpr (kTokens > 1)
     if (tokens < kTokens)
-      return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, gap, sums,
-                                                  pitch);
+      return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, sums, pitch);
 
   constexpr int kChannels = Config::register_channels;
   // Rows past the end repeat the last one, and are never stored.
   int64_t rows[kChannels];
-  OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-    rows[c] = min(channel + c * gap, weight.rows - 1);
+  OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) rows[c] = min(channel + c, weight.rows - 1);
 
   Floats acc[kTokens][kChannels] = {};
   auto step = [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
@@ -108,10 +134,10 @@ void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_
   };
   constexpr int kLine = Config::cache_line_bytes / sizeof(*weight.data);
   constexpr int kStride = kLine > Step::kChannels ? kLine : Step::kChannels;
+  NextRows<kChannels, kStride * sizeof(*weight.data)> next(weight, channel, Config::prefetch_bytes);
   int64_t k = 0;
   for (; k + kStride <= weight.cols; k += kStride) {
-    OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-      prefetch(weight.at(rows[c], k), Config::prefetch_bytes);
+    next.prefetch_step();
     OPGRAFT_UNROLL for (int i = 0; i < kStride; i += Step::kChannels) step(k + i, Step::kChannels);
   }
   for_each_vector<Step::kChannels>(k, weight.cols, step);
@@ -119,7 +145,7 @@ void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_
   OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
     OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
       const Floats lanes = acc[t][c];
-      sums[t * pitch + c * gap] = sum_lanes(&lanes);
+      sums[t * pitch + c] = sum_lanes(&lanes);
     }
 }
 
@@ -138,14 +164,11 @@ struct DotRows {
 
   template <class Weight>
   void fill(const Activation& x, const Weight& weight, const Tile& tile) {
-    // Rows that are read together lie far apart, so that each is a sequential stream of its own.
-    // Neighbouring rows would share pages, which defeats the hardware's prefetcher.
-    const int64_t gap = ceil_div(tile.channels, Config::register_channels);
-    for (int64_t c = 0; c < gap; ++c)
+    for (int64_t c = 0; c < tile.channels; c += Config::register_channels)
       for (int64_t t = 0; t < tile.tokens; t += Config::register_tokens)
-        dot_block<Config, Step, Config::register_tokens>(
-            x, weight, tile.token + t, tile.tokens - t, tile.channel + c, gap, sums + t * pitch + c,
-            pitch);
+        dot_block<Config, Step, Config::register_tokens>(x, weight, tile.token + t, tile.tokens - t,
+                                                         tile.channel + c, sums + t * pitch + c,
+                                                         pitch);
   }
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t count) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 from msgspec.structs import replace
@@ -42,15 +43,15 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     limits, preferences = target.limits, target.preferences
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
-    # Each channel is a stream of its own, and more streams keep more reads in flight.
-    streams = min(max(limits.vector_registers // 4, 4), 8)
-    register_channels = min(group_width(limits.vector_registers - 1, register_tokens + 1), streams)
-    row_bytes = weight.row_bytes
-    # Long streams, as far as their sums stay in the cache.
-    widest = min(
-        register_channels * preferences.stream_bytes // row_bytes, limits.l1_bytes // (32 * tokens)
+    register_channels = group_width(limits.vector_registers - 1, register_tokens + 1)
+    register_channels, row_bytes = min(register_channels, _ROW_STREAMS), weight.row_bytes
+    # Small tiles let one thread take over from another. Whole vectors of them are stored fastest.
+    step = math.lcm(register_channels, limits.lanes)
+    widest = min(ceil_div(preferences.task_bytes, row_bytes), limits.l1_bytes // (32 * tokens))
+    channels = min(
+        step * ceil_div(widest, step),
+        _equal_share(weight.out_features, weight.out_features, register_channels, limits.cores),
     )
-    channels = _equal_share(weight.out_features, widest, register_channels, limits.cores)
     return DotRows(
         (tokens, channels),
         lanes=limits.lanes,
@@ -59,7 +60,7 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
         register_channels=register_channels,
         bf16_dot=limits.bf16_dot,
         cache_line_bytes=limits.cache_line_bytes,
-        prefetch_bytes=preferences.prefetch_bytes,
+        prefetch_bytes=2 * _ROW_STREAMS * preferences.prefetch_bytes,
         tiles_per_task=power_of_two_at_most(preferences.task_bytes / (channels * row_bytes)),
     )
 
