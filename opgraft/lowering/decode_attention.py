@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
@@ -11,15 +10,22 @@ from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.schedule import Schedule
-from opgraft.lowering.plan import Plan, by_tokens, cost_benefit, group_width, warps_within
+from opgraft.lowering.plan import (
+    TASKS_PER_CORE,
+    Plan,
+    by_tokens,
+    cost_benefit,
+    group_width,
+    warps_within,
+)
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _MOST_TOKENS = 16
 _WIDEST_HEAD = 512
 _MOST_QUERIES = 128
 """On a CPU, their sums stay in the second-level cache."""
-_TASKS_PER_CORE = 8
-"""With this many, it hardly matters that they cannot be shared out evenly."""
+_BUSY = 0.9
+"""The share of the cores' time that is filled well enough. Each further slice has its own cost."""
 _CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
 _MASK_BLOCK = 2048
 _UNSPLIT = 64
@@ -71,7 +77,6 @@ def on_cpu(cache: Cache, element_bytes: int, target: CpuTarget, tokens: int) -> 
     # A block of both caches stays in the first-level cache, beside the block being prefetched.
     block_k = min(power_of_two_at_most(limits.l1_bytes / (2 * row_bytes)), _CPU_BLOCK)
     tasks = cache.query_tiles(tokens, tile)
-    even = limits.cores // math.gcd(limits.cores, tasks)
     return CpuAttention(
         (tile, cache.value_width),
         lanes=limits.lanes,
@@ -79,10 +84,17 @@ def on_cpu(cache: Cache, element_bytes: int, target: CpuTarget, tokens: int) -> 
         register_vectors=_even_part(ceil_div(cache.value_width, limits.lanes), min(vectors, 8)),
         block_k=max(block_k, limits.lanes),
         cache_line_bytes=limits.cache_line_bytes,
-        split_k=min(even, ceil_div(_TASKS_PER_CORE * limits.cores, tasks)),
+        split_k=_fewest_slices(tasks, limits.cores),
         # Each further block of queries takes about as long as reading the row did.
         rows_per_task=ceil_div(target.preferences.task_bytes * register_tokens, row_bytes * tile),
     )
+
+
+def _fewest_slices(tasks: int, cores: int) -> int:
+    def fills_cores(count: int) -> bool:
+        return count >= min(_BUSY * cores * ceil_div(count, cores), TASKS_PER_CORE * cores)
+
+    return next(slices for slices in range(1, cores + 1) if fills_cores(tasks * slices))
 
 
 def _even_part(count: int, most: int) -> int:

@@ -14,6 +14,8 @@ from opgraft.ir.schedule import Schedule, Variant
 from opgraft.targets.schema import GpuLimits
 from opgraft.targets.schema.vulkan import VulkanLimits
 
+TASKS_PER_CORE = 8
+"""With this many, it hardly matters that they cannot be shared out evenly."""
 _MOST_WARPS = 16
 """More would leave each thread too few registers."""
 

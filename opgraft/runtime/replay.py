@@ -45,11 +45,7 @@ class _Kernel(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    import os
-
-    loaded = cpu.load(
-        f'#define OPGRAFT_AHEAD {os.environ.get("AHEAD", 262144)}\n#define OPGRAFT_LANES 4\n#include "replay.h"\n'
-    )
+    loaded = cpu.load('#define OPGRAFT_LANES 4\n#include "replay.h"\n')
     loaded.replay.argtypes = [c_void_p, c_int64, c_char_p, c_void_p, c_int64]
     loaded.replay.restype = c_int64
     return loaded

@@ -32,6 +32,7 @@ class _Text:
         self.ids, self._device, self._streamer = ids.cpu(), ids.device, streamer
         self._criteria = criteria
         self._on_the_host = all(type(criterion) in _ON_THE_HOST for criterion in criteria)
+        self._limits = _limits_of(criteria)
         has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = pad_token(config) if has_end else None
         self._ended, self.ended_rows = torch.zeros(len(ids), dtype=torch.bool, device="cpu"), 0
@@ -45,14 +46,32 @@ class _Text:
         return tokens.masked_fill(self._ended.to(tokens.device, non_blocking=True), self._pad)
 
     def add(self, tokens: Tensor, scores: tuple[Tensor, ...] | None) -> None:
-        if min(tokens.tolist()) < 0:
+        if min(numbers := tokens.tolist()) < 0:
             raise RuntimeError("cannot sample: the scores hold inf or nan, or allow no token")
         self.ids = torch.cat([self.ids, tokens[:, None]], 1)
-        ended = self._criteria(self.ids if self._on_the_host else self.on_device(), scores)
-        self._ended = self._ended | ended.cpu()
-        self.ended_rows = int(self._ended.sum())
+        length, ends = self._limits
+        if self.ids.shape[1] >= length or not ends.isdisjoint(numbers):
+            ended = self._criteria(self.ids if self._on_the_host else self.on_device(), scores)
+            self._ended = self._ended | ended.cpu()
+            self.ended_rows = int(self._ended.sum())
         if self._streamer is not None:
             self._streamer.put(tokens.clone())
+
+
+def _limits_of(criteria: Any) -> tuple[float, set[int]]:
+    """The criteria have nothing to say before that length, except about those tokens.
+
+    On a CPU, asking them takes 2% of a small model's step.
+    """
+    length, ends = math.inf, set[int]()
+    for criterion in criteria:
+        if type(criterion) is hf.EosTokenCriteria:
+            ends.update(criterion.eos_token_id.flatten().tolist())
+        elif type(criterion) is hf.MaxLengthCriteria:
+            length = min(length, criterion.max_length, criterion.max_position_embeddings or length)
+        else:
+            length = 0
+    return length, ends
 
 
 class _Processors:

@@ -142,7 +142,12 @@ Status attend(const Config& config, X x, Key key, Value value, Position position
   };
   status = for_each_range(parallel_for, tasks, ceil_div(tasks, worthwhile_threads), run_tasks);
   if (status || slices == 1) return status;
-  return for_each_row(parallel_for, groups, [&](int64_t number) { finish(number, 0, queries); });
+  constexpr int64_t kPartsPerTask = 32;
+  auto finish_queries = [&](int64_t at, int64_t end) {
+    for (; at < end; ++at) finish(at / queries, at % queries, at % queries + 1);
+  };
+  return for_each_range(parallel_for, groups * queries, ceil_div(kPartsPerTask, slices),
+                        finish_queries);
 }
 
 }  // namespace opgraft

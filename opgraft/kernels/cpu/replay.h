@@ -66,7 +66,8 @@ class Replay {
  private:
   // While a thread waits, it fetches the start of its share of the next weights.
   struct Prefetcher {
-    static constexpr int64_t kMostBytes = OPGRAFT_AHEAD, kLine = 64, kAtOnce = 8 * kLine;
+    // That much fits in any second-level cache, and more gains nothing.
+    static constexpr int64_t kMostBytes = 1 << 17, kLine = 64, kAtOnce = 8 * kLine;
     Replay& replay;
     int64_t thread, kernel = -1, left = 0;
     const char* next = nullptr;

@@ -16,7 +16,7 @@ from opgraft.ir.schedule import Packing, Schedule, Storage
 from opgraft.ir.types import element_bytes
 from opgraft.ir.weights import DENSE, Panels
 from opgraft.lowering.linear.weight import Stacked, weight_of
-from opgraft.lowering.plan import Plan, against_nodes, group_width
+from opgraft.lowering.plan import TASKS_PER_CORE, Plan, against_nodes, group_width
 from opgraft.targets.schema import CpuTarget
 
 TALLEST = 16
@@ -45,9 +45,11 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
     register_channels = group_width(limits.vector_registers - 1, register_tokens + 1)
     register_channels, row_bytes = min(register_channels, _ROW_STREAMS), weight.row_bytes
-    # Small tiles let one thread take over from another. Whole vectors of them are stored fastest.
-    step = math.lcm(register_channels, limits.lanes)
-    widest = min(ceil_div(preferences.task_bytes, row_bytes), limits.l1_bytes // (32 * tokens))
+    # With several tiles each, one thread can take over from another.
+    share = weight.out_features * row_bytes // (TASKS_PER_CORE * limits.cores)
+    tile_bytes = min(max(share, preferences.task_bytes), preferences.stream_bytes)
+    widest = min(ceil_div(tile_bytes, row_bytes), limits.l1_bytes // (32 * tokens))
+    step = math.lcm(register_channels, limits.lanes)  # Whole vectors are stored fastest.
     channels = min(
         step * ceil_div(widest, step),
         _equal_share(weight.out_features, weight.out_features, register_channels, limits.cores),
