@@ -7,8 +7,9 @@ VENV ?= $(if $(word 2,$(CURDIR)),$(HOME)/.cache/opgraft-venv-$(shell pwd | cksum
 INSTALLED := $(VENV)/with-torch-$(TORCH)$(TRANSFORMERS:%=-transformers-%)
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
+REPLAY_TESTS := tests/runtime/test_replay.py
 
-.PHONY: demo test exhaustive sanitize-cpu sanitize-gpu
+.PHONY: demo test exhaustive sanitize-cpu sanitize-threads sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -28,9 +29,18 @@ sanitize-cpu: $(INSTALLED)
 	CXX="$(CURDIR)/tests/support/sanitizing_cxx" OPGRAFT_CACHE_DIR="$(CURDIR)/build/sanitized" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
-		$(KERNEL_TESTS) tests/integrations/onnxruntime/test_library.py \
-		-m "" --hypothesis-profile=thorough \
+		$(KERNEL_TESTS) $(REPLAY_TESTS) tests/integrations/onnxruntime/test_library.py \
+		-m "not arm and not qemu" --hypothesis-profile=thorough \
 		-k "not h100 and not ahead and not vulkan and not mlir"
+
+# The sanitizer cannot see how OpenMP synchronises, so these tests bring threads of their own.
+# Older versions of it need addresses that are not random, and crash a shell that inherits them.
+sanitize-threads: $(INSTALLED)
+	CXX="$(CURDIR)/tests/support/sanitizing_cxx" SANITIZERS=thread OMP_NUM_THREADS=1 \
+	OPGRAFT_CACHE_DIR="$(CURDIR)/build/thread-sanitized" TSAN_OPTIONS=halt_on_error=1 \
+	setarch --addr-no-randomize env LD_PRELOAD="$$(g++ -print-file-name=libtsan.so)" \
+		$(BIN)/python -c 'import os, pytest; del os.environ["LD_PRELOAD"]; exit(pytest.main())' \
+		-q --capture=sys $(REPLAY_TESTS) -k "not torchs_pool"
 
 # Without torch's own allocator, each tensor has bounds that the tool can see.
 # The tests that compile ahead launch nothing, and take minutes under it.
@@ -39,7 +49,7 @@ sanitize-gpu: $(INSTALLED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		--target-processes all --kernel-name-exclude kns=native \
 		$(BIN)/pytest -q --numprocesses auto --dist worksteal $(KERNEL_TESTS) \
-		-k "not x86 and not cpu and not replay and not ahead and not vulkan and not mlir"
+		-k "not x86 and not arm and not cpu and not replay and not ahead and not vulkan and not mlir"
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import gc
 import importlib.util
 import os
@@ -9,6 +10,7 @@ import pytest
 # Each worker has torch's threads, and those that spin would take the other workers' cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import emulation
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -66,7 +68,12 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=500)
 settings.load_profile("seeded")
 
-_NEEDS = {"vulkan": adapter.device, "mlir": lambda: require("torch_mlir.ir")}
+_NEEDS = {
+    "vulkan": adapter.device,
+    "mlir": lambda: require("torch_mlir.ir"),
+    "qemu": emulation.require_tools,
+    "arm": emulation.require_tools,
+}
 _TO_INSTALL = "Not installed: "
 
 
@@ -85,7 +92,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-missing-extras",
         action="store_true",
-        help="fail, and do not skip, a test that lacks a Vulkan adapter or torch-mlir",
+        help="fail, and do not skip, a test that lacks a Vulkan adapter, torch-mlir or qemu",
     )
 
 
@@ -103,6 +110,12 @@ def _quick_builds(request, monkeypatch):
     is_about_kernels = request.path.name in names or request.path.parent.name in names
     if not is_about_kernels and not request.node.get_closest_marker("exhaustive"):
         monkeypatch.setattr(cpp_build, "_FLAGS", (*cpp_build._FLAGS, "-Og"))
+
+
+@pytest.fixture(autouse=True)
+def _on_arm(request):
+    with emulation.on_arm() if request.node.get_closest_marker("arm") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

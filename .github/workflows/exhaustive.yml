@@ -20,8 +20,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Install a Vulkan adapter that runs on the CPU
+      - name: Install a Vulkan adapter that runs on the CPU, and the tools for Arm
         run: |
           sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers
+          sudo apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers \
+            g++-aarch64-linux-gnu qemu-user
       - run: make exhaustive

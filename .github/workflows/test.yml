@@ -27,8 +27,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Install a Vulkan adapter that runs on the CPU
+      - name: Install a Vulkan adapter that runs on the CPU, and the tools for Arm
         run: |
           sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers
+          sudo apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers \
+            g++-aarch64-linux-gnu qemu-user
       - run: make test TORCH=${{ matrix.torch }} TRANSFORMERS=${{ matrix.transformers }}

@@ -26,7 +26,7 @@ from opgraft.integrations.onnxruntime.rewrite import save_grafted
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline.options import Options
-from opgraft.runtime.onnxruntime.library import cpu_target, linked
+from opgraft.runtime.onnxruntime.library import KernelSet, cpu_target, linked
 from opgraft.runtime.onnxruntime.op_table import entry_with, stored_problem
 from opgraft.targets.detect_cpu import cpu_features, cpu_name
 from opgraft.targets.schema import CpuTarget
@@ -122,7 +122,7 @@ class _Bench:
     def build(self, variant: Variant) -> Path:
         schedule = replace(self._untuned, variants=(variant,))
         entry = entry_with(attribute(self._node, ATTRIBUTE), schedule)
-        return linked({self._node.op_type: entry}, cpu_features())
+        return linked([KernelSet({self._node.op_type: entry}, cpu_features())])
 
     def results(self, variant: Variant) -> Sequence[Array]:
         outputs = sessions.run(self._session(self.build(variant)), self._checked)

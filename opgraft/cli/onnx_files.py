@@ -146,10 +146,17 @@ def verify(
 def library(
     models: Annotated[list[Path], typer.Argument(help="Files that `rewrite` wrote.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The library to write.")],
-    target: Target = "host",
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="host (the default), a built-in name, or a TOML file. It may be repeated."
+        ),
+    ] = None,
     tuning: Tuning = None,
 ) -> None:
     """Write the onnxruntime custom-op library of rewritten models, for C++, C# or Java.
+
+    It also has kernels for the wider instruction sets, and takes the widest that the CPU runs.
 
     \b
     Example:
@@ -157,10 +164,12 @@ def library(
     """
     with _working("library") as progress:
         from opgraft.common.messages import counted
-        from opgraft.integrations.onnxruntime.sessions import write_library
+        from opgraft.integrations.onnxruntime.sessions import carried_targets, write_library
 
-        ops = write_library(models, output, target=target, tuning=tuning, progress=progress)
-    typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")
+        names = target or ["host"]
+        ops = write_library(models, output, target=names, tuning=tuning, progress=progress)
+        carried = ", ".join(descriptor.name for descriptor, _ in carried_targets(names))
+    typer.echo(f"wrote {output}, with {counted(len(ops), 'op')} for {carried}")
 
 
 def emit(

@@ -65,15 +65,24 @@ def find_compiler() -> str:
 
 def require_compiler_for(features: Collection[str], target: str) -> None:
     """Raises unless the compiler builds for the architecture that has these instruction sets."""
-    is_arm = any(feature in features for feature in _ARM_FEATURES)
-    if not is_arm and not used_features(features):
-        return
-    names = ("aarch64", "arm64") if is_arm else ("x86_64", "amd64")
-    if not (machine := _machine(compiler := find_compiler())).startswith(names):
+    if not can_build_for(features):
+        compiler, (name, _) = find_compiler(), _architecture(features)
         raise BuildError(
-            f"{target} is an {names[0]} CPU, and {compiler} builds for {machine}. Build on such a "
-            f"machine, or set CXX to a cross-compiler such as {names[0]}-linux-gnu-g++"
+            f"{target} is an {name} CPU, and {compiler} builds for {_machine(compiler)}. Build on "
+            f"such a machine, or set CXX to a cross-compiler such as {name}-linux-gnu-g++"
         )
+
+
+def can_build_for(features: Collection[str]) -> bool:
+    names = _architecture(features)
+    return not names or _machine(find_compiler()).startswith(names)
+
+
+def _architecture(features: Collection[str]) -> tuple[str, ...]:
+    """The names that compilers have for it. Any will do for a generic CPU."""
+    if any(feature in features for feature in _ARM_FEATURES):
+        return "aarch64", "arm64"
+    return ("x86_64", "amd64") if used_features(features) else ()
 
 
 def used_features(features: Collection[str]) -> list[str]:

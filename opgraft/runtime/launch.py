@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -127,7 +128,8 @@ def _bound(
     return expanded
 
 
-class Bound(NamedTuple):
+@dataclass(frozen=True)
+class Bound:
     """A call that only allocates and launches."""
 
     launch: Launcher

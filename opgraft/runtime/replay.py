@@ -23,6 +23,7 @@ from opgraft.runtime.specs import Layout, Tensors, layouts_of
 Inputs = Sequence[Any]
 """A run's tensors and dynamic sizes."""
 _ALIGNMENT, _MOST_BINDINGS = 64, 64
+_CPU = torch.device("cpu")
 
 
 class _Address(ctypes.Structure):
@@ -69,18 +70,13 @@ class Replay:
         return lambda given: launch([*given, *kept])
 
 
-def run(operands: Tensors, written: Tensors, sizes: list[int], spec: str) -> Any:
-    inputs = [*operands, *written, *sizes]
-    return returned(Replay(decode(spec)).bound(inputs)(inputs))
+def run(tensors: Tensors, sizes: list[int], spec: str) -> Tensors:
+    inputs = [*tensors, *sizes]
+    return Replay(decode(spec)).bound(inputs)(inputs)
 
 
-def fake(operands: Tensors, written: Tensors, sizes: list[Any], spec: str) -> Any:
-    return returned(decode(spec).evaluate([*operands, *written, *sizes], launch.fake_in_place))
-
-
-def returned(results: Tensors) -> Any:
-    """As an op returns them."""
-    return results[0] if len(results) == 1 else tuple(results)
+def fake(tensors: Tensors, sizes: list[Any], spec: str) -> Tensors:
+    return decode(spec).evaluate([*tensors, *sizes], launch.fake_in_place)
 
 
 class _NotPlain(Exception):
@@ -100,7 +96,7 @@ def _bind(run: Run, *given: Layout | int) -> _Binding | Callable[[Inputs], Tenso
     roots = {_root(tensor): tensor for tensor in inputs if isinstance(tensor, Tensor)}
 
     def record(pattern: str, operands: Tensors, spec: str) -> Tensors:
-        layouts = [(*layout[:3], torch.device("cpu")) for layout in layouts_of(operands)]
+        layouts = [(*layout[:3], _CPU) for layout in layouts_of(operands)]
         bound = launch.launcher_for(pattern, layouts, spec)
         if not isinstance(bound, launch.Bound) or not isinstance(bound.launch, cpu.Kernel):
             raise _NotPlain
@@ -193,9 +189,6 @@ class _Binding:
         if outcome := library().replay(kernels, count, bases, pool, threads):
             index, status = divmod(outcome, 256)
             raise cpu.failure(self._names[first + index][1], status)
-
-
-_CPU = torch.device("cpu")
 
 
 def _lay_out(launches: Sequence[_Launch], placed: set[int]) -> tuple[dict[int, int], int]:

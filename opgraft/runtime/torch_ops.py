@@ -41,13 +41,26 @@ def register() -> None:
     define("no_gradient(Tensor gradient) -> Tensor", _refuse, lambda like: like.new_empty(()))
 
 
-def define_replay(results: int) -> str:
-    """Returns its name. torch can functionalise no op that writes and also returns a list."""
-    returned = ", ".join(["Tensor"] * results)
-    arguments = "Tensor[] operands, Tensor(a!)[] written, SymInt[] sizes, str spec"
+def define_replay(results: int, writes: bool) -> str:
+    """Returns its name, whose capital keeps it apart from any pattern's.
+
+    torch cannot functionalise an op that writes and returns a list, so each count has its own.
+    """
     run, fake = (_late(name, "replay") for name in ("run", "fake"))
-    define(f"replay_{results}({arguments}) -> ({returned})", run, fake)
-    return f"replay_{results}"
+    if not writes:
+        define("Replay(Tensor[] operands, SymInt[] sizes, str spec) -> Tensor[]", run, fake)
+        return "Replay"
+    name, returned = f"Replay_in_place_{results}", ", ".join(["Tensor"] * results)
+    schema = f"{name}(Tensor[] operands, Tensor(a!)[] written, SymInt[] sizes, str spec)"
+    define(f"{schema} -> ({returned})", partial(as_in_place, run), partial(as_in_place, fake))
+    return name
+
+
+def as_in_place(
+    replay: Callable[..., Any], operands: Any, written: Any, sizes: Any, spec: str
+) -> Any:
+    results = replay([*operands, *written], sizes, spec)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _late(name: str, module: str = "launch") -> Callable[..., Any]:

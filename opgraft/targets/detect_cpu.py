@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import platform
 from collections.abc import Collection
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def features_of(name: str | Path) -> Collection[str]:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    return frozenset(archspec.cpu.detect.detected_info().features)
+    reported = frozenset(archspec.cpu.detect.detected_info().features)
+    # Every 64-bit Arm has NEON, and macOS lists no features.
+    return reported | {"asimd"} if platform.machine().lower() in ("arm64", "aarch64") else reported
 
 
 def cpu_name() -> str:

@@ -21,6 +21,8 @@ from opgraft.verify.torch.float64 import array_of, call_in_float64, same_bits
 
 aten = torch.ops.aten
 families = pytest.mark.parametrize("family", ["cpu", "triton"])
+ON_ARM = pytest.param("cpu", marks=pytest.mark.arm, id="arm")
+also_on_arm = pytest.mark.parametrize("family", ["cpu", "triton", ON_ARM])
 CACHES = ("keys", "values")
 PLAIN, BIASED = Case(), Case(dtype="fp32", mask="fp32", width=32)
 SPLITS = {"cpu": 5, "triton": 3}
@@ -149,7 +151,7 @@ FORMS = {
 }
 
 
-@families
+@also_on_arm
 @pytest.mark.parametrize(("number", "name"), list(enumerate(FORMS)), ids=list(FORMS))
 def test_each_form_of_attention(family, number, name):
     case = FORMS[name]
@@ -194,7 +196,7 @@ def shared_by_all(case):
     return case.causal[0, 0, 0]
 
 
-@families
+@also_on_arm
 @pytest.mark.parametrize("case", [PLAIN, BIASED], ids=["booleans", "biases"])
 @pytest.mark.parametrize("seen", [left_padded, windowed, with_holes, for_each_head, shared_by_all])
 def test_each_pattern_of_mask(family, case, seen):
@@ -230,7 +232,7 @@ def test_a_finite_bias_hides_keys_only_from_a_query_that_sees_others(family, hid
     assert out.isfinite().all()
 
 
-@families
+@also_on_arm
 def test_a_nan_in_a_bias_reaches_only_its_own_query(family):
     mask = BIASED.mask_for(BIASED.causal)
     mask[0, ..., -1] = torch.nan
@@ -239,7 +241,7 @@ def test_a_nan_in_a_bias_reaches_only_its_own_query(family):
     assert out[1].isfinite().all()
 
 
-@families
+@also_on_arm
 def test_scores_far_apart_do_not_overflow(family):
     check(family, PLAIN, x=(100 * torch.randn(2, 6, 1, 64)).bfloat16())
 
@@ -254,7 +256,7 @@ def test_what_the_mask_hides_at_either_end_is_not_read(family):
     assert same_bits(run_in_place(family, PLAIN, operands, variant), expected)
 
 
-@families
+@also_on_arm
 @pytest.mark.parametrize(("length", "first_position"), [(2100, 2080), (300, 0), (300, 150)])
 def test_slices_of_a_long_cache_of_which_some_may_be_empty(family, length, first_position):
     case = Case(batch=1, heads=3, groups=1, tokens=2, length=length, first_position=first_position)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import DTYPES, WEBGPU, device_of
+from devices import ARM, DTYPES, WEBGPU, device_of
 from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +9,7 @@ from launching import dtypes, examples, one_layer, run_expansion, run_kernel
 from opgraft.ir.fused.linear import Linear
 from opgraft.targets.detect import resolve_target
 
-TARGETS = ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU]
+TARGETS = [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU]
 
 
 def operands(target, dtype, tokens, in_features, out_features, axes="out_in"):
@@ -58,7 +58,7 @@ def test_any_shape_layout_and_type(target, data):
     assert_rounded_once(run_expansion(Linear, attrs, tensors)[0], attrs, tensors)
 
 
-@pytest.mark.parametrize("target", ["host", "x86-avx2", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "host", "x86-avx2", "h100", WEBGPU])
 @pytest.mark.parametrize("axes", ["out_in", "in_out"])
 def test_both_sides_of_every_variant_switch(target, axes):
     descriptor = resolve_target(target, [])
@@ -77,7 +77,7 @@ def test_a_schedule_is_right_at_sizes_that_it_was_not_planned_for(target, axes, 
     assert_rounded_once(*run_kernel(Linear, attrs, tensors, target, planned_for), attrs, tensors)
 
 
-@pytest.mark.parametrize("target", ["host", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "host", "h100", WEBGPU])
 @pytest.mark.parametrize("tokens", [2, 5])
 def test_nan_and_infinity_stay_in_their_row_and_column(target, tokens):
     x, weight = operands(target, "bf16", tokens, 45, 19)

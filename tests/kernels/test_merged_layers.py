@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DTYPES, WEBGPU, device_of
+from devices import ARM, DTYPES, WEBGPU, device_of
 from epilogues import assert_like_expansion, draw_epilogue, draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,7 +45,7 @@ def op_of(layers, gated, norm=None):
     return Linear, LinearAttrs(layers, norm)
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @pytest.mark.parametrize("gated", [False, True], ids=["siblings", "gated"])
 @examples(4)
 @given(data=st.data())
@@ -81,7 +81,7 @@ def test_a_merged_norm_gives_what_the_separate_one_does(target, gated, tokens, a
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_torchs_over_the_whole_range(target, name):
     extremes = [0, 1e-30, 87, 89, 100, 1e4, 1e13, 1e30, torch.nan]

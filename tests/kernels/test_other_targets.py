@@ -59,12 +59,6 @@ def test_a_gpus_schedule_is_right_and_launches_what_its_plan_says(target, patter
     assert grids[main] == plan.grid == (workgroups, 1, 1)
 
 
-def test_neons_schedule_is_right():
-    op = lone_op("linear", PROBLEMS["linear"])
-    tensors = operands_for(op, "arm-neon")
-    assert_near_expansion(run_kernel(Linear, op.attrs, tensors, "arm-neon"), op, tensors)
-
-
 @pytest.mark.parametrize(
     ("outputs", "tokens", "inputs", "units"),
     [

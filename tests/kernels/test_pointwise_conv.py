@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import ADRENO, DTYPES, MALI, device_of
+from devices import ADRENO, ARM, DTYPES, MALI, device_of
 from epilogues import assert_like_expansion, draw_epilogue, draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +14,9 @@ from opgraft.targets.catalog import load_target
 ON_PHONES = [pytest.param(*phone.values, "bf16", marks=phone.marks) for phone in (ADRENO, MALI)]
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", ADRENO, MALI])
+@pytest.mark.parametrize(
+    "target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", ADRENO, MALI]
+)
 @examples(4)
 @given(data=st.data())
 def test_any_shape_layout_type_and_epilogue(target, data):

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from devices import DTYPES, WEBGPU, device_of
+from devices import ARM, DTYPES, WEBGPU, device_of
 from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +24,7 @@ def assert_like_expansion(attrs, tensors, target, planned_for=None):
     torch.testing.assert_close(out.float(), expected.float(), rtol=unit + 1e-6, atol=2**-23)
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @examples(8)
 @given(data=st.data())
 def test_any_shape_layout_and_rounding(target, data):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import WEBGPU, device_of
+from devices import ARM, WEBGPU, device_of
 from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,7 +21,7 @@ def assert_like_expansion(attrs, tensors, target):
             assert torch.equal(result[..., copied], truth[..., copied])
 
 
-@pytest.mark.parametrize("target", ["generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from devices import DTYPES, HAS_GPU, TRITON_DEVICE, WEBGPU, device_of, needs_gpu
+from devices import ARM, DTYPES, HAS_GPU, TRITON_DEVICE, WEBGPU, device_of, needs_gpu
 from epilogues import draw_tensor
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,7 +41,7 @@ def assert_within_the_published_tolerances(result, x, weight):
     assert torch.equal(result.topk(8).indices[clear], order[clear, :8])
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "h100", WEBGPU])
+@pytest.mark.parametrize("target", [ARM, "x86-avx2", "h100", WEBGPU])
 @examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):

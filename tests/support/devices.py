@@ -14,6 +14,7 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 WEBGPU, MALI, ADRENO = (
     pytest.param(name, marks=pytest.mark.vulkan) for name in ("webgpu", "mali-g715", "adreno-740")
 )
+ARM = pytest.param("arm-neon", marks=pytest.mark.arm)
 
 
 def device_of(target):

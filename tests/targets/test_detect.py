@@ -6,7 +6,7 @@ import torch
 from opgraft.runtime.launch import device_type_for
 from opgraft.targets.adapter import describe_adapter
 from opgraft.targets.detect import describe_gpu, describe_xpu, resolve_target
-from opgraft.targets.detect_cpu import describe_cpu
+from opgraft.targets.detect_cpu import cpu_features, describe_cpu
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512vl"}
@@ -29,6 +29,14 @@ def test_a_cpu_is_described_by_its_features(features, name, lanes, registers, bf
     limits = target.limits
     assert (target.name, limits.cores, limits.lanes) == (name, 7, lanes)
     assert (limits.vector_registers, limits.bf16_dot) == (registers, bf16_dot)
+
+
+def test_apple_silicon_is_neon_though_macos_lists_no_features(monkeypatch):
+    sysctl = {"machdep.cpu.brand_string": "Apple M3 Pro"}
+    monkeypatch.setattr("archspec.cpu.detect._darwin_sysctl_data", lambda: sysctl)
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert describe_cpu(cpu_features.__wrapped__(), cores=8).name == "arm-neon"
 
 
 @pytest.mark.parametrize(

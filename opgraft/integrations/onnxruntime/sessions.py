@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,18 @@ import onnxruntime
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.onnx import loading, saving
 from opgraft.pipeline.options import Options
-from opgraft.runtime.cpp_build import require_compiler_for
-from opgraft.runtime.onnxruntime.library import cpu_target, entries_for, library_for, linked
+from opgraft.runtime.cpp_build import can_build_for, require_compiler_for, used_features
+from opgraft.runtime.onnxruntime.library import (
+    KernelSet,
+    cpu_target,
+    entries_for,
+    library_for,
+    linked,
+    warn_if_unused,
+)
+from opgraft.targets.catalog import built_in_targets, own_files
 from opgraft.targets.detect_cpu import features_of
+from opgraft.targets.schema import CpuTarget
 
 File = str | os.PathLike[str]
 
@@ -47,26 +56,58 @@ def write_library(
     models: File | Iterable[File],
     destination: File,
     *,
-    target: str | Path = "host",
+    target: str | Path | Iterable[str | Path] = "host",
     tuning: File | None = None,
     progress: saving.Progress = lambda step: None,
 ) -> list[str]:
-    """Writes one custom-op library for all of `models`, and returns the names of its ops."""
+    """Writes one custom-op library for all of `models`, and returns the names of its ops.
+
+    It has kernels for each `target`, and for the wider instruction sets after a built-in one.
+    """
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [*map(Path, models)]
-    options = Options.parse({"target": target, "tuning": tuning})
-    descriptor, inputs = cpu_target(target), options.files
-    require_compiler_for(features_of(target), descriptor.name)
+    names = [target] if isinstance(target, str | os.PathLike) else [*target]
+    targets = carried_targets(names)
+    options = [Options.parse({"target": name, "tuning": tuning}) for name in names]
+    tuned, inputs = options[0].tuning, {file: why for o in options for file, why in o.files.items()}
+    warn_if_unused(tuned, [descriptor for descriptor, _ in targets])
     for path in paths:
         data_files = loading.load(path, needs_bodies=False).data_files
         inputs |= dict.fromkeys(data_files, "it holds the weights of a model")
         inputs[path] = "it is one of the models"
     with staging_for(Path(destination), inputs) as staging:
         nodes = {path: loading.grafted_nodes(path) for path in paths}
-        if not (entries := entries_for(nodes, descriptor, options.tuning)):
-            names = ", ".join(map(str, paths))
-            raise ValueError(f"{names}: there is no grafted node. Run `opgraft rewrite` first")
-        library = linked(entries, features_of(target), progress)
+        if not any(nodes.values()):
+            files = ", ".join(map(str, paths))
+            raise ValueError(f"{files}: there is no grafted node. Run `opgraft rewrite` first")
+        sets = [KernelSet(entries_for(nodes, one, tuned), features) for one, features in targets]
+        library = linked(sets, progress)
         with errors_naming(staging.destination):
             shutil.copy(library, staged := staging.folder / "library")
         staging.publish({staged: staging.destination})
-    return list(entries)
+    return list(sets[0].entries)
+
+
+def carried_targets(names: Sequence[str | Path]) -> list[tuple[CpuTarget, Collection[str]]]:
+    """Those that a library for `names` has kernels for, each with its instruction sets.
+
+    onnxruntime uses the widest that the CPU has, and narrower kernels would lose to its own.
+    """
+    if not names:
+        raise ValueError("a library needs at least one target")
+    carried: dict[frozenset[str], tuple[CpuTarget, Collection[str]]] = {}
+    floors = []
+    for name in names:
+        target, features = cpu_target(name), features_of(name)
+        require_compiler_for(features, target.name)
+        used = frozenset(used_features(features))
+        if (other := carried.setdefault(used, (target, features))[0]) != target:
+            raise ValueError(
+                f"{other.name} and {target.name} use the same instruction sets, so a library "
+                "could not choose between them. Name one"
+            )
+        floors += [] if own_files(name) else [used]
+    for target in sorted(built_in_targets(CpuTarget), key=lambda target: len(target.detect)):
+        used = frozenset(used_features(target.detect))
+        if any(floor < used for floor in floors) and can_build_for(used):
+            carried.setdefault(used, (target, target.detect))
+    return [*carried.values()]

@@ -23,6 +23,7 @@ from opgraft.runtime.launch import launcher_for, run
 from opgraft.runtime.specs import Tensors, decode, layouts_of
 
 _ANY_LAYOUTS = "dynamic"
+_REPLAYS = ("Replay", "Replay_in_place")
 _LOAD_EARLY = ("linear", "gated_mlp")
 _ALIGNS_LATE = torch.__version__ >= "2.12.0.dev0"
 """After torch 2.11, a misaligned argument may be copied just before its first use."""
@@ -36,8 +37,10 @@ None for a function with streams.
 class _Calls(dict[str, Callable[..., Any]]):
     def __missing__(self, key: str) -> Callable[..., Any]:
         name, weights, layouts = key.split()
-        if name == "replay":
-            return self.setdefault(key, _replayer(fixed=not layouts.startswith(_ANY_LAYOUTS)))
+        if name in _REPLAYS:
+            replayer = _replayer(fixed=not layouts.startswith(_ANY_LAYOUTS))
+            in_place = partial(torch_ops.as_in_place, replayer)
+            return self.setdefault(key, replayer if name == "Replay" else in_place)
         pattern = name.removesuffix("_in_place")
         if name == pattern and FUSED_OPS[pattern].updates:
             return self.setdefault(key, partial(run, pattern))
@@ -57,8 +60,8 @@ def install() -> None:
         _write_directly(name, name)
 
 
-def replay_op(results: int) -> Any:
-    _write_directly(name := torch_ops.define_replay(results), "replay")
+def replay_op(results: int, writes: bool) -> Any:
+    _write_directly(name := torch_ops.define_replay(results, writes), _REPLAYS[writes])
     return getattr(torch.ops.opgraft, name).default
 
 
@@ -96,17 +99,17 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
     return call
 
 
-def _replayer(fixed: bool) -> Callable[[Tensors, Tensors, list[int], str], Any]:
+def _replayer(fixed: bool) -> Callable[[Tensors, list[int], str], Tensors]:
     run, launch = None, None
 
-    def call(operands: Tensors, written: Tensors, sizes: list[int], spec: str) -> Any:
+    def call(tensors: Tensors, sizes: list[int], spec: str) -> Tensors:
         nonlocal run, launch
-        inputs = [*operands, *written, *sizes]
+        inputs = [*tensors, *sizes]
         if not (launcher := launch):
             run = run or replay.Replay(runs.decode(spec))
             launcher = run.bound(inputs)
             launch = launcher if fixed else None
-        return replay.returned(launcher(inputs))
+        return launcher(inputs)
 
     return call
 
@@ -117,7 +120,7 @@ def _write_call(name: str, node: FallbackKernel, write: Callable[[object], None]
     else:
         weights = "immutable" if has_immutable_weights(name, node) else "mutable"
         # A replay keeps its bindings, so two of them cannot share a key.
-        own = f"-{_digest(node.constant_args[-1])}" if name == "replay" else ""
+        own = f"-{_digest(node.constant_args[-1])}" if name in _REPLAYS else ""
         key = f"{name} {weights} {layouts_digest(node) or _ANY_LAYOUTS + own}"
         node.python_kernel_name = f"extern_kernels.opgraft[{key!r}]"
     # One function lays out the traced results and the real ones, and checking that takes time.

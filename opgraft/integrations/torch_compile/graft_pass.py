@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -168,7 +168,7 @@ def build_kernels(calls: Sequence[TracedCall], replays: bool = False) -> None:
     """While the graph is compiled, when a failure can still leave it to Inductor."""
     # A C++ compiler is a process of its own. Triton's is not known to be safe in threads.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        builds = [pool.submit(replay.library)] if replays else []
+        builds: list[Future[Any]] = [pool.submit(replay.library)] if replays else []
         builds += [pool.submit(_build, call) for call in calls if call.device == "cpu"]
     for build in builds:
         build.result()

@@ -38,13 +38,24 @@ class Runs(NamedTuple):
 
 
 class _Site(NamedTuple):
+    """Its operands are read from the node each time, since merging a run replaces some."""
+
     node: Node
     pattern: str
-    spec: str
-    read: list[Node]
-    written: list[Node]
     fresh: int
     """How many of its results are new. The rest are what it has written."""
+
+    @property
+    def read(self) -> list[Node]:
+        return cast(list[Node], self.node.kwargs.get("operands") or self.node.args[0])
+
+    @property
+    def written(self) -> list[Node]:
+        return cast(list[Node], self.node.kwargs.get("_all_bases", []))
+
+    @property
+    def spec(self) -> str:
+        return str(self.node.kwargs.get("spec") or self.node.args[1])
 
     def results(self) -> dict[Node, int]:
         return {user: cast(int, user.args[1]) for user in self.node.users}
@@ -66,13 +77,9 @@ def _site(graft: Graft) -> _Site | None:
     op, call = graft.op, graft.call
     if op.schedule is None or op.schedule.kernels != "cpu" or type(op) in custom_ops():
         return None
-    fresh = len(op.results) - len(op.updates)
-    if call.target is auto_functionalized_v2:
-        named = dict[str, Any](call.kwargs)
-        read, written = named["operands"], named["_all_bases"]
-        return _Site(call, op.pattern(), named["spec"], read, written, fresh)
-    operands, spec = list[Any](call.args)
-    return None if op.updates else _Site(call, op.pattern(), spec, operands, [], fresh)
+    if op.updates and call.target is not auto_functionalized_v2:
+        return None
+    return _Site(call, op.pattern(), len(op.results) - len(op.updates))
 
 
 def _groups(graph: Graph, sites: Mapping[Node, _Site]) -> Iterator[_Group]:
@@ -167,14 +174,25 @@ class _Group:
         read = [node for node in inputs if _is_tensor(node) and node not in written]
         sizes = [node for node in inputs if not _is_tensor(node)]
         names = [[node.name for node in nodes] for nodes in ([*read, *written, *sizes], results)]
-        named = {"operands": read, "sizes": sizes, "spec": Run(names[0], steps, names[1]).spec}
-        named |= mutated_list("written", written)
+        spec, op = (
+            Run(names[0], steps, names[1]).spec,
+            direct_calls.replay_op(len(results), bool(written)),
+        )
 
         with graph.inserting_before(last):
-            op = direct_calls.replay_op(len(results))
-            call = graph.call_function(auto_functionalized_v2, (op,), named)
+            if written:
+                named = {
+                    "operands": read,
+                    "sizes": sizes,
+                    "spec": spec,
+                    **mutated_list("written", written),
+                }
+                call = graph.call_function(auto_functionalized_v2, (op,), named)
+            else:
+                call = graph.call_function(op, (read, sizes, spec))
             call.meta.update({key: last.meta[key] for key in PROVENANCE if key in last.meta})
-            call.meta["val"] = tuple(node.meta["val"] for node in (*results, *written))
+            values = [node.meta["val"] for node in (*results, *written)]
+            call.meta["val"] = tuple(values) if written else values
             places = {node: index for index, node in enumerate(results)}
             for site in self.sites:
                 for node, index in site.results().items():
@@ -213,8 +231,8 @@ class _Group:
                 return names[node]
             if _is_view(node) and (node in self._own or _is_of_input(node)):
                 is_item = node.target is operator.getitem
-                view, item = list[Any](node.args) if is_item else (node, None)
-                source, *arguments = map_arg(view.args, name)
+                view, item = list[Any](node.args if is_item else (node, None))
+                source, *arguments = list[Any](map_arg(view.args, name))
                 steps.append(View([source], [node.name], view.target.__name__, arguments, item))
             else:
                 inputs.append(node)

@@ -13,7 +13,7 @@ import torch
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.problem import Sizes
 from opgraft.hosts.fx import internals
-from opgraft.kernels.cpu.instance import ERRORS
+from opgraft.kernels.cpu.instance import ERRORS, Program
 from opgraft.runtime.cpp_build import build_library
 from opgraft.runtime.launchers import Call
 from opgraft.targets.detect_cpu import cpu_features
@@ -31,8 +31,7 @@ class Kernel:
     def __init__(self, call: Call) -> None:
         names, attrs = list(call.views), call.op.attrs
         self.name, self.program = call.kernel.name, call.instance().program(names)
-        pointers = ", ".join(f"data[{slot}]" for slot in range(len(names)))
-        self._run = load(self.program.source("kernel", "hidden") + _ON_ARRAY.format(pointers)).run
+        self._run = load(source_for(self.program, len(names))).run
         self.entry = ctypes.cast(self._run, ctypes.c_void_p).value
         self.streams = [*map(names.index, call.kernel.streams(attrs))]
         self.tasks = 0
@@ -48,6 +47,12 @@ class Kernel:
 
 
 launcher = Kernel
+
+
+def source_for(program: Program, pointers: int) -> str:
+    """Its function `run` takes them in one array, so a replay calls all kernels alike."""
+    data = ", ".join(f"data[{slot}]" for slot in range(pointers))
+    return program.source("kernel", "hidden") + _ON_ARRAY.format(data)
 
 
 def failure(kernel: str, status: int) -> RuntimeError:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgraft.common.messages import warn_once
 from opgraft.declarations.problem import CannotRun
@@ -20,14 +20,27 @@ from opgraft.targets.detect_cpu import cpu_features, target_or_this_cpu
 from opgraft.targets.schema import CpuTarget
 
 
+class KernelSet(NamedTuple):
+    """A library's ops for the CPUs that have these instruction sets."""
+
+    entries: dict[str, Entry]
+    features: Collection[str]
+
+    @property
+    def tag(self) -> str:
+        return "_".join(used_features(self.features)) or "any"
+
+
 def library_for(
     model: Path | bytes, options: Options, progress: saving.Progress = lambda step: None
 ) -> Path | None:
     """The cached library for this CPU. None if the model has no grafted node."""
     if not (nodes := loading.grafted_nodes(model)):
         return None
-    entries = entries_for({model: nodes}, cpu_target(options.target), options.tuning)
-    return linked(entries, cpu_features(), progress)
+    target = cpu_target(options.target)
+    warn_if_unused(options.tuning, [target])
+    entries = entries_for({model: nodes}, target, options.tuning)
+    return linked([KernelSet(entries, cpu_features())], progress)
 
 
 def cpu_target(name: str | Path) -> CpuTarget:
@@ -36,12 +49,16 @@ def cpu_target(name: str | Path) -> CpuTarget:
     return target
 
 
+def warn_if_unused(tuning: Tuning, targets: Collection[CpuTarget]) -> None:
+    notes = [tuning.notes(target, node_by_node=True) for target in targets]
+    for note in notes[0] if all(notes) else ():
+        warn_once(note)
+
+
 def entries_for(
     models: Mapping[Any, set[tuple[str, str]]], target: CpuTarget, tuning: Tuning
 ) -> dict[str, Entry]:
     entries = {}
-    for note in tuning.notes(target, node_by_node=True):
-        warn_once(note)
     for model, nodes in models.items():
         for op_type, text in nodes:
             try:
@@ -52,48 +69,81 @@ def entries_for(
     return dict(sorted(entries.items()))
 
 
-def linked(
-    entries: dict[str, Entry],
-    features: Collection[str],
-    progress: saving.Progress = lambda step: None,
-) -> Path:
-    """Builds a library. Each kernel is an object of its own, which models share in the cache."""
-    kernels = {symbol: source for e in entries.values() for symbol, source in e.kernels.items()}
-    objects: list[Path] = []
+def linked(sets: Sequence[KernelSet], progress: saving.Progress = lambda step: None) -> Path:
+    """Builds a library, which takes the widest set that the CPU can run when it is registered.
+
+    Each kernel is an object of its own, which models share in the cache.
+    """
+    # Narrowest first: of a function that several objects hold, the linker keeps the first.
+    sets = sorted(sets, key=lambda one: len(used_features(one.features)))
+    kernels = {
+        _own(source, entry, one): one.features
+        for one in sets
+        for entry in one.entries.values()
+        for source in entry.kernels.values()
+    }
+    objects = [build_object('#include "onnxruntime_library.h"\n', ())]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for built in pool.map(lambda source: build_object(source, features), kernels.values()):
+        for count, built in enumerate(pool.map(build_object, kernels, kernels.values()), start=1):
             objects.append(built)
-            progress(f"compiling kernels: {len(objects)} of {len(kernels)}")
+            progress(f"compiling kernels: {count} of {len(kernels)}")
     source = _SOURCE.format(
-        declarations="".join(
-            f'extern "C" int {symbol}(const void*{", void*" * entry.pointers});\n'
-            for entry in entries.values()
-            for symbol in entry.kernels
-        ),
-        rows="".join(entry.row for entry in entries.values()),
-        # Not every compiler can ask about f16c, and every CPU with AVX2 has it.
-        checks="".join(
-            f'  if (!__builtin_cpu_supports("{name.replace("_", "")}")) lacking = "{name}";\n'
-            for name in reversed(used_features(features))
-            if name != "f16c"
-        ),
+        tables="".join(map(_table, sets)),
+        picks="".join(_PICK.format(tag=one.tag, domain=DOMAIN) for one in reversed(sets[1:])),
+        tag=sets[0].tag,
         domain=DOMAIN,
     )
-    offering = build_object('#include "onnxruntime_library.h"\n', ())
-    return build_library(source, (), [offering, *objects])
+    return build_library(source, (), objects)
 
 
+def _own(source: str, entry: Entry, kernels: KernelSet) -> str:
+    """A kernel's source, with no name that another set's could have for other instructions."""
+    return f"#define opgraft opgraft_{kernels.tag}\n{_tagged(source, entry, kernels)}"
+
+
+def _tagged(text: str, entry: Entry, kernels: KernelSet) -> str:
+    for symbol in entry.kernels:
+        text = text.replace(symbol, f"{symbol}_{kernels.tag}")
+    return text
+
+
+def _table(kernels: KernelSet) -> str:
+    entries = kernels.entries.values()
+    return _TABLE.format(
+        tag=kernels.tag,
+        declarations="".join(
+            f'extern "C" int {symbol}_{kernels.tag}(const void*{", void*" * entry.pointers});\n'
+            for entry in entries
+            for symbol in entry.kernels
+        ),
+        rows="".join(_tagged(entry.row, entry, kernels) for entry in entries),
+        # Not every compiler can ask about f16c, and every CPU with AVX2 has it.
+        checks="".join(
+            f'  if (!__builtin_cpu_supports("{name.replace("_", "")}")) return "{name}";\n'
+            for name in used_features(kernels.features)
+            if name != "f16c"
+        ),
+    )
+
+
+_TABLE = """
+{declarations}
+static const std::initializer_list<Op> ops_{tag} = {{
+{rows}}};
+
+static const char* lacking_{tag}() {{
+{checks}  return nullptr;
+}}
+"""
+_PICK = """\
+  if (!lacking_{tag}()) return offer(ops_{tag}, "{domain}", nullptr, options, base);
+"""
 _SOURCE = """\
 #include "onnxruntime_table.h"
 using namespace opgraft::nodes;
-
-{declarations}
-static const std::initializer_list<Op> kOps = {{
-{rows}}};
-
+{tables}
 extern "C" __attribute__((visibility("default"))) ort::Status* RegisterCustomOps(
     ort::SessionOptions* options, const ort::ApiBase* base) {{
-  const char* lacking = nullptr;
-{checks}  return offer(kOps, "{domain}", lacking, options, base);
+{picks}  return offer(ops_{tag}, "{domain}", lacking_{tag}(), options, base);
 }}
 """

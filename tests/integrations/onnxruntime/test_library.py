@@ -2,12 +2,16 @@
 
 import platform
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from descriptors import extending
+from emulation import ARM_CXX
 from onnx_graphs import (
     assert_close,
     assert_same_answers,
@@ -28,7 +32,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import (
 )
 
 import opgraft
+from opgraft.integrations.onnxruntime.sessions import carried_targets
 from opgraft.runtime.cpp_build import BuildError
+from opgraft.targets.detect_cpu import cpu_features, features_of
 
 X = {"x": normal(3, 48)}
 EXPECTED = [X["x"] @ weight(48, 40)]
@@ -219,3 +225,88 @@ def test_no_library_is_written_for_another_architecture(path, tmp_path):
     with pytest.raises(BuildError, match=f"{other} is an .* CPU, and .* builds for .*set CXX"):
         opgraft.write_library(path, tmp_path / "lib.so", target=other)
     assert not (tmp_path / "lib.so").exists()
+
+
+on_x86 = pytest.mark.skipif("avx2" not in cpu_features(), reason="needs an x86 CPU with AVX2")
+
+
+@on_x86
+def test_which_kernels_a_library_carries(tmp_path):
+    def carried(*names):
+        return [target.name for target, _ in carried_targets(names)]
+
+    own = extending(tmp_path, "x86-avx2", {})
+    assert carried("generic-cpu") == ["generic-cpu", "x86-avx2", "x86-avx512"]
+    assert carried("X86-AVX2", "x86-avx2") == ["x86-avx2", "x86-avx512"]
+    assert carried("x86-amx", "x86-avx2") == ["x86-amx", "x86-avx2"]
+    assert (carried(own), carried(own, "x86-avx512")) == (["card"], ["card", "x86-avx512"])
+    with pytest.raises(ValueError, match="card and x86-avx2 use the same instruction sets"):
+        carried(own, "x86-avx2")
+    with pytest.raises(ValueError, match="at least one target"):
+        carried()
+
+
+def norm_and_layer(folder):
+    """A norm's sums follow the lanes, so its last bits show which kernels ran."""
+    text = """g (float[N, 200] x) => (float[N, 40] y) {
+        n = RMSNormalization(x, scale) y = MatMul(n, w) }"""
+    model = model_of(text, opset=23, scale=normal(200), w=weight(200, 40))
+    path, _ = rewritten(saved(model, folder / "model.onnx"), {"rms_norm": 1, "linear": 1})
+    bare = onnx.load(path)
+    del bare.functions[:]
+    onnx.save(bare, folder / "bare.onnx")
+    return path, bare, {"x": normal(30, 200)}
+
+
+def from_kernels_of(target, path, bare, feeds):
+    library = path.with_name(f"{target}.so")
+    opgraft.write_library(path, library, target=extending(path.parent, target, {}))
+    return run(session_with(library, bare), feeds)[0]
+
+
+@on_x86
+def test_a_library_takes_the_widest_kernels_that_the_cpu_runs(tmp_path):
+    path, bare, feeds = norm_and_layer(tmp_path)
+    opgraft.write_library(path, tmp_path / "lib.so", target="generic-cpu")
+    (result,) = run(session_with(tmp_path / "lib.so", bare), feeds)
+    targets = ("generic-cpu", "x86-avx2", "x86-avx512")
+    *narrower, widest = (name for name in targets if {*features_of(name)} <= cpu_features())
+    assert np.array_equal(result, from_kernels_of(widest, path, bare, feeds))
+    for name in narrower:
+        assert not np.array_equal(result, from_kernels_of(name, path, bare, feeds))
+
+
+ON_ANOTHER_CPU = """if True:
+    import numpy, onnxruntime
+    options = onnxruntime.SessionOptions()
+    try:
+        options.register_custom_ops_library("./wide.so")
+    except Exception as error:
+        print(error)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library("./lib.so")
+    session = onnxruntime.InferenceSession("bare.onnx", options)
+    numpy.save("y.npy", session.run(None, {"x": numpy.load("x.npy")})[0])"""
+
+
+@on_x86
+@pytest.mark.qemu
+def test_the_same_library_runs_on_a_cpu_without_avx512(tmp_path):
+    path, bare, feeds = norm_and_layer(tmp_path)
+    np.save(tmp_path / "x.npy", feeds["x"])
+    opgraft.write_library(path, tmp_path / "lib.so", target=["x86-avx512", "x86-avx2"])
+    opgraft.write_library(path, tmp_path / "wide.so", target="x86-avx512")
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", ON_ANOTHER_CPU]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert ran.returncode == 0 and "this CPU has no avx512f" in ran.stdout, ran.stderr
+    expected = from_kernels_of("x86-avx2", path, bare, feeds)
+    assert np.array_equal(np.load(tmp_path / "y.npy"), expected)
+
+
+@pytest.mark.qemu
+def test_a_cross_compiler_writes_a_library_for_arm(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", ARM_CXX)
+    opgraft.write_library(path, tmp_path / "lib.so", target="arm-neon")
+    aarch64 = (183).to_bytes(2, "little")
+    assert (tmp_path / "lib.so").read_bytes()[18:20] == aarch64
+    assert [target.name for target, _ in carried_targets(["generic-cpu"])] == ["generic-cpu"]
