@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,19 @@ def require_greedy(tokens: Tensor, eager_logits: Tensor, exact_logits: Tensor) -
     allowed = 3 * (eager_logits - exact_logits).abs().max()
     if not gap <= allowed:
         raise CheckFailed(f"a token's logit trails the best by {gap:.3f}, and may by {allowed:.3f}")
+
+
+def require_generated(model: Any, ids: Tensor, mask: Tensor, banned: int) -> None:
+    """`ids` came from a greedy call on a prompt with that `mask`, which held one token back."""
+    count = ids.shape[1] - mask.shape[1]
+    mask = F.pad(mask, (0, count - 1), value=1)
+    given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    forward = partial(model, ids[:, :-1], **given, logits_to_keep=count, use_cache=False)
+    with ModelInFloat64():
+        exact = forward().logits
+    eager = forward().logits
+    exact[..., banned] = eager[..., banned] = -100
+    require_greedy(ids[:, -count:], eager, exact)
 
 
 def require_grafted(report: Report, at_least: Mapping[str, int]) -> None:

@@ -7,7 +7,7 @@ python benchmarks/decode.py --device cpu
 
 from __future__ import annotations
 
-import argparse
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -35,11 +35,12 @@ STEPS = {
     "llama-8b": Work("Llama-3.1-8B", 1.15, bandwidth=0.8),
     "qwen3": Work("Qwen3-1.7B", 1.15),
     "gemma3": Work("Gemma-3-1B", 1.15),
-    "smollm2": Work("SmolLM2-135M", 2.5),
+    "smollm2": Work("SmolLM2-135M", 2.8),
 }
 ROWS = {"cuda": [name for name in STEPS if name != "smollm2"], "cpu": ["smollm2"]}
 PEERS = {"cuda": ["reduce-overhead", "max-autotune"], "cpu": ["inductor", "eager"]}
 """The first is Inductor in the mode that opgraft runs in."""
+PATTERNS = ("linear", "decode_attention")
 MOST_MEMORY, MOST_COMPILE_TIME = 1.02, 0.5
 METHOD = (
     "Unmodified transformers models with seeded random weights and a static cache, which holds a "
@@ -76,16 +77,22 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
     return row
 
 
-def case(key: str, arguments: argparse.Namespace) -> contest.Case:
-    device, patterns = arguments.device, arguments.expect
-    peers = arguments.peers or PEERS[device]
+def case(
+    key: str,
+    device: str,
+    tiny: bool,
+    patterns: Sequence[str] = PATTERNS,
+    peers: Sequence[str] | None = None,
+) -> contest.Case:
     work = STEPS[key]
-    shape = Model(work.model, device, arguments.tiny)
+    shape = Model(work.model, device, tiny)
     size = shape.process_bytes()
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
     contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
     judge = partial(judge_step, work, device)
-    return contest.Case(name, contender, [*peers, "opgraft"], size, judge, cold=work.cold)
+    return contest.Case(
+        name, contender, [*(peers or PEERS[device]), "opgraft"], size, judge, cold=work.cold
+    )
 
 
 def main() -> None:
@@ -95,7 +102,7 @@ def main() -> None:
     parser.add_argument(
         "--expect",
         nargs="*",
-        default=["linear", "decode_attention"],
+        default=PATTERNS,
         help="the patterns that must be grafted in every layer",
     )
     parser.add_argument("--profile", action="store_true", help="list opgraft's GPU kernels")
@@ -108,7 +115,8 @@ def main() -> None:
     peer = "Inductor's faster mode" if device == "cuda" else "the faster of eager and Inductor"
     table = Table("Decoding in bf16, time for a token", f"Speed-up over {peer}", METHOD)
     recorder = Recorder("decode" + "-tiny" * arguments.tiny, table, arguments)
-    cases = [case(key, arguments) for key in arguments.rows or ROWS[device]]
+    given = device, arguments.tiny, arguments.expect, arguments.peers
+    cases = [case(key, *given) for key in arguments.rows or ROWS[device]]
     contest.hold(cases, recorder, device, arguments.patience, arguments.profile)
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import workers
-from checks import CheckFailed, ModelInFloat64, require_cuda_graphs, require_grafted, require_greedy
+from checks import CheckFailed, require_cuda_graphs, require_generated, require_grafted
 from decoders import cache_argument, in_every_layer, static_cache
 from language_models import Model, random_tokens
 from results import Recorder, Row, Table, argument_parser, at_least, at_most
@@ -118,14 +118,7 @@ class Generator:
 
     def _check(self) -> None:
         ids = self._generate("greedy", NEW_TOKENS)
-        mask = torch.nn.functional.pad(self.mask, (0, NEW_TOKENS - 1), value=1)
-        given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        forward = partial(self.model, ids[:, :-1], **given, logits_to_keep=NEW_TOKENS)
-        with ModelInFloat64():
-            exact = forward(use_cache=False).logits
-        eager = forward(use_cache=False).logits
-        exact[..., 2] = eager[..., 2] = -100  # The end token is held back.
-        require_greedy(ids[:, PROMPT_TOKENS:], eager, exact)
+        require_generated(self.model, ids, self.mask, banned=self.options["eos_token_id"])
         require_cuda_graphs()
         if self.backend == "accelerate":
             longer = random_tokens(self.model, len(ids), LONGER_PROMPT)

@@ -81,11 +81,16 @@ def geometric_mean(name: str, rows: Sequence[Row], needed: int, bound: float | N
     return [Row(name, mean, f"geometric mean of {len(ratios)}", targets)]
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, device: str | None = None) -> argparse.ArgumentParser:
+    """A script may be for one `device` alone."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
+    parser.add_argument(
+        "--device",
+        choices=[device] if device else ["cpu", "cuda"],
+        default=device or DEFAULT_DEVICE,
+    )
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/figures")
     parser.add_argument("--patience", type=float, default=400, help="seconds to wait for compiles")
     return parser
