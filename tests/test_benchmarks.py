@@ -13,7 +13,7 @@ from opgraft import Report
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = ["bandwidth", "decode", "linear", "pointwise_conv", "router", "tuning"]
-SCRIPTS += ["generate", "whole_models"]
+SCRIPTS += ["cpu_decode", "generate", "whole_models"]
 
 
 @pytest.fixture
@@ -120,6 +120,23 @@ def test_a_gpu_step_beside_other_peers_is_held_to_none_of_inductors_targets(benc
     figures = {"eager": {"ms": 9, "peak_bytes": 100}, "opgraft": {"ms": 3, "peak_bytes": 100}}
     row = bench.decode.judge_step(bench.decode.STEPS["qwen3"], "cuda", "Qwen3", figures)
     assert (row.ratio, row.targets) == (3, [])
+
+
+def test_a_cpu_step_is_held_to_llama_cpp_and_to_the_read(bench):
+    figures = {"accelerate": 80, "llama.cpp": 84, "read": 68}
+    figures = {name: {"ms": ms, "gb_s": 2472 / ms} for name, ms in figures.items()}
+    row = bench.cpu_decode.judge(bench.cpu_decode.WORK["llama-1b"], "1B", figures)
+    assert [(target.value, target.met) for target in row.targets] == [(1.05, True), (0.85, False)]
+
+
+def test_a_wrong_token_is_never_timed(bench):
+    model = bench.language_models.Model("SmolLM2-135M", "cpu", tiny=True).build()
+    mask = torch.ones(1, 5, dtype=torch.int64)
+    ids = model.generate(mask * 7, do_sample=False, min_new_tokens=4, max_new_tokens=4)
+    bench.checks.require_generated(model, ids, mask, banned=2)
+    ids[0, -1] += 1
+    with pytest.raises(bench.checks.CheckFailed, match="trails"):
+        bench.checks.require_generated(model, ids, mask, banned=2)
 
 
 def test_cases_share_the_gpu_as_far_as_they_fit(bench):

@@ -168,8 +168,10 @@ def library(
 
         names = target or ["host"]
         ops = write_library(models, output, target=names, tuning=tuning, progress=progress)
-        carried = ", ".join(descriptor.name for descriptor, _ in carried_targets(names))
-    typer.echo(f"wrote {output}, with {counted(len(ops), 'op')} for {carried}")
+        carried = [descriptor.name for descriptor, _ in carried_targets(names)]
+    typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")
+    if len(carried) > 1:
+        typer.echo(f"It has kernels for {', '.join(carried)}.", err=True)
 
 
 def emit(

@@ -56,6 +56,7 @@ class Replay:
     """A run, with a binding for each of the last layouts that it was given."""
 
     def __init__(self, run: Run) -> None:
+        self.run = run
         self._bound = functools.lru_cache(_MOST_BINDINGS)(functools.partial(_bind, run))
 
     def bound(self, inputs: Inputs, fixed: int = 0) -> Callable[[Inputs], Tensors]:

@@ -10,7 +10,8 @@ from descriptors import extending
 from devices import TRITON_DEVICE, needs_gpu
 from grafting import run_compiled
 from launching import planned, run_expansion, run_planned
-from torch._inductor.utils import fresh_cache, run_and_get_code
+from replaying import separate_calls
+from torch._inductor.utils import run_and_get_code
 
 import opgraft
 from opgraft.hosts.fx import importer
@@ -126,7 +127,7 @@ def test_no_weight_is_loaded_early_in_a_graph_with_streams(stream, early):
 
     layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
     compiled = torch.compile(layers, backend="opgraft", options={"policy": "always"})
-    with mock.patch.object(direct_calls, "has_streams", has_streams), fresh_cache():
+    with mock.patch.object(direct_calls, "has_streams", has_streams), separate_calls():
         _, (code,) = run_and_get_code(compiled, torch.ones(1, 8))
     assert (code.count("'linear immutable"), code.count("'linear mutable")) == (early, 3 - early)
 

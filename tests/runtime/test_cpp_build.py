@@ -83,7 +83,7 @@ def test_without_a_compiler_the_backend_says_what_to_install(monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     # Not an empty PATH: beside a GPU, torch itself has Triton build a helper first.
     monkeypatch.setattr(cpp_build, "shutil", mock.Mock(which=lambda name: None))
-    cpu._load.cache_clear()
+    cpu.load.cache_clear()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"apt install g\+\+"):
         run_compiled(torch.nn.Linear(8, 8), torch.ones(1, 8))
 

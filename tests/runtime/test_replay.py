@@ -41,7 +41,7 @@ class Step:
             return model(ids, mask, **cache_argument(model, cache)).logits
 
         def keep(own, inputs, fixed=0):
-            self.run, self.inputs = own._bound.__wrapped__.args[0], copy.deepcopy(inputs)
+            self.run, self.inputs = own.run, copy.deepcopy(inputs)
             return bound(own, inputs, fixed)
 
         bound, target = replay.Replay.bound, extending(folder, "x86-avx2", changes)

@@ -1,8 +1,11 @@
-"""Shows the runs that a compiled function replays."""
+"""Shows the runs that a compiled function replays, or keeps it from replaying."""
 
 import contextlib
 from unittest import mock
 
+import torch._inductor.config
+
+from opgraft.integrations.torch_compile import graft_pass, runs
 from opgraft.runtime import replay
 from opgraft.runtime.runs import Call
 
@@ -18,6 +21,16 @@ def native_calls():
 
     with mock.patch.object(replay._Binding, "_run_some", watched):
         yield calls
+
+
+@contextlib.contextmanager
+def separate_calls():
+    """As a GPU has them. Inductor's cache would not tell such a graph from the usual one."""
+    with (
+        mock.patch.object(graft_pass, "merge_runs", lambda *_: runs.Runs()),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        yield
 
 
 def calls_in(run):

@@ -278,6 +278,7 @@ def test_no_other_module_uses_a_private_name():
     others = set(package.rglob("*.py")) - {Path(internals.__file__)}
     found = {str(file.relative_to(package)): private_names(file.read_text()) for file in others}
     # One of `MEMBERS`, read on the hottest path, where any indirection shows.
-    hot = {"integrations/torch_compile/direct_calls.py": ["_is_profiler_enabled"]}
+    hot_files = ("integrations/torch_compile/direct_calls.py", "runtime/replay.py")
+    hot = {file: ["_is_profiler_enabled"] for file in hot_files}
     del found["integrations/transformers/stock.py"]  # Those are transformers'.
     assert {file: names for file, names in found.items() if names} == hot

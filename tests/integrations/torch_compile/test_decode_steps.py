@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from attentions import cache_argument, decoder, operands, prefilled, repeated, sdpa
 from devices import DEVICES
 from grafting import assert_as_accurate_as_eager, run_compiled
+from replaying import native_calls, separate_calls
 from torch._inductor.utils import run_and_get_code
 
 import opgraft
@@ -51,9 +52,13 @@ def test_a_layer_is_five_calls_and_copies_no_cache(device):
     ids = torch.tensor(PROMPTS[1:], device=device)
     cache, mask = prefilled(model, ids)
     compiled = torch.compile(model, backend="opgraft", options=STRICT)
-    _, (code,) = run_and_get_code(compiled, ids[:, -1:], mask, **cache_argument(model, cache))
+    with native_calls() as replays:
+        _, (code,) = run_and_get_code(compiled, ids[:, -1:], mask, **cache_argument(model, cache))
     assert opgraft.reports()[-1].launches == 2 * 5 + 1
-    assert code.count("opgraft['decode_attention_in_place") == 2
+    if device == "cpu":
+        assert [*map(len, replays)] == [11] and "opgraft['Replay_in_place" in code
+    else:
+        assert code.count("opgraft['decode_attention_in_place") == 2
     assert f"empty_strided_{device}({tuple(cache.layers[0].keys.shape)}" not in code
     assert [int(layer.cumulative_length) for layer in cache.layers] == [6, 6]
 
@@ -147,7 +152,8 @@ def test_weights_are_loaded_early_only_where_no_running_kernel_can_write_them(de
     tensors = x, *weights, torch.randn(64, 64, device=device)
     compiled = torch.compile(chain, backend="opgraft", options=STRICT)
     parameters = [torch.nn.Parameter(tensor.clone(), False) for tensor in tensors]
-    result, (code,) = run_and_get_code(compiled, *parameters)
+    with separate_calls():
+        result, (code,) = run_and_get_code(compiled, *parameters)
     calls = [line.split()[1] for line in code.split("extern_kernels.opgraft['")[1:]]
     assert calls == ["mutable", "immutable", *["mutable"] * (opgraft.reports()[-1].launches - 2)]
     assert len(calls) > 2

@@ -52,7 +52,7 @@ def test_each_of_two_ranks_grafts_its_shards_and_nothing_across_a_collective(tmp
         assert up.startswith(f"fp32[2, 64] @ fp32[{inner}, 64].T") and relu == "linear, with relu"
         assert down.startswith(f"fp32[2, {inner}] @ fp32[64, {inner}].T") and not nothing
         calls = ["".join(call) for call in seen["uneven_shards"]["calls"]]
-        assert calls == ["linear", "linear", "all_reduce"]
+        assert calls == ["Replay", "all_reduce"]
         assert seen["around_a_collective"] == ["", ""]
 
 

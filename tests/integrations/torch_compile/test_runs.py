@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from attentions import operands, sdpa
 from both_hosts import without_codegen
 from generating import built, prompts
 from grafting import assert_as_accurate_as_eager, run_compiled
-from replaying import native_calls
+from replaying import native_calls, separate_calls
 
 import opgraft
-from opgraft.integrations.torch_compile import graft_pass, runs
 
 
 def weights(count, size=24):
@@ -25,7 +23,7 @@ def weights(count, size=24):
 def replayed(function, *inputs, codegen=False, dynamic=False):
     """The lengths of the runs. Results and inputs end up as they do with separate calls."""
     ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
-    with without_codegen(), mock.patch.object(graft_pass, "merge_runs", lambda *_: runs.Runs()):
+    with without_codegen(), separate_calls():
         expected, _ = run_compiled(function, *theirs, dynamic=dynamic)
     torch.compiler.reset()
     with contextlib.nullcontext() if codegen else without_codegen(), native_calls() as calls:
