@@ -66,7 +66,13 @@ METHOD = (
     f"The row for torch.compile is decode.py's: {decode.METHOD}"
 )
 READ = """
+#if defined(__AVX512F__)
 #define OPGRAFT_LANES 16
+#elif defined(__AVX2__)
+#define OPGRAFT_LANES 8
+#else
+#define OPGRAFT_LANES 4
+#endif
 #include "call.h"
 using namespace opgraft;
 
@@ -77,14 +83,16 @@ extern "C" __attribute__((visibility("default"))) void read_all(
   for_each_range(pool, threads, 1, [&](int64_t first, int64_t end) {
     Words sum = {};
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t lines = bytes[i] / sizeof sum;
-      for (int64_t line = lines * first / threads; line < lines * end / threads; ++line) {
-        const char* address = weights[i] + line * sizeof sum;
-        if (prefetches > 0) prefetch<kFirstLevel>(address, 4096);
-        if (prefetches > 1) prefetch<kSecondLevel>(address, 12288);
-        Words words;
-        std::memcpy(&words, address, sizeof words);
-        sum += words;
+      const int64_t lines = bytes[i] / 64, last = lines * end / threads;
+      for (int64_t line = lines * first / threads; line < last; ++line) {
+        const char* address = weights[i] + line * 64;
+        if (prefetches == 1) prefetch<kFirstLevel>(address, 4096);
+        if (prefetches == 2) prefetch<kSecondLevel>(address, 8192);
+        OPGRAFT_UNROLL for (size_t byte = 0; byte < 64; byte += sizeof sum) {
+          Words words;
+          std::memcpy(&words, address + byte, sizeof words);
+          sum += words;
+        }
       }
     }
     [[maybe_unused]] volatile Words kept = sum;

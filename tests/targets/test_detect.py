@@ -31,6 +31,11 @@ def test_a_cpu_is_described_by_its_features(features, name, lanes, registers, bf
     assert (limits.vector_registers, limits.bf16_dot) == (registers, bf16_dot)
 
 
+def test_only_amd_goes_without_the_second_prefetch():
+    cpus = [describe_cpu(AVX512 | more, cores=2) for more in (set(), {"sse4a"})]
+    assert [cpu.limits.needs_l2_prefetch for cpu in cpus] == [True, False]
+
+
 def test_apple_silicon_is_neon_though_macos_lists_no_features(monkeypatch):
     sysctl = {"machdep.cpu.brand_string": "Apple M3 Pro"}
     monkeypatch.setattr("archspec.cpu.detect._darwin_sysctl_data", lambda: sysctl)

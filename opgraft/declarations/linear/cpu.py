@@ -58,10 +58,12 @@ class DotRows(CpuLinear, frozen=True, kw_only=True):
     cache_line_bytes: int
     prefetch_bytes: int
     tiles_per_task: int
+    l2_prefetch_bytes: int = 0
+    """How much further on a second prefetch goes, into the second-level cache. 0 is for none."""
 
     def registers(self) -> int:
-        """The sums, a weight for each of their columns, and one activation."""
-        return (self.register_tokens + 1) * self.register_channels + 1
+        """At least four sums, a weight for each of their columns, and one activation."""
+        return max(self.register_tokens * self.register_channels, 4) + self.register_channels + 1
 
     def multiples(self) -> tuple[int, int]:
         return 1, self.register_channels

@@ -66,10 +66,9 @@ def replay_op(results: int, writes: bool) -> Any:
 
 
 def _write_directly(op: str, name: str) -> None:
+    codegens = internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN
     codegen = internals.extern_codegen.CustomCodegen(python=partial(_write_call, name))
-    internals.extern_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.opgraft.{op}.default"] = (
-        codegen
-    )
+    codegens[f"torch.ops.opgraft.{op}.default"] = codegen
 
 
 def _checked(*arguments: Any) -> Any:

@@ -58,7 +58,18 @@ class _Site(NamedTuple):
         return str(self.node.kwargs.get("spec") or self.node.args[1])
 
     def results(self) -> dict[Node, int]:
-        return {user: cast(int, user.args[1]) for user in self.node.users}
+        """The nodes that take its new results, each with an index."""
+        return {node: index for node, index in self._items() if index < self.fresh}
+
+    def updates(self) -> dict[Node, Node]:
+        """Those that take what it has written, each with that operand."""
+        items = self._items()
+        return {
+            node: self.written[index - self.fresh] for node, index in items if index >= self.fresh
+        }
+
+    def _items(self) -> list[tuple[Node, int]]:
+        return [(user, cast(int, user.args[1])) for user in self.node.users]
 
 
 def merge_runs(graph: Graph, grafts: Sequence[Graft]) -> Runs:
@@ -101,8 +112,8 @@ class _Group:
         self._own: dict[Node, None] = {}
         """The calls' new results, and views of those."""
         self._dependents: dict[Node, None] = {}
-        self._among: list[Node] = []
-        """The dependents that come before the last call."""
+        self._among = 0
+        """How many of the dependents come before the last call."""
         self._read: set[object] = set()
         self._written: set[object] = set()
         self._moved_bytes = 0
@@ -121,11 +132,11 @@ class _Group:
 
     def _add(self, site: _Site) -> None:
         self.sites.append(site)
-        self._among = [*self._dependents]
+        self._among = len(self._dependents)
         self._read |= _storages(site.read)
         self._written |= _storages(site.written)
         self._dependents |= dict.fromkeys(site.node.users)
-        self._own |= {node: None for node, index in site.results().items() if index < site.fresh}
+        self._own |= dict.fromkeys(site.results())
 
     def passes(self, node: Node) -> bool:
         """Whether the run may go on beyond a node that is no call."""
@@ -144,17 +155,13 @@ class _Group:
 
     def as_whole(self, graph: Graph) -> Run | None:
         outputs = tree_leaves(graph.output_node().args)
-        updates = {
-            (site.written[index - site.fresh], node)
-            for site in self.sites
-            for node, index in site.results().items()
-            if index >= site.fresh
-        }
-        copies = {node for node in graph.nodes if is_copy_back(node)}
-        if {copy.args for copy in copies} != updates or len(updates) != len(self._written):
+        updates = self._updates()
+        copies = {node: node.args for node in graph.nodes if is_copy_back(node)}
+        if {*copies.values()} != {(cache, node) for node, cache in updates.items()}:
             return None
-        known = {*copies, *self._own, *(site.node for site in self.sites)}
-        known |= {node for _, node in updates}
+        if len(copies) != len(self._written):  # The graph leaves that input as it was.
+            return None
+        known = {*copies, *updates, *self._own, *(site.node for site in self.sites)}
         others = (node for node in graph.nodes if node not in known and node.op != "output")
         if not all(map(_is_of_input, others)) or not all(node in self._own for node in outputs):
             return None
@@ -165,47 +172,42 @@ class _Group:
         return Run(inputs, steps, [node.name for node in outputs])
 
     def merge(self, graph: Graph) -> None:
-        results = [n for site in self.sites for n in site.results() if self._is_needed_outside(n)]
-        last = self.sites[-1].node
+        calls, last = {site.node for site in self.sites}, self.sites[-1].node
+        results = [n for site in self.sites for n in site.results() if self._leaves(n, calls)]
         # An op that returned nothing would be of another kind.
         results = results or [self._result(graph, self.sites[-1])]
-        steps, inputs = self._steps(results)
         written = [cache for site in self.sites for cache in site.written]
-        read = [node for node in inputs if _is_tensor(node) and node not in written]
-        sizes = [node for node in inputs if not _is_tensor(node)]
-        names = [[node.name for node in nodes] for nodes in ([*read, *written, *sizes], results)]
-        spec, op = (
-            Run(names[0], steps, names[1]).spec,
-            direct_calls.replay_op(len(results), bool(written)),
-        )
-
+        places = {node: index for index, node in enumerate(results)}
+        places |= {n: len(results) + written.index(cache) for n, cache in self._updates().items()}
         with graph.inserting_before(last):
-            if written:
-                named = {
-                    "operands": read,
-                    "sizes": sizes,
-                    "spec": spec,
-                    **mutated_list("written", written),
-                }
-                call = graph.call_function(auto_functionalized_v2, (op,), named)
-            else:
-                call = graph.call_function(op, (read, sizes, spec))
+            call = self._replay(graph, results, written)
             call.meta.update({key: last.meta[key] for key in PROVENANCE if key in last.meta})
-            values = [node.meta["val"] for node in (*results, *written)]
-            call.meta["val"] = tuple(values) if written else values
-            places = {node: index for index, node in enumerate(results)}
-            for site in self.sites:
-                for node, index in site.results().items():
-                    if index >= site.fresh:
-                        places[node] = len(results) + written.index(
-                            site.written[index - site.fresh]
-                        )
             for node, index in places.items():
                 new = graph.call_function(operator.getitem, (call, index))
                 node.replace_all_uses_with(new, propagate_meta=True)
-        for node in self._among:
+        for node in [*self._dependents][: self._among]:
             last.prepend(node)
         erase_if_dead(graph, [*(site.node for site in self.sites), *places, *self._own])
+
+    def _replay(self, graph: Graph, results: list[Node], written: list[Node]) -> Node:
+        steps, inputs = self._steps(results)
+        read = [node for node in inputs if _is_tensor(node)]
+        sizes = [node for node in inputs if not _is_tensor(node)]
+        names = [node.name for node in (*read, *written, *sizes)]
+        spec = Run(names, steps, [node.name for node in results]).spec
+        op = direct_calls.replay_op(len(results), bool(written))
+        values = [node.meta["val"] for node in (*results, *written)]
+        if written:
+            named = {"operands": read, "sizes": sizes, "spec": spec}
+            named |= mutated_list("written", written)
+            call = graph.call_function(auto_functionalized_v2, (op,), cast(Any, named))
+        else:
+            call = graph.call_function(op, (read, sizes, spec))
+        call.meta["val"] = tuple(values) if written else values
+        return call
+
+    def _updates(self) -> dict[Node, Node]:
+        return {node: cache for site in self.sites for node, cache in site.updates().items()}
 
     def _result(self, graph: Graph, site: _Site) -> Node:
         with graph.inserting_after(site.node):
@@ -213,12 +215,10 @@ class _Group:
         node.meta["val"], self._own[node] = site.node.meta["val"][0], None
         return node
 
-    def _is_needed_outside(self, node: Node) -> bool:
-        calls = {site.node for site in self.sites}
+    def _leaves(self, node: Node, calls: set[Node]) -> bool:
+        """Whether anything but these calls reads it, or a view of it."""
         users = (user for user in node.users if user not in calls)
-        return node in self._own and any(
-            user not in self._own or self._is_needed_outside(user) for user in users
-        )
+        return any(user not in self._own or self._leaves(user, calls) for user in users)
 
     def _steps(self, results: Sequence[Node]) -> tuple[list[Call | View], list[Node]]:
         """And the nodes that they read from outside."""
@@ -239,15 +239,10 @@ class _Group:
             return names.setdefault(node, node.name)
 
         for site in self.sites:
-            reads = [*map(name, site.read)]
-            for cache in site.written:  # The op takes it as it is, even if it is a view.
-                names[cache] = cache.name
-                reads.append(cache.name)
+            reads = [*map(name, site.read), *(cache.name for cache in site.written)]
             makes = [f"{site.node.name}[{index}]" for index in range(site.fresh)]
-            fresh = {node: index for node, index in site.results().items() if index < site.fresh}
-            for node in sorted(fresh, key=results.__contains__):
-                makes[fresh[node]] = node.name
-            names |= {node: makes[index] for node, index in fresh.items()}
+            for node, index in site.results().items():
+                names[node] = makes[index] = node.name
             steps.append(Call(reads, makes, site.pattern, site.spec))
         for node in results:
             name(node)

@@ -80,71 +80,87 @@ struct Tile {
   }
 };
 
-// Fetches the next block of `kRows` rows while this one is read, `kBytes` of each at a time. It goes
+// Fetches a block of `kRows` rows, as many bytes at a time as a step along one reads of all. It goes
 // in the order of the addresses, so the memory sees one stream that runs on from tile to tile.
-template <int kRows, int kBytes>
-class NextRows {
+template <int kRows, int kBytes, int kLineBytes>
+class RowsAhead {
  public:
-  // AMD's cores gain most from the first level. Intel's need the second, `distance` further on.
   template <class Weight>
-  OPGRAFT_INLINE NextRows(const Weight& weight, int64_t row, int64_t distance)
-      : near_(uintptr_t(weight.at(max(min(row + kRows, weight.rows - kRows), 0), 0))) {
-    const int64_t row_bytes = weight.row_stride * sizeof(*weight.data);
+  OPGRAFT_INLINE RowsAhead(const Weight& weight, int64_t row)
+      : next_(uintptr_t(weight.at(max(min(row, weight.rows - kRows), 0), 0))) {
     const bool rows_touch = weight.row_stride == weight.cols;
-    apart_ = rows_touch ? kBytes : row_bytes, step_ = rows_touch ? kRows * kBytes : kBytes;
-    far_ = rows_touch ? min(distance, max(weight.rows - row - 2 * kRows, 0) * row_bytes) : 0;
+    apart_ = rows_touch ? kBytes : weight.row_stride * sizeof(*weight.data);
+    step_ = rows_touch ? kRows * kBytes : kBytes;
   }
 
+  template <Cache kInto>
   OPGRAFT_INLINE void prefetch_step() {
-    OPGRAFT_UNROLL for (int row = 0; row < kRows; ++row) {
-      const void* line = reinterpret_cast<const void*>(near_ + row * apart_);
-      prefetch<kFirstLevel>(line, 0), prefetch<kSecondLevel>(line, far_);
-    }
-    near_ += step_;
+    OPGRAFT_UNROLL for (int row = 0; row < kRows; ++row)
+      OPGRAFT_UNROLL for (int byte = 0; byte < kBytes; byte += kLineBytes)
+        prefetch<kInto>(reinterpret_cast<const void*>(next_ + row * apart_), byte);
+    next_ += step_;
   }
 
  private:
-  uintptr_t near_;
-  int64_t far_, apart_, step_;
+  uintptr_t next_;
+  int64_t apart_, step_;
+};
+
+// In rows: of the prefetches into the first-level cache, and into the second.
+struct Distances {
+  int64_t near, far;
 };
 
 // kTokens x Config::register_channels dot products, all held in registers, for the weight rows from
 // `channel` on. Tokens that do not fill the block go to a smaller one.
 template <class Config, class Step, int kTokens, class Weight>
-void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_t tokens,
-               int64_t channel, float* sums, int64_t pitch) {
+OPGRAFT_INLINE void dot_block(const typename Step::Vector* x, const Weight weight, int64_t tokens,
+                              int64_t channel, Distances ahead, float* sums, int64_t pitch) {
   if constexpr (kTokens > 1)
     if (tokens < kTokens)
-      return dot_block<Config, Step, kTokens - 1>(x, weight, token, tokens, channel, sums, pitch);
+      return dot_block<Config, Step, kTokens - 1>(x, weight, tokens, channel, ahead, sums, pitch);
 
   constexpr int kChannels = Config::register_channels;
+  // Four independent sums hide the latency of a product. A smaller block splits each of its own.
+  constexpr int kParts = ceil_div(4, Config::register_tokens * kChannels);
   // Rows past the end repeat the last one, and are never stored.
   int64_t rows[kChannels];
   OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) rows[c] = min(channel + c, weight.rows - 1);
 
-  Floats acc[kTokens][kChannels] = {};
-  auto step = [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
+  Floats acc[kParts][kTokens][kChannels] = {};
+  auto step = [&](int part, int64_t k, int64_t count) OPGRAFT_LAMBDA {
     typename Step::Vector w[kChannels];
     OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) w[c] = Step::load(weight, rows[c], k, count);
     OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const auto activation = x.row(token + t)[uint64_t(k) / Step::kChannels];
+      const auto activation = x[t];
       OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
-        acc[t][c] = Step::add_products(acc[t][c], w[c], activation);
+        acc[part][t][c] = Step::add_products(acc[part][t][c], w[c], activation);
     }
+    x += Config::tile_tokens;
   };
-  constexpr int kLine = Config::cache_line_bytes / sizeof(*weight.data);
-  constexpr int kStride = kLine > Step::kChannels ? kLine : Step::kChannels;
-  NextRows<kChannels, kStride * sizeof(*weight.data)> next(weight, channel, Config::prefetch_bytes);
+  constexpr int kSize = sizeof(*weight.data), kLine = Config::cache_line_bytes;
+  constexpr int kSteps = kParts * ceil_div(kLine / kSize, kParts * Step::kChannels);
+  constexpr int kStride = kSteps * Step::kChannels;
+  RowsAhead<kChannels, kStride * kSize, kLine> near(weight, channel + ahead.near),
+      far(weight, channel + ahead.far);
+  auto prefetch_step = [&]() OPGRAFT_LAMBDA {
+    near.template prefetch_step<kFirstLevel>();
+    if constexpr (Config::l2_prefetch_bytes > 0) far.template prefetch_step<kSecondLevel>();
+  };
   int64_t k = 0;
   for (; k + kStride <= weight.cols; k += kStride) {
-    next.prefetch_step();
-    OPGRAFT_UNROLL for (int i = 0; i < kStride; i += Step::kChannels) step(k + i, Step::kChannels);
+    prefetch_step();
+    OPGRAFT_UNROLL for (int i = 0; i < kSteps; ++i)
+      step(i % kParts, k + i * Step::kChannels, Step::kChannels);
   }
-  for_each_vector<Step::kChannels>(k, weight.cols, step);
+  if (k < weight.cols) prefetch_step();
+  for_each_vector<Step::kChannels>(k, weight.cols, [&](int64_t k, int64_t count)
+                                                       OPGRAFT_LAMBDA { step(0, k, count); });
 
   OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
     OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
-      const Floats lanes = acc[t][c];
+      Floats lanes = acc[0][t][c];
+      OPGRAFT_UNROLL for (int part = 1; part < kParts; ++part) lanes += acc[part][t][c];
       sums[t * pitch + c] = sum_lanes(&lanes);
     }
 }
@@ -153,7 +169,7 @@ void dot_block(const Staged<Step>& x, const Weight weight, int64_t token, int64_
 template <class Config, class StepKind>
 struct DotRows {
   using Step = StepKind;
-  using Activation = Staged<Step>;
+  using Activation = Staged<Step, Config::tile_tokens>;
   static constexpr int kChannelStep = 1;
   float* sums;
   int64_t pitch;
@@ -163,12 +179,15 @@ struct DotRows {
   DotRows(void* memory, const Tile& tile) : sums((float*)memory), pitch(padded(tile)) {}
 
   template <class Weight>
-  void fill(const Activation& x, const Weight& weight, const Tile& tile) {
+  OPGRAFT_APART void fill(const Activation& x, const Weight weight, const Tile tile) {
+    const int64_t row_bytes = max(weight.cols, 1) * sizeof(*weight.data);
+    const int64_t near = Config::register_channels + Config::prefetch_bytes / row_bytes;
+    const Distances ahead = {near, near + ceil_div(Config::l2_prefetch_bytes, row_bytes)};
     for (int64_t c = 0; c < tile.channels; c += Config::register_channels)
       for (int64_t t = 0; t < tile.tokens; t += Config::register_tokens)
-        dot_block<Config, Step, Config::register_tokens>(x, weight, tile.token + t, tile.tokens - t,
-                                                         tile.channel + c, sums + t * pitch + c,
-                                                         pitch);
+        dot_block<Config, Step, Config::register_tokens>(x.row(tile.token + t), weight,
+                                                         tile.tokens - t, tile.channel + c, ahead,
+                                                         sums + t * pitch + c, pitch);
   }
 
   OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t count) {

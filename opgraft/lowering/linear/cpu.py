@@ -26,7 +26,9 @@ _MOST_ROWS = 12
 _BLOCKED_TOKENS = 128
 """Enough that widening a weight costs little beside its products."""
 _MOST_PANELS = 4
-_ROW_STREAMS = 4
+_MOST_DOT_ROWS = 4
+_AHEAD, _L2_AHEAD = 4, 8
+"""Multiples of `prefetch_bytes`, for a weight that is read as one stream."""
 _UNPACKED_TOKENS = (1, 8)
 
 
@@ -44,7 +46,11 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
     register_channels = group_width(limits.vector_registers - 1, register_tokens + 1)
-    register_channels, row_bytes = min(register_channels, _ROW_STREAMS), weight.row_bytes
+    # One row at a time is read fastest. More rows share the loads of more tokens, or of one that
+    # is too long to stay in the first-level cache.
+    is_long = 4 * weight.in_features > weight.rows_per_channel * limits.l1_bytes // 2
+    register_channels = min(register_channels, max(register_tokens, 1 + is_long), _MOST_DOT_ROWS)
+    row_bytes = weight.row_bytes
     # With several tiles each, one thread can take over from another.
     share = weight.out_features * row_bytes // (TASKS_PER_CORE * limits.cores)
     tile_bytes = min(max(share, preferences.task_bytes), preferences.stream_bytes)
@@ -62,7 +68,8 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
         register_channels=register_channels,
         bf16_dot=limits.bf16_dot,
         cache_line_bytes=limits.cache_line_bytes,
-        prefetch_bytes=2 * _ROW_STREAMS * preferences.prefetch_bytes,
+        prefetch_bytes=_AHEAD * preferences.prefetch_bytes,
+        l2_prefetch_bytes=_L2_AHEAD * preferences.prefetch_bytes * limits.needs_l2_prefetch,
         tiles_per_task=power_of_two_at_most(preferences.task_bytes / (channels * row_bytes)),
     )
 
@@ -163,8 +170,7 @@ def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kerne
     tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
     few = AddPanels(
         (2 * rows, _PANEL),
-        # A panel is one stream. It needs as much in flight as all rows of an unpacked tile.
-        prefetch_bytes=_ROW_STREAMS * preferences.prefetch_bytes,
+        prefetch_bytes=_AHEAD * preferences.prefetch_bytes,
         tiles_per_task=power_of_two_at_most(preferences.task_bytes / tile_bytes),
         **common,
     )

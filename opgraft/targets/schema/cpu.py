@@ -31,6 +31,8 @@ class CpuLimits(Limits, frozen=True):
     cache_line_bytes: Literal[32, 64, 128]
     l1_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 18)]
     bf16_dot: bool
+    needs_l2_prefetch: bool = True
+    """Whether a core's first-level cache has too few reads in flight to keep the memory busy."""
 
 
 class CpuPreferences(Section, frozen=True):
