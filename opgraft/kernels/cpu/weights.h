@@ -1,7 +1,7 @@
 // How linear kernels read a weight: a type for each format and layout.
 //
-// `DotRows` takes any type with the `rows`, `cols`, `data`, `at` and `load` of a `Matrix`.
-// `BlockPanels` takes one with `stage` and `ahead`, and reads strips of two vectors.
+// `DotRows` takes any type with the `rows`, `cols`, `row_stride`, `data`, `at` and `load` of a
+// `Matrix`. `BlockPanels` takes one with `stage` and `ahead`, and reads strips of two vectors.
 #pragma once
 
 #include "call.h"
