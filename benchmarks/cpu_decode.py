@@ -1,7 +1,7 @@
 """Decoding in bf16 on a CPU, beside llama.cpp, torch and a plain read of the weights.
 
 python benchmarks/cpu_decode.py --llama-cpp llama.cpp/build/bin
-python benchmarks/cpu_decode.py threads
+python benchmarks/cpu_decode.py smollm2-threads llama-1b-threads
 """
 
 from __future__ import annotations
@@ -49,10 +49,13 @@ WORK = {
     "batch-4": Work("SmolLM2-135M", 1, batch=4),
     "cache-2000": Work("SmolLM2-135M", 1, prompt=2000),
 }
-SCALED = [Work("SmolLM2-135M", steps=48), Work("Llama-3.2-1B", steps=12)]
+SCALED = {
+    "smollm2-threads": Work("SmolLM2-135M", steps=48),
+    "llama-1b-threads": Work("Llama-3.2-1B", steps=12),
+}
 SHARES = {("Llama-3.2-1B", 16): 0.8}
 """The targets on many threads."""
-ROWS = [*WORK, "compile", "threads"]
+ROWS = [*WORK, "compile", *SCALED]
 THREADS, FLASH, PREFETCHES = 2, ("on", "off"), (0, 1, 2)
 METHOD = (
     "Unmodified transformers models with seeded random bf16 weights. A token's time runs from the "
@@ -222,7 +225,7 @@ def main() -> None:
     parser = argument_parser(__doc__, device="cpu")
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--llama-cpp", type=Path, help=f"the folder of {llama_cpp.PROGRAM}")
-    parser.add_argument("--threads", type=int, nargs="+", help="for the row `threads`")
+    parser.add_argument("--threads", type=int, nargs="+", help="for the last two")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tiny", action="store_true", help="try the script on small models")
     arguments = parser.parse_args()
@@ -238,7 +241,7 @@ def main() -> None:
         with recorder.attempt(name):
             recorder.add(beside_llama_cpp(work, name, program, arguments))
     counts = arguments.threads or [*{min(2**n, most) for n in range(most.bit_length() + 1)}]
-    for work in SCALED if "threads" in keys else ():
+    for work in (SCALED[key] for key in keys if key in SCALED):
         with recorder.attempt(f"{work.model} on each number of threads"):
             for row in on_each_count(work, counts, arguments):
                 recorder.add(row)

@@ -168,7 +168,7 @@ def library(
 
         names = target or ["host"]
         ops = write_library(models, output, target=names, tuning=tuning, progress=progress)
-        carried = [descriptor.name for descriptor, _ in carried_targets(names)]
+        carried = dict.fromkeys(descriptor.name for descriptor, _ in carried_targets(names))
     typer.echo(f"wrote {output}, with {counted(len(ops), 'op')}")
     if len(carried) > 1:
         typer.echo(f"It has kernels for {', '.join(carried)}.", err=True)

@@ -57,23 +57,16 @@ class Replay:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._bound = functools.lru_cache(_MOST_BINDINGS)(functools.partial(_bind, run))
+        self._bindings = functools.lru_cache(_MOST_BINDINGS)(functools.partial(_bind, run))
 
-    def bound(self, inputs: Inputs, fixed: int = 0) -> Callable[[Inputs], Tensors]:
-        """For any inputs that have these layouts and sizes.
-
-        The last `fixed` of them are tensors that stay where they are. It is not given them again.
-        """
-        launch = self._bound(*(layouts_of([x])[0] if isinstance(x, Tensor) else x for x in inputs))
-        kept = [tensor.detach() for tensor in inputs[len(inputs) - fixed :]]
-        if isinstance(launch, _Binding):
-            return launch.keeping(kept)
-        return lambda given: launch([*given, *kept])
+    def binding_for(self, inputs: Inputs) -> Callable[[Inputs], Tensors]:
+        """It is for any inputs that have these layouts and sizes."""
+        return self._bindings(*(layouts_of([x])[0] if isinstance(x, Tensor) else x for x in inputs))
 
 
 def run(tensors: Tensors, sizes: list[int], spec: str) -> Tensors:
     inputs = [*tensors, *sizes]
-    return Replay(decode(spec)).bound(inputs)(inputs)
+    return Replay(decode(spec)).binding_for(inputs)(inputs)
 
 
 def fake(tensors: Tensors, sizes: list[Any], spec: str) -> Tensors:
@@ -91,7 +84,7 @@ class _Launch(NamedTuple):
     """Its operands and then its results, on the meta device."""
 
 
-def _bind(run: Run, *given: Layout | int) -> _Binding | Callable[[Inputs], Tensors]:
+def _bind(run: Run, *given: Layout | int) -> Callable[[Inputs], Tensors]:
     inputs = [_meta(x) if isinstance(x, tuple) else x for x in given]
     launches: list[_Launch] = []
     roots = {_root(tensor): tensor for tensor in inputs if isinstance(tensor, Tensor)}
@@ -161,30 +154,22 @@ class _Binding:
             None if view is whole else (view.shape, view.stride(), view.storage_offset())
             for whole, view in results
         ]
+        self._pack = struct.Struct(f"{1 + len(bases)}P").pack
 
-    def keeping(self, kept: Tensors) -> Callable[[Inputs], Tensors]:
-        given = self._tensors[: len(self._tensors) - len(kept)]
-        pack = struct.Struct(f"{1 + len(self._views) + len(given)}P").pack
-        addresses = struct.pack(f"{len(kept)}P", *map(Tensor.data_ptr, kept))
-
-        def call(inputs: Inputs, _alive: Tensors = kept) -> Tensors:
-            fresh = self._allocate()
-            tensors = (*fresh, *map(inputs.__getitem__, given))
-            self._run(pack(*map(Tensor.data_ptr, tensors)) + addresses)
-            views = zip(fresh[1:], self._views, strict=True)
-            return [whole.as_strided(*view) if view else whole for whole, view in views]
-
-        return call
-
-    def _run(self, bases: bytes) -> None:
+    def __call__(self, inputs: Inputs) -> Tensors:
+        fresh = self._allocate()
+        tensors = (*fresh, *map(inputs.__getitem__, self._tensors))
+        bases = self._pack(*map(Tensor.data_ptr, tensors))
         if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
-            return self._run_some(0, len(self._names), bases)
-        for index, (pattern, _) in enumerate(self._names):
-            with RecordFunctionFast(f"opgraft::{pattern}"):
-                self._run_some(index, 1, bases)
-        return None
+            self._run(0, len(self._names), bases)
+        else:
+            for index, (pattern, _) in enumerate(self._names):
+                with RecordFunctionFast(f"opgraft::{pattern}"):
+                    self._run(index, 1, bases)
+        views = zip(fresh[1:], self._views, strict=True)
+        return [whole.as_strided(*view) if view else whole for whole, view in views]
 
-    def _run_some(self, first: int, count: int, bases: bytes) -> None:
+    def _run(self, first: int, count: int, bases: bytes) -> None:
         kernels = ctypes.addressof(self._kernels) + first * ctypes.sizeof(_Kernel)
         pool, threads = internals.parallel_for_address(), torch.get_num_threads()
         if outcome := library().replay(kernels, count, bases, pool, threads):

@@ -40,15 +40,15 @@ class Step:
         def step(ids, mask):
             return model(ids, mask, **cache_argument(model, cache)).logits
 
-        def keep(own, inputs, fixed=0):
+        def keep(own, inputs):
             self.run, self.inputs = own.run, copy.deepcopy(inputs)
-            return bound(own, inputs, fixed)
+            return bound(own, inputs)
 
-        bound, target = replay.Replay.bound, extending(folder, "x86-avx2", changes)
-        with without_codegen(), mock.patch.object(replay.Replay, "bound", keep):
+        bound, target = replay.Replay.binding_for, extending(folder, "x86-avx2", changes)
+        with without_codegen(), mock.patch.object(replay.Replay, "binding_for", keep):
             run_compiled(step, ids[:, -1:], mask, target=target)
         assert [call.pattern for call in calls_in(self.run)] == [*LAYER, *LAYER, "linear"]
-        self.replay = replay.Replay(self.run).bound(self.inputs)
+        self.replay = replay.Replay(self.run).binding_for(self.inputs)
         with threads_of("in_one_piece", 1):
             self.expected = self.outcome(lambda x: self.run.evaluate(x, launch.run_in_place))
 

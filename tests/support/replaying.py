@@ -13,13 +13,13 @@ from opgraft.runtime.runs import Call
 @contextlib.contextmanager
 def native_calls():
     """For each, the patterns of its kernels."""
-    calls, run = [], replay._Binding._run_some
+    calls, run = [], replay._Binding._run
 
     def watched(self, first, count, bases):
         calls.append([pattern for pattern, _ in self._names[first : first + count]])
         return run(self, first, count, bases)
 
-    with mock.patch.object(replay._Binding, "_run_some", watched):
+    with mock.patch.object(replay._Binding, "_run", watched):
         yield calls
 
 

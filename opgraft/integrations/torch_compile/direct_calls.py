@@ -99,16 +99,17 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
 
 
 def _replayer(fixed: bool) -> Callable[[Tensors, list[int], str], Tensors]:
-    run, launch = None, None
+    """Its tensors' layouts may be `fixed`. Sizes that it is given never are."""
+    own, binding = None, None
 
     def call(tensors: Tensors, sizes: list[int], spec: str) -> Tensors:
-        nonlocal run, launch
+        nonlocal own, binding
         inputs = [*tensors, *sizes]
-        if not (launcher := launch):
-            run = run or replay.Replay(runs.decode(spec))
-            launcher = run.bound(inputs)
-            launch = launcher if fixed else None
-        return launcher(inputs)
+        if not (launch := binding):
+            own = own or replay.Replay(runs.decode(spec))
+            launch = own.binding_for(inputs)
+            binding = launch if fixed and not sizes else None
+        return launch(inputs)
 
     return call
 
@@ -157,12 +158,10 @@ def has_immutable_weights(pattern: str, node: FallbackKernel) -> bool:
 def layouts_digest(node: FallbackKernel) -> str | None:
     """Of its spec, sizes and strides. None if those may change between calls."""
     layouts = [operand.get_layout() for operand in list[Any](node.inputs)]
-    sizes = [*node.constant_args, *(n for t in layouts for n in (*t.size, *t.stride))]
-    if any(getattr(n, "free_symbols", ()) for n in sizes):
+    if any(getattr(n, "free_symbols", ()) for t in layouts for n in (*t.size, *t.stride)):
         return None
-    return _digest(
-        (node.constant_args, [(str(t.device), t.dtype, t.size, t.stride) for t in layouts])
-    )
+    described = [(str(t.device), t.dtype, t.size, t.stride) for t in layouts]
+    return _digest((node.constant_args[-1], described))
 
 
 def _digest(value: object) -> str:

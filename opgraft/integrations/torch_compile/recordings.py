@@ -38,19 +38,22 @@ class _Replayed(NamedTuple):
     replay: Replay
     inputs: list[int]
     """Those that earlier stages make."""
-    fixed: list[int]
+    given: list[int]
+    """The recording's own inputs and captured tensors, which come after those."""
     outputs: list[int]
 
     def function(self, tensors: Mapping[int, Tensor]) -> Callable[..., Sequence[Tensor]]:
-        """It is bound to the layouts of its first call."""
-        launch = None
+        """It looks at layouts only when a given tensor has moved, as by a write to its `data`."""
+        given = [tensors[number] for number in self.given]
+        binding, known, held = None, None, list[Tensor]()
 
-        def call(*inputs: Any) -> Sequence[Tensor]:
-            nonlocal launch
-            if not launch:
-                kept = [tensors[number] for number in self.fixed]
-                launch = self.replay.bound([*inputs, *kept], len(kept))
-            return launch(inputs)
+        def call(*made: Any) -> Sequence[Tensor]:
+            nonlocal binding, known
+            inputs, addresses = [*made, *given], [*map(Tensor.data_ptr, given)]
+            if not binding or addresses != known:
+                binding, known = self.replay.binding_for(inputs), addresses
+                held[:] = map(Tensor.detach, given)  # So that no other tensor gets their addresses.
+            return binding(inputs)
 
         return call
 
@@ -106,14 +109,14 @@ def _joined(
     """Its values go by their numbers in the recording."""
     made = {number for stage, _ in pairs for number in stage.outputs}
     read = {number for stage, _ in pairs for number in stage.inputs} - made
-    inputs, fixed, outputs = sorted(read - given), sorted(read & given), sorted(made & needed)
+    inputs, own, outputs = sorted(read - given), sorted(read & given), sorted(made & needed)
     steps: list[Call | View] = []
     for index, (stage, part) in enumerate(pairs):
         assert part.run
         names = [*sizes, *map(str, stage.inputs), *map(str, stage.outputs)]
         steps += part.run.renamed_steps(names, f"{index}.")
-    run = Run([*sizes, *map(str, inputs), *map(str, fixed)], steps, [*map(str, outputs)])
-    return _Replayed(Replay(run), inputs, fixed, outputs)
+    run = Run([*sizes, *map(str, inputs), *map(str, own)], steps, [*map(str, outputs)])
+    return _Replayed(Replay(run), inputs, own, outputs)
 
 
 def _report_for(stage: Stage, compiled: _Compiled) -> Report:
@@ -165,10 +168,10 @@ class Compiler:
         graph, inputs = stage.subgraph.as_fx(sizes, stage.paths)
         on_gpu = any(layout.device.type == "cuda" for _, layout in stage.subgraph.inputs)
         with internals.tracing(internals.TracingContext(sizes.fake_mode)):
-            compiled = compile_graph(
+            function, report, run = compile_graph(
                 graph, inputs, self.options, self._settings, on_gpu, inner_compile=_inner_compile
             )
-        return _Compiled(*compiled, stage.paths, sizes.guards())
+        return _Compiled(function, report, run, stage.paths, sizes.guards())
 
 
 def _inner_compile(graph: torch.fx.GraphModule, inputs: Sequence[Any], **named: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -28,7 +28,8 @@ from opgraft.runtime.runs import Call, Run, View
 _VIEWS = "alias expand permute reshape select slice split split_with_sizes squeeze t transpose"
 _VIEWS += " unbind unsqueeze view view_as_real"
 _MOST_MOVED_BYTES = 1 << 20
-"""Other ops move to before or after a run. Their results are then all held at once."""
+"""Other ops move to before or after a run. Their results, and the run's that they read, are
+then all held at once."""
 
 
 class Runs(NamedTuple):
@@ -144,13 +145,15 @@ class _Group:
             return True
         if not _may_move(node):
             return False
-        if not _is_view(node) and node.target is not operator.getitem:
-            tensors = (t for t in tree_leaves(node.meta.get("val")) if isinstance(t, torch.Tensor))
-            self._moved_bytes += sum(map(_bytes_of, tensors))
-        if needed := [source for source in node.all_input_nodes if source in self._dependents]:
+        needed = [source for source in node.all_input_nodes if source in self._dependents]
+        if needed:
             self._dependents[node] = None
-            if _is_view(node) and needed == [node.args[0]] and needed[0] in self._own:
-                self._own[node] = None
+        if _is_view(node) and needed == [node.args[0]] and needed[0] in self._own:
+            self._own[node] = None
+        elif not _is_view(node) and node.target is not operator.getitem:
+            held = (node, *(_viewed(source) for source in needed if source in self._own))
+            values = tree_leaves([one.meta.get("val") for one in held])
+            self._moved_bytes += sum(_bytes_of(t) for t in values if isinstance(t, torch.Tensor))
         return self._moved_bytes <= _MOST_MOVED_BYTES
 
     def as_whole(self, graph: Graph) -> Run | None:
@@ -167,7 +170,7 @@ class _Group:
             return None
         if len(_storages(outputs)) < len(outputs):
             return None
-        steps, _ = self._steps(outputs)
+        steps, _ = self._steps(outputs, _is_of_input)
         inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         return Run(inputs, steps, [node.name for node in outputs])
 
@@ -190,7 +193,8 @@ class _Group:
         erase_if_dead(graph, [*(site.node for site in self.sites), *places, *self._own])
 
     def _replay(self, graph: Graph, results: list[Node], written: list[Node]) -> Node:
-        steps, inputs = self._steps(results)
+        # A window that moves over an input would need a new binding in each call.
+        steps, inputs = self._steps(results, _is_static_view_of_input)
         read = [node for node in inputs if _is_tensor(node)]
         sizes = [node for node in inputs if not _is_tensor(node)]
         names = [node.name for node in (*read, *written, *sizes)]
@@ -220,8 +224,10 @@ class _Group:
         users = (user for user in node.users if user not in calls)
         return any(user not in self._own or self._leaves(user, calls) for user in users)
 
-    def _steps(self, results: Sequence[Node]) -> tuple[list[Call | View], list[Node]]:
-        """And the nodes that they read from outside."""
+    def _steps(
+        self, results: Sequence[Node], absorbs: Callable[[Node], bool]
+    ) -> tuple[list[Call | View], list[Node]]:
+        """And the nodes that they read from outside. It `absorbs` some views of inputs."""
         steps: list[Call | View] = []
         names: dict[Node, str] = {}
         inputs: list[Node] = []
@@ -229,7 +235,7 @@ class _Group:
         def name(node: Node) -> str:
             if node in names:
                 return names[node]
-            if _is_view(node) and (node in self._own or _is_of_input(node)):
+            if _is_view(node) and (node in self._own or absorbs(node)):
                 is_item = node.target is operator.getitem
                 view, item = list[Any](node.args if is_item else (node, None))
                 source, *arguments = list[Any](map_arg(view.args, name))
@@ -258,9 +264,9 @@ def _may_move(node: Node) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    """A `reshape` may be a copy."""
+    """One that a replay can take. A `reshape` may be a copy, and a `select` may make a symbol."""
     source = node.args[0] if node.args else None
-    if not isinstance(source, Node) or node.kwargs:
+    if not isinstance(source, Node) or node.kwargs or node.meta.get("unbacked_bindings"):
         return False
     if node.target is operator.getitem:
         return _is_view(source)
@@ -287,6 +293,12 @@ def _can_view(source: torch.Tensor, shape: torch.Size) -> bool:
 def _is_of_input(node: Node) -> bool:
     """Only an input's layout is fixed, so that what was traced as a view of it is one."""
     return node.op == "placeholder" or (_is_view(node) and _is_of_input(cast(Node, node.args[0])))
+
+
+def _is_static_view_of_input(node: Node) -> bool:
+    sources = node.all_input_nodes
+    is_static = _is_view(node) and len(sources) == 1 and _is_static_view_of_input(sources[0])
+    return is_static or node.op == "placeholder"
 
 
 def _is_tensor(node: Node) -> bool:

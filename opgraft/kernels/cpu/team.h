@@ -1,7 +1,7 @@
 // The threads of one parallel region, which many kernels use in turn.
 //
 // One leads: it runs the kernels, and posts each of their parallel loops as tasks. Every thread has a
-// share of those, and then steals from the others. So nobody waits for a thread that holds no task,
+// share of those, and then steals from the others. So no loop waits for a thread that holds no task,
 // such as one that the system has set aside or that the host's pool never started.
 #pragma once
 
@@ -98,7 +98,7 @@ class Team {
   // The first of the tasks that are a thread's own.
   int64_t first_task(int64_t thread, int64_t tasks) const { return ceil_div(thread * tasks, size_); }
 
-  // As `ParallelFor`. It is for the leader, which is thread 0.
+  // As `ParallelFor`. It is for the leader, which is thread 0, and never from inside a task.
   template <class Idle>
   void share_out(int64_t begin, int64_t end, int64_t grain, Body body, void* context, Idle idle) {
     const int64_t tasks = min(ceil_div(end - begin, max(grain, 1)), kMostTasks);

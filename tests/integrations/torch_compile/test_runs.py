@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,43 @@ def test_large_results_of_other_ops_are_not_all_held_at_once():
 
     assert replayed(from_tables, torch.randn(4, 24), *weights(3)) == [3]
     assert replayed(from_tables, torch.randn(20_000, 24), *weights(3)) == []
+
+
+def test_results_that_are_reduced_chunk_by_chunk_are_not_all_held_at_once():
+    def best(x, head):
+        return [F.linear(chunk, head).argmax(-1) for chunk in x.split(4)]
+
+    assert replayed(best, torch.randn(12, 8), torch.randn(50, 8)) == [3]
+    assert replayed(best, torch.randn(12, 8), torch.randn(70_000, 8)) == []
+
+
+PICKS = {
+    "a window of an input": lambda x, n, a, b: chain(x[n : n + 1], a, b),
+    "the start of a result": lambda x, n, a, b: chain(chain(x, a)[:n], b),
+    "a row of a result": lambda x, n, a, b: chain(chain(x, a)[n][None], b),
+    "parts of a result": lambda x, n, a, b: [chain(p, b) for p in chain(x, a).split([n, 8 - n])],
+}
+
+
+@pytest.mark.parametrize("from_data", [False, True])
+@pytest.mark.parametrize("pick", PICKS.values(), ids=PICKS)
+def test_a_size_may_change_while_every_operand_keeps_its_layout(pick, from_data):
+    def function(x, n, a, b):
+        return pick(x, n.item() if from_data else n, a, b)
+
+    options, (x, a, b) = {"policy": "always", "strict": True}, (torch.randn(8, 24), *weights(2))
+    compiled = torch.compile(function, backend="opgraft", options=options, fullgraph=True)
+    for n in (2, 3, 5, 4, 3):
+        given = x, torch.tensor(n) if from_data else n, a, b
+        assert_as_accurate_as_eager(compiled(*given), function, *given)
+    assert opgraft.reports()[-1].fused["linear"] >= 2
+
+
+def test_a_row_of_an_input_that_data_picks():
+    def function(x, n, a, b):
+        return chain(x[n.item()], a, b)
+
+    assert replayed(function, torch.randn(8, 24), torch.tensor(-2), *weights(2), codegen=True)
 
 
 def test_dynamic_sizes_reach_the_views_and_each_gets_a_binding():
@@ -200,3 +238,26 @@ def test_accelerate_takes_all_layers_and_the_head_in_one_call(name):
         launches = 5 * model.config.num_hidden_layers + 1
         assert len(calls) >= 5 and {*map(len, calls)} == {launches}
         torch.compiler.reset()
+
+
+def negate_head(model):
+    model.lm_head.weight.data = -model.lm_head.weight.data
+
+
+@pytest.mark.parametrize("change", [torch.nn.Module.share_memory, negate_head])
+def test_a_streamer_may_move_the_weights_of_a_replay(change):
+    def generated(model):
+        tokens = []
+
+        def put(token):
+            tokens.append(token)
+            if len(tokens) == 5:
+                change(model)
+
+        return model.generate(**prompts(model), max_new_tokens=9, streamer=mock.Mock(put=put))
+
+    model = built()
+    expected = generated(copy.deepcopy(model))
+    with without_codegen(), native_calls() as calls:
+        assert torch.equal(generated(opgraft.accelerate(model, policy="always")), expected)
+    assert len(calls) >= 8
