@@ -2,7 +2,6 @@
 
 python benchmarks/decode.py
 python benchmarks/decode.py llama-1b llama-8b --peers reduce-overhead --profile
-python benchmarks/decode.py --device cpu
 """
 
 from __future__ import annotations
