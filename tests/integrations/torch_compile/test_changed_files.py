@@ -37,7 +37,7 @@ class Compiled:
     ("name", "old", "new", "param", "values"),
     [
         ("h100", "threads_per_workgroup = 1024", "threads_per_workgroup = 64", "warps", [8, 2]),
-        ("x86-avx2", "vector_registers = 16", "vector_registers = 8", "register_channels", [4, 3]),
+        ("x86-avx2", "lanes = 8", "lanes = 4", "lanes", [8, 4]),
     ],
 )
 def test_editing_a_limit_in_a_copy_changes_the_launch(tmp_path, name, old, new, param, values):
@@ -59,7 +59,7 @@ def test_only_other_content_in_any_file_of_the_chain_compiles_again(tmp_path):
     assert compiled.launched() == first
     base.write_text(text)
     assert compiled.launched() == first and len(opgraft.reports()) == graphs
-    base.write_text(f"{text}\nlimits.vector_registers = 8")
+    base.write_text(f"{text}\nlimits.lanes = 4")
     assert compiled.launched() != first
 
 
