@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from opgraft.aot.kernels import Call, Code
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.types import element_bytes
+from opgraft.kernels.triton.instance import pointer_type
 from opgraft.kernels.views import Matrix, Strided
 from opgraft.targets.schema import GpuTarget
 
@@ -105,7 +106,7 @@ def _device_of(target: GpuTarget) -> GPUTarget | None:
 def _pointer(name: str, view: Matrix | Strided) -> _Pointer:
     sizes, strides = (view[1:3], view[3:]) if isinstance(view, Matrix) else view[1:]
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return _Pointer(name, TORCH_DTYPES[view.dtype], span * element_bytes(view.dtype))
+    return _Pointer(name, TORCH_DTYPES[pointer_type(view.dtype)], span * element_bytes(view.dtype))
 
 
 def _built(instance: Any, pointers: Mapping[str, _Pointer]) -> tuple[Any, list[dict[str, Any]]]:

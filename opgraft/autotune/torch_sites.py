@@ -36,12 +36,12 @@ from opgraft.pipeline import driver
 from opgraft.pipeline.lower import problem_of
 from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs
-from opgraft.runtime.specs import Tensors
+from opgraft.runtime.specs import Tensors, compact_copy
 from opgraft.targets.detect import is_here, resolve_target
 from opgraft.targets.detect_cpu import cpu_name
 from opgraft.targets.schema import Target
 from opgraft.verify.compare import Array
-from opgraft.verify.torch.float64 import EagerRun, Float64Run, compact_copy
+from opgraft.verify.torch.float64 import EagerRun, Float64Run
 from opgraft.verify.torch.subgraphs import SubgraphPair, extract_pairs, snapshot
 
 _REAL_DEVICES = {"cpu": "cpu", "triton": "cuda"}

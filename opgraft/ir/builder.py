@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.op import Op
+from opgraft.ir.quantisation import Scheme
 from opgraft.ir.sizes import sum_of
 from opgraft.ir.types import Dim, TensorType, broadcast_shape, matmul_shape, type_of
 
@@ -80,6 +81,9 @@ class CoreBuilder:
         shape = [1 if axis in reduced else dim for axis, dim in enumerate(source.shape)]
         result = TensorType.of(shape, source.dtype)
         return self.add_op(kind.of([value], [result], core.Axes(reduced)))
+
+    def dequantize(self, scheme: Scheme, parts: Sequence[SSAValue], dtype: str) -> SSAValue:
+        return self.add_op(core.Dequantize.of(parts, [TensorType.of(scheme.matrix, dtype)], scheme))
 
     def matmul(
         self,

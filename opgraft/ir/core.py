@@ -13,6 +13,7 @@ from xdsl.irdl import traits_def
 
 from opgraft.ir.literals import LiteralAttr
 from opgraft.ir.op import Attrs, AttrsT, Op
+from opgraft.ir.quantisation import Scheme
 from opgraft.ir.sizes import sum_of
 from opgraft.ir.types import (
     Dim,
@@ -434,6 +435,31 @@ class Conv(Computation[Strides]):
         return (x.shape[0], *self.type.shape[1:]), x.dtype
 
 
+class Dequantize(Computation[Scheme]):
+    """A matrix [output channels, input channels], from the scheme's parts in order."""
+
+    name = "core.dequantize"
+    attrs_type = Scheme
+    arities = ()
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        self.require(len(self.operands) == len(self.attrs.parts), "takes each part of its scheme")
+        return self.attrs.matrix, self.type.dtype
+
+
+class ScaleRows(Computation[Attrs]):
+    """Each row of the first operand times an element of the second, with no rounding.
+
+    So the factor may as well follow the matmul that reads this, as it does in `_scaled_mm`.
+    """
+
+    name = "core.scale_rows"
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        return type_of(self.operands[0]).shape, type_of(self.operands[0]).dtype
+
+
 class Matmul(Computation[Scales]):
     """`alpha * (lhs @ rhs) + beta * addend`, with NumPy's batching. The addend is optional."""
 
@@ -472,6 +498,7 @@ CORE = Dialect(
         *(Reverse, Parts, Concat, Scatter, Put, Fill),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
+        *(Dequantize, ScaleRows),
     ],
     [TensorType, UnknownType, LiteralAttr],
 )

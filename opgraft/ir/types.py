@@ -24,6 +24,8 @@ KernelDType = Literal["bf16", "fp16", "fp32"]
 KERNEL_DTYPES: tuple[KernelDType, ...] = get_args(KernelDType)
 FLOAT_DTYPES = (*KERNEL_DTYPES, "fp64")
 INDEX_DTYPES = ("int64", "int32")
+INTEGER_DTYPES = (*INDEX_DTYPES, "int16", "int8", "uint8")
+FP8_DTYPES = ("e4m3", "e5m2", "e8m0")
 
 
 class ElementType(NamedTuple):
@@ -41,6 +43,12 @@ ELEMENT_TYPES = {
     "fp32": ElementType(32, "float32", "FLOAT", "f32"),
     "fp64": ElementType(64, "float64", "DOUBLE", "f64"),
     "bool": ElementType(8, "bool", "BOOL", "i1"),
+    "e4m3": ElementType(8, "float8_e4m3fn", "FLOAT8E4M3FN", "f8E4M3FN"),
+    "e5m2": ElementType(8, "float8_e5m2", "FLOAT8E5M2", "f8E5M2"),
+    "e8m0": ElementType(8, "float8_e8m0fnu", "FLOAT8E8M0", "f8E8M0FNU"),
+    "uint8": ElementType(8, "uint8", "UINT8", "ui8"),
+    "int8": ElementType(8, "int8", "INT8", "si8"),
+    "int16": ElementType(16, "int16", "INT16", "si16"),
     "int32": ElementType(32, "int32", "INT32", "i32"),
     "int64": ElementType(64, "int64", "INT64", "i64"),
 }

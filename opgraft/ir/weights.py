@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from xdsl.ir import SSAValue
 
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Attrs
+from opgraft.ir.quantisation import Scheme, elements_read
 from opgraft.ir.schedule import Packing
-from opgraft.ir.types import ELEMENT_TYPES, KERNEL_DTYPES
+from opgraft.ir.types import ELEMENT_TYPES, FP8_DTYPES, INTEGER_DTYPES, KERNEL_DTYPES, KernelDType
 
 
 class WeightFormat(Attrs, frozen=True, tag_field="name"):
     """Its methods take the parts in order. The defaults are those of one plain matrix."""
 
-    parts: ClassVar[Mapping[str, Collection[str]]] = {"weight": KERNEL_DTYPES}
-    """The stored tensors, such as codes and scales, with their element types. `weight` is first."""
+    @property
+    def parts(self) -> Mapping[str, Collection[str]]:
+        """The stored tensors, such as codes and scales, with their types. `weight` is first."""
+        return {"weight": KERNEL_DTYPES}
 
     @property
     def tag(self) -> str:
@@ -50,16 +55,19 @@ class WeightFormat(Attrs, frozen=True, tag_field="name"):
 
     def slice(
         self, build: CoreBuilder, parts: Sequence[SSAValue], out_axis: int, channels: range
-    ) -> list[SSAValue] | None:
-        """Views of the parts that hold these output channels. None if there are no such views."""
+    ) -> tuple[Format, Sequence[SSAValue]] | None:
+        """These output channels, with no copy. None if they cannot be had so."""
         return None
+
+    def text(self, shapes: Sequence[Sequence[Any]], dtypes: Sequence[str]) -> str:
+        return f"{self.dtype(dtypes)}[{', '.join(map(str, self.shape(shapes)))}]"
 
 
 class Dense(WeightFormat, frozen=True, tag="dense"):
     def slice(
         self, build: CoreBuilder, parts: Sequence[SSAValue], out_axis: int, channels: range
-    ) -> list[SSAValue] | None:
-        return [build.slice(parts[0], out_axis, channels)]
+    ) -> tuple[Format, Sequence[SSAValue]] | None:
+        return self, [build.slice(parts[0], out_axis, channels)]
 
 
 class Panels(WeightFormat, frozen=True, tag="panels"):
@@ -98,7 +106,65 @@ class Panels(WeightFormat, frozen=True, tag="panels"):
         return build.slice(padded, axis, range(self.matrix[axis]))
 
 
-Format = Dense | Panels
+class Quantised(WeightFormat, frozen=True, tag="quantised"):
+    """Its axes are always (out, in)."""
+
+    scheme: Scheme
+    computed_in: KernelDType
+    """The type that the graph multiplies in. Kernels do not round the weight to it."""
+
+    @property
+    def parts(self) -> Mapping[str, Collection[str]]:
+        return _parts_of(self.scheme)
+
+    def shape(self, shapes: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        return self.scheme.matrix
+
+    def dtype(self, dtypes: Sequence[str]) -> str:
+        return self.computed_in
+
+    def fits(self, shapes: Sequence[Sequence[Any]], out_axis: int) -> bool:
+        if out_axis or not all(isinstance(size, int) for shape in shapes for size in shape):
+            return False
+        sizes = dict(zip(self.parts, map(math.prod, shapes), strict=True))
+        spans = ((*self.scheme.span(read), sizes[read.part]) for read in self.scheme.reads)
+        return all(first >= 0 and last < size for first, last, size in spans)
+
+    def contiguous_axis(self, stored: int | None) -> int | None:
+        return None
+
+    def bits(self, dtypes: Sequence[str]) -> float:
+        widths = {n: ELEMENT_TYPES[t].bits for n, t in zip(self.parts, dtypes, strict=True)}
+        read = sum(elements_read(read) * widths[read.part] for read in set(self.scheme.reads))
+        return read / math.prod(self.scheme.matrix)
+
+    def dequantize(self, build: CoreBuilder, parts: Sequence[SSAValue]) -> SSAValue:
+        return build.dequantize(self.scheme, parts, "fp32")
+
+    def slice(
+        self, build: CoreBuilder, parts: Sequence[SSAValue], out_axis: int, channels: range
+    ) -> tuple[Format, Sequence[SSAValue]] | None:
+        scheme = self.scheme.rows(channels)
+        return (Quantised(scheme, self.computed_in), parts) if scheme else None
+
+    def text(self, shapes: Sequence[Sequence[Any]], dtypes: Sequence[str]) -> str:
+        (outputs, inputs), group = self.scheme.matrix, self.scheme.group
+        groups = f" in groups of {group}" if 1 < group < inputs else ""
+        return f"(quantised {self.scheme.name}[{outputs}, {inputs}]{groups})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _parts_of(scheme: Scheme) -> Mapping[str, Collection[str]]:
+    reads, numbers = scheme.reads, (*KERNEL_DTYPES, *FP8_DTYPES, *INTEGER_DTYPES)
+    whole = {own.part for read in reads for own in (read.index, read.shift) if own}
+    # Kernels take bits out of 32 at most.
+    types = dict.fromkeys(whole, INTEGER_DTYPES) | {
+        r.part: INTEGER_DTYPES[1:] for r in reads if r.bits
+    }
+    return {part: types.get(part, numbers) for part in scheme.parts}
+
+
+Format = Dense | Panels | Quantised
 """All that a layer's attributes can name."""
 DENSE = Dense()
 
@@ -143,4 +209,4 @@ class Weight(Generic[PartT]):
 
     @property
     def text(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return self.format.text([p.shape for p in self.parts], [p.dtype for p in self.parts])

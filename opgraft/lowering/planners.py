@@ -8,6 +8,7 @@ from typing import Any
 from opgraft.declarations.kernel import KERNELS, Kernel, Space, kernel_for
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.schedule import Schedule
+from opgraft.ir.weights import Quantised
 from opgraft.lowering import (
     decode_attention,
     gated_mlp,
@@ -18,6 +19,7 @@ from opgraft.lowering import (
     router,
 )
 from opgraft.lowering.linear import lanes
+from opgraft.lowering.linear.quantised import is_quantised
 from opgraft.lowering.plan import Plan
 from opgraft.lowering.pointwise_conv import workgroups
 from opgraft.targets.schema import Target
@@ -52,6 +54,9 @@ def plan_by_rule(pattern: str, problem: Problem[Any], target: Target) -> Plan:
     if family not in PLANNERS[pattern]:
         others = (other for other in PLANNERS if (family, other) in KERNELS)
         raise CannotRun(f"the target has a rule for {', '.join(others)} only")
+    kinds = KERNELS.get((family, pattern), {}).values()
+    if is_quantised(problem) and not any(Quantised in kind.formats for kind in kinds):
+        raise CannotRun(f"the {family} kernels read no quantised weight")
     plan = PLANNERS[pattern][family](problem, target)
     traced = plan.schedule.variant_for(problem.tokens or 1)
     attrs = problem.stored_as(plan.schedule.storage).attrs

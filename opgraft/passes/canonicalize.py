@@ -26,8 +26,26 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of
 from opgraft.ir.op import Op, add_host_ids, host_ids
-from opgraft.ir.types import Dim, TensorType, dynamic_dims, static_size, type_of, without_unit_dims
-from opgraft.passes.values import constant_of, either_order, producer, unshaped, unwidened
+from opgraft.ir.quantisation import Apply, Read, Term
+from opgraft.ir.types import (
+    KERNEL_DTYPES,
+    Dim,
+    TensorType,
+    dynamic_dims,
+    static_size,
+    type_of,
+    without_unit_dims,
+)
+from opgraft.passes.values import (
+    constant_of,
+    dequantized,
+    either_order,
+    is_narrowing,
+    is_stored,
+    producer,
+    unshaped,
+    unwidened,
+)
 
 Rule = Callable[[Any, CoreBuilder], SSAValue | None]
 """Returns a simpler value that equals the op's result. It builds nothing if it returns None."""
@@ -167,6 +185,34 @@ def _cast_of_widened(op: core.Cast, build: CoreBuilder) -> SSAValue | None:
     return None if stored is op.input else build.cast(stored, op.type.dtype)
 
 
+def _scaled_product(op: core.Mul | core.Div, build: CoreBuilder) -> SSAValue | None:
+    """(x @ codes) * scale = x @ (codes * scale). Unscaled, the sums could overflow in fp16."""
+    for product, factor in either_order(op) if isinstance(op, core.Mul) else [(op.lhs, op.rhs)]:
+        matmul = producer(sums := unwidened(product), core.Matmul)
+        weight = dequantized(matmul) if matmul and not matmul.addend else None
+        if not (matmul and weight and product.has_one_use() and sums.has_one_use()):
+            continue
+        factors, outputs = type_of(factor), weight.attrs.matrix[0]
+        fits = factors.is_scalar or factors.is_per_channel(outputs)
+        if not (fits and is_stored(factor)) or type_of(product).shape != op.type.shape:
+            continue
+        stored, rounding = unshaped(factor), producer(unshaped(factor), core.Cast)
+        if rounding and is_narrowing(rounding):
+            stored = unshaped(rounding.input)
+        if type_of(stored).dtype not in KERNEL_DTYPES or op.type.dtype not in KERNEL_DTYPES:
+            continue
+        part, rows = f"scale{len(weight.operands)}", ((outputs, int(not factors.is_scalar)),)
+        term: Term = Read(part, (rows, ((weight.attrs.matrix[1], 0),)))
+        if rounding and is_narrowing(rounding):
+            term = Apply("bf16" if rounding.type.dtype == "bf16" else "fp16", (term,))
+        scheme = weight.attrs.times(term, divides=isinstance(op, core.Div))
+        named = dict(zip(weight.attrs.parts, weight.operands, strict=True)) | {part: stored}
+        scaled = build.dequantize(scheme, [named[name] for name in scheme.parts], op.type.dtype)
+        lhs = build.cast(matmul.lhs, op.type.dtype)
+        return build.matmul(lhs, build.transpose(scaled, (1, 0)), None, matmul.attrs)
+    return None
+
+
 def _times_itself(op: core.Mul, build: CoreBuilder) -> SSAValue | None:
     """x * x = square(x)"""
     return build.unary(core.Square, op.lhs) if op.lhs is op.rhs else None
@@ -238,7 +284,7 @@ _RULES: dict[type[Operation], tuple[Rule, ...]] = {
     core.Reshape: (_no_op, _reshape_of_reshape, _unflattened_matmul),
     core.Transpose: (_transpose_of_transpose, _transpose_of_unit_axes, _transpose_of_unsqueezed),
     core.Matmul: (_matmul_by_repeated_matrix,),
-    core.Mul: (_times_itself, _times_one, _scaled_sum),
-    core.Div: (_div_by_sqrt, _divided_sum),
+    core.Mul: (_times_itself, _times_one, _scaled_sum, _scaled_product),
+    core.Div: (_div_by_sqrt, _divided_sum, _scaled_product),
     core.Pow: (_known_power,),
 }

@@ -1,6 +1,6 @@
 """Matches `alpha * (x @ weight) + beta * addend`, where the weight is a stored matrix.
 
-With a 16-bit `x` and an fp32 result it is a router.
+With a dense weight, a 16-bit `x` and an fp32 result it is a router.
 """
 
 from __future__ import annotations
@@ -14,17 +14,22 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs, Router, RouterAttrs
 from opgraft.ir.op import Op
-from opgraft.ir.types import as_kernel_dtype, type_of
+from opgraft.ir.types import Shape, type_of
+from opgraft.ir.weights import DENSE, Quantised
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
     constant_of,
+    dequantized,
     is_stored,
+    kernel_dtype,
+    look_through,
     only_user,
     other_operand,
     producer,
     rounded_result,
     unwidened,
+    users,
 )
 
 
@@ -37,25 +42,53 @@ class MatchLinear(MatchPass):
         # A batch of matrices is attention or a stack of experts, not a linear layer.
         if not isinstance(anchor, core.Matmul) or type_of(anchor.rhs).rank != 2:
             return None
-        if not is_stored(anchor.rhs):
-            if type_of(anchor.rhs).shape[0] == 1:
-                return None  # An outer product, such as RoPE's positions times frequencies.
+        weight, transposed = _stored_matrix(anchor.rhs)
+        quantised = dequantized(anchor)
+        if not quantised and not is_stored(anchor.rhs):
+            # An outer product, such as RoPE's positions times frequencies, is no layer. Of a
+            # quantised weight that it could not read, the importer has said why.
+            if type_of(anchor.rhs).shape[0] == 1 or _has_remark(weight):
+                return None
             raise NearMiss("its right operand is computed in the graph, not a stored weight")
         require_kernel_dtype(anchor.result)
 
-        weight, transposed = _stored_matrix(anchor.rhs)
+        x, token_scale = _unscaled(anchor.lhs, build)
         result, addend, scales = _scales_and_bias(anchor)
         layer = Layer(
-            dtype=as_kernel_dtype(type_of(result).dtype),
-            weight_axes="out_in" if transposed else "in_out",
+            dtype=kernel_dtype(result),
+            weight_axes="out_in" if transposed or quantised else "in_out",
             addend=addend is not None,
             alpha=scales.alpha,
             beta=scales.beta,
+            format=Quantised(quantised.attrs, kernel_dtype(anchor.result)) if quantised else DENSE,
+            token_scale=token_scale is not None,
         )
-        operands = [unwidened(value) for value in (anchor.lhs, weight, addend) if value]
-        if layer.dtype == "fp32" != type_of(operands[0]).dtype:
+        parts = quantised.operands if quantised else [weight]
+        operands = [unwidened(value) for value in (x, *parts, token_scale, addend) if value]
+        if layer.dtype == "fp32" != type_of(operands[0]).dtype and not quantised:
             return Match(Router, RouterAttrs((layer,)), operands, [result])
         return Match(Linear, LinearAttrs((layer,)), operands, [result])
+
+
+def _has_remark(weight: SSAValue) -> bool:
+    opaque = producer(weight, core.Opaque)
+    return bool(opaque and opaque.remarks)
+
+
+def _unscaled(lhs: SSAValue, build: CoreBuilder) -> tuple[SSAValue, SSAValue | None]:
+    """The activation, and the factor of each token if it has one."""
+    if not (scaled := producer(look_through(lhs, core.Reshape), core.ScaleRows)):
+        return lhs, None
+    shape, (x, factor) = type_of(lhs).shape, scaled.operands
+    tokens = () if type_of(factor).is_scalar else (*shape[:-1], 1)
+    return _in_shape(unwidened(x), shape, build), _in_shape(factor, tokens, build)
+
+
+def _in_shape(value: SSAValue, shape: Shape, build: CoreBuilder) -> SSAValue:
+    """Layers merge only if they read the very same value, so a reshape is made once."""
+    value = look_through(value, core.Reshape)
+    made = (op.result for op in users(value, core.Reshape) if op.type.shape == shape)
+    return next(made, None) or build.reshape(value, shape)
 
 
 def _stored_matrix(matrix: SSAValue) -> tuple[SSAValue, bool]:

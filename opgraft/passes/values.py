@@ -82,5 +82,11 @@ def is_stored(value: SSAValue) -> bool:
     return isinstance(look_through(value, (core.Cast, *core.VIEWS)).owner, core.Input)
 
 
+def dequantized(matmul: core.Matmul) -> core.Dequantize | None:
+    """Its right operand, if that is a quantised weight."""
+    turned = producer(matmul.rhs, (core.Transpose, core.Reshape))
+    return producer(turned.input, core.Dequantize) if turned else None
+
+
 def kernel_dtype(value: SSAValue) -> KernelDType:
     return as_kernel_dtype(type_of(value).dtype)

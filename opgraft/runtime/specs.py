@@ -23,6 +23,13 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Layout]:
     return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
 
 
+def compact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, and without the rest of its storage."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
+    return memory.as_strided(tensor.shape, tensor.stride())
+
+
 def decode(kind: type[FusedOp[Any]], text: str) -> tuple[Attrs, Spec]:
     spec = msgspec.json.decode(text, type=Spec)
     return msgspec.convert(spec.attrs, kind.attrs_type), spec

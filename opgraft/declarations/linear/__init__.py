@@ -12,11 +12,7 @@ from opgraft.declarations.kernel import Extent, Kernel, Use
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.schedule import QUAD
 from opgraft.ir.types import element_bytes
-from opgraft.ir.weights import Dense
 from opgraft.targets.schema import BankedTarget
-
-ROW_FORMATS = (Dense,)
-"""Those that `kernels/cpu/weights.h` and `kernels/triton/weights.py` load a row at a time."""
 
 
 class LinearKernel(Kernel, frozen=True):

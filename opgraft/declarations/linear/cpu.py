@@ -9,10 +9,10 @@ from msgspec import ValidationError, field
 from opgraft.common.rounding import ceil_div
 from opgraft.declarations.families import REGISTER_BLOCKS, CpuTiles, scaled
 from opgraft.declarations.kernel import Extent, Knob, Use, any_size, one_of, powers
-from opgraft.declarations.linear import ROW_FORMATS, LinearKernel
+from opgraft.declarations.linear import LinearKernel
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.schedule import Variant
-from opgraft.ir.weights import Dense, Panels
+from opgraft.ir.weights import Dense, Panels, Quantised
 from opgraft.targets.schema import CpuTarget
 
 STRIP_VECTORS = 2
@@ -33,12 +33,13 @@ class CpuLinear(LinearKernel, CpuTiles, frozen=True, kw_only=True):
 
     def grid(self, sizes: Sizes) -> Extent:
         """The layers' channels are numbered one after another."""
-        step = self.panel_channels if isinstance(self, _OuterProducts) else 1
+        step = self.panel_channels if isinstance(self, _OuterProducts | AddCodes) else 1
         channels = sum(step * ceil_div(width, step) for _, width in self.results(sizes))
         return self.tiles(sizes.tokens, channels), 1, 1
 
     def resources(self, problem: Problem[Any], target: CpuTarget) -> list[Use]:
         sums = 4 * self.tile[0] * self.tile[1] * problem.attrs.rows_per_channel
+        sums *= 1 + isinstance(self, AddCodes)
         stack = Use("bytes of sums on the stack", sums, _STACK_BYTES)
         return [*super().resources(problem, target), stack]
 
@@ -51,7 +52,6 @@ class DotRows(CpuLinear, frozen=True, kw_only=True):
     """For a weight that is contiguous along k: a dot product for each output."""
 
     name, rule = "dot_rows", "dot products, within the vector registers"
-    formats = ROW_FORMATS
     register_tokens: int
     register_channels: int
     bf16_dot: bool
@@ -78,6 +78,56 @@ class DotRows(CpuLinear, frozen=True, kw_only=True):
             "register_channels": one_of(self.register_channels, REGISTER_BLOCKS[:-1]),
             "prefetch_bytes": _prefetch(self.prefetch_bytes),
         }
+
+
+class DotCodes(CpuLinear, frozen=True, kw_only=True):
+    """For a quantised weight whose codes run along k. The activation is put into their order."""
+
+    name, rule = "dot_codes", "dot products with codes that are decoded in registers"
+    formats = (Quantised,)
+    register_tokens: int
+    register_channels: int
+    cache_line_bytes: int
+    prefetch_bytes: int
+    l2_prefetch_bytes: int
+    tiles_per_task: int
+
+    registers, multiples, streams = DotRows.registers, DotRows.multiples, DotRows.streams
+
+    def knobs(self, problem: Problem[Any], target: CpuTarget) -> dict[str, Knob]:
+        heights = [n for n in (1, 2, 4, 8) if n <= self.tile[0]]
+        return super().knobs(problem, target) | {
+            "register_tokens": one_of(self.register_tokens, heights),
+            "register_channels": one_of(self.register_channels, (1, 2, 4)),
+            "prefetch_bytes": _prefetch(self.prefetch_bytes),
+        }
+
+
+class AddCodes(CpuLinear, frozen=True, kw_only=True):
+    """For one whose codes run along its outputs. `panel_channels` of them are summed at once."""
+
+    name, rule = "add_codes", "scaled rows of codes that are decoded in registers"
+    formats = (Quantised,)
+    register_tokens: int
+    panel_channels: int
+    cache_line_bytes: int
+    prefetch_bytes: int
+    l2_prefetch_bytes: int
+    tiles_per_task: int
+    streamed: bool
+    """Whether each panel's codes are one run of memory."""
+
+    def registers(self) -> int:
+        return self.register_tokens * self.panel_channels // self.lanes + 3
+
+    def multiples(self) -> tuple[int, int]:
+        return 1, self.panel_channels
+
+    def streams(self, attrs: Any) -> list[str]:
+        return DotRows.streams(self, attrs) if self.streamed else []  # type: ignore[arg-type]
+
+    def knobs(self, problem: Problem[Any], target: CpuTarget) -> dict[str, Knob]:
+        return super().knobs(problem, target) | {"prefetch_bytes": _prefetch(self.prefetch_bytes)}
 
 
 class AddRows(CpuLinear, frozen=True, kw_only=True):

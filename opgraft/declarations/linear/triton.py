@@ -17,11 +17,16 @@ from opgraft.declarations.families import (
     TritonKernel,
 )
 from opgraft.declarations.kernel import Extent, Knob, Knobs, Launch, any_size, one_of, powers
-from opgraft.declarations.linear import ROW_FORMATS, LinearKernel
+from opgraft.declarations.linear import LinearKernel
+from opgraft.declarations.linear.fragments import Codes, codes_of, fragments_of
+from opgraft.declarations.linear.packing import schemes_of
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.ir.types import element_bytes
+from opgraft.ir.weights import Dense, Quantised
 from opgraft.targets.schema import GpuTarget
 
+_FIRST_WITH_BF16, _FIRST_WITH_FP8 = 80, 89
+"""NVIDIA's architectures."""
 _REDUCED_CHANNELS, _SPLIT_AT_ONCE = 128, 2048
 """The tiles' widths in the launches that add up a router's slices, and that split its weight."""
 
@@ -39,7 +44,7 @@ class _Vector(LinearKernel, TritonKernel, frozen=True, kw_only=True):
 
 class Gemv(_Vector, frozen=True, kw_only=True):
     name, rule = "multiply_sum", "multiply and sum, for few tokens"
-    formats = ROW_FORMATS
+    formats = (Dense, Quantised)
     block_k: int = field(name="depth")
     fold: int
     warps: int
@@ -66,6 +71,60 @@ class Gemv(_Vector, frozen=True, kw_only=True):
         loaded = self.block_k * self.tile[1] * problem.attrs.rows_per_channel / threads
         sums = self.accumulators(problem) / threads
         return self.block_k <= longest and 8 <= loaded <= 128 and sums <= 128
+
+
+class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
+    """For a quantised weight on NVIDIA's matrix units. Its warps share out the input channels."""
+
+    name, rule = "mma_codes", "matrix units, on codes that are decoded in registers"
+    formats, on_matrix_units = (Quantised,), True
+    steps: int
+    """So many are loaded at once. Each has at most 128 input channels, with one scale."""
+    warps: int
+    dependent_launch: bool
+    chunk: int | None = None
+    ahead: int = 1
+    fence: int = 0
+
+    @staticmethod
+    def codes(problem: Problem[Any], target: GpuTarget) -> list[tuple[Codes, ...]] | None:
+        """Those of each result's weights. None if it cannot run them."""
+        attrs, limits = problem.attrs, target.limits
+        x_dtype = (attrs.norm or problem.operands["x"]).dtype
+        name, _, number = (limits.architecture or "").partition("_")
+        if name != "sm" or int(number) < _FIRST_WITH_BF16 or not limits.matrix_units:
+            return None
+        if "fp32" in (x_dtype, *(layer.dtype for layer in attrs.layers)) or limits.lanes != 32:
+            return None
+        found = [own for scheme in schemes_of(problem) if (own := codes_of(*scheme, x_dtype))]
+        needs_fp8 = any(own.decoding == "e4m3" for own in found)
+        if len(found) < len(attrs.layers) or (needs_fp8 and int(number) < _FIRST_WITH_FP8):
+            return None
+        return [*zip(*[iter(found)] * attrs.rows_per_channel, strict=True)]
+
+    def accumulators(self, problem: Problem[Any]) -> int:
+        return self.warps * max(self.tile[0], 8) * self.tile[1] * _rows_per_channel(problem)
+
+    def knobs(self, problem: Problem[Any], target: GpuTarget) -> dict[str, Knob]:
+        return {
+            "tile_channels": powers(self.tile[1], 8, 64),
+            "steps": powers(self.steps, 1, 8),
+            "warps": powers(self.warps, 1, 16),
+        }
+
+    def excess(
+        self, problem: Problem[Any], target: GpuTarget, tokens: int | None = None
+    ) -> str | None:
+        results = self.codes(problem, target) or [()]
+        if not all(own and fragments_of(own, self.tile[1], self.steps) for own in results):
+            return "its codes do not fill such a tile"
+        return super().excess(problem, target, tokens)
+
+    def worth_trying(self, problem: Problem[Any], target: GpuTarget) -> bool:
+        (codes, *_), *_ = self.codes(problem, target) or ()
+        block_k = self.steps * codes.step
+        words = self.tile[1] * _rows_per_channel(problem) * block_k * codes.layout.bits / 1024
+        return 8 <= words <= 64 and self.warps * block_k < 2 * _inputs(problem.sizes)
 
 
 class WaveSplitK(_Vector, frozen=True, kw_only=True):
@@ -149,7 +208,6 @@ class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
 
 class Gemm(LinearKernel, MatrixProduct, frozen=True, kw_only=True):
     name, rule = "matrix_units", "matrix units, within the accumulator budget"
-    formats = ROW_FORMATS
     split_k: int
     stages: int
     warps: int

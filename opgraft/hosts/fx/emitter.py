@@ -12,6 +12,7 @@ from torch import Tensor
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.quantised.dense import dequantize
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
@@ -95,6 +96,8 @@ def emit(
             window = list(conv.strides), list(conv.padding) or zeros, [1] * len(zeros)
             convolve = aten.convolution.default
             return call(convolve, x, weight, bias, *window, conv.transposed, zeros, conv.groups)
+        case core.Dequantize():
+            return dequantize(op.attrs, operands, call)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
         case core.Variance():

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Region, SSAValue
 from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.call import Call, NotCore
 from opgraft.hosts.fx.internals import COLLECTIVES, control_deps, is_mutation_op
+from opgraft.hosts.fx.quantised.products import Products
 from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.types import ir_type
 from opgraft.ir import core
@@ -34,6 +35,7 @@ class _Importer:
         self.values: dict[Node, SSAValue] = {}
         self.before_barrier: dict[Node, tuple[SSAValue, str]] = {}
         """Values from before a barrier, with what that was."""
+        self.quantised = Products(self.before_barrier)
         self.stream: int | None = None
         self.pure: list[SSAValue] = []
 
@@ -66,7 +68,9 @@ class _Importer:
         try:
             self._define(node, self._core(node))
         except NotCore:
-            value = self._define(node, self._opaque(node))
+            opaque = self._opaque(node)
+            opaque.remarks = self.quantised.remarks(node)
+            value = self._define(node, opaque)
             if node.users and is_pure(node):
                 self.pure.append(value)
 
@@ -97,10 +101,14 @@ class _Importer:
 
     def _core(self, node: Node) -> Op[Any]:
         result = ir_type(node)
-        reader = READERS.get(getattr(node.target, "overloadpacket", node.target))
-        if not reader or not isinstance(result, TensorType) or result.dtype not in FLOAT_DTYPES:
+        if not isinstance(result, TensorType) or result.dtype not in FLOAT_DTYPES:
             raise NotCore
-        return reader(Call(self.build, self._value, node, result))
+        call = Call(self.build, self._value, node, result)
+        if product := self.quantised.read(call):
+            return product
+        if not (reader := READERS.get(getattr(node.target, "overloadpacket", node.target))):
+            raise NotCore
+        return reader(call)
 
 
 def barrier_at(node: Node) -> str | None:

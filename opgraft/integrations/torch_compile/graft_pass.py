@@ -127,7 +127,8 @@ class PassChain(CustomGraphPass):
 
 def context_digest(module: GraphModule, inputs: Sequence[Any]) -> str:
     locations = [locate(node) for part in parts_of(module) for node in part.graph.nodes]
-    return _digest(repr(locations) + describe_marks(inputs))
+    packing = torch.backends.cpu.get_cpu_capability()  # The order of a CPU's int4 codes follows it.
+    return _digest(repr(locations) + describe_marks(inputs) + packing)
 
 
 def take_outcomes() -> list[Outcome]:

@@ -19,7 +19,7 @@ from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
 from opgraft.ir.op import Attrs, AttrsT
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
-from opgraft.ir.weights import DENSE, Dense, Format, Panels, PartT, Weight
+from opgraft.ir.weights import DENSE, Dense, Format, Panels, PartT, Quantised, Weight
 
 LOW_SCALE = 1 / 256
 """A weight that was split beforehand is about `high + LOW_SCALE * low`."""
@@ -35,6 +35,8 @@ class Layer(Attrs, frozen=True):
     beta: float = 1.0
     epilogue: tuple[Step, ...] = ()
     format: Format = DENSE
+    token_scale: bool = False
+    """Whether an operand [..., 1] scales each token's sums, as for a quantised activation."""
 
     @property
     def in_axis(self) -> int:
@@ -53,6 +55,7 @@ class LayerNames(NamedTuple):
     addend: str | None
     steps: list[str | None]
     out: str
+    token_scale: str | None = None
 
     @property
     def weight(self) -> str:
@@ -60,7 +63,7 @@ class LayerNames(NamedTuple):
 
     @property
     def operands(self) -> list[str]:
-        return [name for name in (*self.parts, self.addend, *self.steps) if name]
+        return [name for name in (*self.parts, self.token_scale, self.addend, *self.steps) if name]
 
 
 class LinearAttrs(Attrs, frozen=True):
@@ -78,6 +81,7 @@ class LinearAttrs(Attrs, frozen=True):
                 f"{prefix}addend" if layer.addend else None,
                 epilogue.operand_names(layer.epilogue, prefix),
                 f"{prefix}out",
+                f"{prefix}token_scale" if layer.token_scale else None,
             )
             for prefix, layer in zip(prefixes, self.layers, strict=True)
         ]
@@ -148,6 +152,11 @@ class Layers(FusedOp[LinearAttrsT]):
             fits = fits and x.rank >= 1 and may_be_equal(x.shape[-1], weight.in_features)
             self.require(fits, f"{names.weight} {weight.text} does not fit x {x.text}")
             result = (*x.shape[:-1], weight.out_features)
+            if names.token_scale:
+                *tokens, width = types[names.token_scale].shape or (1,)
+                self.require(isinstance(weight.format, Quantised), "scales tokens of a dense layer")
+                fits = width == 1 and _can_be_added((*tokens, 1), result)
+                self.require(fits, f"{names.token_scale} has no single value for each token")
             if names.addend:
                 addend = types[names.addend]
                 what = f"{names.addend} {addend.text} does not fit the result"
@@ -165,9 +174,10 @@ class Layers(FusedOp[LinearAttrsT]):
                 weight = build.transpose(weight, (1, 0))
             addend = build.cast(named[names.addend], "fp32") if names.addend else None
             scales = core.Scales(layer.alpha, layer.beta)
-            out = build.cast(
-                build.matmul(build.cast(x, "fp32"), weight, addend, scales), layer.dtype
-            )
+            rows = build.cast(x, "fp32")
+            if names.token_scale:
+                rows = build.mul(rows, build.cast(named[names.token_scale], "fp32"))
+            out = build.cast(build.matmul(rows, weight, addend, scales), layer.dtype)
             operands = [named[name] if name else None for name in names.steps]
             results.append(epilogue.expand(build, out, layer.epilogue, operands, axis=-1))
         return results

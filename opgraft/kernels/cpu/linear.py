@@ -1,11 +1,12 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from opgraft.declarations.linear.cpu import BlockPanels, CpuLinear, DotRows
+from opgraft.declarations.linear.cpu import AddCodes, BlockPanels, CpuLinear, DotCodes, DotRows
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
 from opgraft.ir.weights import DENSE, Weight
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, epilogue, tensor
+from opgraft.kernels.cpu.quantised import weights_of
 from opgraft.kernels.cpu.rms_norm import norm
 from opgraft.kernels.views import Matrix
 
@@ -13,13 +14,20 @@ from opgraft.kernels.views import Matrix
 def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Matrix]) -> Instance:
     weights = attrs.weights({name: Tensor(name, view) for name, view in matrices.items()})
 
-    def built(layer: Layer, names: LayerNames, weight: Weight[Tensor]) -> Call:
-        view = _loader(weight, kernel)
+    is_quantised = isinstance(kernel, DotCodes | AddCodes)
+    views: Sequence[Tensor | Call]
+    if isinstance(kernel, DotCodes | AddCodes):
+        leading, views = weights_of(weights, kernel)
+    else:
+        leading, views = [], [_loader(weight, kernel) for weight in weights]
+
+    def built(layer: Layer, names: LayerNames, view: Tensor | Call) -> Call:
         steps = epilogue(layer.epilogue, names.steps, matrices)
         operands = [view, tensor(matrices, names.addend), layer.alpha, layer.beta, steps]
-        return Call(f"layer<{layer.dtype}>", operands)
+        call, scale = Call(f"layer<{layer.dtype}>", operands), tensor(matrices, names.token_scale)
+        return Call("by_token", [call, scale]) if scale else call
 
-    layers = [built(*own) for own in zip(attrs.layers, attrs.names, weights, strict=True)]
+    layers = [built(*own) for own in zip(attrs.layers, attrs.names, views, strict=True)]
     outs = [tensor(matrices, names.out) for names in attrs.names]
     if isinstance(attrs, GatedMlpAttrs):
         results = [Call("gated", [*layers, outs[0]])]
@@ -28,8 +36,9 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
     prologue = norm(attrs.norm, matrices, "norm_") if attrs.norm else None
     dense_bf16 = all((weight.format, weight.dtype) == (DENSE, "bf16") for weight in weights)
     all_bf16 = dense_bf16 and (attrs.norm or matrices["x"]).dtype == "bf16"
-    arguments = [tensor(matrices, "x"), prologue, *results]
-    return Instance("linear.h", kernel, arguments, {"all_bf16": int(all_bf16)})
+    arguments = [*leading, tensor(matrices, "x"), prologue, *results]
+    header = "quantised.h" if is_quantised else "linear.h"
+    return Instance(header, kernel, arguments, {"all_bf16": int(all_bf16)})
 
 
 def _loader(weight: Weight[Tensor], kernel: CpuLinear) -> Tensor | Call:

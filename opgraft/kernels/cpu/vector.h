@@ -66,6 +66,17 @@ OPGRAFT_INLINE Words zero_extend(Bytes bytes) {
 #endif
 }
 
+OPGRAFT_INLINE Words sign_extend(Bytes bytes) {
+#ifdef OPGRAFT_X86
+  __m128i padded = {};
+  std::memcpy(&padded, &bytes, sizeof bytes);
+  return (Words)OPGRAFT_X86(cvtepi8_epi32)(padded);
+#else
+  typedef int8_t Signed __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector((Signed)bytes, Words);
+#endif
+}
+
 OPGRAFT_INLINE Floats widen_fp16(Halves halves) {
 #ifdef OPGRAFT_X86
   return (Floats)OPGRAFT_X86(cvtph_ps)((X86Halves)halves);

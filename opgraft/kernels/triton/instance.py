@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from opgraft.declarations.kernel import Launch
+from opgraft.ir.types import FP8_DTYPES
 
 Pointers = str | tuple["Pointers", ...] | None
 """The name of a tensor, or a tuple of them. None stands for an absent one."""
+
+
+def pointer_type(dtype: str) -> str:
+    """Kernels take fp8 as bytes: Triton has those types only for some GPUs."""
+    return "uint8" if dtype in FP8_DTYPES else dtype
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Instance:
     """Whether its `device_assert`s are compiled in."""
     fp_fusion: bool = True
     """Whether a product and the sum after it may become one multiply-add."""
+    aligned: tuple[str, ...] = ()
+    """The tensors that it loads 16 bytes of at once, whatever Triton knows of their addresses."""
     portable: bool = False
     """Without dependent launch or a register cap, for the interpreter or another GPU."""
 

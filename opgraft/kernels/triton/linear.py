@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from opgraft.declarations.linear.triton import Gemm, Gemv, WaveSplitK
+from opgraft.declarations.linear.triton import Gemm, Gemv, Mma, WaveSplitK
 from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.linear import GatedMlpAttrs, LayerNames, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.kernels.triton.codes import Plan, plans_of, quantised_sums
 from opgraft.kernels.triton.common import Rows, Tile, await_operands, narrow, span
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish
 from opgraft.kernels.triton.instance import Instance, Pointers
@@ -48,6 +49,10 @@ class _Work:
     split_k: int
     length: int
     """Of one slice of the input channels."""
+    plans: tuple[Plan, ...] = ()
+    """For each result, if quantised weights go to the matrix units."""
+    token_strides: tuple[int, ...] = ()
+    """Of each layer's token scale, which is the last of its weight's pointers."""
 
 
 @triton.jit(do_not_specialize=["tokens", "immutable"])
@@ -126,11 +131,22 @@ def _tile(
             else:
                 if dependent_launch:
                     _start_early(weights, index, tile_number, begin, immutable, work, tile_channels)
-                stored = _stored(weights, scale, scale_stride, index, channel, work)
-                early = first_step(stored, index, begin, work)
-                if dependent_launch:
-                    gdc_wait()
-                sums, ups = sums_of(x_rows, stored, index, early, epsilon, begin, work)
+                if len(work.plans):
+                    sums, ups = quantised_sums(
+                        x, x_strides, scale, scale_stride, epsilon,
+                        weights if work.gated else (weights[index],),
+                        number // work.across * tile_tokens, tokens, tile_number * tile_channels,
+                        work, index, dependent_launch,
+                    )  # fmt: skip
+                else:
+                    stored = _stored(weights, scale, scale_stride, index, channel, work)
+                    early = first_step(stored, index, begin, work)
+                    if dependent_launch:
+                        gdc_wait()
+                    sums, ups = sums_of(x_rows, stored, index, early, epsilon, begin, work)
+                sums = _by_token(sums, weights[index], index, tile, work)
+                if work.gated:
+                    ups = _by_token(ups, weights[1], 1, tile, work)
             if together > 1:
                 exist = tile.rows_exist[:, None]
                 tl.store(_slice(scratch, number, part, 0, tile, work), sums, exist)
@@ -154,16 +170,27 @@ def _start_early(
 
     Then this one waits before it loads them, and before it lets any later kernel start.
     """
-    if (immutable == 0) | (not work.early_load):
-        first = tile_number.to(tl.int64) * channels
-        placed: tl.constexpr = work.placed[index]
-        up: tl.constexpr = work.placed[-1]
-        prefetch_weight(weights[index], placed, first, begin, work, channels)
-        if work.gated:
-            prefetch_weight(weights[1], up, first, begin, work, channels)
+    placed: tl.constexpr = work.placed[index]
+    up: tl.constexpr = work.placed[-1]
+    if placed.formula is None:  # noqa: SIM102 (this one is decided when it is compiled)
+        if (immutable == 0) | (not work.early_load):
+            first = tile_number.to(tl.int64) * channels
+            prefetch_weight(weights[index], placed, first, begin, work, channels)
+            if work.gated:
+                prefetch_weight(weights[1], up, first, begin, work, channels)
     if immutable == 0:
         gdc_wait()
     gdc_launch_dependents()
+
+
+@triton.jit
+def _by_token(
+    sums: tl.tensor, parts: tl.tuple, index: tl.constexpr, tile: Tile, work: tl.constexpr
+) -> tl.tensor:
+    if work.placed[index].layer.token_scale:
+        scales = parts[len(parts) - 1] + tile.rows[0] * work.token_strides[index]
+        sums *= tl.load(scales, tile.rows_exist, 0.0).to(tl.float32)[:, None]
+    return sums
 
 
 @triton.jit
@@ -248,7 +275,7 @@ def operand_strides(
 
 
 def instantiate(
-    attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK, matrices: Mapping[str, Matrix]
+    attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK | Mma, matrices: Mapping[str, Matrix]
 ) -> list[Instance]:
     x, scale, gated = matrices["x"], matrices.get("norm_weight"), isinstance(attrs, GatedMlpAttrs)
     placed: list[Placed] = []
@@ -260,12 +287,13 @@ def instantiate(
         "scale": "norm_weight",
         "epsilon": "norm_epsilon",
         "scratch": "scratch",
-        "weights": tuple(tuple(names.parts) for names in attrs.names),
+        "weights": tuple((*n.parts, *filter(None, [n.token_scale])) for n in attrs.names),
         "operands": tuple((names.addend, *names.steps) for names in attrs.names),
         "outs": tuple(names.out for names in attrs.names if names.out in matrices),
     }
     sizes, is_gemm = Sizes.of(attrs, matrices, x.rows), isinstance(kernel, Gemm)
-    whole = 1, kernel.block_k * max(triton.cdiv(x.cols, kernel.block_k), 1)
+    block_k = x.cols if isinstance(kernel, Mma) else kernel.block_k
+    whole = 1, block_k * max(triton.cdiv(x.cols, block_k), 1)
     split_k, length = kernel.slices(sizes) if isinstance(kernel, Gemm) else whole
     work = _Work(
         tuple(placed),
@@ -275,12 +303,16 @@ def instantiate(
         across=placed[-1].end_tile,
         workgroups=kernel.workgroups if isinstance(kernel, WaveSplitK) else None,
         use_matrix_units=is_gemm,
-        block_k=kernel.block_k,
-        fold=None if isinstance(kernel, Gemm) else kernel.fold,
+        block_k=block_k,
+        fold=None if isinstance(kernel, Gemm | Mma) else kernel.fold,
         chunk=None if isinstance(kernel, WaveSplitK) else kernel.chunk,
         early_load=isinstance(kernel, Gemv) and bool(kernel.early_load),
         split_k=split_k,
         length=length,
+        plans=plans_of(attrs, kernel, matrices) if isinstance(kernel, Mma) else (),
+        token_strides=tuple(
+            matrices[n.token_scale].row_stride if n.token_scale else 0 for n in attrs.names
+        ),
     )
     arguments = {
         "tokens": x.rows,
@@ -292,6 +324,8 @@ def instantiate(
     }
     fp_fusion = allows_fp_fusion(attrs.layers)
     instance = partial(Instance, scratch=kernel.scratch(sizes), fp_fusion=fp_fusion)
+    if isinstance(kernel, Mma):
+        instance = partial(instance, aligned=("x", "norm_weight", *(n.weight for n in attrs.names)))
     return [
         instance(linear, launch, pointers, {**arguments, "adds_slices": step == "reduce"})
         for step, launch in kernel.launches(sizes).items()

@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 
 
 @triton.jit
-def _squares(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
+def squares_of(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
     tokens = with_new_axes(x, 1)
     squares = tl.zeros((x.starts.numel, chunk), tl.float32)
     for start in range(0, width, chunk):
@@ -125,7 +125,7 @@ def sums_of(
             wide = values.to(tl.float32)
             roots = inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
         else:
-            roots = inverse_root(_squares(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
+            roots = inverse_root(squares_of(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
             roots = roots[:, None] if work.use_matrix_units else roots[:, None, None, None]
     if work.early_load:
         sums, ups = _step(sums, ups, early, values, roots, work)

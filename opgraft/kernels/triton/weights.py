@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from msgspec.structs import replace
 
+from opgraft.declarations.linear.packing import Storage
 from opgraft.ir.fused.linear import Layer
+from opgraft.ir.weights import DENSE, Quantised
 from opgraft.kernels.triton.common import Rows, load, prefetch_block, with_new_axes
+from opgraft.kernels.triton.terms import Term, evaluate, resolved
 from opgraft.kernels.views import Matrix
 
 
@@ -21,13 +25,20 @@ class Placed:
     """Of each part: along the output channels, and along k."""
     first_tile: int
     end_tile: int
+    formula: Term | None = None
+    """Of a quantised weight. Its terms find their own places, so it has no strides."""
 
 
 def place(layer: Layer, parts: list[Matrix], channels: int, first_tile: int = 0) -> Placed:
     """For tiles of so many `channels`."""
     outputs = layer.format.shape([part.shape for part in parts])[1 - layer.in_axis]
+    tiles = first_tile, first_tile + triton.cdiv(outputs, channels)
+    if isinstance(layer.format, Quantised):
+        scheme, stored = layer.format.scheme, [Storage(*part) for part in parts]
+        formula = resolved(scheme.formula, scheme, stored)
+        return Placed(replace(layer, format=DENSE), outputs, (), *tiles, formula)
     strides = tuple((part if layer.in_axis else part.transposed)[3:] for part in parts)
-    return Placed(layer, outputs, strides, first_tile, first_tile + triton.cdiv(outputs, channels))
+    return Placed(layer, outputs, strides, *tiles)
 
 
 class WeightRows(NamedTuple):
@@ -36,14 +47,18 @@ class WeightRows(NamedTuple):
     starts: tl.tuple
     """In each part."""
     exist: tl.tensor
+    channels: tl.tensor
 
 
 @triton.jit
 def weight_rows(parts: tl.tuple, placed: tl.constexpr, channel: tl.tensor) -> WeightRows:
     starts = ()  # type: tl.tuple
     for part in tl.static_range(len(parts)):
-        starts += (parts[part] + channel * placed.strides[part][0],)
-    return WeightRows(starts, channel < placed.out_features)
+        if placed.formula is None:
+            starts += (parts[part] + channel * placed.strides[part][0],)
+        else:
+            starts += (parts[part],)
+    return WeightRows(starts, channel < placed.out_features, channel)
 
 
 @triton.jit
@@ -57,7 +72,14 @@ def load_weight(
     rows: WeightRows, placed: tl.constexpr, axes: tl.constexpr, k: tl.tensor, end: tl.constexpr
 ) -> tl.tensor:
     """Its values at the input channels `k`, as floats. `axes` are added to those of the rows."""
-    return load(with_new_axes(part_rows(rows, placed, 0), axes), k, end, "evict_first")
+    formula: tl.constexpr = placed.formula
+    if formula is None:
+        values = load(with_new_axes(part_rows(rows, placed, 0), axes), k, end, "evict_first")
+    else:
+        row = tl.expand_dims(tl.minimum(rows.channels, placed.out_features - 1), axes)
+        values = evaluate(formula, rows.starts, row, tl.minimum(k, end - 1))
+        values = tl.where((k < end) & (row >= 0), values, 0.0)
+    return values
 
 
 @triton.jit

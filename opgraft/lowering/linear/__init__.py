@@ -8,7 +8,7 @@ from typing import Any
 from opgraft.common.rounding import power_of_two_at_least
 from opgraft.declarations.kernel import Kernel
 from opgraft.declarations.problem import Problem
-from opgraft.lowering.linear import cpu, gpu, wave_split
+from opgraft.lowering.linear import cpu, gpu, quantised, wave_split
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
 from opgraft.lowering.plan import Plan, by_tokens, cost_benefit
 from opgraft.targets.schema import CpuTarget, GpuTarget
@@ -18,6 +18,8 @@ _MOST_GEMV_TOKENS = 8
 
 
 def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
+    if quantised.is_quantised(problem):
+        return quantised.plan(problem, target)
     if problem.node_by_node and isinstance(target, CpuTarget):
         return cpu.plan_node(problem, target)
     weight = weight_of(problem)
@@ -49,6 +51,8 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
 
 def alternatives(problem: Problem[Any], target: CpuTarget | GpuTarget, tokens: int) -> list[Kernel]:
     """The kernels that the tuner may try beside the rule's."""
+    if quantised.is_quantised(problem):
+        return []
     if isinstance(target, CpuTarget):
         return cpu.node_alternatives(problem, target, tokens) if problem.node_by_node else []
     weight, rounded = weight_of(problem), min(power_of_two_at_least(tokens), gpu.TALLEST)

@@ -38,10 +38,10 @@ def kernel(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows | AddRows
     weight = weight._replace(
         in_features=weight.in_features * rows, out_features=weight.out_features // rows
     )
-    return (_dot_rows if weight.k_contiguous else _add_rows)(weight, target, tokens)
+    return (dot_rows if weight.k_contiguous else _add_rows)(weight, target, tokens)
 
 
-def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
+def dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     limits, preferences = target.limits, target.preferences
     # The registers hold tokens x channels sums, a weight for each channel and one activation.
     register_tokens = min(tokens, power_of_two_at_most(limits.vector_registers / 4))
@@ -58,7 +58,7 @@ def _dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:
     step = math.lcm(register_channels, limits.lanes)  # Whole vectors are stored fastest.
     channels = min(
         step * ceil_div(widest, step),
-        _equal_share(weight.out_features, weight.out_features, register_channels, limits.cores),
+        equal_share(weight.out_features, weight.out_features, register_channels, limits.cores),
     )
     return DotRows(
         (tokens, channels),
@@ -79,7 +79,7 @@ def _add_rows(weight: Stacked, target: CpuTarget, tokens: int) -> AddRows:
     # As wide as the first-level cache holds sums for.
     widest = limits.l1_bytes // (4 * tokens * weight.rows_per_channel)
     step = max(limits.lanes, weight.count_in(limits.cache_line_bytes))
-    channels = _equal_share(weight.out_features, widest, step, limits.cores)
+    channels = equal_share(weight.out_features, widest, step, limits.cores)
     return AddRows(
         (tokens, channels),
         lanes=limits.lanes,
@@ -89,7 +89,7 @@ def _add_rows(weight: Stacked, target: CpuTarget, tokens: int) -> AddRows:
     )
 
 
-def _equal_share(channels: int, widest: int, step: int, cores: int) -> int:
+def equal_share(channels: int, widest: int, step: int, cores: int) -> int:
     """A tile's width, a multiple of `step`, that gives each core as many tiles as the others."""
     tiles = cores * ceil_div(channels, max(widest, step) * cores)
     return step * ceil_div(channels, tiles * step)
@@ -159,7 +159,7 @@ def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kerne
     panels = min(ceil_div(2 * tokens * weight.in_features, preferences.stream_bytes), _MOST_PANELS)
     channels = weight.out_features // weight.rows_per_channel
     many = BlockPanels(
-        (tokens, _equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
+        (tokens, equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
         # Half of the first-level cache holds the widened strip.
         block_k=power_of_two_at_most(limits.l1_bytes / (2 * 4 * STRIP_VECTORS * limits.lanes)),
         tiles_per_task=1,

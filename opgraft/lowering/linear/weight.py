@@ -50,7 +50,12 @@ def weight_of(problem: Problem[Any]) -> Stacked:
     attrs = problem.attrs
     x_dtype = attrs.norm.dtype if attrs.norm else problem.operands["x"].dtype
     first, *others = (_one(weight, x_dtype) for weight in attrs.weights(problem.operands))
-    if any(other._replace(out_features=first.out_features) != first for other in others):
+    # The scales of a smaller matrix may be a larger share of it.
+    sizes: dict[str, Any] = {"out_features": first.out_features}
+    if any(
+        o._replace(bits=first.bits, **sizes) != first or abs(o.bits - first.bits) >= 1
+        for o in others
+    ):
         raise CannotRun("its weights differ in their types or layouts")
     return first._replace(
         out_features=sum(weight.out_features for weight in (first, *others)),

@@ -14,7 +14,7 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Linear, Router
+from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
 from opgraft.passes.activations import Chain
@@ -40,10 +40,11 @@ class _Projection(NamedTuple):
     linear: Linear
     part: core.Slice | None
 
-    def operands(self, build: CoreBuilder) -> list[SSAValue]:
+    def layer(self, build: CoreBuilder) -> tuple[Layer, list[SSAValue]]:
+        """With its operands."""
         (layer,), operands = self.linear.attrs.layers, self.linear.operands[1:]
         if not self.part:
-            return [*operands]
+            return layer, [*operands]
         parts, addend = operands[: len(layer.format.parts)], operands[len(layer.format.parts) :]
         width, bounds = self.linear.type.shape[-1], self.part.attrs
         channels = range(int(width))[bounds.start : bounds.stop : bounds.step]
@@ -52,7 +53,7 @@ class _Projection(NamedTuple):
         ]
         if (weight := layer.format.slice(build, parts, 1 - layer.in_axis, channels)) is None:
             raise NearMiss("the gate and the up projection share a weight that cannot be sliced")
-        return [*weight, *cut]
+        return replace(layer, format=weight[0]), [*weight[1], *cut]
 
 
 def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
@@ -188,9 +189,12 @@ def _merge(
     product: core.Binary, gate: _Projection, up: _Projection, step: Step, veto: Veto
 ) -> None:
     result, at = rounded_result(product.result), first_host_id(product.results)
-    layers = (replace(gate.linear.attrs.layers[0], epilogue=(step,)), up.linear.attrs.layers[0])
     with Draft() as draft:
-        operands = [gate.linear.operands[0], *gate.operands(draft.build), *up.operands(draft.build)]
+        (gate_layer, gate_operands), (up_layer, up_operands) = (
+            projection.layer(draft.build) for projection in (gate, up)
+        )
+        layers = replace(gate_layer, epilogue=(step,)), up_layer
+        operands = [gate.linear.operands[0], *gate_operands, *up_operands]
         attrs = GatedMlpAttrs(layers, dtype=kernel_dtype(result))
         merged = draft.add(Match(GatedMlp, attrs, operands, [result]))
         site = Remark("gated_mlp", at=at, problem=f"{step.kind}(gate) * up: {merged.describe()}")

@@ -64,13 +64,17 @@ def _with_steps(
 
 
 def merge_siblings(ops: Iterable[Op[Any]], veto: Veto) -> None:
-    """Layers that read one activation. All else that they read is stored, so none needs another."""
+    """Layers that read one activation. All else is stored or shared, so none needs another."""
     groups: dict[object, list[Linear]] = defaultdict(list)
     for op in ops:
-        if isinstance(op, Linear) and not op.attrs.norm and all(map(is_stored, op.operands[1:])):
-            x, shape = op.operands[0], type_of(op.operands[0]).shape
+        if not isinstance(op, Linear) or op.attrs.norm:
+            continue
+        (_, x), *others = op.named_operands.items()
+        computed = {name: value for name, value in others if not is_stored(value)}
+        if computed.keys() <= {"token_scale"}:
+            shared = (look_through(value, core.Reshape) for value in (x, *computed.values()))
             # A layer with one head, such as a rank's share of the keys, has more axes of size 1.
-            groups[look_through(x, core.Reshape), without_unit_dims(shape), shape[-1]].append(op)
+            groups[*shared, without_unit_dims(type_of(x).shape), type_of(x).shape[-1]].append(op)
     for group in groups.values():
         unfilled: list[Linear] = []
         for layer in group:

@@ -12,8 +12,9 @@ import torch
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.types import TORCH_DTYPES
-from opgraft.kernels.triton.instance import Instance, resolve
+from opgraft.kernels.triton.instance import Instance, pointer_type, resolve
 from opgraft.runtime.launchers import Call, Launcher, triton_process
+from opgraft.runtime.specs import compact_copy
 from opgraft.targets.detect import has_dependent_launch
 
 _POINTER_ALIGNMENT = 16
@@ -24,7 +25,7 @@ def launcher(call: Call) -> Launcher:
     if call.needs_interpreter_process:
         return partial(_in_interpreter_process, call)
     device, instances = call.device, call.instance()
-    dtypes = {name: view.dtype for name, view in call.views.items()}
+    dtypes = {name: pointer_type(view.dtype) for name, view in call.views.items()}
     if call.immutable_weights:  # It is the same compiled kernel.
         arguments = {**instances[0].arguments, "immutable": 1}
         instances[0] = dataclasses.replace(instances[0], arguments=arguments)
@@ -56,7 +57,11 @@ def _one_kernel(instance: Instance, dtypes: Mapping[str, str], device: torch.dev
     names, grid = list(dtypes), instance.launch.grid
 
     def through_jit(tensors: Sequence[torch.Tensor]) -> Any:
-        arguments = instance.bind(dict(zip(names, tensors, strict=True)))
+        named = {n: t.view(TORCH_DTYPES[dtypes[n]]) for n, t in zip(names, tensors, strict=True)}
+        for name in filter(named.__contains__, instance.aligned):
+            if named[name].data_ptr() % _POINTER_ALIGNMENT:
+                named[name] = compact_copy(named[name])
+        arguments = instance.bind(named)
         with torch.accelerator.device_index(device.index):
             return instance.function[grid](*arguments, **instance.options)
 

@@ -71,6 +71,17 @@ class LinearGains(Section, frozen=True):
     """Hosts have a kernel of their own for one token, which is harder to beat."""
 
 
+class QuantisedGains(Section, frozen=True):
+    """Per MB of a quantised weight. Without this table, only a dense copy is thought slower."""
+
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    saved_us_per_mb: Amount
+    """Where the host would write a dense copy of the weight, and read it back."""
+    max_tokens_against_kernel: Annotated[int, msgspec.Meta(ge=0)]
+    saved_us_per_mb_against_kernel: Amount
+    """Where it has a kernel of its own for the format."""
+
+
 class NormGains(Section, frozen=True):
     saved_us_per_mb: Amount
     """Per MB of activations, where the host would also run the norm as a kernel of its own."""

@@ -17,6 +17,7 @@ from opgraft.targets.schema.common import (
     LinearGains,
     NodeGains,
     NormGains,
+    QuantisedGains,
     RopeGains,
     Section,
     Units,
@@ -49,6 +50,7 @@ class CpuPreferences(Section, frozen=True):
     pointwise_conv: ConvGains
     onnx: NodeGains
     decode_attention: AttentionGains = NO_ATTENTION
+    quantised: QuantisedGains = QuantisedGains(4, 500, 0, 0)
 
 
 class CpuTarget(Descriptor, frozen=True, tag="cpu"):

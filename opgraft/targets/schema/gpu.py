@@ -17,6 +17,7 @@ from opgraft.targets.schema.common import (
     Limits,
     LinearGains,
     NormGains,
+    QuantisedGains,
     RopeGains,
     Section,
     Units,
@@ -163,6 +164,7 @@ class GpuPreferences(Section, frozen=True):
     pipelines_norm: bool = True
     """Whether a matrix product that normalises its activation may have several stages."""
     decode_attention: AttentionGains = NO_ATTENTION
+    quantised: QuantisedGains = QuantisedGains(4, 2, 0, 0)
     early_loads: bool = False
     """Whether to tile for dependent launch. Turning that limit off then changes no bit."""
 

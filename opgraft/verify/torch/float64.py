@@ -21,6 +21,7 @@ from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.types import KERNEL_DTYPES, TensorType
 from opgraft.runtime.specs import decode
 from opgraft.verify.compare import Array
+from opgraft.verify.torch.quantised_ops import IN_FLOAT64
 
 aten = torch.ops.aten
 
@@ -49,6 +50,9 @@ def call_in_float64(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _writing(target, args, kwargs)
     if target.overloadpacket in GPU_KERNELS:
         return _attended(target, args, kwargs)
+    if own := IN_FLOAT64.get(target.name()):
+        if (result := own(target, by_name(target, args, kwargs))) is not None:
+            return result
     try:
         return _called(target, args, kwargs, _WIDE)
     except RuntimeError:
@@ -147,13 +151,6 @@ def _expanded(pattern: str, operands: list[torch.Tensor], spec: str) -> list[tor
         types.append(TensorType.of(tensor.shape, dtype))
     op = kind.from_types(attrs, types)
     return run_expansion(op, [_converted(_WIDE, tensor) for tensor in operands], call_in_float64)
-
-
-def compact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, and without the rest of its storage."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
-    return memory.as_strided(tensor.shape, tensor.stride())
 
 
 class EagerRun(Interpreter):

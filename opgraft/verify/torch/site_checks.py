@@ -26,9 +26,9 @@ from opgraft.ir.fused import FUSED_OPS, custom_ops
 from opgraft.ir.host import Location
 from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs, torch_ops
-from opgraft.runtime.specs import Tensors
+from opgraft.runtime.specs import Tensors, compact_copy
 from opgraft.verify.compare import Tolerance, site_fault, site_tolerance
-from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, compact_copy, same_bits
+from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, same_bits
 from opgraft.verify.torch.subgraphs import extract_pairs
 from opgraft.verify.verdict import Reproducer, WrongSite
 

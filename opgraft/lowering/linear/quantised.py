@@ -1,0 +1,178 @@
+"""Plans linear layers and gated MLPs whose weights are quantised."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
+from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.cpu import AddCodes, DotCodes
+from opgraft.declarations.linear.fragments import Codes, fragments_of
+from opgraft.declarations.linear.packing import (
+    Block,
+    column_block,
+    is_along_rows,
+    row_block,
+    schemes_of,
+)
+from opgraft.declarations.linear.triton import Gemv, Mma
+from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.ir.digits import position
+from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.weights import Quantised
+from opgraft.lowering.linear import cpu
+from opgraft.lowering.linear.weight import Stacked, weight_of
+from opgraft.lowering.plan import Plan, by_tokens, cost_benefit, warps_within
+from opgraft.targets.schema import CpuTarget, GpuTarget
+
+_TALLEST = 16
+_FEW_TOKENS = 4
+"""For a weight that is read element by element. With more, the host's dense copy repays itself."""
+_WIDEST_TILE = 64
+
+
+def is_quantised(problem: Problem[Any]) -> bool:
+    layers = problem.attrs.layers if isinstance(problem.attrs, LinearAttrs) else ()
+    return any(isinstance(layer.format, Quantised) for layer in layers)
+
+
+def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
+    weight = weight_of(problem)
+    if isinstance(target, CpuTarget):
+        choose, in_vectors = _on_cpu(problem, weight, target)
+    else:
+        choose, in_vectors = _on_gpu(problem, weight, target)
+    schedule, gains = by_tokens(problem, choose, _TALLEST), target.preferences.quantised
+    if problem.tokens is None:
+        return Plan(schedule, False, "the token count is not known in advance")
+
+    most, rate = gains.max_tokens, gains.saved_us_per_mb
+    if any(scheme.host_kernel for scheme, _ in schemes_of(problem)):
+        most, rate = gains.max_tokens_against_kernel, gains.saved_us_per_mb_against_kernel
+        if not (in_vectors and most):
+            return Plan(schedule, False, "the host's own kernel for this format is as fast here")
+    megabytes = weight.out_features * weight.row_bytes / 1e6
+    what = f"{megabytes:.3g} MB of quantised weights" + ", read code by code" * (not in_vectors)
+    verdict = cost_benefit(schedule, megabytes * rate, what, problem.call_overhead_us)
+    return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS))
+
+
+def _on_cpu(
+    problem: Problem[Any], weight: Stacked, target: CpuTarget
+) -> tuple[partial[Kernel], bool]:
+    """Also whether vectors of codes are decoded at once."""
+    schemes, lanes = schemes_of(problem), target.limits.lanes
+    along_rows = is_along_rows(*schemes[0])
+    blocks = [(row_block if along_rows else column_block)(*own, lanes) for own in schemes]
+    orders = {block and (block.rows, block.lanes) for block in blocks}
+    if len(orders) > 1 or any(is_along_rows(*own) != along_rows for own in schemes):
+        raise CannotRun("its weights differ in their types or layouts")
+    rows = weight.rows_per_channel
+    weight = weight._replace(
+        in_features=weight.in_features * rows, out_features=weight.out_features // rows
+    )
+    choose = (
+        partial(_dot_codes, weight, target)
+        if along_rows
+        else partial(_add_codes, weight, target, blocks[0])
+    )
+    return choose, all(blocks)
+
+
+def _dot_codes(weight: Stacked, target: CpuTarget, tokens: int) -> Kernel:
+    dense = cpu.dot_rows(weight, target, tokens)
+    shared = {name: getattr(dense, name) for name in DotCodes.__struct_fields__}
+    # Each row holds a table and a scale beside its sums.
+    register_tokens = min(tokens, target.limits.vector_registers // 4)
+    channels = min(dense.register_channels, 2)
+    tile = dense.tile[0], channels * ceil_div(dense.tile[1], channels)
+    return DotCodes(
+        **shared | {"register_tokens": register_tokens, "register_channels": channels, "tile": tile}
+    )
+
+
+def _add_codes(weight: Stacked, target: CpuTarget, block: Block | None, tokens: int) -> Kernel:
+    limits, preferences, dense = (
+        target.limits,
+        target.preferences,
+        cpu.dot_rows(weight, target, tokens),
+    )
+    panel = block.rows if block else 4 * limits.lanes
+    streamed = bool(
+        block and position(block.layout.cols, block.run) == block.run * panel * block.layout.bits
+    )
+    # Otherwise as wide as the first-level cache holds sums for, so that reads are long.
+    widest = panel if streamed else limits.l1_bytes // (32 * tokens * weight.rows_per_channel)
+    channels = cpu.equal_share(weight.out_features, widest, panel, limits.cores)
+    return AddCodes(
+        (tokens, channels),
+        lanes=limits.lanes,
+        accumulators=dense.accumulators,
+        register_tokens=min(
+            tokens, power_of_two_at_most(limits.vector_registers * limits.lanes / (2 * panel))
+        ),
+        panel_channels=panel,
+        cache_line_bytes=dense.cache_line_bytes,
+        prefetch_bytes=dense.prefetch_bytes,
+        l2_prefetch_bytes=dense.l2_prefetch_bytes,
+        tiles_per_task=power_of_two_at_most(preferences.task_bytes / (channels * weight.row_bytes)),
+        streamed=streamed,
+    )
+
+
+def _on_gpu(
+    problem: Problem[Any], weight: Stacked, target: GpuTarget
+) -> tuple[partial[Kernel], bool]:
+    """Also whether it runs on the matrix units."""
+    if results := Mma.codes(problem, target):
+        sides = (1 << bit for bit in range(3, _WIDEST_TILE.bit_length()))
+        if fitting := [n for n in sides if all(fragments_of(own, n, 1) for own in results)]:
+            return partial(_mma, weight, target, results, fitting), True
+    return partial(_gemv, weight, target), False
+
+
+def _mma(
+    weight: Stacked,
+    target: GpuTarget,
+    results: list[tuple[Codes, ...]],
+    sides: list[int],
+    tokens: int,
+) -> Kernel:
+    def words(channels: int, steps: int) -> float:
+        """That a thread holds."""
+        plans = [fragments_of(own, channels, steps) for own in results]
+        return max(sum(max(x.size, 4) for x in p.loads) / 4 if p else math.inf for p in plans)
+
+    def loads(channels: int) -> float:
+        plan = fragments_of(results[0], channels, 1)
+        return len(plan.loads) / channels if plan else math.inf
+
+    channels = min(sides, key=lambda side: (loads(side), side))
+    if tokens > 2 and 2 * channels in sides and channels * weight.rows_per_channel < 32:
+        channels *= 2
+    steps = max(n for n in (1, 2, 4, 8) if n == 1 or words(channels, n) <= 32)
+    rounds = weight.in_features // (steps * results[0][0].step)
+    warps = warps_within(min(4, power_of_two_at_least(rounds)), target.limits)
+    return Mma(
+        (tokens, channels),
+        steps=steps,
+        warps=warps,
+        dependent_launch=target.limits.dependent_launch,
+        chunk=weight.norm_chunk(target, 1, warps),
+    )
+
+
+def _gemv(weight: Stacked, target: GpuTarget, tokens: int) -> Kernel:
+    """Each value takes several loads, so a thread has few of them."""
+    tokens, warps = min(tokens, _FEW_TOKENS), warps_within(target.preferences.warps, target.limits)
+    channels, threads = 8 // weight.rows_per_channel, warps * target.limits.lanes
+    return Gemv(
+        (tokens, channels),
+        block_k=min(threads, power_of_two_at_least(weight.in_features)),
+        fold=1,
+        warps=warps,
+        dependent_launch=target.limits.dependent_launch,
+        chunk=weight.norm_chunk(target, tokens, warps),
+    )
