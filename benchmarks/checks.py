@@ -58,6 +58,18 @@ def require_generated(model: Any, ids: Tensor, mask: Tensor, banned: int) -> Non
     require_greedy(ids[:, -count:], eager, exact)
 
 
+def require_near_eager(model: Any, ids: Tensor, prompt: int, banned: int) -> None:
+    """For a quantised model, which has no float64. A wrong token trails by several deviations."""
+    count = ids.shape[1] - prompt
+    for row in ids:
+        logits = model(row[None, :-1], logits_to_keep=count, use_cache=False).logits[0].float()
+        allowed, logits[:, banned] = logits.std() / 2, -100
+        if not (gap := (logits.amax(-1) - logits[range(count), row[prompt:]]).max()) <= allowed:
+            raise CheckFailed(
+                f"a token's logit trails the best by {gap:.3f}, and may by {allowed:.3f}"
+            )
+
+
 def require_grafted(report: Report, at_least: Mapping[str, int]) -> None:
     for pattern, count in at_least.items():
         if report.fused[pattern] < count:

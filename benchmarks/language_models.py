@@ -28,10 +28,13 @@ class Model:
     device: str
     tiny: bool = False
 
-    def build(self, device: str | None = None) -> Any:
+    def config(self) -> Any:
         family, *sizes = SHAPES[self.name]
         named = dict(zip(SIZES.split(), TINY if self.tiny else sizes, strict=True))
-        config = AutoConfig.for_model(family, **named, **EXTRAS.get(family, {}))
+        return AutoConfig.for_model(family, **named, **EXTRAS.get(family, {}))
+
+    def build(self, device: str | None = None, config: Any = None) -> Any:
+        config = config or self.config()
         with torch.device(device or self.device):
             return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 

@@ -24,7 +24,7 @@ def find(folder: Path | None) -> str:
     )
 
 
-def write(model: Any, path: Path) -> None:
+def write(model: Any, path: Path, kind: str = "BF16") -> None:
     """For timing only: queries and keys keep transformers' order of channels, not llama.cpp's."""
     import gguf
 
@@ -39,13 +39,17 @@ def write(model: Any, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    stored_as, quantised = gguf.GGMLQuantizationType[kind], {}
     for own_name, weight in model.named_parameters():
         name = names.get_name(own_name, try_suffixes=[".weight"])
         if weight.ndim == 1:
             writer.add_tensor(name, weight.float().numpy())
-        else:
-            stored = weight.view(torch.uint8).numpy()
-            writer.add_tensor(name, stored, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        elif kind == "BF16":
+            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=stored_as)
+        else:  # It is slow, so one of each shape stands for all.
+            if weight.shape not in quantised:
+                quantised[weight.shape] = gguf.quants.quantize(weight.float().numpy(), stored_as)
+            writer.add_tensor(name, quantised[weight.shape], raw_dtype=stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -13,7 +13,7 @@ from opgraft import Report
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = ["bandwidth", "decode", "linear", "pointwise_conv", "router", "tuning"]
-SCRIPTS += ["cpu_decode", "generate", "whole_models"]
+SCRIPTS += ["cpu_decode", "generate", "quantised", "whole_models"]
 
 
 @pytest.fixture

@@ -27,9 +27,11 @@ from opgraft.hosts.fx.internals import (
     make_boxed_func,
 )
 from opgraft.hosts.fx.sizes import hints
+from opgraft.hosts.fx.types import dtype_name
 from opgraft.integrations.torch_compile import direct_calls, graphs
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.ir.fused import scheduled_ops
+from opgraft.ir.fused.linear import Layers
 from opgraft.ir.schedule import Spec, Variant
 from opgraft.lowering.planners import plan_by_rule
 from opgraft.pipeline import driver
@@ -135,11 +137,12 @@ class _Bench:
         self.builders = 1 if self._on_gpu else os.cpu_count() or 1
 
         nodes, random = [*pair.tensors, *pair.sizes], torch.Generator().manual_seed(0)
-        self._checked = [_random_operand(node, traced, random) for node in nodes]
+        is_layer = isinstance(graft.op, Layers)
+        self._checked = [_random_operand(node, traced, random, is_layer) for node in nodes]
         runs = (kind(pair.original).arrays(self._checked) for kind in (EagerRun, Float64Run))
         self.references: Sequence[Reference] = list(map(Reference, *runs))
         # Other values, so that no buffer which timing has left holds the right answer.
-        timed = [_random_operand(node, traced, random) for node in nodes]
+        timed = [_random_operand(node, traced, random, is_layer) for node in nodes]
         self._inputs = [timed] + [
             [compact_copy(value) if torch.is_tensor(value) else value for value in timed]
             for _ in range(copies - 1)
@@ -207,7 +210,10 @@ class _Recording(EagerRun):
         return results
 
 
-def _random_operand(node: Node, traced: GraphModule, random: torch.Generator) -> Any:
+def _random_operand(
+    node: Node, traced: GraphModule, random: torch.Generator, is_weight: bool
+) -> Any:
+    """`is_weight` says that any integers are a part of a quantised one, and no positions."""
     like = node.meta["val"]
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(traced)
@@ -220,6 +226,11 @@ def _random_operand(node: Node, traced: GraphModule, random: torch.Generator) ->
     own = torch.Generator(like.device).manual_seed(seed)
     if like.dtype == torch.bool:
         values.bernoulli_(generator=own)
+    elif like.itemsize == 1:  # Codes. As fp8 or as an exponent, these bytes are moderate numbers.
+        bounds = (16, 64) if dtype_name(like.dtype) in ("e4m3", "e5m2") else (112, 128)
+        values.view(torch.uint8).random_(*bounds, generator=own)
+    elif is_weight and not like.is_floating_point():
+        values.random_(0, 2 if like.ndim == 1 else None, generator=own)  # A vector holds indices.
     elif not (like.is_floating_point() or like.is_complex()):
         torch.arange(span, out=values)  # Positions in a cache must differ.
     elif like.ndim > 1:

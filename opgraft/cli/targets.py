@@ -114,6 +114,12 @@ def plan(
     json: Json = False,
     kv_heads: Annotated[int | None, _size("decode_attention")] = None,
     cache_length: Annotated[int | None, _size("decode_attention")] = None,
+    weight_format: Annotated[
+        str | None, _size("linear and gated_mlp: int8, fp8, int4 or nf4")
+    ] = None,
+    group_size: Annotated[
+        int | None, _size("a weight_format: the inputs that share a scale")
+    ] = None,
 ) -> None:
     """Show a target's schedule for one op: its rule, what it uses, and its roofline.
 

@@ -8,10 +8,12 @@ from opgraft.functional.pointwise_conv import BatchNorm, pointwise_conv
 from opgraft.functional.rms_norm import Norm, rms_norm
 from opgraft.functional.rope import rope, rope_tables
 from opgraft.functional.router import SplitWeight, router, split_weight
+from opgraft.functional.weights import QuantisedWeight
 
 __all__ = [
     "BatchNorm",
     "Norm",
+    "QuantisedWeight",
     "SplitWeight",
     "gated_mlp",
     "linear",

@@ -58,8 +58,10 @@ def _call(
 ) -> list[Tensor]:
     """`given` are the operands in order, under the user's names."""
     first_name, first = next(iter(given.items()))
-    for name, tensor in given.items():
-        dtype_of(name, tensor)
+    codes = {name for name, types in kind.other_dtypes(attrs).items() if "uint8" in types}
+    for (name, tensor), own in zip(given.items(), kind.operand_names(attrs), strict=True):
+        if own not in codes:
+            dtype_of(name, tensor)
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, and {first_name} on {first.device}")
         if tensor.requires_grad and torch.is_grad_enabled():

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opgraft.functional.call import activation_steps, call, dtype_of, optional
 from opgraft.functional.rms_norm import Norm, norm_attrs
+from opgraft.functional.weights import QuantisedWeight, weight_of
 from opgraft.ir.activations import Activation
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
@@ -13,7 +14,7 @@ from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Line
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantisedWeight,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -24,15 +25,16 @@ def linear(
     dtype = dtype_of("x", x)
     steps = activation_steps(activation, dtype)
     steps += () if residual is None else (Step("add", dtype),)
-    layer = Layer(dtype, "out_in", bias is not None, epilogue=steps)
+    format, parts = weight_of("weight", weight, x)
+    layer = Layer(dtype, "out_in", bias is not None, epilogue=steps, format=format)
     attrs = LinearAttrs((layer,), None if norm is None else norm_attrs(norm, dtype))
-    operands = _input(x, norm) | {"weight": weight}
+    operands = _input(x, norm) | parts
     return call(Linear, attrs, operands | optional({"bias": bias, "residual": residual}))[0]
 
 
 def linears(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | QuantisedWeight],
     biases: Sequence[Tensor | None] | None = None,
     *,
     norm: Norm | None = None,
@@ -43,19 +45,19 @@ def linears(
         raise ValueError(
             f"weights has {len(weights)} tensors and biases {len(biases)}: give one or more of each"
         )
-    dtype = dtype_of("x", x)
-    layers = tuple(Layer(dtype, "out_in", bias is not None) for bias in biases)
-    attrs = LinearAttrs(layers, None if norm is None else norm_attrs(norm, dtype))
-    operands = _input(x, norm)
+    dtype, layers, operands = dtype_of("x", x), [], _input(x, norm)
     for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        operands |= {f"weights[{index}]": weight} | optional({f"biases[{index}]": bias})
+        format, parts = weight_of(f"weights[{index}]", weight, x)
+        layers.append(Layer(dtype, "out_in", bias is not None, format=format))
+        operands |= parts | optional({f"biases[{index}]": bias})
+    attrs = LinearAttrs(tuple(layers), None if norm is None else norm_attrs(norm, dtype))
     return tuple(call(Linear, attrs, operands))
 
 
 def gated_mlp(
     x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
+    gate_weight: Tensor | QuantisedWeight,
+    up_weight: Tensor | QuantisedWeight,
     *,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
@@ -67,13 +69,16 @@ def gated_mlp(
     For a packed weight, pass `*packed.chunk(2)`: the halves are not copied.
     """
     dtype = dtype_of("x", x)
-    gate = Layer(
-        dtype, "out_in", gate_bias is not None, epilogue=activation_steps(activation, dtype)
+    steps = activation_steps(activation, dtype)
+    gate_format, gate = weight_of("gate_weight", gate_weight, x)
+    up_format, up = weight_of("up_weight", up_weight, x)
+    layers = (
+        Layer(dtype, "out_in", gate_bias is not None, epilogue=steps, format=gate_format),
+        Layer(dtype, "out_in", up_bias is not None, format=up_format),
     )
-    layers = gate, Layer(dtype, "out_in", up_bias is not None)
     attrs = GatedMlpAttrs(layers, None if norm is None else norm_attrs(norm, dtype), dtype=dtype)
-    operands = _input(x, norm) | {"gate_weight": gate_weight} | optional({"gate_bias": gate_bias})
-    operands |= {"up_weight": up_weight} | optional({"up_bias": up_bias})
+    operands = _input(x, norm) | gate | optional({"gate_bias": gate_bias})
+    operands |= up | optional({"up_bias": up_bias})
     return call(GatedMlp, attrs, operands)[0]
 
 

@@ -14,8 +14,10 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from opgraft.ir.digits import Digits, digits_of, positions, varies
+from opgraft.common.rounding import ceil_div
+from opgraft.ir.digits import Digits, digits_of, positions, simplified, varies
 from opgraft.ir.op import Attrs
+from opgraft.ir.types import ELEMENT_TYPES, FP8_DTYPES
 
 NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -25,6 +27,7 @@ NF4 = (
 )
 """The normal quantiles of QLoRA."""
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+_TABLE_NAMES = {NF4: "nf4", E2M1: "fp4"}
 
 
 class _Term(Attrs, frozen=True, tag_field="kind"):
@@ -200,6 +203,35 @@ class Scheme(Attrs, frozen=True):
     def span(self, read: Read) -> tuple[int, int]:
         """The first and the last element that one of its reads may take."""
         return _span(read, self.matrix_of(read))
+
+
+def in_rows(
+    matrix: tuple[int, int], dtype: str, bits: int, block: tuple[int, int], zero: float | None
+) -> Scheme:
+    """The usual layout: rows of codes, lowest bits first, and a scale for each block.
+
+    With no `zero`, that is a tensor like the scale.
+    """
+    (outputs, inputs), width = matrix, ELEMENT_TYPES[dtype].bits
+    each = width // bits
+    codes = Read("weight", (((outputs, ceil_div(inputs, each) * each),), ((inputs, 1),)))
+    if each > 1:
+        codes = replace(codes, repeat=each, bits=bits, shifts=tuple(range(0, width, bits)))
+    rows, cols = map(ceil_div, matrix, block)
+    axes = ((block[0], 0), (rows, cols)), ((block[1], 0), (cols, 1))
+    scale = Read("scale", tuple(map(simplified, axes, matrix)))
+    centre = replace(scale, part="zero") if zero is None else Number(zero)
+    return Scheme(matrix, name_of(codes, dtype), codes, centre, scale)
+
+
+def name_of(codes: Read | Lookup | Stack, dtype: str) -> str:
+    """`dtype` is that of the tensor which holds them."""
+    bits = max(read.bits for read in reads_of(codes))
+    if isinstance(codes, Lookup) and codes.values in _TABLE_NAMES:
+        return _TABLE_NAMES[codes.values]
+    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
+        return f"{bits or 8}-bit table"
+    return f"int{bits}" if bits else f"fp8 {dtype}" if dtype in FP8_DTYPES else dtype
 
 
 def is_table(read: Read) -> bool:

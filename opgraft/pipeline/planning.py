@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 from xdsl.ir import SSAValue
 
 from opgraft.common.messages import as_json
@@ -36,7 +37,9 @@ from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.host import Facts
+from opgraft.ir.quantisation import NF4, Lookup, in_rows
 from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
+from opgraft.ir.weights import DENSE, Format, Quantised
 from opgraft.lowering.plan import group_sizes
 from opgraft.lowering.roofline import Roofline, roofline
 from opgraft.pipeline.lower import plan_for, problem_of, select
@@ -44,6 +47,13 @@ from opgraft.pipeline.options import Options, require_known
 from opgraft.targets.schema import BankedTarget, GpuTarget, Target
 
 _LARGEST = 1 << 24
+_FORMATS = {
+    "int8": ("int8", 8, None),
+    "fp8": ("e4m3", 8, None),
+    "int4": ("uint8", 4, 128),
+    "nf4": ("uint8", 4, 64),
+}
+"""The type that holds each one's codes, their bits, and its usual group. None is a whole row."""
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -185,9 +195,9 @@ def lone_op(pattern: str, given: Mapping[str, Any]) -> FusedOp[Any]:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name in ("dtype", "weight_dtype", "activation"):
-        word = str(value).lower()
-        require_known(name, [word], ACTIVATIONS if name == "activation" else KERNEL_DTYPES)
+    if name in ("dtype", "weight_dtype", "activation", "weight_format"):
+        known = {"activation": ACTIVATIONS, "weight_format": _FORMATS}.get(name, KERNEL_DTYPES)
+        require_known(name, [word := str(value).lower()], known)
         return word
     if name == "bias":
         if not isinstance(value, bool):
@@ -208,6 +218,22 @@ def _steps(activation: Activation | None, dtype: KernelDType) -> tuple[Step, ...
     return (Step(activation, dtype),) if activation else ()
 
 
+def _weight(
+    matrix: tuple[int, int], dtype: KernelDType, name: str | None, group_size: int | None
+) -> tuple[Format, list[SSAValue]]:
+    if not name and group_size:
+        raise ValueError("group_size is for a quantised weight: give a weight_format too")
+    if not name:
+        return DENSE, _inputs(dtype, matrix)
+    (stored, bits, usual), (outputs, inputs) = _FORMATS[name], matrix
+    group = group_size or usual or inputs
+    scheme = in_rows(matrix, stored, bits, (1, group), 8 if name == "int4" else 0)
+    if name == "nf4":
+        scheme = replace(scheme, name=name, codes=Lookup(NF4, scheme.stored_codes))
+    codes = _inputs(stored, (outputs, ceil_div(inputs * bits, 8)))
+    return Quantised(scheme, dtype), codes + _inputs(dtype, (outputs, ceil_div(inputs, group)))
+
+
 def _linear(
     tokens: int,
     in_features: int,
@@ -215,10 +241,13 @@ def _linear(
     dtype: KernelDType = "bf16",
     bias: bool = False,
     activation: Activation | None = None,
+    weight_format: str | None = None,
+    group_size: int | None = None,
 ) -> Linear:
-    layer = Layer(dtype, "out_in", bias, epilogue=_steps(activation, dtype))
-    shapes = (tokens, in_features), (out_features, in_features), *[(out_features,)] * bias
-    return Linear.from_operands(LinearAttrs((layer,)), _inputs(dtype, *shapes))
+    format, parts = _weight((out_features, in_features), dtype, weight_format, group_size)
+    layer = Layer(dtype, "out_in", bias, epilogue=_steps(activation, dtype), format=format)
+    x, *addend = _inputs(dtype, (tokens, in_features), *[(out_features,)] * bias)
+    return Linear.from_operands(LinearAttrs((layer,)), [x, *parts, *addend])
 
 
 def _router(
@@ -256,9 +285,15 @@ def _gated_mlp(
     intermediate: int,
     dtype: KernelDType = "bf16",
     activation: Activation = "silu",
+    weight_format: str | None = None,
+    group_size: int | None = None,
 ) -> GatedMlp:
-    layers = Layer(dtype, "out_in", epilogue=_steps(activation, dtype)), Layer(dtype, "out_in")
-    operands = _inputs(dtype, (tokens, hidden), *[(intermediate, hidden)] * 2)
+    (format, gate), (_, up) = (
+        _weight((intermediate, hidden), dtype, weight_format, group_size) for _ in range(2)
+    )
+    layer = Layer(dtype, "out_in", format=format)
+    layers = replace(layer, epilogue=_steps(activation, dtype)), layer
+    operands = [*_inputs(dtype, (tokens, hidden)), *gate, *up]
     return GatedMlp.from_operands(GatedMlpAttrs(layers, dtype=dtype), operands)
 
 

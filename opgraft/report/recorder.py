@@ -201,7 +201,10 @@ class HostNodes:
             if graph.is_host_value(value)
         }
         read = sum(bytes_read(value, graph, self._sizes) for value in reads)
-        return Traffic(1, read + self._sizes.bytes(written))
+        # The nodes that dequantise a weight count as one, which writes a dense copy.
+        copies = [op.result for op in ops if isinstance(op, core.Dequantize) and not op.attrs.host_kernel]
+        moved = read + self._sizes.bytes(written) + 2 * sum(map(self._sizes.bytes, copies))
+        return Traffic(1 + len(copies), moved)
 
     def _is_folded(self, value: SSAValue) -> bool:
         """Whether it depends on constants alone, so that the host computes it once, on loading."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 Reads = Mapping[str, Sequence[str]]
 """For each value that a graph computes, in order, the values that it is computed from."""
 
-_NEARBY = 6
+_NEARBY = 12
+"""As many steps as the quantisation of an activation takes."""
 
 
 class Region(NamedTuple):
@@ -36,11 +37,10 @@ def region_of(
     `available` says whether the rewritten graph can supply a value,
     and `is_size` whether it is an integer, for which the latest available values will do.
     """
-    passed: set[str] = set()
+    passed, unshared = set[str](), set[str]()
     while True:
-        region, unshared = _back_from(
-            results, (original, rewritten), order, available, is_size, passed
-        )
+        region, more = _back_from(results, (original, rewritten), order, available, is_size, passed)
+        unshared |= more
         # One side has reached an input's source by another way, as when two equal casts were
         # merged. Only if both start from that source do they round alike.
         early = {name for name in region.inputs if unshared & _sources(name, original)}

@@ -52,7 +52,7 @@ def codes_of(scheme: Scheme, stored: Stored, x_dtype: str) -> Codes | None:
     elif (dtype := stored["weight"].dtype) in ("e4m3", "e5m2"):
         decoding = "e4m3" if dtype == "e4m3" else "e5m2"
     longest = COL_LANES * min(8 * VECTOR_BYTES // layout.bits, _MOST_PER_THREAD)
-    step = math.gcd(scheme.group, longest, 1 << len(bit_strides(layout.cols)))
+    step = math.gcd(scheme.group, scheme.matrix[1], longest, 1 << len(bit_strides(layout.cols)))
     return Codes(layout, decoding, scheme.matrix, step) if step >= _LEAST_STEP else None
 
 

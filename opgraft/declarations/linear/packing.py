@@ -233,10 +233,10 @@ def _vectors(
 
 
 def _run(scheme: Scheme, cols: int) -> int:
-    """0 if a block's own input channels differ in their scale."""
+    """It divides all that is in whole blocks. 0 if a block's own input channels differ in scale."""
     group, inputs = scheme.group, scheme.matrix[1]
-    run = math.gcd(group, _LONGEST_RUN)
-    return run if run % cols == 0 else cols if group == inputs >= cols else 0
+    run = math.gcd(group * (group < inputs), inputs // cols * cols, _LONGEST_RUN)
+    return run if run % cols == 0 and inputs >= cols else 0
 
 
 def lane_pattern(

@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     cuda_end_pool = torch._C._cuda_endAllocateToPool  # These three only in builds for CUDA or ROCm.
     cuda_get_device = torch._C._cuda_getDevice
     cuda_get_raw_stream = torch._C._cuda_getCurrentRawStream
+    dispatch_modes = torch._C._len_torch_dispatch_stack
     empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     extension_file = torch._C.__file__
     global_forward_hooks = torch.nn.modules.module._global_forward_hooks

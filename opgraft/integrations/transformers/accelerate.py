@@ -15,11 +15,14 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerationMode
 
+from opgraft.common.messages import warn_once
 from opgraft.hosts.fx.internals import HAS_TRITON, FakeTensorMode, triton_key
 from opgraft.integrations.transformers import stock
 from opgraft.integrations.transformers.decoder import Decoder, warn_of_stock
 from opgraft.integrations.transformers.loop import decode
 from opgraft.integrations.transformers.model_state import ACCELERATOR, hook_in
+from opgraft.integrations.transformers.quantised.forwards import keep_packed, restore_forwards
+from opgraft.integrations.transformers.quantised.layers import Layers, Subclasses, is_quantised
 from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.rope import scaled_ropes
 from opgraft.integrations.transformers.steps import Steps
@@ -44,7 +47,10 @@ def accelerate(model: nn.Module, options: Options) -> None:
         pass
     if HAS_TRITON:  # Inductor's cache keys hold a hash of Triton, which takes up to a second.
         threading.Thread(target=triton_key).start()
-    for generator in _generators(model):
+    generators, notes = _generators(model), keep_packed(model, Layers(options))
+    for note in notes:
+        warn_once(note)
+    for generator in generators:
         kind: Any = type(generator)
         if "generate" in vars(generator) and kind.generate is GenerationMixin.generate:
             warn_of_stock(f"the `generate` of this {kind.__name__} has been replaced")
@@ -52,6 +58,7 @@ def accelerate(model: nn.Module, options: Options) -> None:
             generator.__class__ = _accelerated(kind)
         if (known := vars(generator).get(ACCELERATOR)) is None or known.options != options:
             vars(generator)[ACCELERATOR] = Accelerator(options)
+        vars(generator)[ACCELERATOR].notes[:] = notes
 
 
 def restore(model: nn.Module) -> None:
@@ -59,6 +66,7 @@ def restore(model: nn.Module) -> None:
         vars(generator).pop(ACCELERATOR, None)
         if Accelerated in (bases := type(generator).__bases__):
             generator.__class__ = bases[0]
+    restore_forwards(model)
 
 
 def release(model: nn.Module) -> None:
@@ -107,14 +115,15 @@ def _empty(kind: type) -> object:
 class Accelerator:
     """What a model's calls share: its steps, and the memory that they run in."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self._steps = options, Steps(options)
+    def __init__(self, options: Options, notes: Sequence[str] = ()) -> None:
+        self.options, self.notes, self._layers = options, [*notes], Layers(options)
+        self._steps = Steps(options, self.notes)
         self._idle: list[Workspace] = []
         self._turn = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model records its own steps."""
-        return Accelerator, (self.options,)
+        return Accelerator, (self.options, self.notes)
 
     def release(self) -> None:
         self._idle = []
@@ -147,7 +156,9 @@ class Accelerator:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        state = stock.StockDecoder(model, generation_config, input_ids, model_kwargs)
+        has_subclasses = any(map(is_quantised, model.parameters()))
+        mode = Subclasses(self._layers) if has_subclasses else contextlib.nullcontext()
+        state = stock.StockDecoder(model, generation_config, input_ids, model_kwargs, mode)
         with self._workspace(model.device) as workspace:
             decoder_for = functools.partial(Decoder, state, self._steps, workspace)
             return decode(state, decoder_for, logits_processor, stopping_criteria, streamer)

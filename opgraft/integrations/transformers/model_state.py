@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import operator
 import sys
 from collections import OrderedDict
@@ -21,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import is_traceable_wrapper_subclass_type
 from opgraft.hosts.fx.subgraphs import is_aligned_in_memory
+from opgraft.integrations.transformers.quantised.forwards import PackedForward, unwrapped
 
 ACCELERATOR = "_opgraft_accelerator"
 """The attribute under which a model holds ours."""
@@ -86,6 +86,8 @@ class ModelState:
             self._visit_tensor(value, depth)
         elif isinstance(value, np.ndarray) and value.size <= _LONGEST_CONTAINER:
             parts += (value.dtype, value.shape, value.tobytes())
+        elif isinstance(value, PackedForward):
+            parts.append(value.packed.formula)
         elif isinstance(value, functools.partial):
             self._visit_all([value.func, value.args, value.keywords], depth)
         elif depth < _DEEPEST_OBJECT and hasattr(value, "__dict__"):
@@ -168,7 +170,8 @@ def hook_in(model: nn.Module) -> str | None:
             # transformers leaves these behind once it has collected attentions. They then rest.
             if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
                 return f"{name} has a forward hook"
-        if "forward" in attributes and not _is_own_forward(module):
+        is_ours = isinstance(attributes.get("forward"), PackedForward)
+        if "forward" in attributes and not (is_ours or _is_own_forward(module)):
             return f"the forward of {name} has been replaced"
     return None
 
@@ -177,7 +180,8 @@ def _is_own_forward(module: nn.Module) -> bool:
     """As it is, or compiled by `torch.compile`."""
     forward = internals.innermost_fn(module.forward)
     own = getattr(forward, "__self__", None) is module
-    return own and inspect.unwrap(forward) is inspect.unwrap(type(module).forward)
+    # A function that only says that it wraps the class's may do anything else too.
+    return own and unwrapped(module, getattr(forward, "__func__", None)) is type(module).forward
 
 
 def shallow_copy(model: nn.Module, copies: dict[nn.Module, Any] | None = None) -> Any:
@@ -190,8 +194,9 @@ def shallow_copy(model: nn.Module, copies: dict[nn.Module, Any] | None = None) -
             attributes[name] = (
                 value.copy() if type(value) in (dict, OrderedDict, list, set) else value
             )
-        for name in ("forward", "_compiled_call_impl"):
-            attributes.pop(name, None)
+        attributes.pop("_compiled_call_impl", None)
+        if not isinstance(attributes.get("forward"), PackedForward):
+            attributes.pop("forward", None)
         for name in _HOOKS:
             attributes[name].clear()
         for name, child in attributes["_modules"].items():

@@ -61,8 +61,9 @@ class Step:
 class Steps:
     """One model's, for each state of it and each kind of input."""
 
-    def __init__(self, options: Options) -> None:
-        self.compiler = Compiler(options)
+    def __init__(self, options: Options, notes: list[str]) -> None:
+        """`notes` go into each report."""
+        self.compiler, self._notes = Compiler(options), notes
         self._known: dict[object, list[Step] | str] = {}
         """A text says why there is none."""
 
@@ -94,7 +95,8 @@ class Steps:
             with self._giving_up(key):
                 _check_against(expected, ready(step), stock.model)
             if is_new:
-                keep_report(step.program.report())
+                keep_report(report := step.program.report())
+                report.notes.extend(self._notes)
             self._known[key] = [*self._known.get(key, []), step]
             return step
 

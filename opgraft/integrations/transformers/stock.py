@@ -17,15 +17,20 @@ from transformers.utils import ModelOutput
 class StockDecoder:
     """The state of the stock loop: `ids` so far, and the `arguments` for the next forward."""
 
-    def __init__(self, model: Any, config: Any, ids: Tensor, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, config: Any, ids: Tensor, arguments: dict[str, Any], mode: Any
+    ) -> None:
+        """`mode` is a context around each forward that is not compiled."""
         self.model, self.config, self.ids, self.arguments = model, config, ids, arguments
+        self._mode = mode
 
     @property
     def cache(self) -> Any:
         return self.arguments.get(cache_name(self.arguments))
 
     def prefill(self) -> Tensor:
-        return self._took(self.model._prefill(self.ids, self.config, self.arguments))
+        with self._mode:
+            return self._took(self.model._prefill(self.ids, self.config, self.arguments))
 
     def append(self, tokens: Tensor) -> None:
         self.ids = torch.cat([self.ids, tokens.to(self.ids.device)], -1)
@@ -39,10 +44,12 @@ class StockDecoder:
 
     def step(self, may_compile: bool = False) -> Tensor:
         """With a static cache, transformers compiles the forward by itself."""
-        forward = self.model
-        if may_compile and forward._valid_auto_compile_criteria(self.arguments, self.config):
-            forward = forward.get_compiled_call(self.config.compile_config)
-        return self._took(forward(**self.inputs()))
+        if may_compile and self.model._valid_auto_compile_criteria(self.arguments, self.config):
+            return self._took(
+                self.model.get_compiled_call(self.config.compile_config)(**self.inputs())
+            )
+        with self._mode:
+            return self._took(self.model(**self.inputs()))
 
     def skip(self, count: int) -> None:
         """Past so many steps that something else has taken, and written into the cache."""
@@ -50,7 +57,7 @@ class StockDecoder:
 
     def fork(self) -> StockDecoder:
         cache = {cache_name(self.arguments): copy.deepcopy(self.cache)}
-        return StockDecoder(self.model, self.config, self.ids, self.arguments | cache)
+        return StockDecoder(self.model, self.config, self.ids, self.arguments | cache, self._mode)
 
     def decoding(self) -> contextlib.AbstractContextManager[None]:
         """transformers 5.17 picks another implementation of experts after the prompt."""

@@ -17,9 +17,9 @@ from opgraft.declarations.linear.fragments import Fragments, codes_of, fragments
 from opgraft.declarations.linear.packing import Storage
 from opgraft.declarations.linear.triton import Mma
 from opgraft.ir.fused.linear import LinearAttrs
-from opgraft.ir.weights import Quantised
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.quantisation import Lookup, Number, Read, Scheme, apply
+from opgraft.ir.weights import Quantised
 from opgraft.kernels.triton.common import INTERPRETED, Rows, narrow_as
 from opgraft.kernels.triton.rms_norm import inverse_root, weighted
 from opgraft.kernels.triton.sums import squares_of

@@ -50,9 +50,9 @@ def call_in_float64(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _writing(target, args, kwargs)
     if target.overloadpacket in GPU_KERNELS:
         return _attended(target, args, kwargs)
-    if own := IN_FLOAT64.get(target.name()):
-        if (result := own(target, by_name(target, args, kwargs))) is not None:
-            return result
+    own = IN_FLOAT64.get(target.name())
+    if own and (result := own(target, by_name(target, args, kwargs))) is not None:
+        return result
     try:
         return _called(target, args, kwargs, _WIDE)
     except RuntimeError:

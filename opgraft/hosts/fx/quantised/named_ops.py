@@ -174,6 +174,15 @@ def _bitsandbytes_gemv(named: Arguments, operands: Operands) -> Product:
     return Product(named["A"], apply("mul", operands.looked_up(named["code"], codes), scale))
 
 
+def stored_inputs(named: Arguments) -> int:
+    """The weight's input channels, for an activation whose own are a symbol."""
+    if "shapeB" in named:
+        return int(named["shapeB"][1])
+    if "qGroupSize" in named:
+        return int(sizes_of(named["qScaleAndZeros"])[0] * named["qGroupSize"])
+    return sizes_of(named["mat2"])["scales" in named]
+
+
 NAMED_OPS: dict[str, Callable[[Arguments, Operands], Product]] = {
     "aten::_weight_int4pack_mm": _int4_tiles,
     "aten::_weight_int4pack_mm_for_cpu": _int4_panels,

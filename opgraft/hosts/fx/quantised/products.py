@@ -14,7 +14,7 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import Call, NotCore, by_name
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
-from opgraft.hosts.fx.quantised.named_ops import NAMED_OPS, Operands
+from opgraft.hosts.fx.quantised.named_ops import NAMED_OPS, Operands, stored_inputs
 from opgraft.hosts.fx.quantised.plain_ops import (
     CASTS,
     COPIES,
@@ -25,6 +25,7 @@ from opgraft.hosts.fx.quantised.plain_ops import (
 )
 from opgraft.hosts.fx.quantised.schemes import scheme_of
 from opgraft.hosts.fx.readers import READERS
+from opgraft.hosts.fx.sizes import hints
 from opgraft.hosts.fx.types import dtype_name, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op, Remark
@@ -73,8 +74,8 @@ class Products:
         if not (is_product and isinstance(result, torch.Tensor) and result.ndim):
             return None
         tensors = [n for n in node.all_input_nodes if _rank(n)]
-        sizes = [(shape_of(n)[-1], shape_of(node)[-1]) for n in tensors[:1]]
-        counts = [math.prod(map(int, pair)) for pair in sizes if {*map(type, pair)} == {int}]
+        sizes = [hints([n.meta["val"].shape[-1], result.shape[-1]]) for n in tensors[:1]]
+        counts = [math.prod(pair) for pair in sizes if None not in pair]
         codes = (
             found for n in tensors[1:] for count in counts if (found := _codes_behind(n, count))
         )
@@ -91,12 +92,11 @@ class Products:
             if shape_of(matrix.args[0])[-2:] != shape_of(matrix)[-2:]:
                 break
             matrix = matrix.args[0]
-        if [*map(type, shape := shape_of(matrix))] != [int, int] or min(map(int, shape)) < 2:
+        shape = hints(matrix.meta["val"].shape)
+        if len(shape) != 2 or None in shape or min(shape) < 2 or call.result.dtype not in KERNEL_DTYPES:
             return None
-        inputs, outputs = map(int, shape)
-        if call.result.dtype not in KERNEL_DTYPES or not (
-            stored := _codes_behind(matrix, inputs * outputs)
-        ):
+        inputs, outputs = shape
+        if not (stored := _codes_behind(matrix, inputs * outputs)):
             return None
         interpreter, given = Interpreter(inputs * outputs, self._hidden), call.value
         try:
@@ -124,6 +124,7 @@ class Products:
         if kind_of(x) is aten.constant_pad_nd and _pads_rows_with_zeros(x):
             x = x.args[0]
         inputs, outputs = shape_of(x)[-1], call.result.shape[-1]
+        inputs = inputs if isinstance(inputs, int) else stored_inputs(named)
         if not (isinstance(inputs, int) and isinstance(outputs, int) and inputs and outputs):
             raise Unread("its shape is dynamic or empty")
         if dtype not in KERNEL_DTYPES or [*named.get("shapeB", [outputs, inputs])] != [
@@ -199,8 +200,7 @@ def _codes_behind(node: Node, elements: int) -> Node | None:
             is_narrow = (
                 dtype_name(like.dtype) not in (*FLOAT_DTYPES, "bool") and not like.is_complex()
             )
-            is_static = all(isinstance(size, int) for size in shape_of(node))
-            if is_narrow and is_static and 0 not in shape_of(node):
-                if math.prod(sizes_of(node)) * like.element_size() * 8 >= elements:
-                    return node
+            shape = hints(like.shape)
+            if is_narrow and None not in shape and math.prod(shape) * like.itemsize * 8 >= elements:
+                return node
     return None

@@ -12,8 +12,6 @@ from opgraft.hosts.fx.quantised.bits import Unread
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter, dtype_of
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.quantisation import (
-    E2M1,
-    NF4,
     Apply,
     Lookup,
     Number,
@@ -24,11 +22,10 @@ from opgraft.ir.quantisation import (
     apply,
     elements_read,
     is_table,
+    name_of,
     reads_of,
 )
-from opgraft.ir.types import FP8_DTYPES, KERNEL_DTYPES
-
-_TABLE_NAMES = {NF4: "nf4", E2M1: "fp4"}
+from opgraft.ir.types import KERNEL_DTYPES
 
 
 def scheme_of(
@@ -43,7 +40,7 @@ def scheme_of(
         raise Unread("it has a float for each element")
     names = _names(scheme)
     renamed = scheme.changed(lambda read: replace(read, part=names[read.part]))
-    return replace(renamed, name=_name(scheme, dtype_name(dtype))), [
+    return replace(renamed, name=name_of(scheme.codes, dtype_name(dtype))), [
         interpreter.parts[part] for part in scheme.parts
     ]
 
@@ -103,12 +100,3 @@ def _names(scheme: Scheme) -> Mapping[str, str]:
         part: use + f"_{order[:at].count(use)}" * (use in order[:at])
         for at, (part, use) in enumerate(uses.items())
     }
-
-
-def _name(scheme: Scheme, dtype: str) -> str:
-    codes, bits = scheme.codes, scheme.stored_codes.bits
-    if isinstance(codes, Lookup) and codes.values in _TABLE_NAMES:
-        return _TABLE_NAMES[codes.values]
-    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
-        return f"{bits or 8}-bit table"
-    return f"int{bits}" if bits else f"fp8 {dtype}" if dtype in FP8_DTYPES else dtype

@@ -1,0 +1,215 @@
+"""Each spelling of a quantised weight is read as what it computes, or gets a remark that says why not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from both_hosts import Model, assert_left, judged
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from quantised_layers import LAYERS, Random, layer, nibbles
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import opgraft
+from opgraft.hosts.fx.importer import import_graph
+from opgraft.hosts.fx.quantised.dense import dequantize
+from opgraft.integrations.torch_compile.whole_matmuls import decomp_table
+from opgraft.ir import core
+from opgraft.ir.op import host_ids
+
+N, K = 16, 32
+X = torch.ones(1, K, dtype=torch.bfloat16)
+
+
+def read_back(weight_of, *parts):
+    """The matrix that the importer takes `weight_of(*parts)` for. None if it has left a remark."""
+    rows, cols = weight_of(*parts).shape
+
+    def product(*parts):
+        return torch.ones(1, cols) @ weight_of(*parts).float().T
+
+    graph = make_fx(product, decomp_table(), tracing_mode="fake")(*parts).graph
+    ops = [*import_graph(graph).ops]
+    found = [op for op in ops if isinstance(op, core.Dequantize)]
+    assert bool(found) != any(op.remarks for op in ops)
+    if not found:
+        return None
+    given = dict(
+        zip((node.name for node in graph.find_nodes(op="placeholder")), parts, strict=True)
+    )
+    stored = [given[host_ids(part)[0]] for part in found[0].operands]
+    return dequantize(found[0].attrs, stored, lambda op, *args: op(*args))
+
+
+INTEGER_STEPS = {
+    ">>": lambda q, n: q >> n % 8,
+    "<<": lambda q, n: q << n % 8,
+    "&": lambda q, n: q & (1 << n % 7 + 1) - 1,
+    "& high": lambda q, n: q & 0x70 >> n % 4,
+    "^": lambda q, n: q ^ 1 << n % 7,
+    "+": lambda q, n: q + (1 << n % 7),
+    "-": lambda q, n: q - n,
+    "%": lambda q, n: q % (2 << n % 6),
+    "//": lambda q, n: q // (1 << n % 6),
+    "cast": lambda q, n: q.to([torch.int8, torch.uint8, torch.int16, torch.int32][n % 4]),
+    "sign": lambda q, n: torch.where(q >= 1 << n % 5, q - (2 << n % 5), q),
+}
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([torch.int8, torch.uint8, torch.int32]),
+    st.lists(
+        st.tuples(st.sampled_from([*INTEGER_STEPS]), st.integers(0, 15)), min_size=1, max_size=4
+    ),
+)
+def test_integer_steps_are_followed_exactly_or_refused(dtype, steps):
+    def weight(q):
+        for name, number in steps:
+            q = INTEGER_STEPS[name](q, number)
+        return q
+
+    bytes_ = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    q = (bytes_.int() * 0x01030507).int() if dtype == torch.int32 else bytes_.view(dtype)
+    if (matrix := read_back(weight, q)) is not None and weight(q).abs().max() < 1 << 22:
+        assert matrix.equal(weight(q).float())
+
+
+VIEW_STEPS = {
+    "turn": lambda w, n: w.T,
+    "tile": lambda w, n: (
+        w.reshape(2, -1, w.shape[1]).transpose(0, 1).flatten(0, 1) if len(w) % 2 == 0 else w
+    ),
+    "fold": lambda w, n: (
+        w.reshape(-1, 2 + n % 3 * 2) if w.numel() % (2 + n % 3 * 2) == 0 and w.numel() > 12 else w
+    ),
+    "cut": lambda w, n: w[n % 2 :, : max(w.shape[1] - n, 2)] if len(w) > 2 else w,
+    "step": lambda w, n: w[:, n % 2 :: 2] if w.shape[1] > 4 else w,
+    "flip": lambda w, n: w.flip(n % 2),
+    "halves": lambda w, n: torch.cat(w.chunk(2, 1)[::-1], n % 2) if w.shape[1] % 4 == 0 else w,
+}
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from([*VIEW_STEPS]), st.integers(0, 5)), min_size=1, max_size=4)
+)
+def test_views_are_followed_exactly_or_refused(steps):
+    def weight(q, s):
+        w = torch.stack([q & 15, q >> 4], -1).view(12, 3, 8) * s
+        w = w.flatten(1)
+        for name, number in steps:
+            w = VIEW_STEPS[name](w, number)
+        return w
+
+    q, s = torch.randint(256, (12, 12), dtype=torch.uint8), torch.rand(12, 3, 1)
+    assert (matrix := read_back(weight, q, s)) is None or matrix.equal(weight(q, s))
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda q, s: (q.float() - 3) / s,
+        lambda q, s: s * 2 - q * s,
+        lambda q, s: -(q * s) * s.T[:, :1] + 1,
+        lambda q, s: (q + s) * s.reciprocal() - s,
+        lambda q, s: q * 2.0 ** s.T[:, :1],
+        lambda q, s: torch.cat([(q & 15) * s, (q >> 4) * s], 0),
+        lambda q, s: q.repeat(1, 1)[3:].flip(1) * s[3:],
+    ],
+)
+def test_any_affine_formula_is_read(weight):
+    q, s = torch.randint(256, (N, K), dtype=torch.uint8), torch.rand(N, 1) + 0.5
+    torch.testing.assert_close(read_back(weight, q, s), weight(q, s))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_spelling_is_one_quantised_site(name):
+    (site,) = opgraft.explain(layer(name), torch.ones(1, 1, 256).bfloat16(), target="h100").sites
+    assert site.fused and f"(quantised {LAYERS[name].text}[64, 256]" in site.problem
+    assert site.schedule.variants[0].kernel == (
+        "mma_codes" if LAYERS[name].in_vectors else "multiply_sum"
+    )
+
+
+UNREAD = {
+    "may wrap around in int8": lambda q, s: (q - q[:, :1]) * s,
+    "may wrap around in uint8": lambda q, s: ((q.view(torch.uint8) & 15) - 8) * s,
+    "goes through tanh": lambda q, s: torch.tanh(q * s),
+    "less a zero point, times a scale": lambda q, s: q * s * q,
+    "packed in base 3": lambda q, s: q % 3 * s,
+    "no run of bits": lambda q, s: (q & 5) * s,
+    "goes through bitwise_or": lambda q, s: (q & 3 | q >> 6 << 2) * s,
+}
+
+
+@pytest.mark.parametrize("because", UNREAD)
+def test_a_format_that_is_not_read_is_named(because):
+    r = Random(N, K, K, torch.bfloat16)
+    parts = dict(q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 1))
+    model = Model(lambda x, q, s: F.linear(x, UNREAD[because](q, s)), **parts)
+    (site,) = judged("fx", model, X, expect={}).sites
+    assert "its weight is quantised, stored as int8[16, 32], and" in site.reason
+    assert because in site.reason
+
+
+@torch.library.custom_op("elsewhere::marlin_gemm", mutates_args=())
+def marlin_gemm(x: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    return x @ nibbles(packed).flatten(1).to(x.dtype).T
+
+
+marlin_gemm.register_fake(lambda x, packed: x.new_empty(len(x), len(packed)))
+
+
+def test_an_op_of_another_library_is_named():
+    model = Model(marlin_gemm, packed=torch.ones(N, K // 8, dtype=torch.int32))
+    because = "stored as int32[16, 4] for elsewhere.marlin_gemm, and opgraft has no reader"
+    assert_left("fx", model, X, pattern="linear", because=because)
+
+
+def test_a_masked_dense_weight_is_not_taken_for_codes():
+    parts = dict(w=torch.randn(N, K).bfloat16(), mask=torch.ones(N, K, dtype=torch.bool))
+    model = Model(lambda x, w, mask: F.linear(x, w * mask), **parts)
+    assert_left("fx", model, X, pattern="linear", because="computed in the graph")
+
+
+def test_a_scale_that_the_graph_computes_is_an_operand():
+    r = Random(N, K, K, torch.bfloat16)
+    parts = dict(q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 1))
+    judged("fx", Model(lambda x, q, s: F.linear(x, q * s.exp()), **parts), X, expect={"linear": 1})
+
+
+def test_a_packed_gate_and_up_share_their_codes():
+    inner = layer("words_with_packed_zeros", n=64, k=128)
+
+    def forward(x):
+        gate, up = inner(x).chunk(2, -1)
+        return F.silu(gate) * up
+
+    report = judged(
+        "fx", Model(forward), torch.randn(1, 128).bfloat16(), expect={"linear": 1, "gated_mlp": 1}
+    )
+    assert report.launches == 1
+
+
+@pytest.mark.parametrize("name", ["int8_scaled_after", "gptq", "int4_op", "scaled_mm_by_token"])
+def test_a_dynamic_token_count_and_an_exported_program(name, tmp_path):
+    model, x = layer(name), torch.randn(3, 256).bfloat16()
+    judged("fx", model, x, expect={"linear": 1}, dynamic=True)
+    program = opgraft.rewrite(torch.export.export(model, (x,)), verify=True)
+    assert opgraft.reports()[-1].fused == {"linear": 1}
+    torch.export.save(program, tmp_path / "a.pt2")
+    loaded = torch.export.load(tmp_path / "a.pt2").module()
+    torch.testing.assert_close(loaded(x), model(x), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("target", ["webgpu", "trainium2"])
+def test_a_target_with_no_kernel_declines(target):
+    (site,) = opgraft.explain(layer("gptq"), torch.ones(1, 256).bfloat16(), target=target).sites
+    assert not site.fused and ("no quantised weight" in site.reason or "only" in site.reason)
+
+
+def test_the_report_counts_the_bytes_that_are_stored():
+    report = opgraft.explain(layer("bytes_low_first"), torch.ones(1, 256).bfloat16())
+    (call,) = report.graphs[0].calls
+    assert call.after.bytes == 2 * 256 + 64 * 128 + 2 * 64 * 4 + 2 * 64
+    assert call.before.bytes > call.after.bytes and not report.graphs[0].failures

@@ -1,0 +1,134 @@
+"""The kernels for quantised weights, judged by the checker against the layers' own float64 runs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from both_hosts import Model, judged, without_codegen
+from devices import ARM, DTYPES, HAS_GPU, device_of
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import examples
+from quantised_layers import LAYERS, layer
+
+import opgraft
+from opgraft import functional as G
+
+PLAIN = [name for name in LAYERS if not name.endswith(("_op", "by_token"))]
+KINDS = ["int8_scaled_after", "fp8_in_blocks", "words_with_packed_zeros", "gptq", "awq", "mxfp4"]
+"""One for each way to load and to decode."""
+
+
+def check(target, model, x, **expect):
+    with without_codegen():
+        report = opgraft.testing.assert_equivalent(
+            model, x, target=target, expect=expect or {"linear": 1}
+        )
+    return report
+
+
+def built(target, name, *shape, dtype=torch.bfloat16, **sizes):
+    with torch.device(device_of(target)):
+        torch.manual_seed(0)
+        return layer(name, dtype=dtype, **sizes), torch.randn(*shape, sizes.get("k", 256)).to(dtype)
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_format(target, name):
+    if name == "int8_op" and target == "h100" and HAS_GPU and torch.__version__ < "2.12":
+        pytest.skip("this torch has no such op for CUDA")
+    tokens, n = (
+        1 + [*LAYERS].index(name) % 3,
+        64 if target == "host" or HAS_GPU or "awq" in name else 32,
+    )
+    check(target, *built(target, name, tokens, n=n))
+
+
+@pytest.mark.parametrize("target", ["x86-avx2", ARM])
+@pytest.mark.parametrize("name", [*KINDS, "int4_op", "flat_with_a_stored_table"])
+def test_narrower_vectors(target, name):
+    check(target, *built("host", name, 2))
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@examples(10)
+@given(
+    name=st.sampled_from(PLAIN),
+    tokens=st.sampled_from([1, 2, 5, 8, 13, 17]),
+    n=st.sampled_from([8, 24, 40, 72]),
+    sizes=st.sampled_from([(96, 32), (192, 96), (256, 128), (64, 16), (160, 160)]),
+    dtype=st.sampled_from([*DTYPES.values()]),
+)
+def test_any_size_and_type(target, name, tokens, n, sizes, dtype):
+    torch.compiler.reset()
+    check(target, *built(target, name, tokens, n=n, k=sizes[0], group=sizes[1], dtype=dtype))
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("name", ["fp8_in_blocks", "signed_nibbles", "int8_stored_in_out"])
+@pytest.mark.parametrize(("k", "group"), [(192, 128), (200, 64)])
+def test_a_short_last_group(target, name, k, group):
+    check(target, *built(target, name, 2, n=65, k=k, group=group))
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("n", [16, 80])
+def test_the_short_last_panel_of_the_int4_op(target, n):
+    check(target, *built(target, "int4_op", 2, n=n, k=128, group=32))
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("int4_op", 1), ("mxfp4", 2), ("scaled_mm_by_token", 3)]
+)
+def test_neighbours_merge_as_for_dense_weights(target, name, tokens):
+    (query, x), (key, _), (gate, _), (up, _) = (
+        built(target, name, tokens, n=n, k=128) for n in (128, 64, 64, 64)
+    )
+    for index, own in enumerate((query, key, gate, up)):
+        next(own.parameters()).data = next(own.parameters()).data.roll(index, 0)
+
+    def forward(x, first, second):
+        normed = F.rms_norm(x, [128], first, 1e-6)
+        hidden = F.rms_norm(x.flip(-1), [128], second, 1e-6)
+        return query(normed), key(normed), F.silu(gate(hidden)) * up(hidden)
+
+    model = Model(forward, first=x[0].abs() + 0.5, second=x[0].abs() + 0.25)
+    report = check(target, model, x, linear=4, gated_mlp=1, rms_norm=2)
+    assert report.launches == (4 if name == "scaled_mm_by_token" else 2)
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("name", ["bytes_low_first", "int8_stored_in_out"])
+def test_tensors_with_any_strides_and_addresses(target, name):
+    model, x = built(target, name, 2, n=32, k=128)
+    for part in model.parameters():
+        wider = part.new_zeros(*part.shape[:-1], part.shape[-1] + 3)
+        part.data = wider[..., 1:-2].copy_(part)
+    check(target, model, x.new_zeros(2, 131)[:, 1:129].copy_(x))
+    check(target, model, x.T.contiguous().T)
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+def test_long_rows_take_several_rounds(target):
+    check(target, *built(target, "bytes_high_first_with_offsets", 1, n=16, k=11 * 512, group=128))
+
+
+@pytest.mark.parametrize("host", ["fx", "fx h100"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float16])
+def test_every_fp8_code(host, dtype, x_dtype):
+    codes = torch.zeros(256, 16, dtype=torch.uint8)
+    codes[:, 3] = torch.arange(256)
+    model = Model(lambda x, q: F.linear(x, q.to(x.dtype)), q=codes.view(dtype))
+    judged(host, model, torch.ones(1, 16, dtype=x_dtype), expect={"linear": 1})
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
+def test_codes_past_2_to_the_31():
+    codes = torch.zeros(2**19 + 16, 4096, dtype=torch.uint8, device="cuda")
+    codes[-1] = 0x21
+    weight = G.QuantisedWeight(codes, torch.ones(1, device="cuda"), bits=4)
+    x = torch.ones(1, 8192, dtype=torch.float16, device="cuda")
+    for given in (x, x.float()):
+        assert G.linear(given, weight)[0, -2:].tolist() == [0, 3 * 4096]
