@@ -32,6 +32,7 @@ PRINTS = {
     "extending": "grafted 1 of 1 snake",
     "generate": "grafted 1 of 1 decode_attention",
     "onnx": "wrote libfast.so",
+    "quantised": "(quantised int8[",
     "reports": "grafted 1 of 1 linear",
     "targets": "medium tile policy",
     "torch-compile": "The capital",
