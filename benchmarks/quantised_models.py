@@ -1,4 +1,4 @@
-"""The shapes of public language models, quantised by the libraries that people use, head included."""
+"""The shapes of public language models, quantised by the usual libraries, head included."""
 
 from __future__ import annotations
 

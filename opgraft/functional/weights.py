@@ -62,7 +62,8 @@ def weight_of(
         has_zeros and given["zero"].shape != scale.shape
     ):
         raise ValueError(
-            f"{name}.scale {[*scale.shape]} and its zero must have a value for each block of {block} in {matrix}"
+            f"{name}.scale {[*scale.shape]} and its zero must have a value for each block of "
+            f"{block} in {matrix}"
         )
     scheme = in_rows(matrix, stored, bits or width, block, None if has_zeros else float(zero))
     if table is not None:

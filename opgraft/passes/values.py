@@ -85,7 +85,7 @@ def is_stored(value: SSAValue) -> bool:
 def dequantized(matmul: core.Matmul) -> core.Dequantize | None:
     """Its right operand, if that is a quantised weight."""
     turned = producer(matmul.rhs, (core.Transpose, core.Reshape))
-    return producer(turned.input, core.Dequantize) if turned else None
+    return producer(turned.operands[0], core.Dequantize) if turned else None
 
 
 def kernel_dtype(value: SSAValue) -> KernelDType:

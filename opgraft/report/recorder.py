@@ -202,7 +202,9 @@ class HostNodes:
         }
         read = sum(bytes_read(value, graph, self._sizes) for value in reads)
         # The nodes that dequantise a weight count as one, which writes a dense copy.
-        copies = [op.result for op in ops if isinstance(op, core.Dequantize) and not op.attrs.host_kernel]
+        copies = [
+            op.result for op in ops if isinstance(op, core.Dequantize) and not op.attrs.host_kernel
+        ]
         moved = read + self._sizes.bytes(written) + 2 * sum(map(self._sizes.bytes, copies))
         return Traffic(1 + len(copies), moved)
 

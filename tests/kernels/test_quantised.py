@@ -20,10 +20,9 @@ KINDS = ["int8_scaled_after", "fp8_in_blocks", "words_with_packed_zeros", "gptq"
 
 def check(target, model, x, **expect):
     with without_codegen():
-        report = opgraft.testing.assert_equivalent(
+        return opgraft.testing.assert_equivalent(
             model, x, target=target, expect=expect or {"linear": 1}
         )
-    return report
 
 
 def built(target, name, *shape, dtype=torch.bfloat16, **sizes):
@@ -86,7 +85,8 @@ def test_neighbours_merge_as_for_dense_weights(target, name, tokens):
         built(target, name, tokens, n=n, k=128) for n in (128, 64, 64, 64)
     )
     for index, own in enumerate((query, key, gate, up)):
-        next(own.parameters()).data = next(own.parameters()).data.roll(index, 0)
+        codes = next(own.parameters()).view(torch.uint8)
+        codes.copy_(codes.roll(index, 0))
 
     def forward(x, first, second):
         normed = F.rms_norm(x, [128], first, 1e-6)
@@ -130,5 +130,5 @@ def test_codes_past_2_to_the_31():
     codes[-1] = 0x21
     weight = G.QuantisedWeight(codes, torch.ones(1, device="cuda"), bits=4)
     x = torch.ones(1, 8192, dtype=torch.float16, device="cuda")
-    for given in (x, x.float()):
-        assert G.linear(given, weight)[0, -2:].tolist() == [0, 3 * 4096]
+    for own in (x, x.float()):
+        assert G.linear(own, weight)[0, -2:].tolist() == [0, 3 * 4096]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from both_hosts import Model
+from zoo_quantised import bitsandbytes
 
 from opgraft.ir.quantisation import E2M1, NF4
 
@@ -269,6 +270,30 @@ def flat_with_a_stored_table(r):
 
     scales = r.scales(r.n * r.k // r.group, dtype=torch.float32, largest=1)
     return forward, dict(q=r.codes(r.n * r.k // 2), s=scales, table=torch.tensor(NF4).to(r.dtype))
+
+
+@spelling("nf4")
+def nf4_with_a_constant_table(r):
+    def forward(x, q, s):
+        values = torch.tensor(NF4, device=x.device)[torch.stack([q >> 4, q & 15], -1).long()]
+        return F.linear(x, (values.flatten(1) * r.spread(s)).to(x.dtype))
+
+    return forward, dict(q=r.codes(r.n, r.k // 2), s=r.scales(r.n, r.groups, largest=1))
+
+
+@spelling("nf4")
+def nf4_op(r):
+    """With nested scales."""
+    bitsandbytes()
+    blocks = r.n * r.k // r.group
+
+    def forward(x, q, outer, inner, table, offset):
+        nested = None, inner, table, offset
+        return torch.ops.bitsandbytes.gemm_4bit(x, q, [r.n, r.k], outer, r.group, "nf4", *nested)
+
+    outer = r.scales(-(-blocks // 256), dtype=torch.float32, largest=1)
+    stored = dict(q=r.codes(r.n * r.k // 2, 1), outer=outer, inner=r.codes(blocks))
+    return forward, dict(stored, table=torch.linspace(-1, 1, 256), offset=outer.max())
 
 
 @spelling("fp4")

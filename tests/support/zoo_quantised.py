@@ -1,6 +1,6 @@
 """The zoo's Llama, quantised in each way that a CPU can build. It has 14 linears and a head.
 
-`linears` counts those that are still quantised when they run. An entry imports its library when built.
+`linears` counts those that are still quantised when they run. An entry imports its own library.
 """
 
 import importlib
@@ -23,9 +23,9 @@ def _torchao(config, module="torchao.quantization"):
             LLAMA.build(dtype),
             importlib.import_module("torchao.quantization").quantize_,
         )
-        # Most configs turn on Inductor's coordinate descent for the whole process.
-        with torch._inductor.config.patch(torch._inductor.config.get_config_copy()):
-            quantise(model.model.model, config(importlib.import_module(module)))
+        chosen = config(importlib.import_module(module))
+        chosen.set_inductor_config = False  # It would turn on TF32 and more for the whole process.
+        quantise(model.model.model, chosen)
         return model
 
     return Entry(build, 14)  # The head is left out, as transformers leaves it.

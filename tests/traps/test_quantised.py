@@ -1,4 +1,4 @@
-"""The places where readers of quantised weights are known to go wrong, each with its right value."""
+"""Where readers of quantised weights are known to go wrong, each with its right value."""
 
 import os
 import subprocess

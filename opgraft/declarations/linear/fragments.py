@@ -1,8 +1,8 @@
 """Which codes each thread of a warp loads, so that they are its fragments of `mma.m16n8k16`.
 
-The instruction gives the thread (g, t) of a warp, of 8 by 4, two rows and four input channels. Which
-ones does not matter, if the activation's fragment has the same. So a thread takes the codes that
-lie together in memory, and no code moves between threads.
+The instruction gives the thread (g, t) of a warp, of 8 by 4, two rows and four input channels.
+Which ones does not matter, if the activation's fragment has the same. So a thread takes the codes
+that lie together in memory, and no code moves between threads.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ from opgraft.ir.digits import Positions, bit_strides, position
 from opgraft.ir.quantisation import Lookup, Read, Scheme, is_table
 
 ROW_LANES, COL_LANES = 8, 4
-_LEAST_STEP, _MOST_PER_THREAD = 16, 32
-Decoding = Literal["integer", "table", "e4m3", "e5m2"]
+_LEAST_STEP, _MOST_PER_THREAD, _BF16_BITS = 16, 32, 8
+Decoding = Literal["integer", "table", "split_table", "e4m3", "e5m2"]
+"""A `table` has 16-bit values. A split one has two terms for each, and is half as fast."""
 
 
 class Codes(NamedTuple):
@@ -36,24 +37,33 @@ class Codes(NamedTuple):
 
 
 def codes_of(scheme: Scheme, stored: Stored, x_dtype: str) -> Codes | None:
-    """None unless each code's value is exact in `x_dtype`, or is the sum of two such."""
+    """None unless `x_dtype` holds each code's value, in one term or in two."""
     codes, layout = scheme.codes, codes_layout(scheme, stored)
     if not layout or scheme.matrix_of(scheme.stored_codes) != scheme.matrix:
         return None
     decoding: Decoding = "integer"
-    if isinstance(codes, Lookup):
-        decoding = "table"
-        if x_dtype == "fp16" and not all(not v or 2**-8 <= abs(v) < 2**15 for v in codes.values):
+    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
+        if isinstance(codes, Lookup):
+            in_range = all(not value or 2**-8 <= abs(value) < 2**14 for value in codes.values)
+            bits = max(_significant_bits(value) for value in codes.values)
+            # The host's kernels round each weight, by more than we then round the table.
+            is_short = scheme.host_kernel or bits <= _BF16_BITS
+        else:
+            in_range = is_short = stored[codes.part].dtype == x_dtype
+        if x_dtype == "fp16" and not in_range:
             return None
-    elif isinstance(codes, Read) and is_table(codes):
-        decoding = "table"
-        if x_dtype == "fp16" != stored[codes.part].dtype:
-            return None
+        in_bytes = layout.bits == 4 and abs(position(layout.cols, 1)) == 4
+        decoding = "table" if is_short and in_bytes else "split_table"
     elif (dtype := stored["weight"].dtype) in ("e4m3", "e5m2"):
         decoding = "e4m3" if dtype == "e4m3" else "e5m2"
     longest = COL_LANES * min(8 * VECTOR_BYTES // layout.bits, _MOST_PER_THREAD)
     step = math.gcd(scheme.group, scheme.matrix[1], longest, 1 << len(bit_strides(layout.cols)))
     return Codes(layout, decoding, scheme.matrix, step) if step >= _LEAST_STEP else None
+
+
+def _significant_bits(value: float) -> int:
+    numerator, _ = value.as_integer_ratio()
+    return len(f"{abs(numerator):b}".rstrip("0"))
 
 
 class Load(NamedTuple):
@@ -91,6 +101,10 @@ class Fragments:
     codes: tuple[tuple[Row, ...], ...]
     """For each step and row."""
 
+    @property
+    def words(self) -> int:
+        return sum(max(load.size // 4, 1) for load in self.loads)
+
 
 @functools.lru_cache(maxsize=1024)
 def fragments_of(weights: tuple[Codes, ...], channels: int, steps: int) -> Fragments | None:
@@ -113,6 +127,11 @@ def fragments_of(weights: tuple[Codes, ...], channels: int, steps: int) -> Fragm
         list[list[tuple[int, int]]](),
     )
     for index, weight in enumerate(weights):
+        if (
+            decoding == "table"
+            and (weight.layout.start + position(weight.layout.cols, cols[0])) % 8
+        ):
+            return None
         addresses = weight.layout.block(1 if is_ragged else channels, step * steps)
         alignment = _alignment(
             weight.layout, 1 if is_ragged else channels, step * steps, row_bit, col_bit
@@ -161,6 +180,8 @@ def _lane_bit(strides: Sequence[int], count: int) -> int:
 
 def _paired(cols: list[int], layout: BitLayout, decoding: Decoding) -> tuple[int, ...]:
     """One mask takes two integers that are 16 bits apart. A conversion takes neighbouring bytes."""
+    if decoding == "table":  # The low nibble of a byte, and then its high one.
+        return tuple(col ^ (position(layout.cols, 1) < 0) for col in cols)
     wanted = 16 if decoding == "integer" else 8
 
     def cost(bit: int) -> tuple[bool, bool, int]:

@@ -106,7 +106,8 @@ def bit_layout(read: Read, matrix: tuple[int, int], stored: Storage) -> BitLayou
         )
         if stored.stride is not None:
             offset = element * stored.stride
-        return offset * stored.bits + (np.array(read.shifts)[slot] if read.bits else 0)
+        first: Positions = offset * stored.bits
+        return first + np.array(read.shifts)[slot] if read.bits else first
 
     rows, cols = map(positions, read.axes, matrix)
     # Whether a sum carries into the next element or row depends on the remainders alone.
@@ -253,7 +254,8 @@ def lane_pattern(
     """
     if not (layout := bit_layout(read, matrix, stored)):
         return None
-    along, across = (positions(layout[1 + own], matrix[own]) for own in (axis, 1 - axis))
+    axes = layout.rows, layout.cols
+    along, across = (positions(axes[own], matrix[own]) for own in (axis, 1 - axis))
     firsts = firsts[firsts + steps[-1] < len(along)]
     addresses = layout.start + along[firsts[:, None] + steps]
     if not len(firsts) or (addresses - addresses[:, :1] != addresses[0] - addresses[0, 0]).any():

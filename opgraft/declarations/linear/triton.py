@@ -81,10 +81,10 @@ class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
     steps: int
     """So many are loaded at once. Each has at most 128 input channels, with one scale."""
     warps: int
+    double_buffer: bool
+    """Whether a warp loads its next steps while it works, at the cost of their registers."""
     dependent_launch: bool
     chunk: int | None = None
-    ahead: int = 1
-    fence: int = 0
 
     @staticmethod
     def codes(problem: Problem[Any], target: GpuTarget) -> list[tuple[Codes, ...]] | None:
@@ -110,6 +110,7 @@ class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
             "tile_channels": powers(self.tile[1], 8, 64),
             "steps": powers(self.steps, 1, 8),
             "warps": powers(self.warps, 1, 16),
+            "double_buffer": one_of(self.double_buffer, (0, 1)),
         }
 
     def excess(
@@ -121,7 +122,9 @@ class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
         return super().excess(problem, target, tokens)
 
     def worth_trying(self, problem: Problem[Any], target: GpuTarget) -> bool:
-        (codes, *_), *_ = self.codes(problem, target) or ()
+        if not (results := self.codes(problem, target)):
+            return False
+        codes = results[0][0]
         block_k = self.steps * codes.step
         words = self.tile[1] * _rows_per_channel(problem) * block_k * codes.layout.bits / 1024
         return 8 <= words <= 64 and self.warps * block_k < 2 * _inputs(problem.sizes)

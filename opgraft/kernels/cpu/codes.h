@@ -50,8 +50,10 @@ struct Quantised {
   ~Quantised() {}
 };
 
-template <class Blocks, class Formula, class Codes, class Values, class Zero, class Scale, class Offset>
-OPGRAFT_INLINE auto quantised(Formula formula, Codes codes, Values values, Zero zero, Scale scale, Offset offset) {
+template <class Blocks, class Formula, class Codes, class Values, class Zero, class Scale,
+          class Offset>
+OPGRAFT_INLINE auto quantised(Formula formula, Codes codes, Values values, Zero zero, Scale scale,
+                              Offset offset) {
   using Weight = Quantised<Formula, Blocks, Values, Zero, Scale, Offset>;
   return Weight{formula, codes.data, values, zero, scale, offset};
 }
@@ -71,7 +73,8 @@ struct Reordered : Staged<WidenedStep> {
         for (int64_t k = 0; k < reordered(); k += kCols) {
           float given[kCols], wanted[kCols];
           std::memcpy(given, row(token) + k / kLanes, sizeof given);
-          _Pragma("GCC unroll 128") for (int i = 0; i < kCols; ++i) wanted[i] = given[Order::kAt[i]];
+          _Pragma("GCC unroll 128") for (int i = 0; i < kCols; ++i)
+            wanted[i] = given[Order::kAt[i]];
           std::memcpy(row(token) + k / kLanes, wanted, sizeof wanted);
         }
     return status;
@@ -128,7 +131,8 @@ struct DotCodes : DotRows<Config, WidenedStep> {
     constexpr bool kScalesTable = kPresent<decltype(weight.values)> && kLanes == 16;
     const int64_t ahead = Config::prefetch_bytes + (kChannels - 1) * Block::kBytesAhead;
     for_each_vector(0, end / Block::kRun, [&](int64_t first, int64_t runs) OPGRAFT_LAMBDA {
-      alignas(Floats) float zero[kChannels][kLanes], scale[kChannels][kLanes], offset[kChannels][kLanes];
+      alignas(Floats) float zero[kChannels][kLanes], scale[kChannels][kLanes],
+          offset[kChannels][kLanes];
       OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
         auto store = [&](const auto& term, float* values) OPGRAFT_LAMBDA {
           const Floats vector = term(rows[c], first * Block::kRun, runs);
@@ -155,8 +159,9 @@ struct DotCodes : DotRows<Config, WidenedStep> {
             std::memcpy(values.values, &entries, sizeof entries);
           }
           OPGRAFT_UNROLL for (int b = 0; b < kBlocks; ++b) {
-            const uint8_t* block = Block::at(weight.data, rows[c], k) +
-                                   (Block::at(weight.data, 0, b * Block::kCols) - Block::at(weight.data, 0, 0));
+            const uint8_t* block =
+                Block::at(weight.data, rows[c], k) +
+                (Block::at(weight.data, 0, b * Block::kCols) - Block::at(weight.data, 0, 0));
             if ((turn * kBlocks + b) * kLanes % Config::cache_line_bytes == 0) {
               prefetch(block, ahead);
               if constexpr (Config::l2_prefetch_bytes > 0)
@@ -180,8 +185,8 @@ struct DotCodes : DotRows<Config, WidenedStep> {
   }
 };
 
-// For codes that run along the output channels: each is scaled by its activation and added. The sums
-// of a run of input channels are scaled once.
+// For codes that run along the output channels: each is scaled by its activation and added. The
+// sums of a run of input channels are scaled once.
 template <class Config>
 struct AddCodes {
   using Activation = Staged<WidenedStep>;
@@ -190,21 +195,26 @@ struct AddCodes {
   float *sums, *in_blocks;
   int64_t pitch;
 
-  static int64_t padded(const Tile& tile) { return ceil_div(tile.channels, kChannelStep) * kChannelStep; }
+  static int64_t padded(const Tile& tile) {
+    return ceil_div(tile.channels, kChannelStep) * kChannelStep;
+  }
   static int64_t bytes(const Tile& tile) { return 2 * tile.tokens * padded(tile) * sizeof(float); }
   AddCodes(void* memory, const Tile& tile) : sums((float*)memory), pitch(padded(tile)) {
     in_blocks = sums + tile.tokens * pitch;
     std::memset(memory, 0, bytes(tile));
   }
 
-  OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) { return *(Floats*)(sums + t * pitch + c); }
+  OPGRAFT_INLINE Floats vector(int64_t t, int64_t c, int64_t) {
+    return *(Floats*)(sums + t * pitch + c);
+  }
 
   template <class Weight>
   void fill(const Activation& x, const Weight& weight, const Tile tile) {
     using Block = typename Weight::Block;
     int64_t channels = 0, cols = 0;
     if constexpr (kPresent<Block>) {
-      channels = max(min(tile.channels, Block::kCovered - tile.channel), 0) / Block::kRows * Block::kRows;
+      channels =
+          max(min(tile.channels, Block::kCovered - tile.channel), 0) / Block::kRows * Block::kRows;
       cols = x.cols() / Block::kRun * Block::kRun;
       add_blocks(x, weight, {tile.token, tile.tokens, tile.channel, channels}, cols);
     }
@@ -251,7 +261,8 @@ struct AddCodes {
           const int64_t row = tile.channel + c;
           Floats acc[kParts][kTokens][kWide] = {}, zero[kWide];
           if constexpr (Weight::kHasZero)
-            OPGRAFT_UNROLL for (int v = 0; v < kWide; ++v) zero[v] = weight.zero(row + row_of(v), k, kLanes);
+            OPGRAFT_UNROLL for (int v = 0; v < kWide; ++v)
+              zero[v] = weight.zero(row + row_of(v), k, kLanes);
           _Pragma("GCC unroll 1")
           for (int64_t col = 0; col < Block::kRun; col += kBlocksAtOnce * Block::kCols)
             OPGRAFT_UNROLL for (int b = 0; b < kBlocksAtOnce; ++b) {
@@ -264,7 +275,8 @@ struct AddCodes {
                 const int sum = Block::row(v) / (kStep * kLanes) * kStep + Block::row(v) % kStep;
                 Floats w = Block::decode(block, v, weight.values);
                 if constexpr (Weight::kHasZero) w -= zero[sum];
-                OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) acc[at % kParts][i][sum] += w * x[i][col + at];
+                OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i)
+                  acc[at % kParts][i][sum] += w * x[i][col + at];
               }
             }
           OPGRAFT_UNROLL for (int v = 0; v < kWide; ++v) {
@@ -273,8 +285,10 @@ struct AddCodes {
               Floats sum = acc[0][i][v];
               OPGRAFT_UNROLL for (int part = 1; part < kParts; ++part) sum += acc[part][i][v];
               sum *= scale;
-              if constexpr (Weight::kHasOffset) sum += weight.offset(row + row_of(v), k, kLanes) * totals[i];
-              if (t + i < tile.tokens) *(Floats*)(in_blocks + (t + i) * pitch + c + v * kLanes) += sum;
+              if constexpr (Weight::kHasOffset)
+                sum += weight.offset(row + row_of(v), k, kLanes) * totals[i];
+              if (t + i < tile.tokens)
+                *(Floats*)(in_blocks + (t + i) * pitch + c + v * kLanes) += sum;
             }
           }
         }

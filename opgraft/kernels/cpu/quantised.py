@@ -65,7 +65,7 @@ class _Writer:
         assert isinstance(weight.format, Quantised)
         self.scheme: Scheme = weight.format.scheme
         self.parts = dict(zip(self.scheme.parts, weight.parts, strict=True))
-        self.stored = {name: Storage(*part.view) for name, part in self.parts.items()}  # type: ignore[arg-type]
+        self.stored = {name: Storage(*part.view) for name, part in self.parts.items()}
         self.lanes = lanes
 
     def weight(self, block: Block | None, axis: int) -> Call:
@@ -151,7 +151,7 @@ class _Writer:
         each = f"Lanes<{moves[0]}, {moves[1]}, {_list(offsets)}, {_list(shifts)}, {half}>"
         strides = stored[2:] if stored.stride is None else (1, stored.stride, 0)
         sizes = _list((*strides, read.repeat, *read.index_digit))
-        inner = (own and self._read(own, lanes) for own in (read.index, read.shift))
+        inner = (self._read(own, lanes) if own else None for own in (read.index, read.shift))
         function = f"read<{_place(read.start, read.axes)}, {sizes}, {_field(read)}, {each}>"
         return Call(function, [self.parts[read.part], *inner])
 

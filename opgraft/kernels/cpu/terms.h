@@ -55,7 +55,8 @@ OPGRAFT_INLINE Words words_of(const void* elements) {
   std::memcpy(&read, elements, sizeof read);
   if constexpr (sizeof(T) == 4) return read;
   else if constexpr (std::is_same_v<T, int8>) return sign_extend(read);
-  else if constexpr (std::is_same_v<T, int16>) return (Words)((Ints)(zero_extend(read) << 16) >> 16);
+  else if constexpr (std::is_same_v<T, int16>)
+    return (Words)((Ints)(zero_extend(read) << 16) >> 16);
   else return zero_extend(read);
 }
 
@@ -96,7 +97,9 @@ struct Field {
     if constexpr (kBits > 0) return Shifts::kAt[place % Shifts::kSize];
     return 0;
   }
-  static OPGRAFT_INLINE Words of(Words shifted) { return (shifted + kAdd) & uint32_t((1ull << kBits) - 1); }
+  static OPGRAFT_INLINE Words of(Words shifted) {
+    return (shifted + kAdd) & uint32_t((1ull << kBits) - 1);
+  }
   static constexpr bool kIsWhole = kBits == 0;
 };
 
@@ -186,7 +189,8 @@ struct Read {
 
 template <class Where, class Sizes, class Bits, class Each, class Part, class Index, class Shift>
 OPGRAFT_INLINE auto read(Part part, Index index, Shift shift) {
-  return Read<typename Part::Element, Where, Sizes, Bits, Each, Index, Shift>{part.data, index, shift};
+  return Read<typename Part::Element, Where, Sizes, Bits, Each, Index, Shift>{part.data, index,
+                                                                              shift};
 }
 
 // A value for each code of up to four bits. Fewer bits repeat it, so higher ones need no mask.
@@ -198,10 +202,12 @@ struct Table {
     std::memcpy(parts, values, sizeof parts);
 #ifndef __clang__
     if constexpr (kLanes == 16) return __builtin_shuffle(parts[0], codes);
-    else if constexpr (kLanes == 8) return __builtin_shuffle(parts[0], parts[16 / kLanes - 1], codes);
+    else if constexpr (kLanes == 8)
+      return __builtin_shuffle(parts[0], parts[16 / kLanes - 1], codes);
 #endif
     Floats picked;
-    OPGRAFT_UNROLL for (int lane = 0; lane < kLanes; ++lane) picked[lane] = values[codes[lane] % 16];
+    OPGRAFT_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+      picked[lane] = values[codes[lane] % 16];
     return picked;
   }
 };
@@ -213,7 +219,8 @@ Table table(Values... values) { return {{values...}}; }
 template <int kEntries, int kAdd, class Term>
 OPGRAFT_INLINE Table stored_table(Term term) {
   Table table;
-  for (int code = 0; code < 16; ++code) table.values[code] = term(0, (code + kAdd) % kEntries, 1)[0];
+  for (int code = 0; code < 16; ++code)
+    table.values[code] = term(0, (code + kAdd) % kEntries, 1)[0];
   return table;
 }
 
@@ -246,7 +253,8 @@ OPGRAFT_INLINE auto power_of_two(Term term) {
     const Floats exponent = clamp(term(row, col, count), -160.0f, 160.0f);
     const Ints whole = __builtin_convertvector(exponent == exponent ? exponent : Floats{}, Ints);
     const Floats rest = exp((exponent - __builtin_convertvector(whole, Floats)) * 0.693147181f);
-    return rest * (Floats)(((whole >> 1) + 127) << 23) * (Floats)((whole - (whole >> 1) + 127) << 23);
+    return rest * (Floats)(((whole >> 1) + 127) << 23) *
+           (Floats)((whole - (whole >> 1) + 127) << 23);
   };
 }
 

@@ -193,7 +193,7 @@ OPGRAFT_INLINE Floats fold(Floats a, Floats b, std::integer_sequence<int, kLane.
          shuffle<(kLane & kGap ? kLanes + kLane : kLane + kGap)...>(a, b);
 }
 
-// Lane i is the sum of the lanes of vector i. It takes a fraction of the steps of `sum_lanes` on each.
+// Lane i is the sum of the lanes of vector i, in fewer steps than `sum_lanes` takes on each.
 template <int kCount>
 OPGRAFT_INLINE Floats sum_each(const Floats (&vectors)[kCount]) {
   if constexpr (kCount == 1) {

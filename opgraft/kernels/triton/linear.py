@@ -15,10 +15,11 @@ from opgraft.declarations.linear.triton import Gemm, Gemv, Mma, WaveSplitK
 from opgraft.declarations.problem import Sizes
 from opgraft.ir.fused.linear import GatedMlpAttrs, LayerNames, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.kernels.triton.codes import Plan, plans_of, quantised_sums
+from opgraft.kernels.triton.codes import Plan, plans_of
 from opgraft.kernels.triton.common import Rows, Tile, await_operands, narrow, span
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish
 from opgraft.kernels.triton.instance import Instance, Pointers
+from opgraft.kernels.triton.quantised import quantised_sums
 from opgraft.kernels.triton.sums import Stored, first_step, sums_of
 from opgraft.kernels.triton.weights import Placed, place, prefetch_weight, weight_rows
 from opgraft.kernels.views import Matrix

@@ -81,9 +81,10 @@ def resolved(
     )
     rows, cols = (Axis.of(digits, span >= 2**31) for digits in term.axes)
     index, shift = inner(term.index, term.shift)
+    strides = own[2:] if own.stride is None else (1, own.stride, 0)
     return Term(
         "read", index, shift, (), part, own.dtype, rows, cols, term.start, term.repeat, term.bits,
-        term.add, term.shifts, term.index_digit, own[2:] if own.stride is None else (1, own.stride, 0), in_warp,
+        term.add, term.shifts, term.index_digit, strides, in_warp,
     )  # fmt: skip
 
 

@@ -9,34 +9,27 @@ import triton.language as tl
 
 from opgraft.kernels.triton.common import INTERPRETED, narrow_as, type_named
 
+_OWN_THREAD = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.ne.b32 p, t, $2; @p trap; "
+    "mov.b32 $0, $1; }"
+)
+
 
 @triton.constexpr_function
-def _load_text(size: int, streamed: int, is_masked: bool) -> str:
+def _load_text(size: int, is_masked: bool) -> str:
+    """Only codes are masked. If four lanes take a whole sector of them, none is read again."""
     count = max(size // 4, 1)
     results = ", ".join(f"${index}" for index in range(count))
     kind = f"v{count}.b32 {{{results}}}" if count > 1 else f"u{8 * size} $0"
-    hint = [
-        "",
-        ".L1::no_allocate",
-        ".L1::no_allocate.L2::256B",
-        ".L1::no_allocate.L2::cache_hint",
-        ".L1::no_allocate.L2::cache_hint.L2::256B",
-        ".L1::no_allocate.L2::128B",
-    ][streamed]
-    load = f"ld.global{hint}.{kind}, [${count}]{', policy' * ('hint' in hint)};"
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; " * (
-        "hint" in hint
-    )
+    load = f"ld.global{'.L1::no_allocate.L2::128B' * (is_masked and size >= 8)}.{kind}, [${count}];"
     if not is_masked:
-        return f"{{ {policy}{load} }}"
+        return load
     zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(count))
-    return f"{{ {policy}.reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros} @p {load} }}"
+    return f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros} @p {load} }}"
 
 
 @triton.jit
-def load_words(
-    pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None, streamed: tl.constexpr = 0
-) -> tl.tuple:
+def load_words(pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None) -> tl.tuple:
     """`size` aligned bytes in one instruction, as 32-bit words.
 
     `tl.load` would need `tl.split`, and Triton 3.6 takes a time to compile it that is quadratic.
@@ -45,16 +38,16 @@ def load_words(
         kind = tl.uint8 if size == 1 else tl.uint16 if size == 2 else tl.int32
         words, exist = (), tl.full(pointers.shape, 1, tl.int1) if mask is None else mask
         for at in tl.static_range(max(size // 4, 1)):
-            words += (tl.load(pointers.to(tl.pointer_type(kind)) + at, exist, 0).to(tl.int32),)  # type: ignore[assignment]
+            words += (tl.load(pointers.to(tl.pointer_type(kind)) + at, exist, 0).to(tl.int32),)
     else:
-        text: tl.constexpr = _load_text(size, streamed, mask is not None)
+        text: tl.constexpr = _load_text(size, mask is not None)
         count: tl.constexpr = max(size // 4, 1)
         given = [
             pointers.to(tl.int64),
             tl.zeros((), tl.int32) if mask is None else mask.to(tl.int32),
         ]
         if count == 1:
-            words = (tl.inline_asm_elementwise(text, "=&r,l,r", given, tl.int32, False, 1),)  # type: ignore[assignment]
+            words = (tl.inline_asm_elementwise(text, "=&r,l,r", given, tl.int32, False, 1),)
         elif count == 2:
             words = tl.inline_asm_elementwise(
                 text, "=&r,=&r,l,r", given, (tl.int32, tl.int32), False, 1
@@ -134,14 +127,29 @@ def add_pairs(lhs: tl.tensor, rhs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def picked_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """Each of the four lowest nibbles of `picks` names one of the eight bytes of the two words."""
+    nibbles = tl.zeros_like(low) + picks
+    if INTERPRETED:
+        word = tl.zeros_like(low)
+        for at in tl.static_range(4):
+            pick = nibbles >> 4 * at & 7
+            word |= (tl.where(pick < 4, low, high) >> 8 * (pick & 3) & 255) << 8 * at
+    else:
+        text: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        word = tl.inline_asm_elementwise(text, "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1)
+    return word
+
+
+@triton.jit
 def e4m3_pair(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The lowest two bytes. It needs sm_89, and has no form for the interpreter."""
     convert: tl.constexpr = "cvt.rn.f16x2.e4m3x2 $0, $1;"
     pair = tl.inline_asm_elementwise(convert, "=r,h", [codes.to(tl.int16)], tl.int32, True, 1)
     if dtype == "bf16":  # The upper half of an fp32 holds each exactly.
-        wide = [half_of(pair, 0, "fp16").to(tl.float32), half_of(pair, 1, "fp16").to(tl.float32)]
-        pick: tl.constexpr = "prmt.b32 $0, $1, $2, 0x7632;"
-        pair = tl.inline_asm_elementwise(pick, "=r,f,f", wide, tl.int32, True, 1)
+        low = half_of(pair, 0, "fp16").to(tl.float32).to(tl.int32, bitcast=True)
+        high = half_of(pair, 1, "fp16").to(tl.float32).to(tl.int32, bitcast=True)
+        pair = picked_bytes(low, high, 0x7632)
     return pair
 
 
@@ -185,12 +193,13 @@ def mma(
             own = lower if row else upper
             products = tl.sum(_matrix(own[0], own[1], dtype)[:, :, None, :] * columns, 3)
             even, odd = tl.split(tl.reshape(products, (x[0].numel, 2)))
-            added += (sums[2 * row] + even, sums[2 * row + 1] + odd)  # type: ignore[assignment]
+            added += (sums[2 * row] + even, sums[2 * row + 1] + odd)
     else:
         added = tl.inline_asm_elementwise(
             _mma_text(dtype),
             "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-            [upper[0], lower[0], upper[1], lower[1], x[0], x[1], sums[0], sums[1], sums[2], sums[3]],
+            [upper[0], lower[0], upper[1], lower[1], x[0], x[1],
+             sums[0], sums[1], sums[2], sums[3]],
             (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
         )  # fmt: skip
     return added
@@ -200,7 +209,6 @@ def mma(
 def in_own_thread(values: tl.tensor) -> tl.tensor:
     """Stops the kernel if Triton has not given element i to thread i, as all of this assumes."""
     if not INTERPRETED:
-        text: tl.constexpr = "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.ne.b32 p, t, $2; @p trap; mov.b32 $0, $1; }"
         given = [values, tl.arange(0, values.numel)]
-        values = tl.inline_asm_elementwise(text, "=f,f,r", given, tl.float32, False, 1)
+        values = tl.inline_asm_elementwise(_OWN_THREAD, "=f,f,r", given, tl.float32, False, 1)
     return values

@@ -31,6 +31,8 @@ _TALLEST = 16
 _FEW_TOKENS = 4
 """For a weight that is read element by element. With more, the host's dense copy repays itself."""
 _WIDEST_TILE = 64
+_SHORT_ROUND = 256
+"""Input channels. Many warps with such rounds end at nearly the same time."""
 
 
 def is_quantised(problem: Problem[Any]) -> bool:
@@ -83,22 +85,18 @@ def _on_cpu(
 
 def _dot_codes(weight: Stacked, target: CpuTarget, tokens: int) -> Kernel:
     dense = cpu.dot_rows(weight, target, tokens)
-    shared = {name: getattr(dense, name) for name in DotCodes.__struct_fields__}
+    shared: dict[str, Any] = {name: getattr(dense, name) for name in DotCodes.__struct_fields__}
     # Each row holds a table and a scale beside its sums.
     register_tokens = min(tokens, target.limits.vector_registers // 4)
     channels = min(dense.register_channels, 2)
     tile = dense.tile[0], channels * ceil_div(dense.tile[1], channels)
-    return DotCodes(
-        **shared | {"register_tokens": register_tokens, "register_channels": channels, "tile": tile}
-    )
+    shared |= {"register_tokens": register_tokens, "register_channels": channels, "tile": tile}
+    return DotCodes(**shared)
 
 
 def _add_codes(weight: Stacked, target: CpuTarget, block: Block | None, tokens: int) -> Kernel:
-    limits, preferences, dense = (
-        target.limits,
-        target.preferences,
-        cpu.dot_rows(weight, target, tokens),
-    )
+    limits, preferences = target.limits, target.preferences
+    dense = cpu.dot_rows(weight, target, tokens)
     panel = block.rows if block else 4 * limits.lanes
     streamed = bool(
         block and position(block.layout.cols, block.run) == block.run * panel * block.layout.bits
@@ -140,26 +138,48 @@ def _mma(
     sides: list[int],
     tokens: int,
 ) -> Kernel:
-    def words(channels: int, steps: int) -> float:
-        """That a thread holds."""
-        plans = [fragments_of(own, channels, steps) for own in results]
-        return max(sum(max(x.size, 4) for x in p.loads) / 4 if p else math.inf for p in plans)
+    """Many tiles hide each other's waits, and do best with one long round. Few need more warps."""
+    limits, preferences, step = target.limits, target.preferences, results[0][0].step
 
     def loads(channels: int) -> float:
         plan = fragments_of(results[0], channels, 1)
         return len(plan.loads) / channels if plan else math.inf
 
-    channels = min(sides, key=lambda side: (loads(side), side))
-    if tokens > 2 and 2 * channels in sides and channels * weight.rows_per_channel < 32:
+    def tiles_per_unit(channels: int) -> float:
+        return weight.out_features / (weight.rows_per_channel * channels * limits.compute_units)
+
+    def steps_within(words: float) -> int:
+        """Of codes that a thread holds."""
+        plans = {n: [fragments_of(own, channels, n) for own in results] for n in (2, 4, 8)}
+        fitting = (n for n, own in plans.items() if all(p and p.words <= words for p in own))
+        return max(fitting, default=1)
+
+    channels, warps = min(sides, key=lambda side: (loads(side), side)), preferences.warps
+    words, are_few = preferences.values_per_thread, tokens <= preferences.vector_tokens
+    # More rows share the loads of several tokens.
+    while (
+        not are_few
+        and 2 * channels in sides
+        and (rows := channels * weight.rows_per_channel) < _WIDEST_TILE
+    ):
+        if 2 * rows == _WIDEST_TILE and tiles_per_unit(2 * channels) < 2:
+            break
         channels *= 2
-    steps = max(n for n in (1, 2, 4, 8) if n == 1 or words(channels, n) <= 32)
-    rounds = weight.in_features // (steps * results[0][0].step)
-    warps = warps_within(min(4, power_of_two_at_least(rounds)), target.limits)
+    crowding = tiles_per_unit(channels) * (1 if are_few else 2)
+    is_one_round = weight.in_features <= steps_within(words) * step * warps
+    double_buffer = crowding <= 4 and not (are_few and is_one_round and crowding <= 2)
+    steps = steps_within(words if are_few and not double_buffer else words / 2)
+    if double_buffer and crowding <= 2:
+        warps, steps = 2 * warps, min(steps, max(_SHORT_ROUND // step, 1))
+    warps = warps_within(
+        min(warps, power_of_two_at_least(weight.in_features // (steps * step))), limits
+    )
     return Mma(
         (tokens, channels),
         steps=steps,
         warps=warps,
-        dependent_launch=target.limits.dependent_launch,
+        double_buffer=double_buffer,
+        dependent_launch=limits.dependent_launch,
         chunk=weight.norm_chunk(target, 1, warps),
     )
 

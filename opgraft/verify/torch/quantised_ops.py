@@ -1,6 +1,6 @@
 """Ops on packed weights in float64, for which they have no kernel.
 
-These share nothing with the importer's account of the same layouts, or a mistake there would not show.
+These share nothing with the importer's account of the layouts, or a mistake there would not show.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ def _int4(op: Any, named: Arguments) -> Tensor:
     x, codes, group, pairs = named.values()
     plain = torch.zeros_like(pairs, dtype=torch.float32 if x.is_cpu else torch.bfloat16)
     plain[..., 0] = 1
-    inputs, total = x.shape[-1], x.new_zeros((len(x), pairs.shape[1]), dtype=torch.float64)
+    inputs = x.shape[-1]
+    total: Tensor = x.new_zeros((len(x), pairs.shape[1]), dtype=torch.float64)
     for index, (scale, offset) in enumerate(own.T for own in pairs.double()):
         rows = plain.new_zeros((group, inputs))
         rows.diagonal(index * group).fill_(1)
@@ -38,7 +39,7 @@ def _int4(op: Any, named: Arguments) -> Tensor:
 
 
 def _int8(op: Any, named: Arguments) -> Tensor:
-    return _product(named["self"], named["mat2"]) * named["scales"].double()
+    return _product(named["self"], named["mat2"]).mul(named["scales"].double())
 
 
 def _scaled(op: Any, named: Arguments) -> Tensor | None:
@@ -50,8 +51,8 @@ def _scaled(op: Any, named: Arguments) -> Tensor | None:
         s.numel() != 1 and s.shape != own for s, own in zip(scales, shapes, strict=True)
     ):
         return None
-    sums = _product(x, weight.T) * scales[0].double() * scales[1].double()
-    return sums if named["bias"] is None else sums + named["bias"].double()
+    sums: Tensor = _product(x, weight.T) * scales[0].double() * scales[1].double()
+    return sums if named["bias"] is None else sums.add(named["bias"].double())
 
 
 def _table(name: str, like: Tensor) -> Tensor:

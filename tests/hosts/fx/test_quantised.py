@@ -1,4 +1,4 @@
-"""Each spelling of a quantised weight is read as what it computes, or gets a remark that says why not."""
+"""Each spelling of a quantised weight is read as what it computes, or a remark says why not."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ X = torch.ones(1, K, dtype=torch.bfloat16)
 
 def read_back(weight_of, *parts):
     """The matrix that the importer takes `weight_of(*parts)` for. None if it has left a remark."""
-    rows, cols = weight_of(*parts).shape
+    _, cols = weight_of(*parts).shape
 
     def product(*parts):
         return torch.ones(1, cols) @ weight_of(*parts).float().T

@@ -1,4 +1,4 @@
-"""Quantised models as their libraries make and load them, through torch.compile and `accelerate`."""
+"""Quantised models as their libraries make and load them, under torch.compile and `accelerate`."""
 
 import copy
 import gc
@@ -45,16 +45,20 @@ def test_each_entry_of_the_zoo_is_grafted_and_right(name):
     assert report.launches == (15 if name in ("float8_dynamic", "compressed_fp8") else 11)
 
 
-def assert_stays_packed(pair, **given):
+def assert_stays_packed(pair, allowed=1e-4):
+    """Both are given the same tokens."""
     before = {name: (t.dtype, t.shape) for name, t in pair.fast.state_dict().items()}
     with torch.no_grad():
         ours, theirs = pair.results(
-            max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+            max_new_tokens=3,
+            sequence_bias={(7,): 1e4},
+            output_logits=True,
+            return_dict_in_generate=True,
         )
     error = (torch.stack(ours.logits) - torch.stack(theirs.logits)).norm() / torch.stack(
         theirs.logits
     ).norm()
-    assert error < given.get("error", 1e-4)
+    assert error < allowed
     assert quantised_sites(opgraft.reports()[-1]) == 14
     assert before == {name: (t.dtype, t.shape) for name, t in pair.fast.state_dict().items()}
 
@@ -64,7 +68,7 @@ def assert_stays_packed(pair, **given):
 def test_a_compressed_checkpoint_stays_packed(preset, device):
     pair = Pair(zoo_quantised.compressed(torch.float32, preset).model.to(device))
     # One activation that rounds the other way moves a logit by a percent.
-    assert_stays_packed(pair, error=0.05 if "16" not in preset else 1e-4)
+    assert_stays_packed(pair, 0.05 if "16" not in preset else 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Follows integers through shifts and masks, so that any spelling ends as the bits that it takes."""
+"""Follows integers through shifts and masks, so any spelling ends as the bits that it takes."""
 
 from __future__ import annotations
 

@@ -21,7 +21,6 @@ from opgraft.hosts.fx.quantised.plain_ops import (
     RESHAPES,
     Interpreter,
     kind_of,
-    sizes_of,
 )
 from opgraft.hosts.fx.quantised.schemes import scheme_of
 from opgraft.hosts.fx.readers import READERS
@@ -93,7 +92,12 @@ class Products:
                 break
             matrix = matrix.args[0]
         shape = hints(matrix.meta["val"].shape)
-        if len(shape) != 2 or None in shape or min(shape) < 2 or call.result.dtype not in KERNEL_DTYPES:
+        if (
+            len(shape) != 2
+            or None in shape
+            or min(shape) < 2
+            or call.result.dtype not in KERNEL_DTYPES
+        ):
             return None
         inputs, outputs = shape
         if not (stored := _codes_behind(matrix, inputs * outputs)):

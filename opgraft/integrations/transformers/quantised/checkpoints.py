@@ -149,17 +149,14 @@ class WordLayers:
         )
 
     def _formula(self, layer: Any) -> Formula:
-        codes, zero, scale = (
-            getattr(layer, name, None) for name in ("qweight", "qzeros", "scales")
-        )
-        inputs, bits = (
-            getattr(layer, "in_features", None) or getattr(layer, "infeatures", 0),
-            getattr(layer, "bits", None) or getattr(layer, "w_bit", 0),
-        )
+        parts: list[Any] = [getattr(layer, name, None) for name in ("qweight", "qzeros", "scales")]
+        codes, zero, scale = parts
+        inputs = getattr(layer, "in_features", None) or getattr(layer, "infeatures", 0)
+        bits = getattr(layer, "bits", None) or getattr(layer, "w_bit", 0)
         if bits not in (2, 4, 8) or getattr(layer, "adapter", None):
             raise NotRead(f"a {type(layer).__name__} has {bits} bits, or an adapter inside")
         if (
-            all(isinstance(t, Tensor) and t.ndim == 2 for t in (codes, zero, scale))
+            all(isinstance(t, Tensor) and t.ndim == 2 for t in parts)
             and codes.dtype == zero.dtype == torch.int32
         ):
             (count, outputs), each = scale.shape, 32 // bits

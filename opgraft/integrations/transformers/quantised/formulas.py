@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
-"""By their use: `codes`, `scale`, and any of `zero`, `groups`, `table`, `input_scale` and `bias`."""
+"""By use: `codes`, `scale`, and any of `zero`, `groups`, `table`, `input_scale` and `bias`."""
 
 
 class Rounding(NamedTuple):
-    """Of the activation, to 8 bits around 0. Without an `input_scale`, its largest value sets one."""
+    """Of the activation, to 8 bits around 0. With no `input_scale`, its largest value sets one."""
 
     to: Literal["fp8", "int8"]
     group: int | None

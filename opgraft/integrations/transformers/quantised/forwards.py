@@ -41,22 +41,12 @@ class PackedForward:
     def __init__(
         self, layer: nn.Module, packed: Packed, layers: Layers, replaced: Any, status: object
     ) -> None:
-        self._layer, self.packed, self.replaced, self._status = (
-            weakref.ref(layer),
-            packed,
-            replaced,
-            status,
-        )
-        self._layers = layers
+        self._layer, self._layers, self._status = weakref.ref(layer), layers, status
+        self.packed, self.replaced = packed, replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedForward, (
-            self._layer(),
-            self.packed,
-            self._layers,
-            self.replaced,
-            self._status,
-        )
+        arguments = self._layer(), self.packed, self._layers, self.replaced, self._status
+        return PackedForward, arguments
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self._layer()
@@ -66,7 +56,7 @@ class PackedForward:
         formula, tensors = self.packed.formula, self.packed.tensors(layer)
         if torch.compiler.is_compiling() or formula.packing == "dense":
             return formula(input, tensors)
-        return self._layers.run(formula, formula, input, tensors)
+        return self._layers.run(formula, formula.__call__, input, tensors)
 
 
 def keep_packed(model: nn.Module, layers: Layers) -> list[str]:
@@ -105,7 +95,11 @@ def _other_layers(model: nn.Module) -> Iterator[tuple[nn.Module, Packed]]:
 
 
 def _plain(layer: nn.Module) -> nn.Module:
-    if hasattr(layer, "_hf_hook") or _is_offloaded(layer) or not getattr(layer, "quantization_enabled", True):
+    if (
+        hasattr(layer, "_hf_hook")
+        or _is_offloaded(layer)
+        or not getattr(layer, "quantization_enabled", True)
+    ):
         raise NotRead("they are spread over devices, or their quantisation is turned off")
     return layer
 
@@ -153,9 +147,11 @@ def _dense_at_load(model: nn.Module) -> Iterator[str]:
     if getattr(config, "name_or_path", "") and not hasattr(config, "quantization_config"):
         with contextlib.suppress(OSError, ValueError):
             saved, _ = config.get_config_dict(config.name_or_path, local_files_only=True)
-            method = (saved.get("quantization_config") or {}).get("quant_method")
+            method = (saved.get("quantization_config") or {}).get("quant_method", "")
             if advice := _DENSE_AT_LOAD.get(method):
-                fact = f"This checkpoint is quantised ({method}), but was made dense as it was loaded"
+                fact = (
+                    f"This checkpoint is quantised ({method}), but was made dense as it was loaded"
+                )
                 yield f"{fact}. {advice}."
 
 

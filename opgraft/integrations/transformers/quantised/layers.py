@@ -137,9 +137,9 @@ class Subclasses(TorchFunctionMode):
             or not is_quantised(args[1])
         ):
             return func(*args, **kwargs or {})
-        x, weight, bias, *_ = *args, None
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         tensors = {"weight": weight} | ({} if bias is None else {"bias": bias})
-        kind = type(weight), weight.shape, repr(weight.__tensor_flatten__())
+        kind: Any = type(weight), weight.shape, repr(weight.__tensor_flatten__())
         return self._layers.run(kind, _linear, x, tensors)
 
 
