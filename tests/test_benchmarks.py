@@ -139,6 +139,18 @@ def test_a_wrong_token_is_never_timed(bench):
         bench.checks.require_generated(model, ids, mask, banned=2)
 
 
+def test_a_quantised_model_is_checked_and_counted_as_it_is_stored(bench):
+    shape = bench.language_models.Model("SmolLM2-135M", "cpu", tiny=True)
+    model, dense = bench.quantised.Quantised(shape, "int8").build(), shape.build()
+    sizes = [bench.quantised.stored_bytes(own.model.layers) for own in (model, dense)]
+    assert 0.5 < sizes[0] / sizes[1] < 0.55
+    ids = model.generate(torch.full((1, 5), 7), do_sample=False, min_new_tokens=4, max_new_tokens=4)
+    bench.checks.require_near_eager(model, ids, 5, banned=2)
+    ids[0, -1] += 1
+    with pytest.raises(bench.checks.CheckFailed, match="trails"):
+        bench.checks.require_near_eager(model, ids, 5, banned=2)
+
+
 def test_cases_share_the_gpu_as_far_as_they_fit(bench):
     cases = [bench.contest.Case(str(size), None, "ab", size, None) for size in (1, 4, 2, 9)]
     waves = bench.contest.in_waves(cases, room=10)

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import pytest
+import quantised_layers
 import torch
 from both_hosts import without_codegen
 from devices import DEVICES
@@ -75,6 +76,21 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
     assert (
         grafted and [site for site in grafted if not site.reason.endswith("and it is tuned")] == []
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["words_with_packed_zeros", "fp8_in_blocks"])
+def test_a_quantised_layer_has_an_entry_of_its_own(tmp_path, name, device):
+    with torch.device(device):
+        model, x = quantised_layers.layer(name), torch.randn(1, 256).bfloat16()
+        dense = torch.nn.Linear(256, model(x).shape[-1], False, dtype=x.dtype)
+    with only_two_candidates():
+        report = opgraft.tune(model, x, output=(file := tmp_path / "tuning.json"), budget=600)
+    assert ([site.timed for site in report.sites], report.notes) == ([3], [])
+    for own in (model, dense):
+        with without_codegen():
+            (site,) = opgraft.testing.assert_equivalent(own, x, tuning=file).sites
+        assert site.reason.endswith("and it is tuned") == (own is model)
 
 
 def test_timing_for_a_target_that_is_not_this_device_warns(tmp_path):

@@ -174,3 +174,43 @@ def test_a_wrong_argument_is_named(call, message):
 def test_a_gradient_is_refused_and_not_dropped():
     with torch.enable_grad(), pytest.raises(ValueError, match="weight needs a gradient"):
         G.linear(X, W.clone().requires_grad_())
+
+
+def test_quantised_weights_beside_their_neighbours(random):
+    x, scale, table, norm = random(2, 64), random(24, 2), random(16), random(64)
+    codes = torch.randint(256, (24, 32), dtype=torch.uint8, device=x.device)
+    zero = torch.randint_like(codes[:, :2], 16)
+    fields = torch.stack([codes & 15, codes >> 4], -1).view(24, 2, 32).long()
+    weights = (
+        G.QuantisedWeight(codes, scale, zero, bits=4),
+        G.QuantisedWeight(codes.view(torch.int32), scale, 8, bits=4),
+        G.QuantisedWeight(codes, scale, bits=4, table=table),
+    )
+    values = fields - zero[..., None], fields - 8, table[fields]
+    dense = [(own * scale[..., None]).flatten(1).double() for own in values]
+    normed = F.rms_norm(x, [64], norm, 1e-6).double()
+    for weight, matrix in zip(weights, dense, strict=True):
+        exact = normed @ matrix.T
+        torch.testing.assert_close(G.linear(x, weight, norm=G.Norm(norm, 1e-6)), exact.float())
+    gate, up = G.linears(x, [weights[0], weights[0]._replace(scale=scale / 2)])
+    torch.testing.assert_close([gate, up * 2], [(x.double() @ dense[0].T).float()] * 2)
+    torch.testing.assert_close(G.gated_mlp(x, weights[0], weights[0]), F.silu(gate) * gate)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(codes=torch.ones(4, 16)), "weight.codes is fp32"),
+        (dict(bits=3), "weight.bits is 3"),
+        (dict(bits=4), "does not hold rows of 16 codes"),
+        (dict(scale=torch.ones(4)), "weight.scale must have two axes"),
+        (dict(scale=torch.ones(4, 3)), "a value for each block"),
+        (dict(zero=torch.ones(4, 1)), "a value for each block"),
+        (dict(table=torch.ones(16)), "one value for each integer code"),
+        (dict(scale=0.5), "weight.scale must be a dense tensor"),
+    ],
+)
+def test_a_quantised_weight_whose_parts_do_not_fit(change, message):
+    weight = G.QuantisedWeight(torch.ones(4, 16, dtype=torch.int8), torch.ones(4, 2))
+    with pytest.raises((TypeError, ValueError), match=message):
+        G.linear(torch.ones(1, 16), weight._replace(**change))

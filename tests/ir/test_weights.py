@@ -14,6 +14,7 @@ from opgraft.ir.module import new_context
 from opgraft.ir.schedule import Packing
 from opgraft.ir.types import TensorType
 from opgraft.ir.weights import Panels
+from opgraft.pipeline.planning import lone_op
 from opgraft.runtime import specs
 
 
@@ -56,8 +57,11 @@ def test_a_kernel_declines_a_format_that_it_cannot_load(target, family):
     assert op.remarks[0].reason.endswith(" reads no panels weight")
 
 
-def test_a_format_is_read_back_from_ir_text():
-    attrs, text = packed_layer("out_in")[0], io.StringIO()
+@pytest.mark.parametrize("weight_format", [None, "int4", "nf4"])
+def test_a_format_is_read_back_from_ir_text(weight_format):
+    sizes = dict(tokens=1, in_features=256, out_features=8, weight_format=weight_format)
+    attrs = lone_op("linear", sizes).attrs if weight_format else packed_layer("out_in")[0]
+    text = io.StringIO()
     print_literal(Printer(text), attrs)
     assert parse_literal(Parser(new_context(), text.getvalue()), type(attrs)) == attrs
 

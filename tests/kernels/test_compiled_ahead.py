@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from opgraft.aot.kernels import Call, code_for
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import Linear
+from opgraft.ir.types import type_of
+from opgraft.pipeline.planning import lone_op
 from opgraft.runtime.specs import layouts_of, views_of
 from opgraft.targets.catalog import load_target
 
@@ -33,12 +35,16 @@ KERNELS = {
 MATRIX_INSTRUCTION = re.compile(r"mma\.|mma_async|v_mfma")
 
 
+def call_of(kind, attrs, tensors, target):
+    op = planned(kind, attrs, tensors, target)
+    fresh = op.result_types[: len(op.results) - len(op.updates)]
+    results = [real_sized_ops.meta(type_.dtype, *type_.shape) for type_ in fresh]
+    return Call.of(op, views_of(op, layouts_of([*tensors, *results])))
+
+
 def calls_of(group, target):
     for kind, attrs, tensors in getattr(real_sized_ops, group)():
-        op = planned(kind, attrs, tensors, target)
-        fresh = op.result_types[: len(op.results) - len(op.updates)]
-        results = [real_sized_ops.meta(type_.dtype, *type_.shape) for type_ in fresh]
-        yield Call.of(op, views_of(op, layouts_of([*tensors, *results]))), tensors
+        yield call_of(kind, attrs, tensors, target), tensors
 
 
 def assert_compiles_and_fits(call, tensors, architecture):
@@ -60,6 +66,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
             kernel == "split_terms" and x == "fp16"
         ), call
         multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels", "attend")
+        multiplies |= kernel == "mma_codes"
         # AMD's matrix units take fp32 as it is.
         if x != "fp32" or architecture.startswith("sm_"):
             assert bool(MATRIX_INSTRUCTION.search(text)) == (multiplies and x not in ("", "fp32"))
@@ -75,7 +82,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
         # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
         if (
             architecture == "sm_90"
-            and kernel != "attend"
+            and kernel not in ("attend", "mma_codes")
             and all(n % 16 == 0 for t in tensors for n in t.shape[-1:])
         ):
             assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
@@ -110,6 +117,27 @@ def test_at_every_size_and_type(group, architecture):
 def test_the_hardest_cases_for_shared_memory(architecture):
     for call, tensors in calls_of("crowded", TARGETS[architecture]):
         assert_compiles_and_fits(call, tensors, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "weight_format", "tokens", "kernel"),
+    [
+        ("sm_80", "int4", 1, "mma_codes"),
+        ("sm_80", "fp8", 1, "multiply_sum"),
+        ("sm_89", "fp8", 4, "mma_codes"),
+        ("sm_90", "nf4", 1, "mma_codes"),
+        ("sm_100", "int8", 16, "mma_codes"),
+        ("gfx942", "int4", 2, "multiply_sum"),
+        ("gfx950", "fp8", 1, "multiply_sum"),
+    ],
+)
+def test_quantised_weights(architecture, weight_format, tokens, kernel):
+    sizes = dict(tokens=tokens, in_features=4096, out_features=4096, weight_format=weight_format)
+    op = lone_op("linear", sizes)
+    tensors = [real_sized_ops.meta(own.dtype, *own.shape) for own in map(type_of, op.operands)]
+    call = call_of(Linear, op.attrs, tensors, TARGETS[architecture])
+    assert call.variant.kernel == kernel
+    assert_compiles_and_fits(call, tensors, architecture)
 
 
 def test_an_architecture_that_triton_lacks_is_named():

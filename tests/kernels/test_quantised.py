@@ -132,3 +132,23 @@ def test_codes_past_2_to_the_31():
     x = torch.ones(1, 8192, dtype=torch.float16, device="cuda")
     for own in (x, x.float()):
         assert G.linear(own, weight)[0, -2:].tolist() == [0, 3 * 4096]
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("int8", 8), ("FP8", 8), ("int4", 4.125), ("nf4", 4.25)]
+)
+def test_a_plan_counts_the_bytes_that_are_stored(name, bits):
+    sizes = dict(target="h100", tokens=1, in_features=4096, out_features=4096)
+    plan, dense = (
+        opgraft.plan("linear", weight_format=name, **sizes),
+        opgraft.plan("linear", **sizes),
+    )
+    assert plan.kernel == "mma_codes" and f"quantised {name.lower()}" in str(plan)
+    assert plan.roofline.bytes / dense.roofline.bytes == pytest.approx(bits / 16, abs=0.002)
+
+
+@pytest.mark.parametrize("target", ["webgpu", "trainium2"])
+def test_a_target_with_no_kernel_for_codes_says_so(target):
+    sizes = dict(tokens=1, hidden=4096, intermediate=8192, weight_format="int4")
+    plan = opgraft.plan("gated_mlp", target=target, **sizes)
+    assert not plan.legal and "quantised" in plan.reason

@@ -85,6 +85,18 @@ def test_a_layer_gives_the_bits_of_its_own_forward(preset):
     assert ours.quantization_status != theirs.quantization_status
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "W8A8"])
+def test_inductor_keeps_the_rounding_of_activations(preset, device):
+    """It drops casts between 16 and 32 bits, and must not drop this one."""
+    model = opgraft.accelerate(zoo_quantised.compressed(torch.float32, preset).to(device))
+    layer, x = model.model.model.layers[0].mlp.up_proj, torch.randn(2, 128, device=device)
+    with torch.no_grad():
+        compiled = torch.compile(layer, backend="opgraft", options={"policy": "always"})
+        torch.testing.assert_close(compiled(x), layer(x))
+    assert quantised_sites(opgraft.reports()[-1]) == 1
+
+
 def test_restore_gives_the_checkpoint_back_to_its_library():
     model = zoo_quantised.compressed(torch.bfloat16, "MXFP4A16").model
     expected = copy.deepcopy(model).generate(**prompts(model), max_new_tokens=2)

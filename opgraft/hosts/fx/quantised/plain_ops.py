@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from msgspec.structs import replace
@@ -438,7 +438,11 @@ def _subterms(value: Value) -> list[Value]:
     return [value, *(own for term in inner for own in _subterms(term))]
 
 
-def _changed(value: Any, change: Callable[[Read], Read]) -> Any:
+@overload
+def _changed(value: Packed, change: Callable[[Read], Read]) -> Packed: ...
+@overload
+def _changed(value: Value, change: Callable[[Read], Read]) -> Value: ...
+def _changed(value: Value, change: Callable[[Read], Read]) -> Value:
     if isinstance(value, Packed):
         return Packed(changed_read(value.read, change), value.fields)
     return changed(value, change)
