@@ -94,6 +94,7 @@ def _sites_of(
     traced: GraphModule, target: Target, options: Options, settings: dict[str, Any]
 ) -> Iterator[Site]:
     graph = copy.deepcopy(traced.graph)
+    graph.owning_module = traced  # It holds the literals.
     before, cuda_graphs = snapshot(graph), settings.get("triton.cudagraphs", False)
     host = FxHost(graph, device_type=_REAL_DEVICES[target.kernels], cuda_graphs=cuda_graphs)
     module = driver.lowered(host, target, options, every_legal_op=True)

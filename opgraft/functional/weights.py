@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ class QuantisedWeight(NamedTuple):
     bits: int | None = None
     """If an element of `codes` holds several, which are unsigned and come lowest bits first."""
     block: tuple[int, int] | None = None
-    """The outputs and inputs that share a scale. It is needed only if the last block is short."""
+    """The outputs and inputs that share a scale. Needed unless those are powers of two, or all."""
     table: Tensor | None = None
     """The value of each code, as for NF4."""
 
@@ -48,15 +49,24 @@ def weight_of(
     stored, width = dtype_name(codes.dtype), 8 * codes.itemsize
     if stored not in _CODES:
         raise TypeError(f"{name}.codes is {stored}: use one of {', '.join(_CODES)}")
-    if (bits or width) not in ((8,) if codes.is_floating_point() else (1, 2, 4, 8)):
+    if isinstance(zero, float) and not math.isfinite(zero):
+        raise ValueError(f"{name}.zero is {zero}")
+    if type(bits or width) is not int or (bits or width) not in (
+        (8,) if codes.is_floating_point() else (1, 2, 4, 8)
+    ):
         raise ValueError(f"{name}.bits is {bits}, and cannot be that for codes in {stored}")
     inputs, each = x.shape[-1] if x.ndim else 0, width // (bits or width)
     if codes.ndim != 2 or not codes.numel() or codes.shape[1] != ceil_div(inputs, each):
         raise ValueError(f"{name}.codes {[*codes.shape]} does not hold rows of {inputs} codes")
     matrix, counts = (len(codes), inputs), (1, 1) if scale.numel() == 1 else tuple(scale.shape)
-    if len(counts) != 2 or 0 in counts or (block and (len(block) != 2 or min(block) < 1)):
-        raise ValueError(f"{name}.scale must have two axes or one value, and a block two sizes")
-    block = block or (matrix[0] // counts[0] or 1, inputs // counts[1] or 1)
+    if len(counts) != 2 or 0 in counts:
+        raise ValueError(f"{name}.scale must have two axes or one value")
+    if block is None:
+        block = matrix[0] // counts[0] or 1, inputs // counts[1] or 1
+        if any(n > 1 and side.bit_count() > 1 for n, side in zip(counts, block, strict=True)):
+            raise ValueError(f"{name} needs a block: it may be {block}, or the last may be short")
+    if not isinstance(block, tuple | list) or [type(n) is int and n > 0 for n in block] != [1, 1]:
+        raise ValueError(f"{name}.block must be two positive integers, not {block}")
     has_zeros = isinstance(zero, Tensor)
     if tuple(map(ceil_div, matrix, block)) != counts or (
         has_zeros and given["zero"].shape != scale.shape

@@ -42,6 +42,7 @@ from opgraft.passes.values import (
     either_order,
     is_narrowing,
     is_stored,
+    look_through,
     producer,
     unshaped,
     unwidened,
@@ -192,6 +193,9 @@ def _scaled_product(op: core.Mul | core.Div, build: CoreBuilder) -> SSAValue | N
         weight = dequantized(matmul) if matmul and not matmul.addend else None
         if not (matmul and weight and product.has_one_use() and sums.has_one_use()):
             continue
+        is_widened = matmul.type.dtype != op.type.dtype
+        if is_widened and producer(look_through(matmul.lhs, core.Reshape), core.ScaleRows):
+            continue  # Scaled rows have no type of their own to cast.
         factors, outputs = type_of(factor), weight.attrs.matrix[0]
         fits = factors.is_scalar or factors.is_per_channel(outputs)
         if not (fits and is_stored(factor)) or type_of(product).shape != op.type.shape:

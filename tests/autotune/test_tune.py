@@ -79,7 +79,7 @@ def test_every_site_that_the_backend_grafts_finds_its_entry(tmp_path, family, dy
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["words_with_packed_zeros", "fp8_in_blocks"])
+@pytest.mark.parametrize("name", ["mxfp4", "fp8_in_blocks"])
 def test_a_quantised_layer_has_an_entry_of_its_own(tmp_path, name, device):
     with torch.device(device):
         model, x = quantised_layers.layer(name), torch.randn(1, 256).bfloat16()

@@ -109,6 +109,27 @@ def test_tensors_with_any_strides_and_addresses(target, name):
     check(target, model, x.T.contiguous().T)
 
 
+@pytest.mark.parametrize("target", ["host", "x86-avx2", "h100"])
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [
+        ((2, 16, 192), lambda q: torch.cat([q[0], q[1]], 1)),
+        ((16, 384), lambda q: torch.cat([q[:, 192:], q[:, :192]], 1)),
+        ((16, 8, 96), lambda q: q[:, :, :80].flatten(1)),
+    ],
+)
+def test_a_row_whose_codes_lie_in_several_pieces(target, shape, rows):
+    q, s = torch.randint(-128, 128, shape, dtype=torch.int8), torch.rand(16, 1).bfloat16()
+    model, device = Model(lambda x, q, s: F.linear(x, rows(q) * s), q=q, s=s), device_of(target)
+    check(target, model.to(device), torch.randn(1, rows(q).shape[1]).to(device, s.dtype))
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+def test_an_activation_that_is_padded_to_the_int4_ops_weight(target):
+    inner, x = built(target, "int4_op", 1, n=144, k=128, group=32)
+    check(target, Model(lambda x: inner(F.pad(x, (0, 32)))), x[:, :96].clone())
+
+
 @pytest.mark.parametrize("target", ["host", "h100"])
 def test_long_rows_take_several_rounds(target):
     check(target, *built(target, "bytes_high_first_with_offsets", 1, n=16, k=11 * 512, group=128))

@@ -188,6 +188,8 @@ def row_block(scheme: Scheme, stored: Stored, lanes: int) -> Block | None:
     addresses, run = layout.block(1, cols), _run(scheme, cols)
     if addresses is None or not run or (first := int(addresses.min())) % 8:
         return None
+    while not layout.beyond(1, run):  # A kernel finds the blocks of each run as in the first.
+        run //= 2
     channels = {int(address) - first: channel for channel, address in enumerate(addresses[0])}
     wanted = [8 * lane + shift for shift in shifts for lane in range(lanes)]
     if channels.keys() != set(wanted):

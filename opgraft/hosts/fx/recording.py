@@ -34,6 +34,7 @@ from opgraft.hosts.fx.locations import OPGRAFT_FOLDER, TORCH_FOLDER
 from opgraft.hosts.fx.subgraphs import Call, DynamicSizes, Layout, Ref, Subgraph, frozen
 
 aten = torch.ops.aten
+_LONGEST_LITERAL = 16
 _NOT_THE_MODEL = tuple(f"{folder}{os.sep}" for folder in (TORCH_FOLDER, OPGRAFT_FOLDER))
 
 
@@ -199,11 +200,16 @@ class Recorder(TorchDispatchMode):
         return FakeTensor(self._sizes.fake_mode, meta, fake.fake_device)
 
     def _constant(self, tensor: Tensor) -> Any:
-        if tensor.numel() != 1:
+        """A short one is spelt out in ops, so that passes see its values."""
+        if not 0 < tensor.numel() <= _LONGEST_LITERAL:
             return self._call(aten.clone.default, tensor)
         with internals.unset_fake_temporarily():
-            number = tensor.item()
+            number, *others = tensor.flatten().tolist()
         like = {"dtype": tensor.dtype, "device": tensor.device}
+        if others:
+            pieces = [self._call(aten.full.default, [1], own, **like) for own in (number, *others)]
+            joined = self._call(aten.cat.default, pieces)
+            return self._call(aten.view.default, joined, list(tensor.shape))
         full = self._call(aten.full.default, list(tensor.shape), number, **like)
         fake = aten.lift_fresh.default(tensor)  # This one knows its value.
         self._known[id(fake)] = self._value_of(full), fake

@@ -58,18 +58,19 @@ INTEGER_STEPS = {
 @settings(max_examples=150)
 @given(
     st.sampled_from([torch.int8, torch.uint8, torch.int32]),
+    st.sampled_from([1, 0x01030507]),
     st.lists(
         st.tuples(st.sampled_from([*INTEGER_STEPS]), st.integers(0, 15)), min_size=1, max_size=4
     ),
 )
-def test_integer_steps_are_followed_exactly_or_refused(dtype, steps):
+def test_integer_steps_are_followed_exactly_or_refused(dtype, spread, steps):
     def weight(q):
         for name, number in steps:
             q = INTEGER_STEPS[name](q, number)
         return q
 
     bytes_ = torch.arange(256, dtype=torch.uint8).view(16, 16)
-    q = (bytes_.int() * 0x01030507).int() if dtype == torch.int32 else bytes_.view(dtype)
+    q = (bytes_.int() * spread).int() if dtype == torch.int32 else bytes_.view(dtype)
     if (matrix := read_back(weight, q)) is not None and weight(q).abs().max() < 1 << 22:
         assert matrix.equal(weight(q).float())
 
@@ -114,6 +115,9 @@ def test_views_are_followed_exactly_or_refused(steps):
         lambda q, s: (q + s) * s.reciprocal() - s,
         lambda q, s: q * 2.0 ** s.T[:, :1],
         lambda q, s: torch.cat([(q & 15) * s, (q >> 4) * s], 0),
+        lambda q, s: torch.cat(q.chunk(2, 1)[::-1], 1) * s,
+        lambda q, s: q.split([8, K - 8], -1)[1] * s,
+        lambda q, s: q.view(N, 2, -1).unbind(1)[1] * s,
         lambda q, s: q.repeat(1, 1)[3:].flip(1) * s[3:],
     ],
 )
@@ -176,6 +180,61 @@ def test_a_scale_that_the_graph_computes_is_an_operand():
     r = Random(N, K, K, torch.bfloat16)
     parts = dict(q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 1))
     judged("fx", Model(lambda x, q, s: F.linear(x, q * s.exp()), **parts), X, expect={"linear": 1})
+
+
+@pytest.mark.parametrize("host", ["fx", "fx h100"])
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda q, z, s: (q - 8) * s,
+        lambda q, z, s: (q.long() - (z.long() + 1)) * s,
+        lambda q, z, s: q * torch.exp2((z - 12).float()),
+    ],
+)
+def test_a_constant_beside_codes_in_32_bits(host, weight):
+    parts = dict(q=torch.randint(16, (N, K)).int(), z=torch.randint(16, (N, 1)).int())
+    model = Model(lambda x, q, z, s: F.linear(x, weight(q, z, s)), **parts, s=torch.rand(N, 1))
+    judged(host, model, torch.randn(1, K), expect={"linear": 1})
+
+
+@pytest.mark.parametrize("stored", [torch.int8, torch.uint8, torch.int32])
+@pytest.mark.parametrize("seen", [torch.int8, torch.uint8, torch.int32])
+def test_a_stored_shift_keeps_the_sign_that_it_is_given(stored, seen):
+    def weight(q, shifts):
+        return (q.to(seen)[..., None] >> shifts).flatten(1)
+
+    q, shifts = torch.arange(-128, 128).view(16, 16).to(stored), torch.tensor([0, 4], dtype=seen)
+    matrix = read_back(weight, q, shifts)
+    assert matrix is None or matrix.equal(weight(q, shifts).float())
+    assert matrix is not None or not (stored == seen != torch.int32)
+
+
+@pytest.mark.parametrize("host", ["fx", "fx h100"])
+def test_a_field_for_each_flat_block_that_runs_across_rows(host):
+    def forward(x, q, z):
+        blocks = (q.view(-1, 64).float() - (z & 15)) * torch.exp2((z >> 4).int() - 12)
+        return F.linear(x, blocks.view(N, 96))
+
+    q, z = (torch.randint(256, shape, dtype=torch.uint8) for shape in ([N * 96], [24, 1]))
+    judged(host, Model(forward, q=q, z=z), torch.randn(1, 96), expect={"linear": 1})
+
+
+def test_a_product_by_einsum():
+    r = Random(N, K, K, torch.bfloat16)
+    parts = dict(q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 1))
+    model = Model(lambda x, q, s: torch.einsum("btk,nk->btn", x, q * s), **parts)
+    judged("fx", model, X.repeat(2, 3, 1), expect={"linear": 1})
+
+
+def test_a_wider_scale_after_torchs_own_op():
+    inner = layer("scaled_mm_by_token")
+
+    def forward(x, q, s, t):
+        a = x.abs().amax(-1, keepdim=True).float() / 448
+        return torch._scaled_mm((x / a).to(q.dtype), q.T, a, s.T, out_dtype=x.dtype).float() * t
+
+    model = Model(forward, q=inner.q, s=inner.s, t=torch.rand(64))
+    judged("fx", model, torch.randn(1, 256).bfloat16(), expect={"linear": 1})
 
 
 def test_a_packed_gate_and_up_share_their_codes():

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import quantised_layers
 import torch
 import transformers
 import zoo_quantised
@@ -74,7 +75,7 @@ def test_a_compressed_checkpoint_stays_packed(preset, device):
 @pytest.mark.parametrize(
     "preset", ["FP8_DYNAMIC", "W8A8", "FP8", "FP8_BLOCK", "MXFP4A16", "MXFP8A16", "W2A16"]
 )
-def test_a_layer_gives_the_bits_of_its_own_forward(preset):
+def test_op_by_op_a_layer_gives_the_bits_of_its_own_forward(preset):
     model, x = zoo_quantised.compressed(torch.bfloat16, preset), torch.randn(2, 3, 128).bfloat16()
     stock = copy.deepcopy(model)
     stock(*LLAMA.inputs(2, torch.bfloat16))
@@ -209,7 +210,7 @@ def test_gptq_awq_and_block_fp8_stay_packed(how, device):
 
 def test_layers_that_a_kernel_has_shuffled_are_left():
     model = with_layers(Words, shuffled=True)
-    with pytest.warns(match='Words layers have repacked .* backend="torch"'):
+    with pytest.warns(match='Words layers .* have repacked .* backend="torch"'):
         opgraft.accelerate(model)
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -280,3 +281,46 @@ def test_a_pretrained_model_keeps_its_perplexity(library, device):
     ours, theirs = perplexity(pair.fast), perplexity(pair.stock)
     print(f"{library}: perplexity {ours:.4f} against {theirs:.4f}")
     assert quantised_sites(opgraft.reports()[-1]) == 210 and ours == pytest.approx(theirs, rel=0.01)
+
+
+class Rotating(Words):
+    rotates = False
+
+    def forward(self, x):
+        return super().forward(x.roll(1, -1) if self.rotates else x)
+
+
+@pytest.mark.parametrize("change", ["a setting", "a forward", "a forward of compressed-tensors"])
+def test_what_one_layer_alone_does_is_kept(change):
+    is_compressed = "compressed" in change
+    model = (
+        zoo_quantised.compressed(torch.float32, "W4A16").model
+        if is_compressed
+        else with_layers(Rotating)
+    )
+    inputs, stock = prompts(model), copy.deepcopy(model)
+    for own in (model, stock):
+        layer = own.model.layers[1].self_attn.o_proj
+        if change == "a setting":
+            layer.rotates = True
+        else:
+            layer.forward = (lambda _, x, old=layer.forward: -old(x)).__get__(layer)
+    with pytest.warns(match="left as they are, since .*(do more than multiply|been replaced)"):
+        opgraft.accelerate(model)
+    assert model(**inputs).logits.equal(stock(**inputs).logits)
+
+
+def test_its_library_can_still_make_a_checkpoint_dense():
+    model = zoo_quantised.compressed(torch.float32, "W4A16").model
+    inputs, stock = prompts(model), copy.deepcopy(model)
+    opgraft.accelerate(model).hf_quantizer.compressor.decompress_model(model)
+    assert model(**inputs).logits.equal(stock(**inputs).logits)
+
+
+@pytest.mark.parametrize("name", ["awq", "mxfp4"])
+def test_a_layer_of_ones_own_with_a_literal(name):
+    def make(dense):
+        sizes = dict(n=dense.out_features, k=dense.in_features, group=32)
+        return quantised_layers.layer(name, dtype=torch.float32, **sizes)
+
+    assert_stays_packed(Pair(with_layers(make)))

@@ -102,13 +102,14 @@ def _int4_panels(named: Arguments, operands: Operands) -> Product:
     width = _PANELS.get(capability := torch.backends.cpu.get_cpu_capability(), 32)
     inside = ((width // 2, 2), (2, 1)) if capability in _PANELS else ((width, 1),)
     panels, rest = divmod(outputs, width)
+    panel = width * stored_inputs(named)  # The activation may be padded to them.
 
     def codes(count: int, rows: Digits, stride: int) -> Read:
         own = Operands(operands.interpreter, (count, inputs))
         return own.nibbles(packed, rows, ((inputs, stride),))
 
-    whole = codes(outputs - rest, (*inside, (panels, inputs * width)), width) if panels else None
-    last = replace(codes(rest or 1, ((rest or 1, 1),), rest), start=panels * width * inputs)
+    whole = codes(outputs - rest, (*inside, (panels, panel)), width) if panels else None
+    last = replace(codes(rest or 1, ((rest or 1, 1),), rest), start=panels * panel)
     stacked = Stack(outputs - rest, whole, last) if whole and rest else whole or last
     return Product(named["self"], operands.int4(stacked, named))
 
@@ -175,7 +176,7 @@ def _bitsandbytes_gemv(named: Arguments, operands: Operands) -> Product:
 
 
 def stored_inputs(named: Arguments) -> int:
-    """The weight's input channels, for an activation whose own are a symbol."""
+    """The weight's input channels, whatever the activation's."""
     if "shapeB" in named:
         return int(named["shapeB"][1])
     if "qGroupSize" in named:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple, overload
@@ -25,6 +26,8 @@ RESHAPES = (aten.view, aten.reshape, internals.unsafe_view, aten.squeeze, aten.u
 COPIES = (aten.clone, aten.alias, aten.detach)
 CASTS = (prims.convert_element_type, internals.to_copy)
 _LARGEST_CONSTANT, _LONGEST_TABLE, _MOST_PIECES, _DEEPEST = 1 << 20, 16, 32, 64
+_WIDEST_FIELD = 16
+_SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
 _ARITHMETIC: dict[object, Any] = {
     aten.add: "add",
     aten.sub: "sub",
@@ -119,7 +122,13 @@ class Interpreter:
         (kind, *others) = {field._replace(shift=0) for field in fields}
         if others or stored == torch.int64:
             raise Unread("its codes differ in their width, or lie in 64-bit words")
-        read = replace(read, bits=kind.bits, shifts=tuple(f.shift for f in fields), add=kind.add)
+        if kind.bits > _WIDEST_FIELD:  # Its sign would cancel in fp32.
+            turn = kind.add - (1 << 31)
+            if (kind.bits, kind.up) != (32, 0) or read.shift or abs(turn) >> _WIDEST_FIELD:
+                raise Unread(f"it takes a field of {kind.bits} bits from its words")
+            return apply("add", read, Number(float(turn + kind.plus + (1 << 31))))
+        shifts = tuple(field.shift for field in fields) * (read.repeat // len(fields))
+        read = replace(read, bits=kind.bits, shifts=shifts, add=kind.add)
         return apply("add", apply("mul", read, Number(2.0**kind.up)), Number(float(kind.plus)))
 
     def _computed(self, node: Node) -> Value:
@@ -134,6 +143,8 @@ class Interpreter:
             return self._reinterpreted(node)
         if change := self._view(node):
             return _changed(self.value(node.all_input_nodes[0]), change)
+        if kind is operator.getitem and kind_of(node.args[0]) in _SPLITS:
+            return self._piece(node)
         if kind is aten.copy:
             return _changed(self._cast(node, node.args[1]), partial(views.broadcast, shape=shape))
         if kind in CASTS:
@@ -206,6 +217,19 @@ class Interpreter:
 
         return reordered
 
+    def _piece(self, node: Node) -> Value:
+        split, index = list[Any](node.args)
+        source, *_, axis = by_name(split.target, split.args, split.kwargs).values()
+        old, shape = sizes_of(source), sizes_of(node)
+        axis %= len(old)
+        lengths = [own.numel() * old[axis] // math.prod(old) for own in split.meta["val"]]
+        cut = range(start := sum(lengths[:index]), start + lengths[index])
+        kept = (*old[:axis], len(cut), *old[axis + 1 :])
+        return _changed(
+            self.value(source),
+            lambda read: views.reshaped(views.taken(read, axis, cut), kept, shape),
+        )
+
     def _reinterpreted(self, node: Node) -> Value:
         source = node.all_input_nodes[0]
         old, new = dtype_of(source), dtype_of(node)
@@ -272,9 +296,10 @@ class Interpreter:
                 value = value.each(lambda field: field.wrapped(dtype_of(lhs)))
             if numbers is not None and (kind in _BITWISE or numbers.numel() == 1):
                 return self._with_constants(value, partial(_bitwise, kind, dtype), numbers, shape)
-            is_whole = {*value.fields} == {Field.whole(dtype_of(self.parts[value.read.part]))}
-            shift = self.term(rhs, shape) if kind in _RIGHT else None
-            if is_whole and isinstance(shift, Read) and not value.read.shift:
+            whole = Field.whole(dtype_of(self.parts[value.read.part]))
+            is_whole = kind in _RIGHT and all(own.wrapped(dtype) == whole for own in value.fields)
+            shift = self.term(rhs, shape) if is_whole else None
+            if isinstance(shift, Read) and not value.read.shift:
                 fields = (Field.whole(torch.int32),) * len(value.fields)
                 return Packed(replace(value.read, shift=shift), fields)
         if kind not in _ARITHMETIC:

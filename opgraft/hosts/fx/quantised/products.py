@@ -41,7 +41,7 @@ _ROUNDING = (
     aten.scalar_tensor,
 )
 """What an activation is quantised with."""
-_FARTHEST, _DEEPEST = 96, 24
+_FARTHEST, _DEEPEST = 160, 24
 
 
 class Products:
@@ -78,10 +78,11 @@ class Products:
         codes = (
             found for n in tensors[1:] for count in counts if (found := _codes_behind(n, count))
         )
-        if not (stored := next(codes, None)):
+        if not (stored := next(codes, None)) and node not in self._causes:
             return None
+        what = _quantised(stored) if stored else "its weight is quantised"
         why = self._causes.get(node, "opgraft has no reader for it")
-        return (Remark("linear", f"{_quantised(stored)} for {name}, and {why}", node.name),)
+        return (Remark("linear", f"{what} for {name}, and {why}", node.name),)
 
     def _plain(self, call: Call) -> Op[Any] | None:
         place = _MATMULS[kind_of(call.node)]
@@ -92,21 +93,18 @@ class Products:
                 break
             matrix = matrix.args[0]
         shape = hints(matrix.meta["val"].shape)
-        if (
-            len(shape) != 2
-            or None in shape
-            or min(shape) < 2
-            or call.result.dtype not in KERNEL_DTYPES
-        ):
+        if None in shape or min(shape[-2:]) < 2 or call.result.dtype not in KERNEL_DTYPES:
             return None
-        inputs, outputs = shape
+        *batch, inputs, outputs = shape
+        if math.prod(batch) != 1:  # einsum leaves an axis of size 1.
+            return None
         if not (stored := _codes_behind(matrix, inputs * outputs)):
             return None
         interpreter, given = Interpreter(inputs * outputs, self._hidden), call.value
         try:
             with internals.unset_fake_temporarily():
-                turned = interpreter.term(matrix, (inputs, outputs))
-            formula = changed(turned, lambda read: views.permuted(read, (1, 0)))
+                turned = interpreter.term(matrix, shape)
+            formula = changed(turned, lambda read: views.permuted(read, (-1, -2)))
             weight = self._weight(call, formula, (outputs, inputs), interpreter, False)
         except Unread as cause:
             unread = core.Opaque.of(

@@ -60,8 +60,9 @@ def _across_rows(read: Read, old: Shape, new: Shape) -> Read:
     is_exact = [*map(extent, read.axes)][1:] == [*old][1:]
     if [stride for _, stride in flat] != [0, 1] or read.repeat > 1 or read.index or not is_exact:
         raise Unread("a reshape cuts across its groups or its packed codes")
-    block = flat[0][0]
-    return replace(read, axes=whole("", new).axes, start=read.start * block, repeat=block)
+    block, axes = flat[0][0], whole("", new).axes
+    shifts = read.shifts * block
+    return replace(read, axes=axes, start=read.start * block, repeat=block, shifts=shifts)
 
 
 def taken(read: Read, axis: int, indices: Sequence[int]) -> Read:

@@ -139,7 +139,8 @@ class WordLayers:
         shifted = (tensors["zero"] >> shift for shift in range(0, 32, formula.bits))
         has_highest = any((~own & (1 << formula.bits) - 1 == 0).any() for own in shifted)
         version = layer.qzero_format() if hasattr(layer, "qzero_format") else None
-        key = type(layer), version, formula.packing, formula.bits, has_highest, *tensors
+        key: Any = type(layer), version, formula.packing, formula.bits, has_highest, *tensors
+        key += _settings(layer)
         if key not in self._known:
             self._known[key] = _probed(layer, formula, tensors)
         if not (found := self._known[key]):
@@ -171,10 +172,22 @@ class WordLayers:
         raise _shuffled(layer)
 
 
+def _settings(layer: nn.Module) -> tuple[object, ...]:
+    """Layers of one class may differ, as where only some rotate their input."""
+    plain = (
+        (name, value if isinstance(value, int | float | str) else type(value))
+        for name, value in vars(layer).items()
+        if name != "name"
+    )
+    inner = *layer.named_parameters(), *layer.named_buffers(), *layer.named_children()
+    return (*plain, *(name for name, _ in inner))
+
+
 def _shuffled(layer: nn.Module) -> NotRead:
     return NotRead(
-        f"its {type(layer).__name__} layers have repacked their weights for a kernel of their own. "
-        'Load it with backend="torch" (or "torch_awq") in its quantization_config, and accelerate '
+        f"its {type(layer).__name__} layers do more than multiply, or have repacked their weights "
+        "for a kernel of their own. Against the second, "
+        'load it with backend="torch" (or "torch_awq") in its quantization_config, and accelerate '
         "it before its first call"
     )
 
@@ -188,7 +201,7 @@ def _probed(layer: nn.Module, formula: Formula, tensors: Tensors) -> Formula | N
     x = x.to(scale)
     try:
         twin = copy.deepcopy(layer)
-        theirs = twin(x).float()
+        theirs = type(twin).forward(twin, x).float()
     except Exception as error:
         raise _shuffled(layer) from error
     if (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from opgraft.ir.quantisation import E2M1
 
 _HOOK, _KEPT_HOOK = "ct_decompress_hook", "_opgraft_decompress_hook"
 """With the first, compressed-tensors makes every weight dense in the model's first call."""
+_QUANTISED_FORWARD = "set_forward_quantized.<locals>.quantized_forward"
 _DENSE_AT_LOAD = {
     "compressed-tensors": "Load it without dequantize=True",
     "fp8": "It stays packed on a GPU of capability 8.9 or more, without dequantize=True",
@@ -47,6 +48,11 @@ class PackedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self._layer(), self.packed, self._layers, self.replaced, self._status
         return PackedForward, arguments
+
+    @property
+    def __func__(self) -> Callable[[nn.Module, Tensor], Tensor]:
+        """compressed-tensors takes a forward for a method, which it wraps to move the layer."""
+        return lambda _, input: self(input)
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self._layer()
@@ -101,6 +107,11 @@ def _plain(layer: nn.Module) -> nn.Module:
         or not getattr(layer, "quantization_enabled", True)
     ):
         raise NotRead("they are spread over devices, or their quantisation is turned off")
+    function = unwrapped(layer, getattr(layer.forward, "__func__", None))
+    code = getattr(function, "__code__", None)
+    is_of_library = code and code.co_qualname == _QUANTISED_FORWARD
+    if function is not type(layer).forward and not is_of_library:
+        raise NotRead(f"the forward of a {type(layer).__name__} has been replaced")
     return layer
 
 
