@@ -88,17 +88,9 @@ class Accelerated:
         self.facts["first_call_seconds"] = seconds(self._generate, self.device)
         if self.device == "cuda":
             config = self.model.config
-            cache = (
-                4
-                * batch
-                * CACHE
-                * config.num_hidden_layers
-                * config.num_key_value_heads
-                * config.head_dim
-            )
-            self.facts["peak_share"] = torch.cuda.max_memory_allocated() / (
-                stored_bytes(self.model) + cache
-            )
+            heads = 2 * config.num_hidden_layers * config.num_key_value_heads
+            least = stored_bytes(self.model) + 2 * batch * CACHE * heads * config.head_dim
+            self.facts["peak_share"] = torch.cuda.max_memory_allocated() / least
         if self.steps:
             require_near_eager(self.model, self._generate()[:2], prompt, END)
             require_grafted(opgraft.reports()[-1], {"linear": 7 * len(self.model.model.layers) + 1})
@@ -188,9 +180,8 @@ def gpu_cases(keys: list[str], arguments: argparse.Namespace) -> Iterator[Case]:
         work, tokens = (
             (Work(PROMPTS[key], None, 0.97), LONG_PROMPT) if key in PROMPTS else (WORK[key], 1)
         )
-        name = f"{shape.name}, {work.format}, " + (
-            f"prompt {tokens}" if tokens > 1 else f"batch {work.batch}"
-        )
+        size = f"prompt {tokens}" if tokens > 1 else f"batch {work.batch}"
+        name = f"{shape.name}, {work.format}, {size}"
         if work.ms and arguments.rows != "peers":
             whole = partial(Accelerated, Quantised(shape, work.format), work.batch)
             yield Case(name, {"accelerate": whole}, partial(alone, work))

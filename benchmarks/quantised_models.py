@@ -32,6 +32,8 @@ class Quantised:
         for index in range(1, layers):
             stack.append(copy.deepcopy(stack[0], {id(config): config}))
             stack[-1].self_attn.layer_idx = index
+        for layer in (module for module in model.modules() if hasattr(module, "quant_state")):
+            layer.quant_state = layer.weight.quant_state  # Each had got a copy of its own.
         config.num_hidden_layers = layers
         return model
 
