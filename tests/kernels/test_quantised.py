@@ -1,5 +1,7 @@
 """The kernels for quantised weights, judged by the checker against the layers' own float64 runs."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,10 +10,11 @@ from devices import ARM, DTYPES, HAS_GPU, device_of
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import examples
-from quantised_layers import LAYERS, layer
+from quantised_layers import LAYERS, layer, nibbles
 
 import opgraft
 from opgraft import functional as G
+from opgraft.kernels.triton import linear
 
 PLAIN = [name for name in LAYERS if not name.endswith(("_op", "by_token"))]
 KINDS = ["int8_scaled_after", "fp8_in_blocks", "words_with_packed_zeros", "gptq", "awq", "mxfp4"]
@@ -128,6 +131,22 @@ def test_a_row_whose_codes_lie_in_several_pieces(target, shape, rows):
 def test_an_activation_that_is_padded_to_the_int4_ops_weight(target):
     inner, x = built(target, "int4_op", 1, n=144, k=128, group=32)
     check(target, Model(lambda x: inner(F.pad(x, (0, 32)))), x[:, :96].clone())
+
+
+@pytest.mark.parametrize(("tokens", "normed"), [(1, True), (3, False), (9, False)])
+def test_threads_that_have_pairs_of_codes_in_turns(tokens, normed):
+    """As in the tiles of torch's int4 op, which only a GPU can pack."""
+
+    def forward(x, q, s, w):
+        codes = nibbles(q).view(16, 2, 4, 16, 2).transpose(2, 3).reshape(16, 2, 128)
+        return F.linear(F.rms_norm(x, [256], w, 1e-6) if normed else x, (codes * s).flatten(1))
+
+    with torch.device(device_of("h100")):
+        x, q = torch.randn(tokens, 256).bfloat16(), torch.randint(-(2**31), 2**31, (16, 32)).int()
+        model = Model(forward, q=q, s=torch.rand(16, 2, 1).bfloat16(), w=x[0] + 2)
+    with mock.patch.object(linear, "plans_of", wraps=linear.plans_of) as planning:
+        check("h100", model, x, linear=1, rms_norm=int(normed))
+    assert linear.plans_of(*planning.call_args.args)[0].transposed
 
 
 @pytest.mark.parametrize("target", ["host", "h100"])

@@ -30,6 +30,7 @@ from opgraft.kernels.triton.warps import (
     add_pairs,
     e4m3_pair,
     from_lane,
+    in_own_register,
     load_words,
     masked,
     pair_of,
@@ -74,6 +75,8 @@ class Plan:
     x_run: int
     norm_run: int
     """How many neighbours of the activation, and of the norm's weight, one load takes."""
+    transposed: bool
+    """Whether four threads have pairs in turns. Each then loads eight, and they swap."""
 
 
 def plans_of(attrs: LinearAttrs, kernel: Mma, matrices: Mapping[str, Matrix]) -> tuple[Plan, ...]:
@@ -101,9 +104,13 @@ def _plan_of(
     if not is_whole or not (fragments := fragments_of(found, kernel.tile[1], kernel.steps)):
         raise ValueError(f"the kernel {kernel.name} cannot load this weight with these strides")
 
+    cols = sorted(fragments.cols)
+    in_turns = [at // 2 * 8 + at % 2 for at in range(len(cols) // 8 * 8)]
+    transposed = fragments.col_bit == 1 and cols == in_turns
+
     def run(row: Matrix | None) -> int:
         is_dense = row and row.dtype != "fp32" and row.col_stride == 1
-        longest = min(1 << fragments.col_bit, 8) if is_dense else 1
+        longest = min(1 << fragments.col_bit + 2 * transposed, 8) if is_dense else 1
         return longest if row and not row.row_stride % longest else 1
 
     own = tuple(
@@ -114,7 +121,7 @@ def _plan_of(
         fragments, own, decoding, layout.bits, dtype, outputs, inputs // (step * kernel.steps),
         kernel.warps, kernel.double_buffer, tokens, kernel.tile[0] // tokens,
         min(8 // tokens, kernel.steps), any(weight.offset for weight in own),
-        run(matrices["x"]), run(matrices.get("norm_weight")),
+        run(matrices["x"]), run(matrices.get("norm_weight")), transposed,
     )  # fmt: skip
 
 
@@ -211,8 +218,8 @@ def table_of(weights: tl.tuple, which: tl.constexpr, plan: tl.constexpr) -> tl.t
             for at in tl.static_range(4):
                 four += (narrow_as(_entry(weights, thread * 0 + first + at, which, plan), dtype),)
             lower, upper = pair_of(four[0], four[1]), pair_of(four[2], four[3])
-            lows += (picked_bytes(lower, upper, 0x6420),)
-            highs += (picked_bytes(lower, upper, 0x7531),)
+            lows += (in_own_register(picked_bytes(lower, upper, 0x6420)),)
+            highs += (in_own_register(picked_bytes(lower, upper, 0x7531)),)
         words = lows + highs
     elif plan.decoding == "split_table":
         value = _entry(weights, thread, which, plan)

@@ -14,12 +14,20 @@ from opgraft.kernels.triton.common import Rows, narrow_as
 from opgraft.kernels.triton.rms_norm import inverse_root, weighted
 from opgraft.kernels.triton.sums import squares_of
 from opgraft.kernels.triton.terms import evaluate
-from opgraft.kernels.triton.warps import in_own_thread, load_one, load_words, mma, pair_of
+from opgraft.kernels.triton.warps import (
+    half_of,
+    in_own_thread,
+    load_one,
+    load_words,
+    mma,
+    pair_of,
+    transposed_in_fours,
+)
 
 
 @triton.constexpr_function
 def _sorted_cols(plan: Plan, at: int) -> int:
-    return sorted(plan.fragments.cols)[at]
+    return at // 8 * 32 + at % 8 if plan.transposed else sorted(plan.fragments.cols)[at]
 
 
 @triton.constexpr_function
@@ -51,6 +59,20 @@ def _value(loaded: tl.tensor, at: tl.constexpr, dtype: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _swapped(values: tl.tuple, plan: tl.constexpr) -> tl.tuple:
+    dtype: tl.constexpr = plan.dtype
+    swapped = ()
+    for first in tl.static_range(0, len(values), 8):
+        words = ()
+        for at in tl.static_range(first, first + 8, 2):
+            words += (pair_of(values[at], values[at + 1]),)
+        words = transposed_in_fours(words)
+        for at in tl.static_range(8):
+            swapped += (half_of(words[at // 2], at % 2, dtype),)
+    return swapped
+
+
+@triton.jit
 def _activation(
     inputs: tl.tuple, set: tl.constexpr, root: tl.tensor, x: tl.tensor, scale: tl.tensor,
     norm: tl.constexpr, plan: tl.constexpr,
@@ -66,6 +88,8 @@ def _activation(
                 normed = weighted(normed, weight, norm)
             value = narrow_as(normed, tl.constexpr(norm.dtype))
         values += (value,)
+    if plan.transposed:
+        values = _swapped(values, plan)
     # Both terms of a split value meet the same channel.
     each: tl.constexpr = 1 if plan.decoding == "split_table" else 2
     for at in tl.static_range(0, len(values), each):
@@ -88,7 +112,8 @@ def _inputs(
     thread = tl.arange(0, 32 * plan.warps)
     step = tl.minimum(round, plan.rounds - 1) * plan.fragments.steps + group * plan.shared
     step += _column_step(thread // 4 % 8, plan)
-    col, loaded = step * plan.fragments.step + (thread % 4 << plan.fragments.col_bit), ()
+    col_bit: tl.constexpr = 3 if plan.transposed else plan.fragments.col_bit
+    col, loaded = step * plan.fragments.step + (thread % 4 << col_bit), ()
     x_run: tl.constexpr = plan.x_run
     norm_run: tl.constexpr = plan.norm_run
     for set in tl.static_range(tl.constexpr(plan.sets)):

@@ -165,6 +165,31 @@ def from_lane(values: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_own_register(word: tl.tensor) -> tl.tensor:
+    """Hides that all lanes agree. ptxas would copy it out of a uniform register for each use."""
+    lane = tl.arange(0, word.numel) % 32
+    return from_lane(tl.where(lane < 2, word, 0), lane % 2)
+
+
+@triton.jit
+def _exchanged(first: tl.tensor, second: tl.tensor, bit: tl.constexpr) -> tl.tuple:
+    thread = tl.arange(0, first.numel)
+    is_upper = thread & bit != 0
+    taken = from_lane(tl.where(is_upper, first, second), thread ^ bit)
+    return tl.where(is_upper, taken, first), tl.where(is_upper, second, taken)
+
+
+@triton.jit
+def transposed_in_fours(words: tl.tuple) -> tl.tuple:
+    """Of four neighbours, thread t gets the word t of each."""
+    a, b = _exchanged(words[0], words[1], 1)
+    c, d = _exchanged(words[2], words[3], 1)
+    a, c = _exchanged(a, c, 2)
+    b, d = _exchanged(b, d, 2)
+    return a, b, c, d
+
+
+@triton.jit
 def _matrix(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """[warp, g, 16]: what the four threads of each g have in two registers."""
     words = tl.join(first, second)

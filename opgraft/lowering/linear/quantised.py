@@ -170,7 +170,8 @@ def _mma(
     double_buffer = crowding <= 4 and not (are_few and is_one_round and crowding <= 2)
     steps = steps_within(words if are_few and not double_buffer else words / 2)
     if double_buffer and crowding <= 2:
-        warps, steps = 2 * warps, min(steps, max(_SHORT_ROUND // step, 1))
+        effort = 2 if are_few and results[0][0].decoding == "table" else 1
+        warps, steps = 2 * effort * warps, min(steps, max(_SHORT_ROUND // (effort * step), 1))
     warps = warps_within(
         min(warps, power_of_two_at_least(weight.in_features // (steps * step))), limits
     )
