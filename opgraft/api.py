@@ -261,7 +261,8 @@ def plan(
     | `rope`           | tokens, heads, head_size, dtype                  |
 
     `host` is the current GPU, or else the CPU. Without `cuda_graphs`, a GPU kernel must also repay
-    the cost of its call. docs/targets.md has the optional parts of a problem.
+    the cost of its call. docs/targets.md has the optional parts of a problem, such as a
+    `weight_format`.
     """
     given = {"policy": policy, "tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "approximate": approximate})
