@@ -101,17 +101,14 @@ def _other_layers(model: nn.Module) -> Iterator[tuple[nn.Module, Packed]]:
 
 
 def _plain(layer: nn.Module) -> nn.Module:
-    if (
-        hasattr(layer, "_hf_hook")
-        or _is_offloaded(layer)
-        or not getattr(layer, "quantization_enabled", True)
-    ):
+    if _is_offloaded(layer) or not getattr(layer, "quantization_enabled", True):
         raise NotRead("they are spread over devices, or their quantisation is turned off")
     function = unwrapped(layer, getattr(layer.forward, "__func__", None))
     code = getattr(function, "__code__", None)
     is_of_library = code and code.co_qualname == _QUANTISED_FORWARD
     if function is not type(layer).forward and not is_of_library:
-        raise NotRead(f"the forward of a {type(layer).__name__} has been replaced")
+        name = type(layer).__name__
+        raise NotRead(f"the forward of a {name} has been replaced, as by a patch or a device map")
     return layer
 
 
