@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.aot.folder import Emitted, Folder, Kernel, Site
 from opgraft.declarations.kernel import kernel_for
+from opgraft.declarations.views import Views
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.linear import with_panels
@@ -21,7 +22,6 @@ from opgraft.ir.types import static_size
 from opgraft.kernels.cpu.instance import HEADERS
 from opgraft.kernels.instances import instantiate
 from opgraft.kernels.mlir.gated_mlp import ENTRY
-from opgraft.kernels.views import Views
 from opgraft.kernels.wgsl.buffers import buffer_bytes
 from opgraft.report import Report
 from opgraft.runtime.launchers import triton_process

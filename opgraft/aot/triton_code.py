@@ -13,10 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from opgraft.aot.kernels import Call, Code
+from opgraft.declarations.views import Matrix, Strided
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.types import element_bytes
 from opgraft.kernels.triton.instance import pointer_type
-from opgraft.kernels.views import Matrix, Strided
 from opgraft.targets.schema import GpuTarget
 
 _ANY_DEVICE = GPUTarget("cuda", 80, 32)

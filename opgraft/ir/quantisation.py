@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, TypeGuard
 
 import numpy as np
 from msgspec.structs import replace
@@ -161,7 +161,7 @@ class Scheme(Attrs, frozen=True):
     def stored_codes(self) -> Read:
         """Without any table that they index. Of a stack, the first."""
         codes = self.codes.first if isinstance(self.codes, Stack) else self.codes
-        return codes.index if isinstance(codes, Lookup) or is_table(codes) else codes  # type: ignore[return-value]
+        return codes.index if is_table(codes) else codes  # type: ignore[return-value]
 
     @property
     def group(self) -> int:
@@ -229,14 +229,16 @@ def name_of(codes: Read | Lookup | Stack, dtype: str) -> str:
     bits = max(read.bits for read in reads_of(codes))
     if isinstance(codes, Lookup) and codes.values in _TABLE_NAMES:
         return _TABLE_NAMES[codes.values]
-    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
+    if is_table(codes):
         return f"{bits or 8}-bit table"
     return f"int{bits}" if bits else f"fp8 {dtype}" if dtype in FP8_DTYPES else dtype
 
 
-def is_table(read: Read) -> bool:
-    """Whether its index alone picks the element."""
-    return bool(read.index) and not any(map(varies, read.axes))
+def is_table(term: Term) -> TypeGuard[Read | Lookup]:
+    """Whether its index alone picks the value."""
+    if isinstance(term, Read):
+        return bool(term.index) and not any(map(varies, term.axes))
+    return isinstance(term, Lookup)
 
 
 def elements_read(read: Read) -> float:

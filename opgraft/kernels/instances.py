@@ -7,8 +7,8 @@ from string import Template
 from typing import Any
 
 from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.views import Views
 from opgraft.ir.op import Attrs
-from opgraft.kernels.views import Views
 
 
 def instantiate(attrs: Attrs, kernel: Kernel, views: Views) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 import torch
 
+from opgraft.declarations.views import Matrix, Strided, Views
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
 from opgraft.ir.fused import FUSED_OPS, FusedOp
 from opgraft.ir.op import Attrs
 from opgraft.ir.schedule import Spec
 from opgraft.ir.types import TensorType
-from opgraft.kernels.views import Matrix, Strided, Views
 
 Tensors = list[torch.Tensor]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]

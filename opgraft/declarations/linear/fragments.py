@@ -18,7 +18,7 @@ import numpy as np
 from opgraft.declarations.families import VECTOR_BYTES
 from opgraft.declarations.linear.packing import BitLayout, Stored, codes_layout
 from opgraft.ir.digits import Positions, bit_strides, position
-from opgraft.ir.quantisation import Lookup, Read, Scheme, is_table
+from opgraft.ir.quantisation import Lookup, Scheme, is_table
 
 ROW_LANES, COL_LANES = 8, 4
 _LEAST_STEP, _MOST_PER_THREAD, _BF16_BITS = 16, 32, 8
@@ -42,7 +42,7 @@ def codes_of(scheme: Scheme, stored: Stored, x_dtype: str) -> Codes | None:
     if not layout or scheme.matrix_of(scheme.stored_codes) != scheme.matrix:
         return None
     decoding: Decoding = "integer"
-    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
+    if is_table(codes):
         if isinstance(codes, Lookup):
             in_range = all(not value or 2**-8 <= abs(value) < 2**14 for value in codes.values)
             bits = max(_significant_bits(value) for value in codes.values)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraft.declarations.problem import Operand, Problem
+from opgraft.declarations.views import Matrix
 from opgraft.ir.digits import Digits, Positions, digits_of, positions, split
 from opgraft.ir.quantisation import Lookup, Read, Scheme, is_table
-from opgraft.ir.types import ELEMENT_TYPES
 from opgraft.ir.weights import Quantised
 
 _MOST_CHECKED = 1 << 20
@@ -24,36 +24,14 @@ _LONGEST_RUN = 128
 """Of input channels that a kernel unrolls with one scale."""
 
 
-class Storage(NamedTuple):
-    """A part, with its leading axes folded into rows. Strides count elements."""
-
-    dtype: str
-    rows: int
-    cols: int
-    row_stride: int
-    col_stride: int
-
-    @classmethod
-    def expected(cls, operand: Operand) -> Storage:
-        *leading, cols = (size or 1 for size in operand.shape or (1,))
-        rows, is_turned = math.prod(leading), len(leading) == 1 and operand.contiguous_axis == 0
-        step = 2 if operand.contiguous_axis is None else 1  # Any gap does as well as another.
-        return cls(operand.dtype, rows, cols, *((1, rows) if is_turned else (cols * step, step)))
-
-    @property
-    def bits(self) -> int:
-        return ELEMENT_TYPES[self.dtype].bits
-
-    @property
-    def stride(self) -> int | None:
-        """From each element to the next, if that is the same throughout."""
-        if self.cols == 1:
-            return self.row_stride
-        is_even = self.rows == 1 or self.row_stride == self.cols * self.col_stride
-        return self.col_stride if is_even else None
+Stored = Mapping[str, Matrix]
 
 
-Stored = Mapping[str, Storage]
+def _expected(operand: Operand) -> Matrix:
+    *leading, cols = (size or 1 for size in operand.shape or (1,))
+    rows, is_turned = math.prod(leading), len(leading) == 1 and operand.contiguous_axis == 0
+    step = 2 if operand.contiguous_axis is None else 1  # Any gap does as well as another.
+    return Matrix(operand.dtype, rows, cols, *((1, rows) if is_turned else (cols * step, step)))
 
 
 def schemes_of(problem: Problem[Any]) -> list[tuple[Scheme, Stored]]:
@@ -61,7 +39,7 @@ def schemes_of(problem: Problem[Any]) -> list[tuple[Scheme, Stored]]:
     return [
         (
             own.format.scheme,
-            dict(zip(own.format.parts, map(Storage.expected, own.parts), strict=True)),
+            dict(zip(own.format.parts, map(_expected, own.parts), strict=True)),
         )
         for own in problem.attrs.weights(problem.operands)
         if isinstance(own.format, Quantised)
@@ -95,7 +73,7 @@ class BitLayout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def bit_layout(read: Read, matrix: tuple[int, int], stored: Storage) -> BitLayout | None:
+def bit_layout(read: Read, matrix: tuple[int, int], stored: Matrix) -> BitLayout | None:
     """None unless the two indices add up. An `index` is taken as 0, and may move whole rows."""
     period = read.repeat * (stored.cols if stored.stride is None else 1)
 
@@ -135,7 +113,7 @@ def codes_layout(scheme: Scheme, stored: Stored) -> BitLayout | None:
         return None
     if any(shift % bits or shift + bits > part.bits for shift in read.shifts):
         return None
-    if isinstance(codes, Lookup) or (isinstance(codes, Read) and is_table(codes)):
+    if is_table(codes):
         entries = len(codes.values) if isinstance(codes, Lookup) else codes.index_digit[0]
         if bits > 4 or entries < 1 << bits:
             return None
@@ -245,7 +223,7 @@ def _run(scheme: Scheme, cols: int) -> int:
 def lane_pattern(
     read: Read,
     matrix: tuple[int, int],
-    stored: Storage,
+    stored: Matrix,
     axis: int,
     firsts: Positions,
     steps: Positions,

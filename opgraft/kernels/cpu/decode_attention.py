@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 
 from opgraft.declarations.decode_attention import CpuAttention
+from opgraft.declarations.views import Matrix, Strided, on_four_axes
 from opgraft.ir.fused.decode_attention import SEEN, DecodeAttentionAttrs
 from opgraft.kernels.cpu import rope
 from opgraft.kernels.cpu.instance import Argument, Call, Instance, tensor
 from opgraft.kernels.cpu.rms_norm import norm
-from opgraft.kernels.views import Matrix, Strided, on_four_axes
 
 
 def instantiate(

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opgraft.declarations.families import CpuKernel
+from opgraft.declarations.views import Matrix, Strided
 from opgraft.ir.fused.epilogue import Step
-from opgraft.kernels.views import Matrix, Strided
 
 HEADERS = Path(__file__).parent
 ERRORS = {

@@ -3,23 +3,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from opgraft.declarations.linear.cpu import AddCodes, BlockPanels, CpuLinear, DotCodes, DotRows
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
 from opgraft.ir.weights import DENSE, Weight
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, epilogue, tensor
 from opgraft.kernels.cpu.quantised import weights_of
 from opgraft.kernels.cpu.rms_norm import norm
-from opgraft.kernels.views import Matrix
 
 
 def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Matrix]) -> Instance:
     weights = attrs.weights({name: Tensor(name, view) for name, view in matrices.items()})
 
-    is_quantised = isinstance(kernel, DotCodes | AddCodes)
     views: Sequence[Tensor | Call]
     if isinstance(kernel, DotCodes | AddCodes):
-        leading, views = weights_of(weights, kernel)
+        header, (leading, views) = "quantised.h", weights_of(weights, kernel)
     else:
-        leading, views = [], [_loader(weight, kernel) for weight in weights]
+        header, leading, views = "linear.h", [], [_loader(weight, kernel) for weight in weights]
 
     def built(layer: Layer, names: LayerNames, view: Tensor | Call) -> Call:
         steps = epilogue(layer.epilogue, names.steps, matrices)
@@ -37,7 +36,6 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
     dense_bf16 = all((weight.format, weight.dtype) == (DENSE, "bf16") for weight in weights)
     all_bf16 = dense_bf16 and (attrs.norm or matrices["x"]).dtype == "bf16"
     arguments = [*leading, tensor(matrices, "x"), prologue, *results]
-    header = "quantised.h" if is_quantised else "linear.h"
     return Instance(header, kernel, arguments, {"all_bf16": int(all_bf16)})
 
 

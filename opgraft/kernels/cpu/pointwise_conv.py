@@ -3,10 +3,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opgraft.declarations.pointwise_conv import CpuConv
+from opgraft.declarations.views import Strided, as_product
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.kernels.cpu.instance import Call, Instance, epilogue, tensor
-from opgraft.kernels.views import Strided, as_product
 
 
 def instantiate(

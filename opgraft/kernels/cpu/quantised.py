@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from opgraft.declarations.linear.cpu import AddCodes, DotCodes
 from opgraft.declarations.linear.packing import (
     Block,
-    Storage,
     column_block,
     lane_pattern,
     row_block,
 )
+from opgraft.declarations.views import Matrix
 from opgraft.ir.digits import Digits, Positions, position
 from opgraft.ir.quantisation import (
     Apply,
@@ -65,7 +65,7 @@ class _Writer:
         assert isinstance(weight.format, Quantised)
         self.scheme: Scheme = weight.format.scheme
         self.parts = dict(zip(self.scheme.parts, weight.parts, strict=True))
-        self.stored = {name: Storage(*part.view) for name, part in self.parts.items()}
+        self.stored = {name: cast(Matrix, part.view) for name, part in self.parts.items()}
         self.lanes = lanes
 
     def weight(self, block: Block | None, axis: int) -> Call:
@@ -90,7 +90,7 @@ class _Writer:
         codes, read, zero = self.scheme.codes, self.scheme.stored_codes, self.scheme.zero
         count = 1 << read.bits
         picks = [(code + read.add) % count for code in range(_TABLE)]
-        if isinstance(codes, Read) and is_table(codes):
+        if is_table(codes) and isinstance(codes, Read):
             row = replace(codes, axes=((), ((count, codes.index_digit[1]),)), index=None)
             entries = self.term(row, _Lanes(1, 1, np.arange(0)))
             return Call(f"stored_table<{count}, {read.add}>", [entries]), zero
@@ -149,8 +149,7 @@ class _Writer:
         half = self._half(read) if offsets == tuple(range(0, 2 * self.lanes, 2)) else -1
         moves = (lanes.step, 0) if lanes.axis == 0 else (0, lanes.step)
         each = f"Lanes<{moves[0]}, {moves[1]}, {_list(offsets)}, {_list(shifts)}, {half}>"
-        strides = stored[2:] if stored.stride is None else (1, stored.stride, 0)
-        sizes = _list((*strides, read.repeat, *read.index_digit))
+        sizes = _list((*stored.flat_strides, read.repeat, *read.index_digit))
         inner = (self._read(own, lanes) if own else None for own in (read.index, read.shift))
         function = f"read<{_place(read.start, read.axes)}, {sizes}, {_field(read)}, {each}>"
         return Call(function, [self.parts[read.part], *inner])

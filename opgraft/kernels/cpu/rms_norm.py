@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opgraft.declarations.rows import CpuNorm
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.cpu.instance import Call, Instance, tensor
-from opgraft.kernels.views import Matrix
 
 
 def instantiate(attrs: RmsNormAttrs, kernel: CpuNorm, matrices: Mapping[str, Matrix]) -> Instance:

@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opgraft.declarations.rows import CpuRope
+from opgraft.declarations.views import Strided, with_shared_rows
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor
-from opgraft.kernels.views import Strided, with_shared_rows
 
 
 def instantiate(attrs: RopeAttrs, kernel: CpuRope, tensors: Mapping[str, Strided]) -> Instance:

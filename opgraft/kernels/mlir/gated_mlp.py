@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from opgraft.declarations.linear import BankGroups
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.linear import GatedMlpAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import ELEMENT_TYPES
 from opgraft.kernels.instances import filled
 from opgraft.kernels.mlir.text import Scalars, schedule_attribute
-from opgraft.kernels.views import Matrix
 
 ENTRY, OBSERVER = "gated_mlp", "observe"
 _CHANNELS = """\

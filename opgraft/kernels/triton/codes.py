@@ -11,8 +11,9 @@ import triton.language as tl
 from msgspec.structs import replace
 
 from opgraft.declarations.linear.fragments import Codes, Fragments, codes_of, fragments_of
-from opgraft.declarations.linear.packing import Storage, Stored
+from opgraft.declarations.linear.packing import Stored
 from opgraft.declarations.linear.triton import Mma
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.quantisation import Lookup, Number, Read, Scheme, apply, is_table
 from opgraft.ir.weights import Quantised
@@ -36,7 +37,6 @@ from opgraft.kernels.triton.warps import (
     pair_of,
     picked_bytes,
 )
-from opgraft.kernels.views import Matrix
 
 _FACTORS = 4096
 
@@ -81,10 +81,7 @@ class Plan:
 
 def plans_of(attrs: LinearAttrs, kernel: Mma, matrices: Mapping[str, Matrix]) -> tuple[Plan, ...]:
     weights = [
-        (
-            own.format.scheme,
-            {n: Storage(*p) for n, p in zip(own.format.parts, own.parts, strict=True)},
-        )
+        (own.format.scheme, dict(zip(own.format.parts, own.parts, strict=True)))
         for own in attrs.weights(matrices)
         if isinstance(own.format, Quantised)
     ]
@@ -143,7 +140,7 @@ def _weight(scheme: Scheme, stored: Stored, found: Codes, dtype: str) -> _Weight
             factor, values = _in_16_bits(codes.values, dtype)
             codes, scale = replace(codes, values=values), apply("mul", scale, Number(1 / factor))
         table = resolve(codes)
-    elif isinstance(codes, Read) and is_table(codes):
+    elif is_table(codes) and isinstance(codes, Read):
         table = resolve(replace(codes, axes=((), ((2 * half, codes.index_digit[1]),)), index=None))
     rows, cols = (Axis.of(digits, True) for digits in (found.layout.rows, found.layout.cols))
     offset_term = None if offset == Number(0) else resolve(offset)

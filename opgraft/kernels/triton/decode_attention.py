@@ -12,6 +12,7 @@ import triton.language as tl
 
 from opgraft.declarations.decode_attention import Cache, TritonAttention
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Strided, on_four_axes
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.triton.common import await_operands, dot, narrow, prefetch_block
@@ -29,7 +30,6 @@ from opgraft.kernels.triton.heads import (
     visible,
 )
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.views import Strided, on_four_axes
 
 _SHORTEST_SIDE = 16
 _SCANNED_PER_WARP = 1024

@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opgraft.declarations.linear.triton import Gemm, Gemv, Mma, WaveSplitK
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, LayerNames, LinearAttrs
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.triton.codes import Plan, plans_of
@@ -22,7 +23,6 @@ from opgraft.kernels.triton.instance import Instance, Pointers
 from opgraft.kernels.triton.quantised import quantised_sums
 from opgraft.kernels.triton.sums import Stored, first_step, sums_of
 from opgraft.kernels.triton.weights import Placed, place, prefetch_weight, weight_rows
-from opgraft.kernels.views import Matrix
 
 
 @dataclass(frozen=True)

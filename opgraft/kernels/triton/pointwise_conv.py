@@ -7,6 +7,7 @@ import triton.language as tl
 
 from opgraft.declarations.pointwise_conv import TritonConv
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Strided, as_layer, as_product
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.kernels.triton.common import (
     Rows,
@@ -23,7 +24,6 @@ from opgraft.kernels.triton.common import (
 )
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish, per_channel
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.views import Strided, as_layer, as_product
 
 
 @triton.jit

@@ -7,10 +7,10 @@ import triton.language as tl
 
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import TritonNorm
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.kernels.triton.common import await_operands, narrow, round_as, round_to, span
 from opgraft.kernels.triton.instance import Instance
-from opgraft.kernels.views import Matrix
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import TritonRope
+from opgraft.declarations.views import Strided, with_shared_rows
 from opgraft.ir.fused.rope import RopeAttrs, tensor_names
 from opgraft.kernels.triton.common import (
     Rows,
@@ -18,7 +19,6 @@ from opgraft.kernels.triton.common import (
     unravel,
 )
 from opgraft.kernels.triton.instance import Instance
-from opgraft.kernels.views import Strided, with_shared_rows
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from opgraft.declarations.linear.triton import SplitTerms
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import LOW_SCALE, RouterAttrs
 from opgraft.kernels.triton.common import (
     Rows,
@@ -22,7 +23,6 @@ from opgraft.kernels.triton.epilogue import finish
 from opgraft.kernels.triton.instance import Instance
 from opgraft.kernels.triton.linear import operand_strides
 from opgraft.kernels.triton.weights import part_rows, place, weight_rows
-from opgraft.kernels.views import Matrix
 
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 _TF32_BITS = tl.constexpr(-(1 << 13))

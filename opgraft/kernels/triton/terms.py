@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from opgraft.declarations.linear.packing import Storage
+from opgraft.declarations.views import Matrix
 from opgraft.ir import quantisation
 from opgraft.ir.digits import Digits, extent
 from opgraft.ir.quantisation import Apply, Lookup, Number, Read, Scheme, Stack
@@ -58,7 +58,7 @@ class Term:
 
 
 def resolved(
-    term: quantisation.Term, scheme: Scheme, stored: Sequence[Storage], in_warp: bool = False
+    term: quantisation.Term, scheme: Scheme, stored: Sequence[Matrix], in_warp: bool = False
 ) -> Term:
     def inner(*terms: quantisation.Term | None) -> list[Term | None]:
         return [None if own is None else resolved(own, scheme, stored, in_warp) for own in terms]
@@ -81,10 +81,9 @@ def resolved(
     )
     rows, cols = (Axis.of(digits, span >= 2**31) for digits in term.axes)
     index, shift = inner(term.index, term.shift)
-    strides = own[2:] if own.stride is None else (1, own.stride, 0)
     return Term(
         "read", index, shift, (), part, own.dtype, rows, cols, term.start, term.repeat, term.bits,
-        term.add, term.shifts, term.index_digit, strides, in_warp,
+        term.add, term.shifts, term.index_digit, own.flat_strides, in_warp,
     )  # fmt: skip
 
 

@@ -7,12 +7,11 @@ import triton
 import triton.language as tl
 from msgspec.structs import replace
 
-from opgraft.declarations.linear.packing import Storage
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import Layer
 from opgraft.ir.weights import DENSE, Quantised
 from opgraft.kernels.triton.common import Rows, load, prefetch_block, with_new_axes
 from opgraft.kernels.triton.terms import Term, evaluate, resolved
-from opgraft.kernels.views import Matrix
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ def place(layer: Layer, parts: list[Matrix], channels: int, first_tile: int = 0)
     outputs = layer.format.shape([part.shape for part in parts])[1 - layer.in_axis]
     tiles = first_tile, first_tile + triton.cdiv(outputs, channels)
     if isinstance(layer.format, Quantised):
-        scheme, stored = layer.format.scheme, [Storage(*part) for part in parts]
-        formula = resolved(scheme.formula, scheme, stored)
+        formula = resolved(layer.format.scheme.formula, layer.format.scheme, parts)
         return Placed(replace(layer, format=DENSE), outputs, (), *tiles, formula)
     strides = tuple((part if layer.in_axis else part.transposed)[3:] for part in parts)
     return Placed(layer, outputs, strides, *tiles)

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from msgspec.structs import replace
 
+from opgraft.declarations.views import Matrix
 from opgraft.ir.schedule import QUAD
 from opgraft.ir.types import element_bytes
-from opgraft.kernels.views import Matrix
 
 _ALIGNMENT = 16
 

@@ -13,10 +13,10 @@ from functools import partial
 
 from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, LinearAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.kernels.instances import filled
-from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.rms_norm import norm_functions, norm_loop_steps
 from opgraft.kernels.wgsl.shader import (

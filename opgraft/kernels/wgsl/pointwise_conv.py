@@ -12,10 +12,10 @@ from functools import partial
 
 from opgraft.declarations.pointwise_conv import WgslConv, WideTiles
 from opgraft.declarations.problem import Sizes
+from opgraft.declarations.views import Strided, as_layer
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
 from opgraft.ir.schedule import QUAD
 from opgraft.kernels.instances import filled
-from opgraft.kernels.views import Strided, as_layer
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, finishers, lines
 

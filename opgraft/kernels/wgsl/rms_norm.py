@@ -8,10 +8,10 @@ from functools import partial
 
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import WgslNorm
+from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
 from opgraft.ir.schedule import QUAD_BYTES
 from opgraft.kernels.instances import filled
-from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, constants, dispatches, number
 

@@ -8,9 +8,9 @@ from functools import partial
 
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import WgslRope
+from opgraft.declarations.views import Strided
 from opgraft.ir.fused.rope import RopeAttrs, members, tensor_names
 from opgraft.kernels.instances import filled
-from opgraft.kernels.views import Strided
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
 from opgraft.kernels.wgsl.shader import Dispatch, Shader, dispatches, lines
 

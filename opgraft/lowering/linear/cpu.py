@@ -33,12 +33,7 @@ _UNPACKED_TOKENS = (1, 8)
 
 
 def kernel(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows | AddRows:
-    # A channel of a gated MLP is as much work as one long row.
-    rows = weight.rows_per_channel
-    weight = weight._replace(
-        in_features=weight.in_features * rows, out_features=weight.out_features // rows
-    )
-    return (dot_rows if weight.k_contiguous else _add_rows)(weight, target, tokens)
+    return (dot_rows if weight.k_contiguous else _add_rows)(weight.by_channel(), target, tokens)
 
 
 def dot_rows(weight: Stacked, target: CpuTarget, tokens: int) -> DotRows:

@@ -71,10 +71,7 @@ def _on_cpu(
     orders = {block and (block.rows, block.lanes) for block in blocks}
     if len(orders) > 1 or any(is_along_rows(*own) != along_rows for own in schemes):
         raise CannotRun("its weights differ in their types or layouts")
-    rows = weight.rows_per_channel
-    weight = weight._replace(
-        in_features=weight.in_features * rows, out_features=weight.out_features // rows
-    )
+    weight = weight.by_channel()
     choose = (
         partial(_dot_codes, weight, target)
         if along_rows

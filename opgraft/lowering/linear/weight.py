@@ -29,6 +29,13 @@ class Stacked(NamedTuple):
     def row_bytes(self) -> int:
         return self.bytes_of(self.in_features)
 
+    def by_channel(self) -> Stacked:
+        """A channel of a gated MLP is as much work as one long row."""
+        rows = self.rows_per_channel
+        return self._replace(
+            in_features=self.in_features * rows, out_features=self.out_features // rows
+        )
+
     def bytes_of(self, count: int) -> int:
         return math.ceil(count * self.bits / 8)
 

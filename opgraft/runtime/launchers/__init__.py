@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opgraft.declarations.views import Views
 from opgraft.ir.fused import FusedOp
 from opgraft.kernels.instances import instantiate
-from opgraft.kernels.views import Views
 
 Launcher = Callable[[Sequence[torch.Tensor]], object]
 

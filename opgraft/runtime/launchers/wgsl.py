@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from opgraft.common.extras import Unavailable
+from opgraft.declarations.views import Matrix
 from opgraft.ir.schedule import QUAD
-from opgraft.kernels.views import Matrix
 from opgraft.kernels.wgsl.buffers import Tensor, buffer_bytes
 from opgraft.kernels.wgsl.shader import Dispatch, Shader
 from opgraft.runtime.launchers import Call, Launcher

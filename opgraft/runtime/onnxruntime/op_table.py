@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from opgraft.common.messages import warn_once
 from opgraft.declarations.kernel import kernel_for
 from opgraft.declarations.problem import Problem
+from opgraft.declarations.views import Matrix, Strided, Views
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
 from opgraft.hosts.onnx.signature import Signature, op_type_for
 from opgraft.ir.fused import FusedOp
@@ -22,7 +23,6 @@ from opgraft.ir.schedule import Schedule
 from opgraft.ir.sizes import Polynomial
 from opgraft.ir.types import KERNEL_DTYPES, Shape, as_kernel_dtype, element_bytes, type_of
 from opgraft.kernels.instances import instantiate
-from opgraft.kernels.views import Matrix, Strided, Views
 from opgraft.lowering.tuning.entries import NO_LONGER_LEGAL
 from opgraft.lowering.tuning.file import Tuning
 from opgraft.pipeline.lower import plan_for, problem_of

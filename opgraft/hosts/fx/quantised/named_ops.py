@@ -12,14 +12,8 @@ from torch.fx import Node
 
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
-from opgraft.hosts.fx.quantised.plain_ops import (
-    COPIES,
-    RESHAPES,
-    Interpreter,
-    dtype_of,
-    kind_of,
-    sizes_of,
-)
+from opgraft.hosts.fx.quantised.nodes import COPIES, RESHAPES, dtype_of, kind_of, sizes_of
+from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.ir.digits import Digits, simplified
 from opgraft.ir.quantisation import NF4, Lookup, Number, Read, Stack, Term, apply, changed
 

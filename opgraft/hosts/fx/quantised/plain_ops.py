@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple, overload
 
 import torch
 from msgspec.structs import replace
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import by_name
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Field, Unread
-from opgraft.hosts.fx.types import dtype_name, shape_of
+from opgraft.hosts.fx.quantised.nodes import CASTS, Constants, dtype_of, kind_of, sizes_of, view_of
+from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.quantisation import Apply, Lookup, Number, Read, Term, apply, changed, changed_read
 from opgraft.ir.types import FP8_DTYPES, INTEGER_DTYPES, KERNEL_DTYPES
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
-RESHAPES = (aten.view, aten.reshape, internals.unsafe_view, aten.squeeze, aten.unsqueeze)
-COPIES = (aten.clone, aten.alias, aten.detach)
-CASTS = (prims.convert_element_type, internals.to_copy)
-_LARGEST_CONSTANT, _LONGEST_TABLE, _MOST_PIECES, _DEEPEST = 1 << 20, 16, 32, 64
+_LONGEST_TABLE, _MOST_PIECES, _DEEPEST = 16, 32, 64
 _WIDEST_FIELD = 16
-_SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
 _ARITHMETIC: dict[object, Any] = {
     aten.add: "add",
     aten.sub: "sub",
@@ -54,32 +49,13 @@ class Packed(NamedTuple):
 Value = Term | Packed
 
 
-def kind_of(node: Any) -> Any:
-    target = getattr(node, "target", None)
-    return getattr(target, "overloadpacket", target)
-
-
-def dtype_of(node: Node) -> torch.dtype:
-    dtype: torch.dtype = node.meta["val"].dtype
-    return dtype
-
-
-def sizes_of(node: Node) -> tuple[int, ...]:
-    shape = shape_of(node) if isinstance(node.meta.get("val"), torch.Tensor) else ("",)
-    if not all(isinstance(size, int) for size in shape):
-        raise Unread("its shape is dynamic")
-    if 0 in shape:
-        raise Unread("it is empty")
-    return tuple(map(int, shape))
-
-
 class Interpreter:
     """For a weight of so many `elements`. Anything smaller that it cannot follow is a part."""
 
     def __init__(self, elements: int, hidden: Container[Node]) -> None:
         self._elements, self._hidden, self._depth = elements, hidden, 0
         self._values: dict[Node, Value] = {}
-        self._constants: dict[Node, torch.Tensor | None] = {}
+        self._known = Constants().of
         self.parts: dict[str, Node] = {}
         self.causes: dict[str, str] = {}
         """For each part that the graph computes, why it was not followed further."""
@@ -141,10 +117,8 @@ class Interpreter:
             return self.term(known.flatten()[0].item(), shape)
         if node.target is aten.view.dtype:
             return self._reinterpreted(node)
-        if change := self._view(node):
-            return _changed(self.value(node.all_input_nodes[0]), change)
-        if kind is operator.getitem and kind_of(node.args[0]) in _SPLITS:
-            return self._piece(node)
+        if view := view_of(node):
+            return _changed(self.value(view.source), view.change)
         if kind is aten.copy:
             return _changed(self._cast(node, node.args[1]), partial(views.broadcast, shape=shape))
         if kind in CASTS:
@@ -156,79 +130,6 @@ class Interpreter:
         if dtype_name(dtype_of(node)) in INTEGER_DTYPES:
             return self._integers(node)
         return self._floats(node)
-
-    def _known(self, node: Any) -> torch.Tensor | None:
-        """Its values, if it is small and follows from constants alone."""
-        if not isinstance(node, Node):
-            return None
-        if node not in self._constants:
-            self._constants[node] = None
-            like = node.meta.get("val")
-            size = like.numel() if isinstance(like, torch.Tensor) else None
-            is_small = isinstance(size, int) and 0 < size <= _LARGEST_CONSTANT
-            if is_small and getattr(node.target, "namespace", "") in ("aten", "prims"):
-                self._constants[node] = self._folded(node)
-        return self._constants[node]
-
-    def _folded(self, node: Node) -> torch.Tensor | None:
-        if kind_of(node) is aten.lift_fresh_copy and node.all_input_nodes[0].op == "get_attr":
-            literal = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
-            return None if isinstance(literal, internals.FakeTensor) else literal.cpu()
-        if node.is_impure() or "empty" in str(node.target):
-            return None
-        if len(self._constants) > 4 * _DEEPEST:
-            return None
-        if any(self._known(read) is None for read in node.all_input_nodes):
-            return None
-        args, kwargs = map_arg((node.args, node.kwargs), self._known)
-        on_cpu = {"device": "cpu"} if "device" in kwargs else {}
-        return node.target(*args, **{**kwargs, **on_cpu})  # type: ignore[operator,no-any-return]
-
-    def _view(self, node: Node) -> Callable[[Read], Read] | None:
-        kind, shape = kind_of(node), sizes_of(node)
-        if kind in (*RESHAPES, *COPIES):
-            return partial(views.reshaped, old=sizes_of(node.all_input_nodes[0]), new=shape)
-        if kind is aten.expand:
-            return partial(views.broadcast, shape=shape)
-        if kind not in (aten.permute, aten.slice, aten.select, aten.flip, prims.rev, aten.repeat):
-            return None
-        source, *given = by_name(node.target, node.args, node.kwargs).values()
-        old = sizes_of(source)
-        if len(node.all_input_nodes) > 1:
-            raise Unread("its shape is dynamic")
-        if kind is aten.permute:
-            return partial(views.permuted, axes=given[0])
-        if kind in (aten.slice, aten.select):
-            axis = given[0] % len(old)
-            at = given[1] % old[axis] if kind is aten.select else 0
-            cut = range(old[axis])[slice(*given[1:]) if kind is aten.slice else slice(at, at + 1)]
-            kept = (*old[:axis], len(cut), *old[axis + 1 :])
-            return lambda read: views.reshaped(views.taken(read, axis, cut), kept, shape)
-        padded = (1,) * (len(shape) - len(old)) + old
-
-        def reordered(read: Read) -> Read:
-            read = views.reshaped(read, old, padded)
-            for axis, size in enumerate(padded):
-                if kind is aten.repeat and shape[axis] > size:
-                    read = views.taken(read, axis, [*range(size)] * (shape[axis] // size))
-                elif kind is not aten.repeat and {axis, axis - len(old)} & {*given[0]}:
-                    read = views.taken(read, axis, range(size)[::-1])
-            return read
-
-        return reordered
-
-    def _piece(self, node: Node) -> Value:
-        split, index = list[Any](node.args)
-        source, *_, axis = by_name(split.target, split.args, split.kwargs).values()
-        old, shape = sizes_of(source), sizes_of(node)
-        axis %= len(old)
-        lengths = [own.numel() * old[axis] // math.prod(old) for own in split.meta["val"]]
-        cut = range(start := sum(lengths[:index]), start + lengths[index])
-        kept = (*old[:axis], len(cut), *old[axis + 1 :])
-        return _changed(
-            self.value(source),
-            lambda read: views.reshaped(views.taken(read, axis, cut), kept, shape),
-        )
 
     def _reinterpreted(self, node: Node) -> Value:
         source = node.all_input_nodes[0]

@@ -15,13 +15,8 @@ from opgraft.hosts.fx.call import Call, NotCore, by_name
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
 from opgraft.hosts.fx.quantised.named_ops import NAMED_OPS, Operands, stored_inputs
-from opgraft.hosts.fx.quantised.plain_ops import (
-    CASTS,
-    COPIES,
-    RESHAPES,
-    Interpreter,
-    kind_of,
-)
+from opgraft.hosts.fx.quantised.nodes import CASTS, COPIES, RESHAPES, kind_of
+from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.quantised.schemes import scheme_of
 from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.sizes import hints

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from torch.fx import Node
 
 from opgraft.hosts.fx.quantised.bits import Unread
-from opgraft.hosts.fx.quantised.plain_ops import Interpreter, dtype_of
+from opgraft.hosts.fx.quantised.nodes import dtype_of
+from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.quantisation import (
     Apply,

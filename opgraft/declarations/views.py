@@ -11,6 +11,7 @@ from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.linear import Layer, LayerNames
 from opgraft.ir.fused.pointwise_conv import PointwiseConvAttrs
+from opgraft.ir.types import ELEMENT_TYPES
 
 
 class Matrix(NamedTuple):
@@ -44,6 +45,23 @@ class Matrix(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.cols
+
+    @property
+    def bits(self) -> int:
+        return ELEMENT_TYPES[self.dtype].bits
+
+    @property
+    def stride(self) -> int | None:
+        """From each element to the next, if that is the same throughout."""
+        if self.cols == 1:
+            return self.row_stride
+        is_even = self.rows == 1 or self.row_stride == self.cols * self.col_stride
+        return self.col_stride if is_even else None
+
+    @property
+    def flat_strides(self) -> tuple[int, int, int]:
+        """The columns and both strides, by which a row-major position is found."""
+        return self[2:] if self.stride is None else (1, self.stride, 0)
 
     @property
     def transposed(self) -> Matrix:
