@@ -26,6 +26,7 @@ from quantised_models import Quantised, stored_bytes
 from results import Recorder, Row, Table, argument_parser, at_least, at_most
 from timing import medians, seconds, seconds_between_events
 from torch import Tensor
+from torch._inductor import list_mode_options
 
 import opgraft
 
@@ -61,7 +62,8 @@ METHOD = (
     f"greedy `generate` streams to the last, after a prompt of {PROMPT}. Before timing, each token "
     "must be the best of one forward over the whole text, or within half a deviation of it. On a "
     "GPU the peer is the faster of Inductor's default mode and `max-autotune`, as replays of a "
-    f"CUDA graph around its forward on a static cache of {CACHE}, with no sampling. A row that "
+    f"CUDA graph around its forward on a static cache of {CACHE}, with no sampling. For an int8 "
+    "prompt its `pattern_matcher` is off, which makes it faster. A row that "
     "names a share has that much of the layers and of the vocabulary, on both sides. Peak memory "
     "is the most that torch had allocated from the first call on, over the weights and the cache. "
     "On a CPU the peer is llama-batched-bench on the same shape, with flash attention on and off, "
@@ -72,6 +74,10 @@ METHOD = (
 
 class Accelerated:
     def __init__(self, quantised: Quantised, batch: int, prompt: int = PROMPT) -> None:
+        with workers.using_device():
+            self._prepare(quantised, batch, prompt)
+
+    def _prepare(self, quantised: Quantised, batch: int, prompt: int) -> None:
         self.device, self.model = quantised.shape.device, quantised.build()
         self.ids = random_tokens(self.model, batch, prompt)
         self.steps = STEPS[self.device] if prompt == PROMPT else 0
@@ -120,10 +126,15 @@ class Replayed:
     """A compiled forward on `tokens` new ones, inside a CUDA graph."""
 
     def __init__(self, quantised: Quantised, batch: int, tokens: int, how: dict[str, Any]) -> None:
-        model = quantised.build()
-        cache, ids = static_cache(model, max(CACHE, tokens)), random_tokens(model, batch, tokens)
-        given = {**cache_argument(model, cache), "logits_to_keep": 1}
-        model(random_tokens(model, batch, PROMPT + STEPS["cuda"] // 2), **given)
+        with workers.using_device():
+            model = quantised.build()
+            cache, ids = (
+                static_cache(model, max(CACHE, tokens)),
+                random_tokens(model, batch, tokens),
+            )
+            given = {**cache_argument(model, cache), "logits_to_keep": 1}
+            model(random_tokens(model, batch, PROMPT + STEPS["cuda"] // 2), **given)
+            torch.cuda.empty_cache()
         lengths = [layer.cumulative_length for layer in cache.layers]
         starts = [length * (tokens == 1) for length in lengths]
         forward = torch.compile(model, fullgraph=True, **how)
@@ -132,7 +143,7 @@ class Replayed:
             torch._foreach_copy_(lengths, starts)
             forward(ids, **given)
 
-        self.kept, self.graph, self.calls = step, torch.cuda.CUDAGraph(), 32 if tokens == 1 else 4
+        self.kept, self.graph, self.calls = step, torch.cuda.CUDAGraph(), 16 if tokens == 1 else 2
         for _ in range(2):
             step()
         with torch.cuda.graph(self.graph):
@@ -187,7 +198,14 @@ def gpu_cases(keys: list[str], arguments: argparse.Namespace) -> Iterator[Case]:
             yield Case(name, {"accelerate": whole}, partial(alone, work))
         if work.speed_up and arguments.rows != "alone":
             given = Quantised(shape, work.format, arguments.share), work.batch
-            factories = {mode: partial(Replayed, *given, tokens, {"mode": mode}) for mode in MODES}
+            # Its patterns would give an int8 prompt to a kernel that takes seconds over it.
+            patterns = {"pattern_matcher": key != "int8-prompt"}
+            factories = {
+                mode: partial(
+                    Replayed, *given, tokens, {"options": list_mode_options(mode) | patterns}
+                )
+                for mode in MODES
+            }
             factories["accelerate"] = partial(Accelerated, *given, max(tokens, PROMPT))
             if tokens > 1:
                 how = {"backend": "opgraft", "options": {"strict": True}}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import tempfile
@@ -10,11 +11,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch._inductor.config
-from filelock import FileLock
 from torch._inductor.runtime.benchmarking import benchmarker
 
 METHOD = (
@@ -24,7 +24,30 @@ METHOD = (
 )
 SECONDS_TO_ANSWER, SECONDS_TO_EXIT = 120, 15
 
+
+class _DeviceLock:
+    file: IO[str]
+    mode = fcntl.LOCK_UN
+
+    @contextlib.contextmanager
+    def held(self, mode: int) -> Iterator[None]:
+        """`flock` lets go before it changes a lock, so two that do cannot wait for each other."""
+        before, self.mode = self.mode, mode
+        fcntl.flock(self.file, mode)
+        try:
+            yield
+        finally:
+            fcntl.flock(self.file, before)
+            self.mode = before
+
+
 _held: dict[int, Any] = {}
+_lock = _DeviceLock()
+
+
+def using_device() -> contextlib.AbstractContextManager[None]:
+    """Around a worker's own heavy work. No other's autotuner takes a timing meanwhile."""
+    return _lock.held(fcntl.LOCK_SH)
 
 
 class Remote:
@@ -97,10 +120,10 @@ def _set_up(lock_path: Path, compile_threads: int | None, cold: bool) -> None:
         keep_caches_in(Path(tempfile.mkdtemp(dir=lock_path.parent)))
     if compile_threads:
         torch._inductor.config.compile_threads = compile_threads
-    lock, unlocked = FileLock(lock_path), benchmarker.benchmark_gpu
+    _lock.file, unlocked = lock_path.open("w"), benchmarker.benchmark_gpu
 
     def alone(*arguments: Any, **options: Any) -> Any:
-        with lock.acquire(poll_interval=0.003):
+        with _lock.held(fcntl.LOCK_EX):
             return unlocked(*arguments, **options)
 
     benchmarker.benchmark_gpu = alone

@@ -82,6 +82,8 @@ class Stack(_Term, frozen=True, tag="stack"):
 
 
 Term = Read | Lookup | Number | Apply | Stack
+HostKernel = Literal["gemv", "gemm"]
+"""A `gemv` decodes the weight anew for every few tokens, however many there are."""
 
 
 def apply(function: Literal["add", "sub", "mul", "div"], lhs: Term, rhs: Term) -> Term:
@@ -136,8 +138,8 @@ class Scheme(Attrs, frozen=True):
     zero: Term = Number(0)
     scale: Term = Number(1)
     offset: Term = Number(0)
-    host_kernel: bool = False
-    """Whether the host multiplies by it in one op, and so makes no dense copy."""
+    host_kernel: HostKernel | None = None
+    """The one op by which the host multiplies by it. With none, the host makes a dense copy."""
 
     @property
     def terms(self) -> dict[str, Term]:

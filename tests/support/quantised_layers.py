@@ -206,6 +206,17 @@ def bytes_in_words(r):
     )
 
 
+@spelling("int4")
+def groups_scaled_after(r):
+    def forward(x, q, s, z):
+        codes = r.grouped(torch.stack([q & 15, q >> 4], -1)).to(x.dtype) - z[..., None]
+        sums = torch.einsum("...gk,ngk->...ng", x.unflatten(-1, (r.groups, -1)), codes)
+        return (sums * s).sum(-1)
+
+    shape = r.n, r.groups
+    return forward, dict(q=r.codes(r.n, r.k // 2), s=r.scales(*shape), z=r.codes(*shape, bits=4))
+
+
 @spelling("int4", in_vectors=False)
 def halves_of_a_row(r):
     def forward(x, q, s):

@@ -47,7 +47,7 @@ def codes_of(scheme: Scheme, stored: Stored, x_dtype: str) -> Codes | None:
             in_range = all(not value or 2**-8 <= abs(value) < 2**14 for value in codes.values)
             bits = max(_significant_bits(value) for value in codes.values)
             # The host's kernels round each weight, by more than we then round the table.
-            is_short = scheme.host_kernel or bits <= _BF16_BITS
+            is_short = bool(scheme.host_kernel) or bits <= _BF16_BITS
         else:
             in_range = is_short = stored[codes.part].dtype == x_dtype
         if x_dtype == "fp16" and not in_range:

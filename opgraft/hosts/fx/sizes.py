@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 from xdsl.ir import SSAValue
 
@@ -140,3 +141,15 @@ def _magnitude(stride: int | torch.SymInt) -> int:
 
 def _is_one(size: int | torch.SymInt) -> bool:
     return statically_known_true(size == 1)
+
+
+def generic_shape(node: Node) -> tuple[int, ...]:
+    """With a large odd number for each symbol, so that no two sizes agree by chance."""
+
+    def number(size: Any) -> int:
+        if isinstance(size, int):
+            return size
+        symbols = expr_of(size).free_symbols
+        return int(expr_of(size).subs({s: zlib.crc32(s.name.encode()) | 1 for s in symbols}))
+
+    return tuple(map(number, node.meta["val"].shape))

@@ -23,7 +23,11 @@ from opgraft.hosts.fx.locations import locate
 from opgraft.hosts.fx.sizes import describe_marks, hints
 from opgraft.hosts.fx.types import TORCH_DTYPES, dtype_name
 from opgraft.integrations.torch_compile.runs import Runs, merge_runs
-from opgraft.integrations.torch_compile.whole_matmuls import decompose_matmuls, pad_matmuls
+from opgraft.integrations.torch_compile.whole_matmuls import (
+    decompose_matmuls,
+    keep_int8_products,
+    pad_matmuls,
+)
 from opgraft.ir.fused import custom_ops
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
@@ -93,6 +97,7 @@ class GraftPass(CustomGraphPass):
                 update_in_place(graft)
             fuse_counter_updates(graph)
         outcome = Outcome(report, calls, Runs() if before else merge_runs(graph, host.grafts))
+        keep_int8_products(graph)
         decompose_matmuls(graph)
         if self.pads:
             pad_matmuls(graph)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import V, inductor_config, select_decomp_table
@@ -72,7 +72,31 @@ def pad_matmuls(graph: Graph) -> None:
         padding.apply(graph)
 
 
-def _decompose(node: torch.fx.Node, op: Callable[..., Any]) -> None:
+def keep_int8_products(graph: Graph) -> None:
+    """Inductor would give `x @ codes.to(x.dtype) * scales` to `_weight_int8pack_mm`.
+
+    On a GPU that is far slower than the ops that it replaces. Its pattern needs the product first.
+    """
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
+        product, scales = list[Any](node.args)
+        if getattr(product, "target", None) is torch.ops.aten.reshape.default:
+            product = product.args[0]
+        is_product = getattr(product, "target", None) in _MATMULS and isinstance(scales, Node)
+        if is_product and node.meta["val"].is_cuda and _reads_int8(product.args[1]):
+            node.args = node.args[::-1]
+
+
+def _reads_int8(node: Node) -> bool:
+    while node.meta["val"].dtype != torch.int8 and len(sources := _tensors_of(node)) == 1:
+        node = sources[0]
+    return bool(node.meta["val"].dtype == torch.int8)
+
+
+def _tensors_of(node: Node) -> list[Node]:
+    return [n for n in node.all_input_nodes if isinstance(n.meta.get("val"), torch.Tensor)]
+
+
+def _decompose(node: Node, op: Callable[..., Any]) -> None:
     match = internals.CallFunctionVarArgs(op).match(node)
     assert isinstance(match, internals.Match)
     match.replace_by_example(lambda *args: op(*args, **node.kwargs), node.args)

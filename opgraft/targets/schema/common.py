@@ -80,6 +80,8 @@ class QuantisedGains(Section, frozen=True):
     max_tokens_against_kernel: Annotated[int, msgspec.Meta(ge=0)]
     saved_us_per_mb_against_kernel: Amount
     """Where it has a kernel of its own for the format."""
+    always_beats_gemv: bool = False
+    """Whether we gain at any token count on such a kernel that is made for few tokens."""
 
 
 class NormGains(Section, frozen=True):

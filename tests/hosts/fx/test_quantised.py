@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from both_hosts import Model, assert_left, judged
+from devices import needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantised_layers import LAYERS, Random, layer, nibbles
+from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import opgraft
@@ -226,6 +228,58 @@ def test_a_product_by_einsum():
     judged("fx", model, X.repeat(2, 3, 1), expect={"linear": 1})
 
 
+def by_bmm(x, q):
+    """[groups, tokens, outputs]"""
+    return torch.bmm(
+        x.reshape(-1, 4, 8).transpose(0, 1), q.to(x.dtype).view(N, 4, 8).permute(1, 2, 0)
+    )
+
+
+def by_einsum(equation, x, q):
+    x, q = x.unflatten(-1, (4, 8)), q.to(x.dtype).view(N, 4, 8)
+    return torch.einsum(equation, *((q, x) if equation[0] == "n" else (x, q)))
+
+
+SCALED_AFTER = {
+    "bmm": lambda x, q, s: (by_bmm(x, q) * s.T[:, None]).sum(0),
+    "divided": lambda x, q, s: (by_bmm(x, q) / s.T[:, None]).sum(0, keepdim=True),
+    "in fp32": lambda x, q, s: (s.float() * by_einsum("btgk,ngk->btng", x, q).float()).sum(-1),
+    "codes first": lambda x, q, s: (by_einsum("ngk,btgk->btgn", x, q) * s.T).sum(2),
+    "blocks": lambda x, q, s: (by_bmm(x, q) * s[:4].T.repeat_interleave(4, 1)[:, None]).sum(0),
+    "in turns": lambda x, q, s: (by_bmm(x.unflatten(-1, (8, 4)).mT, q) * s.T[:, None]).sum(0),
+    "matmul": lambda x, q, s: (
+        x.view(*x.shape[:2], 4, 8).transpose(1, 2)[0] @ q.to(x.dtype).T.view(4, 8, N) * s.T[:, None]
+    ).sum(0),
+}
+
+
+@pytest.mark.parametrize("name", SCALED_AFTER)
+@pytest.mark.parametrize(("tokens", "dynamic"), [(1, False), (4, False), (3, True)])
+def test_a_groups_scale_after_the_product(name, tokens, dynamic):
+    r = Random(N, K, 8, torch.bfloat16)
+    model = Model(SCALED_AFTER[name], q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 4))
+    judged("fx", model, torch.randn(1, tokens, K).bfloat16(), expect={"linear": 1}, dynamic=dynamic)
+
+
+NOT_A_LAYER = {
+    "not added up for each token": lambda x, q, s: (by_bmm(x, q) * s.T[:, None]).sum(1),
+    "differ from token to token": lambda x, q, s: (by_bmm(x, q) * s.T).sum(0),
+}
+
+
+@pytest.mark.parametrize("because", NOT_A_LAYER)
+def test_sums_of_groups_that_are_no_layer(because):
+    r = Random(N, K, 8, torch.bfloat16)
+    model = Model(NOT_A_LAYER[because], q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 4))
+    assert_left("fx", model, torch.randn(4, K).bfloat16(), pattern="linear", because=because)
+
+
+def test_a_norm_merges_into_groups_that_are_scaled_afterwards():
+    inner = layer("groups_scaled_after")
+    model, x = Model(lambda x: inner(F.rms_norm(x, [256]))), torch.randn(1, 2, 256).bfloat16()
+    assert judged("fx", model, x, expect={"linear": 1, "rms_norm": 1}).launches == 1
+
+
 def test_a_wider_scale_after_torchs_own_op():
     inner = layer("scaled_mm_by_token")
 
@@ -272,3 +326,21 @@ def test_the_report_counts_the_bytes_that_are_stored():
     (call,) = report.graphs[0].calls
     assert call.after.bytes == 2 * 256 + 64 * 128 + 2 * 64 * 4 + 2 * 64
     assert call.before.bytes > call.after.bytes and not report.graphs[0].failures
+
+
+@needs_gpu
+def test_inductor_gives_no_prompt_to_its_int8_kernel():
+    q, s = torch.randint(-128, 127, (64, 256)).cuda().char(), torch.rand(64).cuda().bfloat16()
+    x = torch.randn(2, 100, 256).cuda().bfloat16()
+    for layer_ in (lambda x: F.linear(x, q.to(x.dtype)) * s, lambda x: x[0] @ q.T.to(x.dtype) * s):
+        compiled = torch.compile(layer_, backend="opgraft")
+        result, (code,) = run_and_get_code(compiled, x)
+        assert "_weight_int8pack_mm(" not in code
+        assert (result - layer_(x)).norm() < 0.01 * result.norm()
+
+
+@pytest.mark.parametrize(("name", "is_taken"), [("int8_op", True), ("scaled_mm_by_token", False)])
+def test_a_prompt_is_taken_from_a_kernel_for_few_tokens(name, is_taken):
+    model, x = layer(name, n=4096, k=4096), torch.ones(512, 4096).bfloat16()
+    (site,) = opgraft.explain(model, x, target="h100", mode="reduce-overhead").sites
+    assert site.fused == is_taken and (is_taken or "it has 512 tokens" in site.reason)

@@ -15,7 +15,17 @@ from opgraft.hosts.fx.quantised.bits import Unread
 from opgraft.hosts.fx.quantised.nodes import COPIES, RESHAPES, dtype_of, kind_of, sizes_of
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.ir.digits import Digits, simplified
-from opgraft.ir.quantisation import NF4, Lookup, Number, Read, Stack, Term, apply, changed
+from opgraft.ir.quantisation import (
+    NF4,
+    HostKernel,
+    Lookup,
+    Number,
+    Read,
+    Stack,
+    Term,
+    apply,
+    changed,
+)
 
 aten = torch.ops.aten
 Arguments = Mapping[str, Any]
@@ -37,6 +47,7 @@ class Product(NamedTuple):
     """[output channels, input channels]."""
     bias: Node | None = None
     token_scale: Node | None = None
+    kernel: HostKernel = "gemm"
 
 
 class Operands:
@@ -87,7 +98,9 @@ def _int4_tiles(named: Arguments, operands: Operands) -> Product:
     tiles, blocks, _, words = sizes_of(packed)
     rows = (8, 32 * words), (tiles, 256 * words * blocks)
     cols = (2, 4), (4, 8 * words), (4, 1), (words, 8), (blocks, 256 * words)
-    return Product(named["self"], operands.int4(operands.nibbles(packed, rows, cols), named))
+    return Product(
+        named["self"], operands.int4(operands.nibbles(packed, rows, cols), named), kernel="gemv"
+    )
 
 
 def _int4_panels(named: Arguments, operands: Operands) -> Product:
@@ -105,13 +118,13 @@ def _int4_panels(named: Arguments, operands: Operands) -> Product:
     whole = codes(outputs - rest, (*inside, (panels, panel)), width) if panels else None
     last = replace(codes(rest or 1, ((rest or 1, 1),), rest), start=panels * panel)
     stacked = Stack(outputs - rest, whole, last) if whole and rest else whole or last
-    return Product(named["self"], operands.int4(stacked, named))
+    return Product(named["self"], operands.int4(stacked, named), kernel="gemv")
 
 
 def _int8(named: Arguments, operands: Operands) -> Product:
     codes = operands.interpreter.term(named["mat2"], operands.matrix)
     scales = operands.read(named["scales"], ((operands.matrix[0], 1),))
-    return Product(named["self"], apply("mul", codes, scales))
+    return Product(named["self"], apply("mul", codes, scales), kernel="gemv")
 
 
 def _scaled(named: Arguments, operands: Operands) -> Product:

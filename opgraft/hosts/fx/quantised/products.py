@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node, map_arg
@@ -14,6 +14,7 @@ from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import Call, NotCore, by_name
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
+from opgraft.hosts.fx.quantised.groups import grouped_products
 from opgraft.hosts.fx.quantised.named_ops import NAMED_OPS, Operands, stored_inputs
 from opgraft.hosts.fx.quantised.nodes import CASTS, COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter
@@ -23,7 +24,7 @@ from opgraft.hosts.fx.sizes import hints
 from opgraft.hosts.fx.types import dtype_name, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op, Remark
-from opgraft.ir.quantisation import Term, changed
+from opgraft.ir.quantisation import Scheme, changed
 from opgraft.ir.types import FLOAT_DTYPES, KERNEL_DTYPES, TensorType, type_of
 
 aten = torch.ops.aten
@@ -57,6 +58,8 @@ class Products:
         except Unread as cause:
             self._causes[node] = str(cause)
             raise NotCore from None
+        if node.target is aten.sum.dim_IntList:
+            return self._grouped(call)
         return self._plain(call) if kind_of(node) in _MATMULS else None
 
     def remarks(self, node: Node) -> tuple[Remark, ...] | None:
@@ -100,7 +103,9 @@ class Products:
             with internals.unset_fake_temporarily():
                 turned = interpreter.term(matrix, shape)
             formula = changed(turned, lambda read: views.permuted(read, (-1, -2)))
-            weight = self._weight(call, formula, (outputs, inputs), interpreter, False)
+            weight = _weight(
+                call, scheme_of(formula, (outputs, inputs), interpreter), call.result.dtype
+            )
         except Unread as cause:
             unread = core.Opaque.of(
                 [given(matrix)], [given(matrix).type], core.HostOpName("weight")
@@ -113,6 +118,32 @@ class Products:
         values = {lhs: x, rhs: weight}
         own = Call(call.build, lambda node: values.get(node) or given(node), call.node, call.result)
         return READERS[kind_of(call.node)](own)
+
+    def _grouped(self, call: Call) -> Op[Any] | None:
+        build, result = call.build, call.result.dtype
+        for product in grouped_products(call.node, self._hidden):
+            (groups, _, outputs, size), sums = product.sizes, call.value(product.bmm)
+            matrix, elements = (outputs, groups * size), outputs * groups * size
+            stored = _codes_behind(product.bmm.args[product.place], elements)
+            if not stored or min(matrix) < 2 or result not in KERNEL_DTYPES:
+                continue
+            interpreter = Interpreter(elements, self._hidden)
+            dtype = result if result == type_of(sums).dtype else "fp32"
+            try:
+                with internals.unset_fake_temporarily():
+                    formula = product.weight(interpreter)
+                weight = _weight(call, scheme_of(formula, matrix, interpreter), dtype)
+            except Unread as cause:
+                remark = Remark("linear", f"{_quantised(stored)}, and {cause}", product.bmm.name)
+                cast(Op[Any], sums.owner).remarks = (remark,)
+                continue
+            source, axes = product.activation(self._hidden)
+            x = build.transpose(call.value(source), axes) if axes else call.value(source)
+            tokens = [*shape_of(product.scaled)]
+            del tokens[product.axis], tokens[-1]
+            y = build.matmul(build.cast(build.reshape(x, (*tokens, matrix[1])), dtype), weight)
+            return call.make(core.Reshape, build.cast(y, result))
+        return None
 
     def _named(self, call: Call) -> Op[Any]:
         node, build, dtype = call.node, call.build, call.result.dtype
@@ -132,7 +163,8 @@ class Products:
         interpreter = Interpreter(inputs * outputs, self._hidden)
         with internals.unset_fake_temporarily():
             product = NAMED_OPS[_name(node)](named, Operands(interpreter, (outputs, inputs)))
-        weight = self._weight(call, product.weight, (outputs, inputs), interpreter, True)
+        read = scheme_of(product.weight, (outputs, inputs), interpreter, product.kernel)
+        weight = _weight(call, read, dtype)
         rows = call.value(self._first_equal(x))
         if type_of(rows).dtype not in FLOAT_DTYPES:  # Any 16-bit type holds every fp8 value.
             rows = build.cast(rows, "fp16" if dtype == "fp16" else "bf16")
@@ -142,13 +174,6 @@ class Products:
             rows = build.add_op(core.ScaleRows.of([rows, factor], [rows.type]))
         bias = [call.promoted(product.bias)] if product.bias else []
         return call.make(core.Matmul, rows, weight, *bias)
-
-    def _weight(
-        self, call: Call, formula: Term, matrix: tuple[int, int], found: Interpreter, named: bool
-    ) -> SSAValue:
-        scheme, parts = scheme_of(formula, matrix, found, host_kernel=named)
-        dense = call.build.dequantize(scheme, [*map(call.value, parts)], call.result.dtype)
-        return call.build.transpose(dense, (1, 0))
 
     def _first_equal(self, node: Node, depth: int = 0) -> Node:
         """Each layer quantises its activation anew, and layers merge only on one value."""
@@ -161,6 +186,12 @@ class Products:
                 self._by_call[key] = node
             self._first[node] = self._by_call[key]
         return self._first[node]
+
+
+def _weight(call: Call, read: tuple[Scheme, list[Node]], dtype: str) -> SSAValue:
+    scheme, parts = read
+    dense = call.build.dequantize(scheme, [*map(call.value, parts)], dtype)
+    return call.build.transpose(dense, (1, 0))
 
 
 def _name(node: Node) -> str:

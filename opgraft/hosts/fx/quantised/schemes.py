@@ -14,6 +14,7 @@ from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.quantisation import (
     Apply,
+    HostKernel,
     Lookup,
     Number,
     Read,
@@ -30,7 +31,10 @@ from opgraft.ir.types import KERNEL_DTYPES
 
 
 def scheme_of(
-    formula: Term, matrix: tuple[int, int], interpreter: Interpreter, host_kernel: bool
+    formula: Term,
+    matrix: tuple[int, int],
+    interpreter: Interpreter,
+    host_kernel: HostKernel | None = None,
 ) -> tuple[Scheme, list[Node]]:
     """With its parts in order."""
     scheme = replace(_affine(formula, matrix), host_kernel=host_kernel)
