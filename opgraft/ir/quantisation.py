@@ -82,8 +82,9 @@ class Stack(_Term, frozen=True, tag="stack"):
 
 
 Term = Read | Lookup | Number | Apply | Stack
-HostKernel = Literal["gemv", "gemm"]
-"""A `gemv` decodes the weight anew for every few tokens, however many there are."""
+HostKernel = Literal["gemv", "gemm", "dequantize"]
+"""With many tokens, it decodes the weight anew for every few, multiplies the codes as they are, or
+makes a dense copy."""
 
 
 def apply(function: Literal["add", "sub", "mul", "div"], lhs: Term, rhs: Term) -> Term:

@@ -51,15 +51,14 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
         return Plan(schedule, False, "the token count is not known in advance")
 
     most, rate = gains.max_tokens, gains.saved_us_per_mb
-    if any(kernels := {scheme.host_kernel for scheme, _ in schemes_of(problem)}):
-        most, rate = gains.max_tokens_against_kernel, gains.saved_us_per_mb_against_kernel
+    if kernels := [scheme.host_kernel for scheme, _ in schemes_of(problem) if scheme.host_kernel]:
+        most = min(getattr(gains.max_tokens_against_kernel, kernel) for kernel in kernels)
+        rate = gains.saved_us_per_mb_against_kernel
         if not (in_vectors and most):
             return Plan(schedule, False, "the host's own kernel for this format is as fast here")
     megabytes = weight.out_features * weight.row_bytes / 1e6
     what = f"{megabytes:.3g} MB of quantised weights" + ", read code by code" * (not in_vectors)
     verdict = cost_benefit(schedule, megabytes * rate, what, problem.call_overhead_us)
-    if kernels == {"gemv"} and gains.always_beats_gemv:
-        return verdict
     return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS))
 
 

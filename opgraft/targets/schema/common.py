@@ -71,17 +71,23 @@ class LinearGains(Section, frozen=True):
     """Hosts have a kernel of their own for one token, which is harder to beat."""
 
 
+class ByHostKernel(Section, frozen=True):
+    """A token count for each kind of `HostKernel`."""
+
+    gemv: Annotated[int, msgspec.Meta(ge=0)] = 0
+    gemm: Annotated[int, msgspec.Meta(ge=0)] = 0
+    dequantize: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
 class QuantisedGains(Section, frozen=True):
     """Per MB of a quantised weight. Without this table, only a dense copy is thought slower."""
 
     max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     saved_us_per_mb: Amount
     """Where the host would write a dense copy of the weight, and read it back."""
-    max_tokens_against_kernel: Annotated[int, msgspec.Meta(ge=0)]
+    max_tokens_against_kernel: ByHostKernel
     saved_us_per_mb_against_kernel: Amount
     """Where it has a kernel of its own for the format."""
-    always_beats_gemv: bool = False
-    """Whether we gain at any token count on such a kernel that is made for few tokens."""
 
 
 class NormGains(Section, frozen=True):

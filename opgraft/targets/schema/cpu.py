@@ -10,6 +10,7 @@ from opgraft.targets.schema.common import (
     NO_ATTENTION,
     Amount,
     AttentionGains,
+    ByHostKernel,
     ConvGains,
     Count,
     Descriptor,
@@ -50,7 +51,7 @@ class CpuPreferences(Section, frozen=True):
     pointwise_conv: ConvGains
     onnx: NodeGains
     decode_attention: AttentionGains = NO_ATTENTION
-    quantised: QuantisedGains = QuantisedGains(4, 500, 0, 0)
+    quantised: QuantisedGains = QuantisedGains(4, 500, ByHostKernel(), 0)
 
 
 class CpuTarget(Descriptor, frozen=True, tag="cpu"):

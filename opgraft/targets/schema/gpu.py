@@ -11,6 +11,7 @@ from opgraft.targets.schema.common import (
     Amount,
     AttentionGains,
     Axes,
+    ByHostKernel,
     ConvGains,
     Count,
     Descriptor,
@@ -164,7 +165,7 @@ class GpuPreferences(Section, frozen=True):
     pipelines_norm: bool = True
     """Whether a matrix product that normalises its activation may have several stages."""
     decode_attention: AttentionGains = NO_ATTENTION
-    quantised: QuantisedGains = QuantisedGains(4, 2, 0, 0)
+    quantised: QuantisedGains = QuantisedGains(4, 2, ByHostKernel(), 0)
     early_loads: bool = False
     """Whether to tile for dependent launch. Turning that limit off then changes no bit."""
 

@@ -168,7 +168,7 @@ def _bitsandbytes_gemm(named: Arguments, operands: Operands) -> Product:
         )
         outer = operands.in_blocks(named["absmax"], block * _NESTED_BLOCK)
         scale = apply("add", apply("mul", inner, outer), operands.read(named["absmax_offset"]))
-    return Product(named["A"], apply("mul", codes, scale), named["bias"])
+    return Product(named["A"], apply("mul", codes, scale), named["bias"], kernel="dequantize")
 
 
 def _bitsandbytes_gemv(named: Arguments, operands: Operands) -> Product:
@@ -179,7 +179,9 @@ def _bitsandbytes_gemv(named: Arguments, operands: Operands) -> Product:
         scale = operands.read(scales, ((outputs, 1),), ((block, 0), (inputs // block, outputs)))
     else:
         codes, scale = _flat_codes(named["B"], operands), operands.in_blocks(scales, block)
-    return Product(named["A"], apply("mul", operands.looked_up(named["code"], codes), scale))
+    return Product(
+        named["A"], apply("mul", operands.looked_up(named["code"], codes), scale), kernel="gemv"
+    )
 
 
 def stored_inputs(named: Arguments) -> int:

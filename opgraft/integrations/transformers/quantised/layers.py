@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import astuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -79,7 +80,7 @@ class Layers:
             target, bounds = target_for(self.options, [x]), [1]
             if isinstance(target, CpuTarget | GpuTarget):
                 gains = target.preferences.quantised
-                bounds += [gains.max_tokens, gains.max_tokens_against_kernel]
+                bounds += [gains.max_tokens, *astuple(gains.max_tokens_against_kernel)]
             self._bounds[x.device] = bounds
         return sum(tokens > bound for bound in self._bounds[x.device])
 
