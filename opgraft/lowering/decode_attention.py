@@ -109,6 +109,10 @@ def _on_gpu(
     tiles = cache.query_tiles(tokens, MATRIX_TILE)
     split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, _LEAST_GPU_BLOCK))
     split_k = min(max(split_k, 1), _MOST_SPLITS) if cache.length > _UNSPLIT else 1
+    warps, are_short = preferences.warps, cache.length <= split_k * _LEAST_GPU_BLOCK
+    if are_short and split_k > _MOST_SPLITS // 2 and tiles * split_k > limits.compute_units:
+        # One larger workgroup on each unit leaves fewer slices to add up.
+        split_k, warps = ceil_div(split_k, 2), 2 * warps
     # Half of the shared memory is left to the queries and the weights.
     room = min(2 * preferences.stage_bytes, limits.shared_bytes / 2)
     rows = room / (sum(cache.padded_widths) * element_bytes)
@@ -118,7 +122,7 @@ def _on_gpu(
         block_k=max(power_of_two_at_most(min(rows, whole_slice, _GPU_BLOCK)), MATRIX_TILE),
         split_k=split_k,
         stages=1,
-        warps=warps_within(preferences.warps, limits),
+        warps=warps_within(warps, limits),
         dependent_launch=limits.dependent_launch,
         mask_block=None if static else _MASK_BLOCK,
     )

@@ -167,8 +167,10 @@ def _mma(
     is_one_round = weight.in_features <= steps_within(words) * step * warps
     double_buffer = crowding <= 4 and not (are_few and is_one_round and crowding <= 2)
     steps = steps_within(words if are_few and not double_buffer else words / 2)
-    if double_buffer and crowding <= 2:
-        effort = 2 if are_few and results[0][0].decoding == "table" else 1
+    effort = 2 if are_few and results[0][0].decoding == "table" else 1
+    if effort > 1 and crowding > 4:  # Decoding is so slow that no other tile hides a wait.
+        double_buffer, steps, warps = True, steps_within(words / 2), max(warps // 2, 1)
+    elif double_buffer and crowding <= 2:
         warps, steps = 2 * effort * warps, min(steps, max(_SHORT_ROUND // (effort * step), 1))
     warps = warps_within(
         min(warps, power_of_two_at_least(weight.in_features // (steps * step))), limits
