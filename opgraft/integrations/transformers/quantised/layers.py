@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from opgraft.common.messages import warn_of_failure
 from opgraft.hosts.fx import internals
+from opgraft.hosts.fx.internals import dispatch_modes, is_traceable_wrapper_subclass_type
 from opgraft.hosts.fx.recording import CannotRecord, Recorder
-from opgraft.hosts.fx.subgraphs import DynamicSizes, Layout, is_aligned_in_memory
+from opgraft.hosts.fx.subgraphs import DynamicSizes, is_aligned_in_memory
 from opgraft.integrations.torch_compile.graphs import target_for
 from opgraft.integrations.torch_compile.recordings import Compiler, Program
 from opgraft.pipeline.options import Options
@@ -49,15 +50,24 @@ class Layers:
         return Layers, (self.options,)
 
     def run(
-        self, kind: Hashable, function: Function, x: Tensor, tensors: Mapping[str, Tensor]
+        self,
+        kind: Hashable,
+        function: Function,
+        x: Tensor,
+        tensors: Mapping[str, Tensor],
+        parts: list[Tensor] | None = None,
     ) -> Tensor:
-        """`function(x, tensors)`, which equals any other of this `kind`."""
-        parts = [part for tensor in tensors.values() for part in _inner(tensor)]
+        """`function(x, tensors)`, which equals any other of this `kind`.
+
+        On a GPU a prompt waits for this code, so a caller that has their `parts` gives them.
+        """
+        parts = parts or [part for tensor in tensors.values() for part in _inner(tensor)]
         if not _can_compile(x, parts):
             return function(x, tensors)
         rows, tokens = x.reshape(-1, x.shape[-1]).contiguous(), math.prod(x.shape[:-1])
         rows = rows if is_aligned_in_memory(rows) else rows.clone()
-        sizes, layouts = {_TOKENS: tokens}, map(Layout.of, parts)
+        sizes = {_TOKENS: tokens}
+        layouts = ((p.shape, p.stride(), p.dtype, p.device, is_aligned_in_memory(p)) for p in parts)
         key = kind, x.dtype, x.shape[-1], self._range_of(tokens, x), *tensors, *layouts
         if (known := self._known.setdefault(key, [])) is None:
             return function(x, tensors)
@@ -103,25 +113,25 @@ def _can_compile(x: Tensor, parts: list[Tensor]) -> bool:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parts)):
         return False
     is_plain = type(x) is Tensor and x.device.type in ("cpu", "cuda") and x.numel() > 0
-    is_watched = internals.dispatch_modes() or torch.is_autocast_enabled(x.device.type)
+    is_watched = dispatch_modes() or torch.is_autocast_enabled(x.device.type)
     is_here = all(part.device == x.device for part in parts)
     return is_plain and is_here and not is_watched and sum(p.nbytes for p in parts) >= _LEAST_BYTES
 
 
-def _inner(tensor: Tensor) -> list[Tensor]:
-    if not internals.is_traceable_wrapper_subclass_type(type(tensor)):
+def _inner(tensor: Any) -> list[Tensor]:
+    if not is_traceable_wrapper_subclass_type(type(tensor)):
         return [tensor]
-    names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    names, _ = tensor.__tensor_flatten__()
     return [part for name in names for part in _inner(getattr(tensor, name))]
 
 
 def is_quantised(weight: object) -> bool:
     """Whether it is a tensor subclass around codes, as torchao's are."""
-    if not isinstance(weight, Tensor) or not internals.is_traceable_wrapper_subclass_type(
-        type(weight)
-    ):
-        return False
-    return any(part.itemsize == 1 or not part.is_floating_point() for part in _inner(weight))
+    return is_traceable_wrapper_subclass_type(type(weight)) and _have_codes(_inner(weight))
+
+
+def _have_codes(parts: list[Tensor]) -> bool:
+    return any(part.itemsize == 1 or not part.is_floating_point() for part in parts)
 
 
 class Subclasses(TorchFunctionMode):
@@ -131,17 +141,19 @@ class Subclasses(TorchFunctionMode):
         self._layers = layers
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is not F.linear
-            or kwargs
-            or torch.compiler.is_compiling()
-            or not is_quantised(args[1])
-        ):
+        is_layer = func is F.linear and not kwargs and not torch.compiler.is_compiling()
+        if not (is_layer and is_traceable_wrapper_subclass_type(type(args[1]))):
             return func(*args, **kwargs or {})
         x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+        names, context = weight.__tensor_flatten__()
+        parts = [part for name in names for part in _inner(getattr(weight, name))]
+        if not _have_codes(parts):
+            return func(*args)
         tensors = {"weight": weight} | ({} if bias is None else {"bias": bias})
-        kind: Any = type(weight), weight.shape, repr(weight.__tensor_flatten__())
-        return self._layers.run(kind, _linear, x, tensors)
+        kind: Any = type(weight), weight.shape, *names, repr(context)
+        return self._layers.run(
+            kind, _linear, x, tensors, parts + ([] if bias is None else _inner(bias))
+        )
 
 
 def _linear(x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
