@@ -144,12 +144,13 @@ def _is_one(size: int | torch.SymInt) -> bool:
 
 
 def generic_shape(node: Node) -> tuple[int, ...]:
-    """With a large odd number for each symbol, so that no two sizes agree by chance."""
+    """With a large odd number for each dynamic factor, so that no two sizes agree by chance."""
 
-    def number(size: Any) -> int:
-        if isinstance(size, int):
-            return size
-        symbols = expr_of(size).free_symbols
-        return int(expr_of(size).subs({s: zlib.crc32(s.name.encode()) | 1 for s in symbols}))
+    def number(factor: Any) -> int:
+        if factor.is_Integer:
+            return int(factor)
+        if factor.is_Mul and all(not own.is_number or own.is_Integer for own in factor.args):
+            return abs(math.prod(map(number, factor.args)))
+        return zlib.crc32(str(factor).encode()) | 1 << 32 | 1
 
-    return tuple(map(number, node.meta["val"].shape))
+    return tuple(n if isinstance(n, int) else number(expr_of(n)) for n in node.meta["val"].shape)

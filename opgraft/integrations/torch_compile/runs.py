@@ -285,7 +285,7 @@ def _can_view(source: torch.Tensor, shape: torch.Size) -> bool:
         torch.empty_strided(hints(source.shape), hints(source.stride()), device="meta").view(
             hints(shape)
         )
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         return False
     return True
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from both_hosts import Model, assert_left, judged
+from both_hosts import Model, assert_left, judged, without_codegen
 from devices import needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -262,7 +262,7 @@ def test_a_groups_scale_after_the_product(name, tokens, dynamic):
 
 
 NOT_A_LAYER = {
-    "not added up for each token": lambda x, q, s: (by_bmm(x, q) * s.T[:, None]).sum(1),
+    "do not add up to": lambda x, q, s: (by_bmm(x, q) * s.T[:, None]).sum(1),
     "differ from token to token": lambda x, q, s: (by_bmm(x, q) * s.T).sum(0),
 }
 
@@ -272,6 +272,23 @@ def test_sums_of_groups_that_are_no_layer(because):
     r = Random(N, K, 8, torch.bfloat16)
     model = Model(NOT_A_LAYER[because], q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 4))
     assert_left("fx", model, torch.randn(4, K).bfloat16(), pattern="linear", because=because)
+
+
+@pytest.mark.parametrize("first", [lambda n: 0, lambda n: n - n % 8, lambda n: n - n // 7 - 1])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_groups_that_come_before_their_tokens(first, dynamic):
+    def forward(x, q, s):
+        codes = q.to(x.dtype).view(N, 4, 8).permute(1, 2, 0)
+        return (torch.bmm(x[:, first(x.shape[1]) :], codes) * s.T[:, None]).sum(0)
+
+    r = Random(N, K, 8, torch.float32)
+    model = Model(forward, q=r.codes(N, K, dtype=torch.int8), s=r.scales(N, 4))
+    options = {"policy": "always", "strict": True}
+    compiled, x = torch.compile(model, backend="opgraft", options=options), torch.randn(4, 21, 8)
+    torch._dynamo.maybe_mark_dynamic(x, [1] * dynamic)
+    with without_codegen():
+        torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
+    assert opgraft.reports()[-1].fused == {"linear": 1}
 
 
 def test_a_norm_merges_into_groups_that_are_scaled_afterwards():

@@ -65,7 +65,7 @@ class GroupedProduct(NamedTuple):
             views.permuted(self.sums, order), old, (tokens, outputs, groups)
         ) == views.permuted(whole, (1, 2, 0) if self.place else (2, 1, 0))
         if not is_in_order:
-            raise Unread("its groups' sums are not added up for each token and channel")
+            raise Unread("its groups' sums do not add up to [tokens, output channels]")
         padded = (1,) * len(shape) + sizes_of(self.scale)
         if any(padded[axis - len(shape)] > 1 for axis in rows):
             raise Unread("its scales differ from token to token")
@@ -87,20 +87,22 @@ def grouped_products(total: Node, hidden: Container[Node]) -> Iterator[GroupedPr
     """For a sum: one for each operand that might be the codes."""
     source, axes, *_ = by_name(total.target, total.args, total.kwargs).values()
     casts = _way_back(source, CASTS, hidden)
-    if len(axes or ()) != 1 or not casts or generic_shape(casts[-1]) != generic_shape(source):
-        return
-    scaled = casts[-1]
-    if scaled.target not in (aten.mul.Tensor, aten.div.Tensor):
+    scaled = casts[-1] if casts else total
+    if len(axes or ()) != 1 or scaled.target not in (aten.mul.Tensor, aten.div.Tensor):
         return
     for sums, scale in (scaled.args, scaled.args[::-1])[: 1 + (kind_of(scaled) is aten.mul)]:
         way = _way_back(sums, (*_VIEWS, *CASTS), hidden)
         if not (way and kind_of(way[-1]) is aten.bmm and isinstance(scale, Node)):
             continue
-        is_own = all(len(node.users) == 1 for node in (*casts, *way))
-        is_whole = generic_shape(way[0]) == generic_shape(scaled) and len(generic_shape(scaled)) > 1
+        is_own = all(_readers(node) == 1 for node in (*casts, *way))
+        is_whole = generic_shape(way[0]) == generic_shape(source) and source.meta["val"].ndim > 1
         if is_own and is_whole and (places := _places(way)):
             axis = axes[0] % len(places.axes)
             yield from (GroupedProduct(way[-1], at, scaled, scale, places, axis) for at in (1, 0))
+
+
+def _readers(node: Node) -> int:
+    return sum(kind_of(user) is not aten.sym_size for user in node.users)
 
 
 def _way_back(node: Any, kinds: Sequence[object], hidden: Container[Node]) -> list[Node]:
