@@ -59,7 +59,7 @@ class CoreBuilder:
         result = TensorType.of(shape, first.dtype)
         return self.add_op(core.Concat.of(parts, [result], core.Axis(axis)))
 
-    def unary(self, kind: type[core.Elementwise], value: SSAValue) -> SSAValue:
+    def unary(self, kind: type[core.Unary[Any]], value: SSAValue) -> SSAValue:
         return self.add_op(kind.of([value], [value.type]))
 
     def binary(self, kind: type[core.Binary], lhs: SSAValue, rhs: SSAValue | float) -> SSAValue:

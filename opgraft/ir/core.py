@@ -460,6 +460,15 @@ class ScaleRows(Computation[Attrs]):
         return type_of(self.operands[0]).shape, type_of(self.operands[0]).dtype
 
 
+class DynamicQuantize(Unary[Attrs]):
+    """Rounds to the nearest of 256 even steps, which span 0 and all of the tensor's values.
+
+    It is ONNX's `DynamicQuantizeLinear`, with its codes turned back into numbers.
+    """
+
+    name = "core.dynamic_quantize"
+
+
 class Matmul(Computation[Scales]):
     """`alpha * (lhs @ rhs) + beta * addend`, with NumPy's batching. The addend is optional."""
 
@@ -498,7 +507,7 @@ CORE = Dialect(
         *(Reverse, Parts, Concat, Scatter, Put, Fill),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
-        *(Dequantize, ScaleRows),
+        *(Dequantize, DynamicQuantize, ScaleRows),
     ],
     [TensorType, UnknownType, LiteralAttr],
 )

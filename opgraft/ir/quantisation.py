@@ -141,6 +141,8 @@ class Scheme(Attrs, frozen=True):
     offset: Term = Number(0)
     host_kernel: HostKernel | None = None
     """The one op by which the host multiplies by it. With none, the host makes a dense copy."""
+    allows_int8: bool = False
+    """Whether that op may round the activation to int8, with a scale for each group."""
 
     @property
     def terms(self) -> dict[str, Term]:

@@ -25,6 +25,8 @@ KERNEL_DTYPES: tuple[KernelDType, ...] = get_args(KernelDType)
 FLOAT_DTYPES = (*KERNEL_DTYPES, "fp64")
 INDEX_DTYPES = ("int64", "int32")
 INTEGER_DTYPES = (*INDEX_DTYPES, "int16", "int8", "uint8")
+NIBBLE_DTYPES = ("int4", "uint4")
+"""Only ONNX has these. Two share a byte, the first in its low bits."""
 FP8_DTYPES = ("e4m3", "e5m2", "e8m0")
 
 
@@ -46,6 +48,8 @@ ELEMENT_TYPES = {
     "e4m3": ElementType(8, "float8_e4m3fn", "FLOAT8E4M3FN", "f8E4M3FN"),
     "e5m2": ElementType(8, "float8_e5m2", "FLOAT8E5M2", "f8E5M2"),
     "e8m0": ElementType(8, "float8_e8m0fnu", "FLOAT8E8M0", "f8E8M0FNU"),
+    "uint4": ElementType(4, "uint4", "UINT4", "ui4"),
+    "int4": ElementType(4, "int4", "INT4", "si4"),
     "uint8": ElementType(8, "uint8", "UINT8", "ui8"),
     "int8": ElementType(8, "int8", "INT8", "si8"),
     "int16": ElementType(16, "int16", "INT16", "si16"),

@@ -14,7 +14,14 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Attrs
 from opgraft.ir.quantisation import Scheme, elements_read
 from opgraft.ir.schedule import Packing
-from opgraft.ir.types import ELEMENT_TYPES, FP8_DTYPES, INTEGER_DTYPES, KERNEL_DTYPES, KernelDType
+from opgraft.ir.types import (
+    ELEMENT_TYPES,
+    FP8_DTYPES,
+    INTEGER_DTYPES,
+    KERNEL_DTYPES,
+    NIBBLE_DTYPES,
+    KernelDType,
+)
 
 
 class WeightFormat(Attrs, frozen=True, tag_field="name"):
@@ -155,7 +162,7 @@ class Quantised(WeightFormat, frozen=True, tag="quantised"):
 
 @functools.lru_cache(maxsize=1024)
 def _parts_of(scheme: Scheme) -> Mapping[str, Collection[str]]:
-    reads, numbers = scheme.reads, (*KERNEL_DTYPES, *FP8_DTYPES, *INTEGER_DTYPES)
+    reads, numbers = scheme.reads, (*KERNEL_DTYPES, *FP8_DTYPES, *INTEGER_DTYPES, *NIBBLE_DTYPES)
     whole = {own.part for read in reads for own in (read.index, read.shift) if own}
     # Kernels take bits out of 32 at most.
     types = dict.fromkeys(whole, INTEGER_DTYPES) | {

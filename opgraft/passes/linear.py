@@ -53,6 +53,8 @@ class MatchLinear(MatchPass):
         require_kernel_dtype(anchor.result)
 
         x, token_scale = _unscaled(anchor.lhs, build)
+        if rounding := producer(look_through(x, core.Reshape), core.DynamicQuantize):
+            x = _in_shape(rounding.input, type_of(x).shape, build)
         result, addend, scales = _scales_and_bias(anchor)
         layer = Layer(
             dtype=kernel_dtype(result),
@@ -62,6 +64,7 @@ class MatchLinear(MatchPass):
             beta=scales.beta,
             format=Quantised(quantised.attrs, kernel_dtype(anchor.result)) if quantised else DENSE,
             token_scale=token_scale is not None,
+            quantizes_x=rounding is not None,
         )
         parts = quantised.operands if quantised else [weight]
         operands = [unwidened(value) for value in (x, *parts, token_scale, addend) if value]
@@ -86,6 +89,8 @@ def _unscaled(lhs: SSAValue, build: CoreBuilder) -> tuple[SSAValue, SSAValue | N
 
 def _in_shape(value: SSAValue, shape: Shape, build: CoreBuilder) -> SSAValue:
     """Layers merge only if they read the very same value, so a reshape is made once."""
+    if type_of(value).shape == shape:
+        return value
     value = look_through(value, core.Reshape)
     made = (op.result for op in users(value, core.Reshape) if op.type.shape == shape)
     return next(made, None) or build.reshape(value, shape)

@@ -27,6 +27,7 @@ _FEATURE_FLAGS = {
     "avx512bw": "-mavx512bw",
     "avx512vl": "-mavx512vl",
     "avx512_bf16": "-mavx512bf16",
+    "avx512_vnni": "-mavx512vnni",
 }
 _ARM_FEATURES = ("asimd", "asimdhp", "asimddp", "neon", "sve", "sve2")
 _HOW_TO_INSTALL = (

@@ -40,5 +40,6 @@ def cpu_name() -> str:
 def describe_cpu(features: Collection[str], cores: int) -> CpuTarget:
     target = closest(CpuTarget, features)
     limits = replace(target.limits, cores=cores, bf16_dot="avx512_bf16" in features)
+    limits = replace(limits, int8_dot="avx512_vnni" in features)
     # Only AMD's cores have SSE4a. The second prefetch costs them 7%, and gains Intel's 20%.
     return replace(target, limits=replace(limits, needs_l2_prefetch="sse4a" not in features))

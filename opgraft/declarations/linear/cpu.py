@@ -177,7 +177,7 @@ class AddPanels(_OuterProducts, frozen=True, kw_only=True):
 class BlockPanels(_OuterProducts, frozen=True, kw_only=True):
     """For many: `block_k` rows of a strip are widened once, into the first-level cache."""
 
-    name, formats = "block_panels", (Dense, Panels)
+    name, formats = "block_panels", (Dense, Panels, Quantised)
     block_k: int = field(name="depth")
     tiles_per_task: int
 
@@ -186,6 +186,14 @@ class BlockPanels(_OuterProducts, frozen=True, kw_only=True):
             "tile_tokens": scaled(self.tile[0], 2 * problem.sizes.tokens),
             "block_k": powers(self.block_k, 32, 1024),
         }
+
+
+class Int8Panels(_OuterProducts, frozen=True, kw_only=True):
+    """For a layer whose activation is rounded to 8 bits, at any token count."""
+
+    name, rule = "int8_panels", "products of integers, with the activation rounded to 8 bits"
+    formats = (Quantised,)
+    tiles_per_task: int
 
 
 def _prefetch(start: int) -> Knob:

@@ -12,16 +12,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from opgraft.common.rounding import ceil_div
 from opgraft.declarations.problem import Operand, Problem
 from opgraft.declarations.views import Matrix
-from opgraft.ir.digits import Digits, Positions, digits_of, positions, split
-from opgraft.ir.quantisation import Lookup, Read, Scheme, is_table
+from opgraft.ir.digits import Digits, Positions, digits_of, position, positions, simplified, split
+from opgraft.ir.quantisation import Lookup, Number, Read, Scheme, apply, is_table
+from opgraft.ir.types import NIBBLE_DTYPES
 from opgraft.ir.weights import Quantised
 
 _MOST_CHECKED = 1 << 20
 _LONGEST_RUN = 128
 """Of input channels that a kernel unrolls with one scale."""
+_LONGEST_ROUNDED = 32
+"""Of an activation's channels that are rounded with one scale."""
 
 
 Stored = Mapping[str, Matrix]
@@ -37,13 +42,86 @@ def _expected(operand: Operand) -> Matrix:
 def schemes_of(problem: Problem[Any]) -> list[tuple[Scheme, Stored]]:
     """Of its quantised weights, with the strides that are expected."""
     return [
-        (
+        in_bytes(
             own.format.scheme,
             dict(zip(own.format.parts, map(_expected, own.parts), strict=True)),
         )
         for own in problem.attrs.weights(problem.operands)
         if isinstance(own.format, Quantised)
     ]
+
+
+def in_bytes(scheme: Scheme, stored: Stored) -> tuple[Scheme, Stored]:
+    """With each tensor of nibbles as the bytes that hold it. Signed ones are then 8 too high."""
+    nibbles = {name: part for name, part in stored.items() if part.dtype in NIBBLE_DTYPES}
+    if not nibbles:
+        return scheme, stored
+    add = 8 * (stored["weight"].dtype == "int4")
+
+    def unpacked(read: Read) -> Read:
+        return (
+            replace(read, repeat=2, bits=4, shifts=(0, 4), add=add)
+            if read.part in nibbles
+            else read
+        )
+
+    scheme = scheme.changed(unpacked)
+    zero = scheme.zero if "zero" in nibbles else apply("add", scheme.zero, Number(add))
+    flat = {
+        n: Matrix.contiguous("uint8", [ceil_div(p.rows * p.cols, 2)]) for n, p in nibbles.items()
+    }
+    return replace(scheme, zero=zero), {**stored, **flat}
+
+
+class CodeRows(NamedTuple):
+    """Codes in the order of the input channels, lowest bits first. Addresses count bytes."""
+
+    bits: int
+    sign: int
+    """The highest bit of a signed code, which is flipped. Otherwise 0."""
+    run: int
+    """So many input channels share their terms."""
+    start: int
+    pitch: int
+    outputs: int
+    inputs: int
+    scale_bytes: int
+    """Those of one row."""
+    zero: int
+    """That of all codes, if it is one whole number. Otherwise -1."""
+    zero_rise: int
+    """What the flip adds to the codes beyond what their scheme does."""
+
+
+def code_rows(scheme: Scheme, stored: Stored) -> CodeRows | None:
+    """None unless its codes are integers that lie so, and it has no offset."""
+    codes, (outputs, inputs), group = scheme.codes, scheme.matrix, scheme.group
+    if not isinstance(codes, Read) or codes.index or codes.shift or scheme.offset != Number(0):
+        return None
+    part, bits, (rows, cols) = stored[codes.part], codes.bits or 8, codes.axes
+    is_plain = part.dtype in ("int8", "uint8") and part.stride in (0, 1) and len(rows) <= 1
+    is_plain &= (
+        codes.shifts == (*range(0, 8, bits),)[: 8 * (bits < 8)] and codes.repeat == 8 // bits
+    )
+    is_plain &= cols == simplified([(inputs, 1)], inputs) and codes.add in (0, 1 << bits - 1)
+    start, pitch = (divmod(n, codes.repeat) for n in (codes.start, position(rows, 1)))
+    run = math.gcd(group * (group < inputs), _LONGEST_ROUNDED)
+    if (
+        not is_plain
+        or start[1]
+        or pitch[1]
+        or pitch[0] < 0
+        or run < _LONGEST_ROUNDED // 2
+        or "scale" not in stored
+    ):
+        return None
+    sign, zero, scales = codes.add or 128 * (part.dtype == "int8"), scheme.zero, stored["scale"]
+    raised = zero.value + sign - codes.add if isinstance(zero, Number) else -1
+    scale_bytes = scales.rows * scales.cols * scales.bits // 8 // outputs
+    whole = int(raised) if raised in range(256) else -1
+    return CodeRows(
+        bits, sign, run, start[0], pitch[0], outputs, inputs, scale_bytes, whole, sign - codes.add
+    )
 
 
 class BitLayout(NamedTuple):

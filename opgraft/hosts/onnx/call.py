@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.nodes import attribute, constant_tensor, dtype_name, input_of, kind_of
 from opgraft.hosts.onnx.shapes import Shapes
+from opgraft.hosts.onnx.weights import Weights
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op
@@ -36,12 +37,12 @@ _ONLY_SHAPE_OR_TYPE = {
 
 
 class NotCore(Exception):
-    """The node has an input or attribute that `core` ops cannot express."""
+    """The node has an input or attribute that `core` ops cannot express. It may say which."""
 
 
-def require(holds: object) -> None:
+def require(holds: object, why: str = "") -> None:
     if not holds:
-        raise NotCore
+        raise NotCore(why)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Call:
     value: Callable[[ir.Value], SSAValue]
     writer: Writer
     """Adds nodes to the host's graph. They stay only if a grafted op comes to read them."""
+    weights: Weights
     _asked: set[str] = field(default_factory=set)
 
     def has_read_every_attribute(self) -> bool:
@@ -68,6 +70,10 @@ class Call:
         if not isinstance(type_, TensorType) or type_.dtype not in FLOAT_DTYPES:
             raise NotCore
         return type_
+
+    def reading(self, given: ir.Value, value: SSAValue) -> Call:
+        """The same call, with `value` for one of its inputs."""
+        return replace(self, value=lambda own: value if own is given else self.value(own))
 
     def has(self, index: int) -> bool:
         return input_of(self.node, index) is not None

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from xdsl.ir import Operation, SSAValue
 
+from opgraft.hosts.onnx.quantised import Products
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -30,6 +31,7 @@ class Emitter:
     def __init__(self, writer: Writer, given: Callable[[SSAValue], ir.Value | None]) -> None:
         """`given` finds the values that need not be computed."""
         self._writer, self._given = writer, given
+        self._products = Products(writer, self.value)
         self.written: dict[SSAValue, ir.Value] = {}
 
     def value(self, value: SSAValue) -> ir.Value:
@@ -46,6 +48,8 @@ class Emitter:
     def _computed(self, op: Any) -> ir.Value:
         if (fusable := self._as_onnxruntime_fuses(op)) is not None:
             return fusable
+        if isinstance(op, core.Matmul):
+            return self._product(op)
         writer, inputs = self._writer, [*map(self.value, op.operands)]
         match op:
             case core.Constant():
@@ -74,12 +78,20 @@ class Emitter:
                 return writer.node("ReduceMean", *inputs, writer.integers(axes))
             case core.Conv():
                 return writer.node("Conv", *inputs, strides=op.attrs.strides)
-            case core.Matmul():
-                result = self._scaled(writer.node("MatMul", *inputs[:2]), op.attrs.alpha, op)
-                addends = [self._scaled(addend, op.attrs.beta, op) for addend in inputs[2:]]
-                return writer.node("Add", result, *addends) if addends else result
         assert isinstance(op, _SAME_NAME)
         return writer.node(type(op).__name__, *inputs)
+
+    def _product(self, op: core.Matmul) -> ir.Value:
+        turned = op.rhs.owner
+        if isinstance(turned, core.Transpose) and isinstance(turned.input.owner, core.Dequantize):
+            sums = self._products.write(op.lhs, turned.input.owner)
+            addends = [*map(self.value, op.operands[2:])]
+        else:
+            lhs, rhs, *addends = map(self.value, op.operands)
+            sums = self._writer.node("MatMul", lhs, rhs)
+        result = self._scaled(sums, op.attrs.alpha, op)
+        addends = [self._scaled(addend, op.attrs.beta, op) for addend in addends]
+        return self._writer.node("Add", result, *addends) if addends else result
 
     def _as_onnxruntime_fuses(self, op: Operation) -> ir.Value | None:
         """onnxruntime's optimiser knows one spelling of a norm, of a GELU and of a ReLU."""

@@ -133,7 +133,8 @@ def function_for(signature: Signature, opset: int) -> ir.Function:
     inputs = [ir.Value(name=name) for name in op.operand_names(op.attrs)]
     given = dict(zip(op.operands, inputs, strict=True))
     outputs = [*map(Emitter(writer, given.get).value, op.results)]
-    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": opset})
+    opsets = {"": opset} | {node.domain: 1 for node in nodes if node.domain}
+    graph = ir.Graph(inputs, outputs, nodes=nodes, opset_imports=opsets)
     spec = ir.Attr(ATTRIBUTE, ir.AttributeType.STRING, None)
     name = op_type_for(signature.pattern, signature.text)
     return ir.Function(DOMAIN, name, graph=graph, attributes=[spec])

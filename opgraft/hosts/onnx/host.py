@@ -17,20 +17,23 @@ from opgraft.hosts.onnx.emitter import WRITABLE
 from opgraft.hosts.onnx.grafter import Grafter, Scope, our_node
 from opgraft.hosts.onnx.importer import Importer
 from opgraft.hosts.onnx.nodes import kind_of, reads
+from opgraft.hosts.onnx.quantised import QUANTISED
 from opgraft.hosts.onnx.readers import READERS
 from opgraft.hosts.onnx.writer import can_reshape
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp, scheduled_ops
+from opgraft.ir.fused.linear import Layers
 from opgraft.ir.host import Constant, Host, Location
 from opgraft.ir.op import host_ids
-from opgraft.ir.types import TensorType, type_of
+from opgraft.ir.types import KERNEL_DTYPES, TensorType, type_of
+from opgraft.ir.weights import Quantised
 
 _INSIDE_A_NODE = "its result exists only inside a node that stays"
 
 
 class OnnxHost(Host):
     node_by_node = True
-    readers: Mapping[str, Reader] = {**READERS, **COMPOSITES, **STANDARD}
+    readers: Mapping[str, Reader] = {**READERS, **COMPOSITES, **STANDARD, **QUANTISED}
 
     def __init__(self, scope: Scope, kernels: str) -> None:
         """`kernels` is the family that the target runs."""
@@ -47,7 +50,7 @@ class OnnxHost(Host):
         # A model's own function may have the name of an op that we know.
         shadowed = {f"{domain}.{name}".lstrip(".") for domain, name, _ in scope.model.functions}
         readers = {kind: reader for kind, reader in self.readers.items() if kind not in shadowed}
-        importer = Importer(scope.graph, scope.shapes, readers, scope.writer)
+        importer = Importer(scope, readers)
         module, self._imported = importer.run(), importer.imported
         for value, result in importer.values.items():
             id_ = str(value.name)
@@ -85,7 +88,7 @@ class OnnxHost(Host):
         return nodes.locate(self._origins[host_id], host_id)
 
     def constant(self, value: SSAValue) -> Constant | None:
-        view = self.scope.view_of(value)
+        view = self.scope.view_of(value) if type_of(value).dtype in KERNEL_DTYPES else None
         return self.scope.weights.describe(view.root) if view else None
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:
@@ -160,3 +163,9 @@ class ExportHost(OnnxHost):
 
     def constant(self, value: SSAValue) -> None:
         return None
+
+    def obstacle(self, op: FusedOp[Any]) -> str | None:
+        layers = op.attrs.layers if isinstance(op, Layers) else ()
+        if any(isinstance(layer.format, Quantised) for layer in layers):
+            return "in an ONNX file, only our library for onnxruntime runs a quantised layer"
+        return super().obstacle(op)

@@ -12,6 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
+from opgraft.hosts.onnx.grafter import Scope
 from opgraft.hosts.onnx.nodes import (
     VIEWS,
     constant_tensor,
@@ -22,8 +23,7 @@ from opgraft.hosts.onnx.nodes import (
     kind_of,
     reads,
 )
-from opgraft.hosts.onnx.shapes import Shapes
-from opgraft.hosts.onnx.writer import Writer
+from opgraft.hosts.onnx.quantised import format_of
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op, Remark, add_host_ids
@@ -42,10 +42,13 @@ _SITES = {
 
 
 class Importer:
-    def __init__(
-        self, graph: ir.Graph, shapes: Shapes, readers: Mapping[str, Reader], writer: Writer
-    ) -> None:
-        self.graph, self.shapes, self.readers, self.writer = graph, shapes, readers, writer
+    def __init__(self, scope: Scope, readers: Mapping[str, Reader]) -> None:
+        self.scope, self.graph, self.shapes, self.readers = (
+            scope,
+            scope.graph,
+            scope.shapes,
+            readers,
+        )
         self.block = Block()
         self.values: dict[ir.Value, SSAValue] = {}
         self.imported: set[ir.Node] = set()
@@ -59,14 +62,15 @@ class Importer:
         return ModuleOp(Region(self.block))
 
     def _add(self, node: ir.Node) -> None:
-        results = self._core(node)
-        if results is None:
-            # A `Shape` does not count as a reader: `release_shapes` finds it another value.
-            operands = [] if kind_of(node) == "Shape" else self._operands(reads(node))
+        results: Sequence[SSAValue | None]
+        try:
+            results = self._core(node)
+        except NotCore as cause:
+            operands = [] if _is_no_reader(node) else self._operands(reads(node))
             types = [*map(self.shapes.type_of, node.outputs)]
             self.block.add_op(op := core.Opaque.of(operands, types, core.HostOpName(node.op_type)))
             results = op.results
-            if missed := self._missed(node):
+            if missed := self._missed(node, str(cause)):
                 op.remarks = (missed,)
         for value, result in zip(node.outputs, results, strict=False):
             if result is not None and value.name:
@@ -82,44 +86,49 @@ class Importer:
         self.block.add_ops(groups)
         return [group.result for group in groups]
 
-    def _missed(self, node: ir.Node) -> Remark | None:
+    def _missed(self, node: ir.Node, cause: str) -> Remark | None:
         """The remark for a node that is plainly a site, and could not be read."""
-        pattern, x = _SITES.get(kind_of(node)), input_of(node, 0)
+        stored = format_of(node)
+        pattern, x = "linear" if stored else _SITES.get(kind_of(node)), input_of(node, 0)
         if not pattern or x is None or kind_of(node) not in (*self.readers, "ConvTranspose"):
             return None
         if pattern == "pointwise_conv" and not self._has_one_pixel(input_of(node, 1)):
             return None
-        if pattern == "linear" and not _is_view_of_stored(input_of(node, 1)):
+        if pattern == "linear" and not stored and not _is_view_of_stored(input_of(node, 1)):
             return None
-        if self.shapes.sizes_of(x) is None:
+        if cause:
+            reason = cause
+        elif self.shapes.sizes_of(x) is None:
             reason = "the graph does not show how many axes its input has"
         elif kind_of(node) == "ConvTranspose":
             reason = "it is a transposed convolution"
         else:
             reason = f"opgraft cannot read a {node.op_type} with these operands and attributes"
+        reason = f"its weight is quantised for {stored}, and {reason}" if stored else reason
         return Remark(pattern, reason, str(node.outputs[0].name))
 
     def _has_one_pixel(self, weight: ir.Value | None) -> bool:
         sizes = self.shapes.sizes_of(weight) if weight is not None else None
         return sizes is not None and set(sizes[2:]) == {1}
 
-    def _core(self, node: ir.Node) -> Sequence[SSAValue | None] | None:
+    def _core(self, node: ir.Node) -> Sequence[SSAValue | None]:
         if not (reader := self.readers.get(kind_of(node))) or len(node.inputs) > _MOST_OPERANDS:
-            return None
+            raise NotCore
         ops: list[Operation] = []
         try:
             require(has_plain_flags(node))
-            call = Call(node, self.shapes, CoreBuilder(ops.append), self._value, self.writer)
+            build, scope = CoreBuilder(ops.append), self.scope
+            call = Call(node, self.shapes, build, self._value, scope.writer, scope.weights)
             found = reader(call)
             require(call.has_read_every_attribute())
             results = [found] if isinstance(found, SSAValue) else list(found)
             for op in ops:
                 op.verify_()
             self._check(node, results)
-        except (NotCore, VerifyException):
+        except (NotCore, VerifyException) as error:
             while ops:
                 ops.pop().erase()
-            return None
+            raise error if isinstance(error, NotCore) else NotCore from None
         self.block.add_ops(ops)
         self.imported.add(node)
         last = results[0].owner if results[0] else None
@@ -157,6 +166,13 @@ class Importer:
     def _define(self, value: ir.Value, result: SSAValue) -> None:
         self.values[value] = result
         add_host_ids(result, (str(value.name),))
+
+
+def _is_no_reader(node: ir.Node) -> bool:
+    """`release_shapes` finds a `Shape` another value, and a product reads through its quantiser."""
+    if kind_of(node) != "DynamicQuantizeLinear":
+        return kind_of(node) == "Shape"
+    return all("MatMulInteger" in reader.op_type for reader in node.outputs[0].consumers())
 
 
 def _is_view_of_stored(value: ir.Value | None) -> bool:

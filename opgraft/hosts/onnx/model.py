@@ -76,6 +76,7 @@ class ModelRewrite:
     def finish(self, grafted: bool, narrow_weights: bool = True) -> list[str]:
         """Returns notes for the report."""
         model, notes = self.model, self._obstacles
+        remove_dead(self._weights.transposes.values())
         if grafted:
             keep_only_proved(model, self._shapes, self._names)
         if self._standard_ops:

@@ -133,6 +133,24 @@ class Proofs:
                 return source if not index or is_sum or kind == "Dropout" else None
             case _ if kind in trust.SAME_ROWS:
                 return source and [*source[:-1], attribute(node, "N")]
+            case "com.microsoft.GroupQueryAttention" if source and len(source) == 3 and index < 3:
+                heads, groups = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
+                each = heads if input_of(node, 1) else heads + 2 * groups
+                width = source[2] // each if isinstance(source[2], int) else None
+                return (
+                    [source[0], groups, None, width]
+                    if index
+                    else [*source[:2], width and heads * width]
+                )
+            case "com.microsoft.GatherBlockQuantized" if source and shapes[1] is not None:
+                axis, data = attribute(node, "gather_axis", 0) % len(source), node.inputs[0]
+                each = (
+                    8 // attribute(node, "bits", 4)
+                    if data and data.dtype == ir.DataType.UINT8
+                    else 1
+                )
+                gathered = [*source[:axis], *shapes[1], *source[axis + 1 :]]
+                return [*gathered[:-1], gathered[-1] * each if axis + 1 < len(source) else None]
             case "DynamicQuantizeLinear":
                 return [] if index else source
         if guess.shape is None:

@@ -138,7 +138,7 @@ def product(
         swapped = [*range(rank - 2), rank - 1, rank - 2]
         operands.append(call.build.transpose(value, swapped) if transposed else value)
     lhs, rhs = operands
-    lhs = _with_size(call, lhs, -1, type_of(rhs).shape[-2])
+    lhs = with_size(call, lhs, -1, type_of(rhs).shape[-2])
     return call.make(core.Matmul, lhs, rhs, *filter(None, [addend]), attrs=scales)
 
 
@@ -172,11 +172,11 @@ def pointwise_conv(call: Call) -> SSAValue:
     require(not call.attribute("auto_pad", "").startswith("SAME") or max(strides) <= 2)
     pads, groups = call.attribute("pads", ()), call.attribute("group", 1)
     padding = tuple(map(max, pads[: len(kernel)], pads[len(kernel) :])) if any(pads) else ()
-    x = _with_size(call, x, 1, inputs) if groups == 1 else x
+    x = with_size(call, x, 1, inputs) if groups == 1 else x
     return call.make(core.Conv, x, weight, *bias, attrs=core.Strides(strides, padding, groups))
 
 
-def _with_size(call: Call, value: SSAValue, axis: int, size: Dim) -> SSAValue:
+def with_size(call: Call, value: SSAValue, axis: int, size: Dim) -> SSAValue:
     """A product proves the size of the axis that it sums over."""
     shape = list(type_of(value).shape)
     if isinstance(shape[axis], int) or not isinstance(size, int):

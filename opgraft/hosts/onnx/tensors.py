@@ -97,6 +97,16 @@ def holds_exactly(source: Source, dtype: str) -> bool:
         )
 
 
+def transposed(matrix: ir.TensorProtocol) -> ir.LazyTensor:
+    def whole() -> ir.TensorProtocol:
+        turned = np.ascontiguousarray(matrix.numpy().T)
+        if isinstance(matrix, ir.ExternalTensor):
+            matrix.release()
+        return ir.Tensor(turned, matrix.dtype)
+
+    return ir.LazyTensor(whole, matrix.dtype, ir.Shape(matrix.shape.numpy()[::-1]))
+
+
 def packed(source: Source, dtype: str, panels: Panels) -> Converted:
     def chunks() -> Iterator[Array]:
         for chunk in chunks_of(source, panels.out_axis, panels.width):

@@ -40,8 +40,7 @@ LEADING_AXES = {
     **dict.fromkeys(
         _ops(
             "Attention Col2Im ConvTranspose DeformConv GridSample MaxUnpool",
-            "Attention EmbedLayerNormalization GatherBlockQuantized GroupQueryAttention "
-            "MultiHeadAttention QAttention",
+            "Attention EmbedLayerNormalization MultiHeadAttention QAttention",
         ),
         2,
     ),

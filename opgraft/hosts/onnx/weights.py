@@ -73,6 +73,8 @@ class Weights:
         self._private: dict[ir.Value, bool] = {}
         self._narrowed: dict[ir.Value, ir.Value] = {}
         self._halved: dict[ir.Value, int] = {}
+        self.transposes: dict[ir.Value, ir.Value] = {}
+        """Those that no graft comes to read are to be removed."""
 
     def describe(self, root: ir.Value) -> Constant:
         if root not in self._private:
@@ -82,6 +84,14 @@ class Weights:
 
     def packed(self, view: View, dtype: str, panels: Panels) -> ir.Value:
         return self._add(view.root, tensors.packed(view.source(), dtype, panels), "packed")
+
+    def transposed(self, root: ir.Value) -> ir.Value | None:
+        """None if other kinds of node read the matrix, since the file would then hold it twice."""
+        if len({kind_of(node) for node in root.consumers()}) > 1 or root.is_graph_output():
+            return None
+        if root not in self.transposes:
+            self.transposes[root] = self._add(root, tensors.transposed(_tensor(root)), "transposed")
+        return self.transposes[root]
 
     def narrowed(self, root: ir.Value) -> ir.Value:
         """One copy for all readers, in the narrowest type that holds it."""
@@ -116,7 +126,7 @@ class Weights:
         text = f"{count} fp32 weight{'s are' if count > 1 else ' is'} stored in 16 bits"
         return [f"{text}, which loses no bit and saves {megabytes:.3g} MB."] if count else []
 
-    def _add(self, root: ir.Value, tensor: tensors.Converted, suffix: str) -> ir.Value:
+    def _add(self, root: ir.Value, tensor: ir.LazyTensor, suffix: str) -> ir.Value:
         original = _tensor(root)
         if tensor.dtype != original.dtype:
             self._halved[root] = original.nbytes // 2

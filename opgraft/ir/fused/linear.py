@@ -37,6 +37,8 @@ class Layer(Attrs, frozen=True):
     format: Format = DENSE
     token_scale: bool = False
     """Whether an operand [..., 1] scales each token's sums, as for a quantised activation."""
+    quantizes_x: bool = False
+    """Whether the activation first goes through `core.dynamic_quantize`."""
 
     @property
     def in_axis(self) -> int:
@@ -147,6 +149,9 @@ class Layers(FusedOp[LinearAttrsT]):
             self.require(not attrs.norm.residual, "its norm cannot add a residual")
             own = {name: types[ours] for name, ours in attrs.norm_names.items()}
             self.require_no(RmsNorm.mismatch(own, prefix="norm_"))
+        for layer in attrs.layers:
+            is_quantised = isinstance(layer.format, Quantised)
+            self.require(is_quantised or not layer.quantizes_x, "quantises x for a dense layer")
         for weight, names in zip(attrs.weights(types), attrs.names, strict=True):
             fits = weight.format.fits([part.shape for part in weight.parts], 1 - weight.in_axis)
             fits = fits and x.rank >= 1 and may_be_equal(x.shape[-1], weight.in_features)
@@ -175,6 +180,7 @@ class Layers(FusedOp[LinearAttrsT]):
             addend = build.cast(named[names.addend], "fp32") if names.addend else None
             scales = core.Scales(layer.alpha, layer.beta)
             rows = build.cast(x, "fp32")
+            rows = build.unary(core.DynamicQuantize, rows) if layer.quantizes_x else rows
             if names.token_scale:
                 rows = build.mul(rows, build.cast(named[names.token_scale], "fp32"))
             out = build.cast(build.matmul(rows, weight, addend, scales), layer.dtype)
@@ -184,8 +190,9 @@ class Layers(FusedOp[LinearAttrsT]):
 
     def describe(self) -> str:
         types = {name: type_of(value) for name, value in self.named_operands.items()}
+        x = f"({types['x'].text} as uint8)" if self.attrs.layers[0].quantizes_x else types["x"].text
         return ", ".join(
-            f"{types['x'].text} @ {weight.text}{'.T' * weight.in_axis}"
+            f"{x} @ {weight.text}{'.T' * weight.in_axis}"
             + (f" + {types[names.addend].text}" if names.addend else "")
             for weight, names in zip(self.attrs.weights(types), self.attrs.names, strict=True)
         )

@@ -9,6 +9,7 @@
 namespace opgraft {
 
 // The activation is converted for this many tokens at a time, which bounds the memory for it.
+template <class Sums>
 constexpr int64_t kSlabTokens = 256;
 
 // Aligned for any vector. It lasts until its function returns, which must so not be inlined.
@@ -89,8 +90,8 @@ Status run_slab(const Config& config, const X& x, int64_t slab, const Results&..
 template <class Sums, class Config, class X, class Norm, class... Results>
 Status run_layers(const Config& config, X x, Norm norm, const Results&... results) {
   Status status = kOk;
-  for (int64_t slab = 0; !status && slab < x.rows; slab += kSlabTokens) {
-    const int64_t rows = min(kSlabTokens, x.rows - slab);
+  for (int64_t slab = 0; !status && slab < x.rows; slab += kSlabTokens<Sums>) {
+    const int64_t rows = min(kSlabTokens<Sums>, x.rows - slab);
     const X part{{rows, x.cols, x.row_stride, x.col_stride}, x.at(slab, 0)};
     if constexpr (kPresent<Norm>) {
       const Buffer<typename Norm::Element> buffer(rows * x.cols);

@@ -2,12 +2,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from opgraft.declarations.linear.cpu import AddCodes, BlockPanels, CpuLinear, DotCodes, DotRows
+from opgraft.declarations.linear.cpu import (
+    AddCodes,
+    BlockPanels,
+    CpuLinear,
+    DotCodes,
+    DotRows,
+    Int8Panels,
+)
 from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
-from opgraft.ir.weights import DENSE, Weight
+from opgraft.ir.weights import DENSE, Quantised, Weight
 from opgraft.kernels.cpu.instance import Call, Instance, Tensor, epilogue, tensor
-from opgraft.kernels.cpu.quantised import weights_of
+from opgraft.kernels.cpu.quantised import in_rows, weights_of
 from opgraft.kernels.cpu.rms_norm import norm
 
 
@@ -15,8 +22,16 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
     weights = attrs.weights({name: Tensor(name, view) for name, view in matrices.items()})
 
     views: Sequence[Tensor | Call]
+    constants: dict[str, int] = {}
     if isinstance(kernel, DotCodes | AddCodes):
         header, (leading, views) = "quantised.h", weights_of(weights, kernel)
+    elif isinstance(weights[0].format, Quantised):
+        one_scale = attrs.layers[0].quantizes_x
+        (rows, *_), views = in_rows(weights, kernel.lanes, by_outputs=one_scale)
+        header, leading = "quantised.h", []
+        if isinstance(kernel, Int8Panels):
+            header, constants = "int8.h", {"one_scale": one_scale, "in_features": rows.inputs}
+            constants |= {"run": rows.run, "bits": rows.bits, "zero": rows.zero}
     else:
         header, leading, views = "linear.h", [], [_loader(weight, kernel) for weight in weights]
 
@@ -36,7 +51,7 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
     dense_bf16 = all((weight.format, weight.dtype) == (DENSE, "bf16") for weight in weights)
     all_bf16 = dense_bf16 and (attrs.norm or matrices["x"]).dtype == "bf16"
     arguments = [*leading, tensor(matrices, "x"), prologue, *results]
-    return Instance(header, kernel, arguments, {"all_bf16": int(all_bf16)})
+    return Instance(header, kernel, arguments, {"all_bf16": all_bf16, **constants})
 
 
 def _loader(weight: Weight[Tensor], kernel: CpuLinear) -> Tensor | Call:

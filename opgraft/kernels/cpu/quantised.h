@@ -1,6 +1,7 @@
 // Linear layers with quantised weights. Dense ones are built without all this.
 #pragma once
 
+#include "code_rows.h"
 #include "codes.h"
 #include "linear.h"
 

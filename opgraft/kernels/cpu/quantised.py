@@ -12,7 +12,10 @@ from msgspec.structs import replace
 from opgraft.declarations.linear.cpu import AddCodes, DotCodes
 from opgraft.declarations.linear.packing import (
     Block,
+    CodeRows,
+    code_rows,
     column_block,
+    in_bytes,
     lane_pattern,
     row_block,
 )
@@ -23,7 +26,6 @@ from opgraft.ir.quantisation import (
     Lookup,
     Number,
     Read,
-    Scheme,
     Stack,
     Term,
     is_table,
@@ -53,6 +55,19 @@ def weights_of(
     return [order], [own.weight(b, axis=1) for own, b in zip(writers, blocks, strict=True)]
 
 
+def in_rows(
+    weights: Sequence[Weight[Tensor]], lanes: int, by_outputs: bool
+) -> tuple[list[CodeRows], list[Call]]:
+    """As a type of code_rows.h each. The lanes of its terms are runs, or else output channels."""
+    writers = [_Writer(weight, lanes) for weight in weights]
+    layouts = [rows for own in writers if (rows := code_rows(own.scheme, own.stored))]
+    if len(layouts) < len(weights):
+        raise ValueError("its codes do not lie in rows")
+    return layouts, [
+        own.in_rows(rows, by_outputs) for own, rows in zip(writers, layouts, strict=True)
+    ]
+
+
 class _Lanes(NamedTuple):
     axis: int
     step: int
@@ -63,10 +78,19 @@ class _Lanes(NamedTuple):
 class _Writer:
     def __init__(self, weight: Weight[Tensor], lanes: int) -> None:
         assert isinstance(weight.format, Quantised)
-        self.scheme: Scheme = weight.format.scheme
-        self.parts = dict(zip(self.scheme.parts, weight.parts, strict=True))
-        self.stored = {name: cast(Matrix, part.view) for name, part in self.parts.items()}
+        given = dict(zip(weight.format.parts, weight.parts, strict=True))
+        views = {name: cast(Matrix, part.view) for name, part in given.items()}
+        self.scheme, self.stored = in_bytes(weight.format.scheme, views)
+        self.parts = {name: part._replace(view=self.stored[name]) for name, part in given.items()}
         self.lanes = lanes
+
+    def in_rows(self, rows: CodeRows, by_outputs: bool) -> Call:
+        lanes = _Lanes(1, rows.run, np.arange(0, rows.inputs, rows.run))
+        lanes = _Lanes(0, 1, np.arange(0, rows.outputs, self.lanes)) if by_outputs else lanes
+        terms = (self.term(term, lanes) for term in (self.scheme.zero, self.scheme.scale))
+        return Call(
+            f"code_rows<{_list(rows)}>", [self.parts["weight"], self.parts["scale"], *terms]
+        )
 
     def weight(self, block: Block | None, axis: int) -> Call:
         scheme, size = self.scheme, self.scheme.matrix[axis]

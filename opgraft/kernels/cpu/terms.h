@@ -50,9 +50,9 @@ OPGRAFT_INLINE uint32_t word_of(const T* element) {
 
 // The same for neighbouring elements, which need not be aligned.
 template <class T>
-OPGRAFT_INLINE Words words_of(const void* elements) {
-  std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>> read;
-  std::memcpy(&read, elements, sizeof read);
+OPGRAFT_INLINE Words words_of(const void* elements, int64_t count = kLanes) {
+  using Raw = std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>>;
+  const Raw read = first_bytes<Raw>(elements, count * sizeof(T));
   if constexpr (sizeof(T) == 4) return read;
   else if constexpr (std::is_same_v<T, int8>) return sign_extend(read);
   else if constexpr (std::is_same_v<T, int16>)
@@ -111,12 +111,22 @@ struct Lanes {
   static constexpr int kRowStep = kRows, kColStep = kCols;
   static constexpr bool kAreRegular = Offsets::kSize > 0;
 
+  // Whether no lane's element is further on than its own number. So a part of a vector can be loaded.
   template <class T, int... kLane>
-  static OPGRAFT_INLINE Words load(const T* first, std::integer_sequence<int, kLane...>) {
+  static constexpr bool are_dense(std::integer_sequence<int, kLane...>) {
+    if constexpr (kAreRegular && sizeof(T) <= 4)
+      return ((Offsets::kAt[kLane] >= 0 && (kLane == 0 || uint64_t(Offsets::kAt[kLane] - Offsets::kAt[max(kLane - 1, 0)]) <= 1)) && ...);
+    return false;
+  }
+
+  template <class T, int... kLane>
+  static OPGRAFT_INLINE Words load(const T* first, int64_t count, std::integer_sequence<int, kLane...>) {
     constexpr int kAhead = 512;
-    if constexpr (((Offsets::kAt[kLane] == kLane) && ...) && sizeof(T) <= 4) {
+    if constexpr (are_dense<T>(std::integer_sequence<int, kLane...>{})) {
       prefetch(first, kAhead);
-      return words_of<T>(first);
+      constexpr bool kTouch = Offsets::kAt[kLanes - 1] == kLanes - 1;
+      const Floats words = (Floats)words_of<T>(first, kTouch ? count : Offsets::kAt[count - 1] + 1);
+      return (Words)shuffle<Offsets::kAt[kLane]...>(words, words);
     } else if constexpr (kHalf >= 0) {
       prefetch(first, kAhead);
       return words_of<int32>(first - kHalf) >> 16 * kHalf & 0xffff;
@@ -155,9 +165,9 @@ struct Read {
     Words words = {}, shifts = {};
     bool is_regular = false;
     if constexpr (Each::kAreRegular) {
-      if ((is_regular = count == kLanes)) {
+      if ((is_regular = count == kLanes || Each::template are_dense<T>(EachLane{}))) {
         const uint64_t place = Where::of(row, col) + picks[0] * kIndexStride;
-        words = Each::load(at(place), EachLane{});
+        words = Each::load(at(place), count, EachLane{});
         shifts = Bits::shift(place) + Each::shifts(EachLane{});
       }
     }

@@ -48,6 +48,21 @@ using X86Halves = __m128i;
 
 OPGRAFT_INLINE Floats splat(float value) { return value - Floats{}; }
 
+// So many bytes from memory, and zeros after them.
+template <class Vector>
+OPGRAFT_INLINE Vector first_bytes(const void* bytes, int64_t count) {
+  Vector vector = {};
+#if OPGRAFT_LANES == 16 && defined(__AVX512BW__)
+  if (count < int64_t(sizeof vector)) {
+    const __m512i masked = _mm512_maskz_loadu_epi8((1ull << count) - 1, bytes);
+    std::memcpy(&vector, &masked, sizeof vector);
+    return vector;
+  }
+#endif
+  std::memcpy(&vector, bytes, count);
+  return vector;
+}
+
 OPGRAFT_INLINE Words zero_extend(Halves halves) {
 #ifdef OPGRAFT_X86
   return (Words)OPGRAFT_X86(cvtepu16_epi32)((X86Halves)halves);

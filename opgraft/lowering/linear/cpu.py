@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_most
 from opgraft.declarations.kernel import Kernel
-from opgraft.declarations.linear.cpu import STRIP_VECTORS, AddPanels, AddRows, BlockPanels, DotRows
+from opgraft.declarations.linear.cpu import (
+    STRIP_VECTORS,
+    AddPanels,
+    AddRows,
+    BlockPanels,
+    DotRows,
+    Int8Panels,
+)
 from opgraft.declarations.problem import Problem
 from opgraft.ir.schedule import Packing, Schedule, Storage
 from opgraft.ir.types import element_bytes
@@ -94,12 +102,7 @@ def plan_node(problem: Problem[Any], target: CpuTarget) -> Plan:
     """For a host whose weights are constants, and whose nodes take any token count."""
     storage = _storage(problem)
     weight, widest = _as_stored(problem.stored_as(storage))
-    rows = [replace(kernel.variant, max_tokens=most) for most, kernel in _kernels(weight, target)]
-    schedule = Schedule("cpu", tuple(rows), storage)
-    if problem.static_tokens and problem.tokens is not None:
-        variant = replace(schedule.variant_for(problem.tokens), max_tokens=None)
-        schedule = replace(schedule, variants=(variant,))
-
+    schedule = replace(for_any_count(problem, _kernels(weight, target)), storage=storage)
     weights = [problem.operands[names.weight] for names in problem.attrs.names]
     constants = [weight.constant for weight in weights if weight.constant]
     if len(constants) < len(weights):
@@ -110,6 +113,14 @@ def plan_node(problem: Problem[Any], target: CpuTarget) -> Plan:
         return Plan(schedule, False, reason)
     megabytes = weight.out_features * weight.row_bytes / 1e6
     return against_nodes(schedule, gains, f"it reads {megabytes:.3g} MB of weights as {widest}")
+
+
+def for_any_count(problem: Problem[Any], kernels: Sequence[tuple[int | None, Kernel]]) -> Schedule:
+    """Each kernel comes after the most tokens that it is for."""
+    schedule = Schedule("cpu", tuple(replace(k.variant, max_tokens=most) for most, k in kernels))
+    if not problem.static_tokens or problem.tokens is None:
+        return schedule
+    return Schedule("cpu", (replace(schedule.variant_for(problem.tokens), max_tokens=None),))
 
 
 def node_alternatives(problem: Problem[Any], target: CpuTarget, tokens: int) -> list[Kernel]:
@@ -139,35 +150,57 @@ def _as_stored(problem: Problem[Any]) -> tuple[Stacked, str]:
     return weight_of(dataclasses.replace(problem, operands=operands)), widest
 
 
-def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kernel]]:
-    """For any token count, each after the most that it is for."""
-    limits, preferences, rows = target.limits, target.preferences, _register_rows(target)
-    common: dict[str, Any] = {
-        "lanes": limits.lanes,
+def _outer_products(weight: Stacked, target: CpuTarget, rows: int) -> dict[str, Any]:
+    return {
+        "lanes": target.limits.lanes,
         "accumulators": weight.norm_accumulators(target),
         "register_tokens": rows,
         "panel_channels": _PANEL,
         "packed": weight.format is Panels,
     }
+
+
+def _panels_per_task(weight: Stacked, target: CpuTarget) -> int:
+    tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
+    return power_of_two_at_most(target.preferences.task_bytes / tile_bytes)
+
+
+def int8_panels(weight: Stacked, target: CpuTarget, has_one_scale: bool) -> Int8Panels:
+    """Unless all have one scale, each sum of integers has a sum of floats beside it."""
+    rows = max(_register_rows(target) // (1 if has_one_scale else 2), 1)
+    tile = rows * ceil_div(_BLOCKED_TOKENS, rows), _PANEL
+    return Int8Panels(
+        tile,
+        tiles_per_task=_panels_per_task(weight, target),
+        **_outer_products(weight, target, rows),
+    )
+
+
+def block_panels(weight: Stacked, target: CpuTarget) -> BlockPanels:
+    limits, preferences, rows = target.limits, target.preferences, _register_rows(target)
     tokens = rows * ceil_div(_BLOCKED_TOKENS, rows)
     # An activation that is too long to stay in the cache serves several panels while it is there.
     panels = min(ceil_div(2 * tokens * weight.in_features, preferences.stream_bytes), _MOST_PANELS)
     channels = weight.out_features // weight.rows_per_channel
-    many = BlockPanels(
+    return BlockPanels(
         (tokens, equal_share(channels, panels * _PANEL, _PANEL, limits.cores)),
         # Half of the first-level cache holds the widened strip.
         block_k=power_of_two_at_most(limits.l1_bytes / (2 * 4 * STRIP_VECTORS * limits.lanes)),
         tiles_per_task=1,
-        **common,
+        **_outer_products(weight, target, rows),
     )
+
+
+def _kernels(weight: Stacked, target: CpuTarget) -> list[tuple[int | None, Kernel]]:
+    """For any token count, each after the most that it is for."""
+    many, rows = block_panels(weight, target), _register_rows(target)
     if weight.format is not Panels:
         return [*((n, kernel(weight, target, n)) for n in _UNPACKED_TOKENS), (None, many)]
-    tile_bytes = _PANEL * weight.rows_per_channel * weight.row_bytes
     few = AddPanels(
         (2 * rows, _PANEL),
-        prefetch_bytes=_AHEAD * preferences.prefetch_bytes,
-        tiles_per_task=power_of_two_at_most(preferences.task_bytes / tile_bytes),
-        **common,
+        prefetch_bytes=_AHEAD * target.preferences.prefetch_bytes,
+        tiles_per_task=_panels_per_task(weight, target),
+        **_outer_products(weight, target, rows),
     )
     return [(2 * rows, few), (None, many)]
 

@@ -12,6 +12,7 @@ from opgraft.declarations.linear.cpu import AddCodes, DotCodes
 from opgraft.declarations.linear.fragments import Codes, fragments_of
 from opgraft.declarations.linear.packing import (
     Block,
+    code_rows,
     column_block,
     is_along_rows,
     row_block,
@@ -24,7 +25,7 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.weights import Quantised
 from opgraft.lowering.linear import cpu
 from opgraft.lowering.linear.weight import Stacked, weight_of
-from opgraft.lowering.plan import Plan, by_tokens, cost_benefit, warps_within
+from opgraft.lowering.plan import Plan, against_nodes, by_tokens, cost_benefit, only, warps_within
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _TALLEST = 16
@@ -42,6 +43,10 @@ def is_quantised(problem: Problem[Any]) -> bool:
 
 def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     weight = weight_of(problem)
+    if isinstance(target, CpuTarget) and problem.node_by_node:
+        return _plan_node(problem, weight, target)
+    if any(layer.quantizes_x for layer in problem.attrs.layers):
+        raise CannotRun("only the kernels for onnxruntime round an activation by its range")
     if isinstance(target, CpuTarget):
         choose, in_vectors = _on_cpu(problem, weight, target)
     else:
@@ -60,6 +65,42 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     what = f"{megabytes:.3g} MB of quantised weights" + ", read code by code" * (not in_vectors)
     verdict = cost_benefit(schedule, megabytes * rate, what, problem.call_overhead_us)
     return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS))
+
+
+def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Plan:
+    """For a host whose nodes take any token count."""
+    schemes, limits = schemes_of(problem), target.limits
+    layouts = [code_rows(*own) for own in schemes]
+    roundings = [
+        (layer.quantizes_x, s.allows_int8)
+        for layer, (s, _) in zip(problem.attrs.layers, schemes, strict=True)
+    ]
+    if (
+        len({rows and (rows.bits, rows.run, rows.zero) for rows in layouts}) > 1
+        or len({*roundings}) > 1
+    ):
+        raise CannotRun("its weights differ in their types or layouts")
+    if not (rows := layouts[0]):
+        raise CannotRun("its codes do not lie in rows")
+    (must_round, may_round), gains = roundings[0], target.preferences.onnx.quantised
+    what = f"it reads {weight.out_features * weight.row_bytes / 1e6:.3g} MB of quantised weights"
+    if must_round and any(scheme.group < rows.inputs for scheme, _ in schemes):
+        raise CannotRun("its activation has one scale, and its weight one for each group")
+    if must_round or may_round:
+        schedule = only(cpu.int8_panels(weight, target, must_round))
+        if rows.bits == 8 and not limits.int8_dot:
+            return Plan(
+                schedule, False, "without an int8 dot product, the host is as fast on 8-bit codes"
+            )
+        return against_nodes(
+            schedule,
+            gains,
+            f"{what}, and rounds x to 8 bits as the file {'does' if must_round else 'allows'}",
+        )
+    dot_codes, in_vectors = _on_cpu(problem, weight, target)
+    few = [(tokens, dot_codes(tokens)) for tokens in (1, _FEW_TOKENS) if in_vectors]
+    schedule = cpu.for_any_count(problem, [*few, (None, cpu.block_panels(weight, target))])
+    return against_nodes(schedule, gains, what)
 
 
 def _on_cpu(

@@ -127,3 +127,5 @@ class NodeGains(Section, frozen=True):
     rms_norm: bool
     rope: bool
     pointwise_conv: bool
+    quantised: bool = False
+    decode_attention: bool = False

@@ -35,6 +35,8 @@ class CpuLimits(Limits, frozen=True):
     bf16_dot: bool
     needs_l2_prefetch: bool = True
     """Whether a core's first-level cache has too few reads in flight to keep the memory busy."""
+    int8_dot: bool = False
+    """Whether one instruction adds up products of bytes, as AVX512-VNNI's does."""
 
 
 class CpuPreferences(Section, frozen=True):
