@@ -41,6 +41,14 @@ class Cache(NamedTuple):
         _, groups, length, value_width = sizes.attrs.heads_first(sizes.shapes["values"])
         return cls(batch, groups, heads // groups, length, width, value_width)
 
+    @classmethod
+    def of_node(cls, sizes: Sizes) -> Cache:
+        """Of a `cached_attention`."""
+        attrs, batch, length = sizes.attrs, sizes.shapes["x"][0], sizes.shapes["keys"][2]
+        return cls(
+            batch, attrs.groups, attrs.heads // attrs.groups, length, attrs.width, attrs.value_width
+        )
+
     def query_tiles(self, tokens: int, height: int) -> int:
         """Over all groups. A tile holds queries of only one."""
         return self.batch * self.groups * ceil_div(self.sharing * tokens, height)
@@ -84,6 +92,19 @@ class CpuAttention(_Attention, CpuKernel, frozen=True, kw_only=True):
             "split_k": any_size(self.split_k, (1, 2, target.limits.cores), 1 << 10),
             "rows_per_task": any_size(rows, (ceil_div(rows, 2), 2 * rows, 4 * rows), WIDEST),
         }
+
+
+class CpuCachedAttention(CpuAttention, frozen=True, kw_only=True):
+    name, patterns = "attend_cached", ("cached_attention",)
+    transposes_keys: bool
+    """Whether there are enough queries to repay that."""
+
+    def grid(self, sizes: Sizes) -> Extent:
+        return Cache.of_node(sizes).query_tiles(sizes.tokens, self.tile[0]), 1, 1
+
+    def knobs(self, problem: Problem[Any], target: CpuTarget) -> dict[str, Knob]:
+        """Its time follows from the values of its operands, which the tuner does not make up."""
+        return {}
 
 
 class TritonAttention(_Attention, TritonKernel, frozen=True, kw_only=True):

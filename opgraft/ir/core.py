@@ -6,7 +6,7 @@ Nothing promotes implicitly: both operands of a binary op have the result's elem
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import traits_def
@@ -80,6 +80,16 @@ class Softmax(Attrs, frozen=True):
     scale: float
     empty_is_zero: bool = False
     """Whether a row whose scores are all minus infinity gives zeros. Otherwise it gives NaN."""
+    nan_is_zero: bool = False
+    """Whether any row that would be NaN gives zeros."""
+    lowest_hides: bool = False
+    """Whether the lowest finite bias stands for minus infinity, as in ONNX's `Attention`."""
+    cap: float = 0.0
+    """If any, a score becomes `cap * tanh(score / cap)` before its bias."""
+    causal: Literal["first", "past", "length"] | None = None
+    """The first query sees one key, or the past and one, or the last sees its row's length."""
+    has_lengths: bool = False
+    """Whether a last operand says how many keys each row of the batch has."""
 
 
 class HostOpName(Attrs, frozen=True):
@@ -213,6 +223,19 @@ class Reverse(Unary[Axes]):
     attrs_type = Axes
 
 
+class Prefix(Unary[Attrs]):
+    """The start of its last axis, up to the size of that of the tensor which it is added to."""
+
+    name = "core.prefix"
+
+    def shape_from(self, source: Shape) -> Sequence[Dim]:
+        return (*source[:-1], *self.type.shape[-1:])
+
+
+class NanToZero(Unary[Attrs]):
+    name = "core.nan_to_zero"
+
+
 class Parts(Unary[Attrs]):
     """The real and imaginary parts of a complex64 tensor, along a new last axis."""
 
@@ -279,7 +302,7 @@ class Attention(Computation[Softmax]):
 
     name = "core.attention"
     attrs_type = Softmax
-    arities = (3, 4)
+    arities = (3, 4, 5)
 
     def expected_type(self) -> tuple[Sequence[Dim], str]:
         query, keys, values = map(type_of, self.operands[:3])
@@ -504,7 +527,7 @@ CORE = Dialect(
     [
         *(Input, Output, Opaque, Constant, Size, Cast),
         *VIEWS,
-        *(Reverse, Parts, Concat, Scatter, Put, Fill),
+        *(Reverse, Prefix, NanToZero, Parts, Concat, Scatter, Put, Fill),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
         *(Dequantize, DynamicQuantize, ScaleRows),

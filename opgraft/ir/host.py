@@ -97,5 +97,5 @@ class Host(Facts, ABC):
 
     def locate_op(self, op: FusedOp[Any]) -> Location:
         """That of the first site of the op's own pattern."""
-        at = next((r.at for r in op.site_remarks() if r.pattern == op.pattern()), None)
+        at = next((r.at for r in op.site_remarks() if r.pattern == op.site_pattern()), None)
         return self.locate(at) if at else Location()

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from functools import partial
 
+from msgspec.structs import asdict, replace
+
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
-from opgraft.declarations.decode_attention import Cache, CpuAttention, TritonAttention
+from opgraft.declarations.decode_attention import (
+    Cache,
+    CpuAttention,
+    CpuCachedAttention,
+    TritonAttention,
+)
 from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.problem import CannotRun, Problem
+from opgraft.ir.fused.cached_attention import CachedAttentionAttrs
 from opgraft.ir.fused.decode_attention import DecodeAttentionAttrs
 from opgraft.ir.schedule import Schedule
 from opgraft.lowering.plan import (
     TASKS_PER_CORE,
     Plan,
+    against_nodes,
     by_tokens,
     cost_benefit,
+    for_any_count,
     group_width,
     warps_within,
 )
@@ -24,6 +34,8 @@ _MOST_TOKENS = 16
 _WIDEST_HEAD = 512
 _MOST_QUERIES = 128
 """On a CPU, their sums stay in the second-level cache."""
+_MOST_CHANNELS, _KEY_VECTORS = 1 << 13, 4
+"""Of all the queries of a tile, which lie on the stack. And of transposed keys, in a block."""
 _BUSY = 0.9
 """The share of the cores' time that is filled well enough. Each further slice has its own cost."""
 _CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
@@ -87,6 +99,34 @@ def on_cpu(cache: Cache, element_bytes: int, target: CpuTarget, tokens: int) -> 
         split_k=_fewest_slices(tasks, limits.cores),
         # Each further block of queries takes about as long as reading the row did.
         rows_per_task=ceil_div(target.preferences.task_bytes * register_tokens, row_bytes * tile),
+    )
+
+
+def plan_node(problem: Problem[CachedAttentionAttrs], target: CpuTarget) -> Plan:
+    cache, limits = Cache.of_node(problem.sizes), target.limits
+    if (width := max(cache.width, cache.value_width)) > _WIDEST_HEAD:
+        raise CannotRun(f"its heads have {width} channels, and the kernels take {_WIDEST_HEAD}")
+    one = on_cpu(cache._replace(batch=1), problem.operands["values"].element_bytes, target, 1)
+    few = CpuCachedAttention(**asdict(one), transposes_keys=False)
+    rows = group_width(limits.vector_registers - _KEY_VECTORS, _KEY_VECTORS + 1) + 1
+    many = replace(
+        few,
+        tile=(
+            rows * ceil_div(min(_MOST_QUERIES, _MOST_CHANNELS // width), rows),
+            cache.value_width,
+        ),
+        register_tokens=rows,
+        register_vectors=min(
+            ceil_div(cache.value_width, limits.lanes), (limits.vector_registers - 1) // rows - 1
+        ),
+        block_k=_KEY_VECTORS * limits.lanes,
+        rows_per_task=ceil_div(few.rows_per_task, _KEY_VECTORS),
+        transposes_keys=True,
+    )
+    schedule = for_any_count(problem, [(ceil_div(2 * rows, cache.sharing), few), (None, many)])
+    gain = "it reads only the part of the cache that is seen, once for the heads that share it"
+    return against_nodes(schedule, target.preferences.onnx.decode_attention, gain)._replace(
+        can_be_timed=False
     )
 
 

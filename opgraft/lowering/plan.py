@@ -66,6 +66,14 @@ def only(kernel: Kernel) -> Schedule:
     return Schedule(kernel.family, (kernel.variant,))
 
 
+def for_any_count(problem: Problem[Any], kernels: Sequence[tuple[int | None, Kernel]]) -> Schedule:
+    """Each kernel comes after the most tokens that it is for."""
+    schedule = Schedule("cpu", tuple(replace(k.variant, max_tokens=most) for most, k in kernels))
+    if not problem.static_tokens or problem.tokens is None:
+        return schedule
+    return Schedule("cpu", (replace(schedule.variant_for(problem.tokens), max_tokens=None),))
+
+
 def by_tokens(problem: Problem[Any], choose: Callable[[int], Kernel], largest: int) -> Schedule:
     """Counts are rounded up to a power of two, and those past `largest` are treated as that."""
 

@@ -45,6 +45,7 @@ PLANNERS: dict[str, Mapping[str, Planner]] = {
     "pointwise_conv": _row(pointwise_conv.plan, wgsl=workgroups.plan),
     "gated_mlp": _row(linear.plan, wgsl=lanes.plan, mlir=gated_mlp.plan),
     "decode_attention": _row(decode_attention.plan),
+    "cached_attention": {"cpu": decode_attention.plan_node},
 }
 
 

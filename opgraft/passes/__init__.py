@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.passes import ModulePass
 
+from opgraft.passes.cached_attention import MatchCachedAttention
 from opgraft.passes.canonicalize import Canonicalize
 from opgraft.passes.decode_attention import MatchDecodeAttention
 from opgraft.passes.linear import MatchLinear
@@ -20,3 +21,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     MatchDecodeAttention,
 )
 """In the order in which the pipeline runs them."""
+NODE_PASSES: tuple[type[ModulePass], ...] = (*PASSES[:-1], MatchCachedAttention)
+"""For a host that runs node by node, and so writes no cache in place."""

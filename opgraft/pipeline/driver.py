@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from opgraft.ir.fused import custom_ops, scheduled_ops
 from opgraft.ir.host import Host
 from opgraft.ir.module import new_context, verify
-from opgraft.passes import PASSES
+from opgraft.passes import NODE_PASSES, PASSES
 from opgraft.passes.canonicalize import Canonicalize
 from opgraft.passes.custom import match_custom
 from opgraft.passes.fusion import fuse
@@ -50,7 +50,7 @@ def _transform(
     module: ModuleOp, host: Host, target: Target, options: Options, every_legal_op: bool
 ) -> None:
     _checkpoint("import", module)
-    for graph_pass in PASSES:
+    for graph_pass in NODE_PASSES if host.node_by_node else PASSES:
         graph_pass().apply(new_context(), module)
         _checkpoint(graph_pass.name, module)
         if graph_pass is Canonicalize and host.calls_python and custom_ops():

@@ -35,7 +35,7 @@ def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> N
     for op in module.ops:
         if isinstance(op, FusedOp):
             op.schedule, reason = _decide(op, target, options, facts)
-            inside = f"{_TURNED_OFF}, but it is a part of a {op.pattern()}, which is not"
+            inside = f"{_TURNED_OFF}, but it is a part of a {op.site_pattern()}, which is not"
             op.remarks = tuple(
                 replace(
                     r, reason=inside if op.schedule and r.pattern in options.disable else reason
@@ -95,7 +95,7 @@ def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tu
 def _decide(
     op: FusedOp[Any], target: Target, options: Options, facts: Facts
 ) -> tuple[Schedule | None, str]:
-    if op.pattern() in options.disable:
+    if op.site_pattern() in options.disable:
         return None, _TURNED_OFF
     if obstacle := facts.obstacle(op):
         return None, obstacle

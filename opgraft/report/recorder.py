@@ -77,7 +77,7 @@ class Recorder:
             if isinstance(op, FusedOp) and sites and (counted := self._counted.get(op)):
                 _, before, launches, work = counted
                 after = Traffic(launches, work.bytes) if op.schedule else before
-                calls.append(Call(op.pattern(), tuple(sites), before, after, work))
+                calls.append(Call(op.site_pattern(), tuple(sites), before, after, work))
                 replaced.append(counted.lines)
                 lines.append(line)
         with self._noting_failure("The IR could not be printed"):

@@ -93,7 +93,7 @@ class Call:
 
     def operand(self, index: int) -> SSAValue:
         """Like `tensor`, but a single known number becomes a constant of the result's type."""
-        number = self._number(self.input(index))
+        number = self.number(self.input(index))
         if number is None or not math.isfinite(number):
             return self.tensor(index)
         return self.build.constant(number, self.result.dtype)
@@ -109,7 +109,7 @@ class Call:
     def make(self, kind: type[Op[Any]], *operands: SSAValue, attrs: Any = None) -> SSAValue:
         return self.build.add_op(kind.of(operands, [self.result], attrs))
 
-    def _number(self, value: ir.Value | None) -> float | None:
+    def number(self, value: ir.Value | None) -> float | None:
         """Only casts to the usual floats are followed: others saturate, or round another way."""
         dtypes = []
         while value is not None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
 from xdsl.ir import Operation, SSAValue
 
+from opgraft.hosts.onnx import attention
 from opgraft.hosts.onnx.quantised import Products
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.cached_attention import CachedAttention
 from opgraft.ir.types import type_of
 
 _SAME_NAME = (
@@ -38,12 +40,20 @@ class Emitter:
         """Writes the nodes that compute it, unless they are written already."""
         if value not in self.written:
             found, op = self._given(value), value.owner
-            if found is None and isinstance(op, FusedOp):
+            if found is None and isinstance(op, CachedAttention):
+                named = {name: self.value(own) for name, own in op.named_operands.items()}
+                nodes = attention.write(op, named, self._writer, self._apart)
+                self.written.update(zip(op.results, nodes, strict=True))
+            elif found is None and isinstance(op, FusedOp):
                 results = op.expand(CoreBuilder(lambda _: None))
                 self.written.update(zip(op.results, [*map(self.value, results)], strict=True))
             else:
                 self.written[value] = self._computed(op) if found is None else found
         return self.written[value]
+
+    def _apart(self, given: Mapping[SSAValue, ir.Value], value: SSAValue) -> ir.Value:
+        self.written.update(given)
+        return self.value(value)
 
     def _computed(self, op: Any) -> ir.Value:
         if (fusable := self._as_onnxruntime_fuses(op)) is not None:

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.hosts.onnx import cleanup, nodes
+from opgraft.hosts.onnx.attention import ATTENTION
 from opgraft.hosts.onnx.call import Reader
 from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
 from opgraft.hosts.onnx.emitter import WRITABLE
@@ -49,7 +50,8 @@ class OnnxHost(Host):
         scope = self.scope
         # A model's own function may have the name of an op that we know.
         shadowed = {f"{domain}.{name}".lstrip(".") for domain, name, _ in scope.model.functions}
-        readers = {kind: reader for kind, reader in self.readers.items() if kind not in shadowed}
+        known = {**self.readers, **(ATTENTION if self.node_by_node and not self.own_ops else {})}
+        readers = {kind: reader for kind, reader in known.items() if kind not in shadowed}
         importer = Importer(scope, readers)
         module, self._imported = importer.run(), importer.imported
         for value, result in importer.values.items():
@@ -113,7 +115,7 @@ class OnnxHost(Host):
         if len(op.results) == 1:
             return None
         results = [self.scope.values[id_] for result in op.results for id_ in host_ids(result)]
-        if not self.scope.shapes.share_sizes(results):
+        if not op.checks_sizes and not self.scope.shapes.share_sizes(results):
             return "its results may differ in a dynamic size"
         if self._needs_own_result(op, set(results)):
             return "one of its operands is shaped after one of its results"

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opgraft.hosts.onnx import sparse
+from opgraft.hosts.onnx.attention import GROUP_QUERY
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
 from opgraft.hosts.onnx.grafter import Scope
 from opgraft.hosts.onnx.nodes import (
@@ -38,6 +39,7 @@ _SITES = {
     **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), "rms_norm"),
     "com.microsoft.SkipSimplifiedLayerNormalization": "rms_norm",
     **dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), "rope"),
+    **dict.fromkeys((GROUP_QUERY, "Attention"), "decode_attention"),
 }
 
 
@@ -171,8 +173,20 @@ class Importer:
 def _is_no_reader(node: ir.Node) -> bool:
     """`release_shapes` finds a `Shape` another value, and a product reads through its quantiser."""
     if kind_of(node) != "DynamicQuantizeLinear":
-        return kind_of(node) == "Shape"
+        return kind_of(node) == "Shape" or _is_guard(node)
     return all("MatMulInteger" in reader.op_type for reader in node.outputs[0].consumers())
+
+
+def _is_guard(node: ir.Node) -> bool:
+    """The test in `Where(IsNaN(softmax), 0, softmax)`."""
+    is_test = (
+        kind_of(node) == "IsNaN"
+        and node.inputs[0]
+        and kind_of(node.inputs[0].producer()) == "Softmax"
+    )
+    return bool(is_test) and all(
+        kind_of(reader) == "Where" for reader in node.outputs[0].consumers()
+    )
 
 
 def _is_view_of_stored(value: ir.Value | None) -> bool:

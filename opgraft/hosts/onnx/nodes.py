@@ -14,6 +14,7 @@ from opgraft.ir.types import ELEMENT_TYPES
 
 ONNX_DTYPES = {name: ir.DataType[type_.onnx] for name, type_ in ELEMENT_TYPES.items()}
 _NAMES = {dtype: name for name, dtype in ONNX_DTYPES.items()}
+CONTRIB = "com.microsoft"
 VIEWS = ("Transpose", "Cast", "Identity", "Reshape")
 """The nodes that exporters put between a weight and its matmul."""
 _FLAGS = ("keepdims", "noop_with_empty_axes", "allowzero", "ceil_mode", "interleaved")

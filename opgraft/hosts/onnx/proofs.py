@@ -142,6 +142,10 @@ class Proofs:
                     if index
                     else [*source[:2], width and heads * width]
                 )
+            case "Attention" if (
+                source and shapes[2] and len(source) == len(shapes[2]) and index < 3
+            ):
+                return _of_attention(node, index, source, shapes[1] or [], shapes[2])
             case "com.microsoft.GatherBlockQuantized" if source and shapes[1] is not None:
                 axis, data = attribute(node, "gather_axis", 0) % len(source), node.inputs[0]
                 each = (
@@ -217,8 +221,10 @@ class Proofs:
         return [] if value is None else self.integers(value)
 
     def _vector(self, node: ir.Node, index: int) -> list[Size | None] | None:
-        """The elements of one input, if their number is known."""
-        value = input_of(node, index)
+        return self.elements(input_of(node, index))
+
+    def elements(self, value: ir.Value | None) -> list[Size | None] | None:
+        """If their number is known."""
         elements = None if value is None else self._elements.of(value)
         return None if elements is None else [*elements.flat]
 
@@ -290,6 +296,21 @@ class Proofs:
             lengths = [min(each, total - start) for start in starts]
         self._parts[node.outputs[0]] = [[*before, length, *after] for length in lengths]
         return [*before, lengths[0] if len({*lengths}) == 1 else None, *after]
+
+
+def _of_attention(
+    node: ir.Node, index: int, query: Sizes, keys: Sizes, values: Sizes
+) -> list[Size | None]:
+    new = keys if index == 1 else values
+    if len(query) == 4:
+        return [query[0], new[1], None, new[3]] if index else [*query[:3], new[3]]
+    groups = attribute(node, "kv_num_heads")
+    width = new[2] // groups if isinstance(new[2], int) else None
+    return (
+        [query[0], groups, None, width]
+        if index
+        else [*query[:2], width and width * attribute(node, "q_num_heads")]
+    )
 
 
 def takes_all(start: int, end: Size, step: int) -> bool:

@@ -16,7 +16,14 @@ from xdsl.ir import SSAValue
 
 from opgraft.common.rounding import ceil_div
 from opgraft.hosts.onnx.call import Call, Reader, require
-from opgraft.hosts.onnx.nodes import attribute, constant_tensor, dtype_name, input_of, kind_of
+from opgraft.hosts.onnx.nodes import (
+    CONTRIB,
+    attribute,
+    constant_tensor,
+    dtype_name,
+    input_of,
+    kind_of,
+)
 from opgraft.hosts.onnx.readers import READERS, with_size
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
@@ -24,7 +31,6 @@ from opgraft.ir.digits import position, simplified
 from opgraft.ir.quantisation import HostKernel, Number, Read, Scheme, Term, name_of
 from opgraft.ir.types import KERNEL_DTYPES, NIBBLE_DTYPES, type_of
 
-CONTRIB = "com.microsoft"
 LEAST_BLOCK = 16
 _INT8_LEVEL = 4
 _BYTES = ("int8", "uint8")

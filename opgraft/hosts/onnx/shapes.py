@@ -49,13 +49,17 @@ class Shapes:
     def dtype_of(self, value: ir.Value) -> ir.DataType | None:
         return self._shadow(value).dtype
 
-    def sizes_of(self, value: ir.Value) -> list[Size] | None:
+    def sizes_of(self, value: ir.Value | None) -> list[Size] | None:
         """Its shape, in symbols that are the same only where the sizes are."""
-        shape = self._shadow(value).shape
+        shape = None if value is None else self._shadow(value).shape
         return None if shape is None else list(shape)
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
         return None if value is None else self._proofs.integers(self._shadow(value))
+
+    def elements(self, value: ir.Value) -> list[Size | None] | None:
+        """Of a short integer tensor, in the symbols of `sizes_of`."""
+        return self._proofs.elements(self._shadow(value))
 
     def names_explain(self, source: ir.Value, result: ir.Value) -> bool:
         """Whether their types say all that a reshape from one to the other does."""

@@ -48,6 +48,8 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         assert op.schedule is not None
         storage = {stored.operand: stored for stored in op.schedule.storage}
         types = {name: type_of(value) for name, value in op.named_operands.items()}
+        if op.checks_sizes:
+            types = {name: _with_own_names(name, type_) for name, type_ in types.items()}
         # A model's own names stay out. Axes only ever meet when aligned from the last.
         axes = [pair for t in types.values() for pair in enumerate(t.shape, start=-t.rank)]
         given = {dim for _, dim in axes if isinstance(dim, str)}
@@ -100,6 +102,10 @@ def op_type_for(pattern: str, text: str) -> str:
     """onnxruntime picks a kernel by this name alone, so it stands for the whole signature."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     return f"{FUSED_OPS[pattern].__name__}_{digest}"
+
+
+def _with_own_names(operand: str, type_: TensorType) -> TensorType:
+    return TensorType.of([n if isinstance(n, int) else operand for n in type_.shape], type_.dtype)
 
 
 def _parsed(size: str) -> Any:

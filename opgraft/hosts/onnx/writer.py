@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,12 @@ class Writer:
     insert: Callable[[ir.Node], object]
 
     def nodes(
-        self, op_type: str, inputs: Sequence[ir.Value], outputs: int, domain: str, **attributes: Any
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        outputs: int,
+        domain: str,
+        **attributes: Any,
     ) -> ir.Node:
         name = self.names.fresh(f"opgraft_{op_type}")
         node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs, name=name)
@@ -60,7 +66,7 @@ class Writer:
 
     def reshape(self, value: ir.Value, source: Shape, shape: Shape) -> ir.Value:
         """Sizes come from the value itself: 0 copies an axis, and -1 takes what is left."""
-        if source == shape:
+        if _is_same(source, shape):
             return value
         dynamic = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
         # Such a size is computed, and if it were 0, that would be read as "copy this axis".
@@ -90,6 +96,15 @@ class Writer:
         return self.node(op_type, value, self.integers(axes))
 
 
+def _is_same(source: Shape, shape: Shape) -> bool:
+    """With as many elements, two names for just one of their axes stand for one size."""
+    return (
+        len(source) == len(shape)
+        and sum(map(operator.ne, source, shape)) <= 1
+        and (source == shape or 0 not in shape)
+    )
+
+
 def _may_become(old: Dim, new: Dim) -> bool:
     return old == new or (not isinstance(old, int) and isinstance(new, int))
 
@@ -107,4 +122,4 @@ def can_reshape(source: Shape, shape: Shape) -> bool:
         for axis, dim in enumerate(shape)
         if not isinstance(dim, int) and not _stays(source, shape, axis) and source.count(dim) != 1
     ]
-    return source == shape or (len(inferred) <= 1 and 0 not in shape)
+    return _is_same(source, shape) or (len(inferred) <= 1 and 0 not in shape)

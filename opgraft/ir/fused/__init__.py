@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect
 
 from opgraft.ir.fused.base import FusedOp
+from opgraft.ir.fused.cached_attention import CachedAttention
 from opgraft.ir.fused.custom import CustomOp
 from opgraft.ir.fused.decode_attention import DecodeAttention
 from opgraft.ir.fused.linear import GatedMlp, Linear, Router
@@ -17,7 +18,16 @@ from opgraft.ir.fused.rope import Rope
 
 FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
     op.pattern(): op
-    for op in (Linear, RmsNorm, Rope, Router, PointwiseConv, GatedMlp, DecodeAttention)
+    for op in (
+        Linear,
+        RmsNorm,
+        Rope,
+        Router,
+        PointwiseConv,
+        GatedMlp,
+        DecodeAttention,
+        CachedAttention,
+    )
 }
 """Ours, and then those that users have registered."""
 

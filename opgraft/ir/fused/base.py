@@ -39,9 +39,17 @@ class FusedOp(Op[AttrsT]):
     Kernels write that part into the operand, and do not see the result.
     """
 
+    checks_sizes: ClassVar[bool] = False
+    """Whether its kernels take each dynamic size as it comes, and refuse those that do not fit."""
+
     @classmethod
     def pattern(cls) -> str:
         return cls.name.removeprefix("fused.")
+
+    @classmethod
+    def site_pattern(cls) -> str:
+        """What reports and options call it."""
+        return cls.pattern()
 
     @staticmethod
     @abstractmethod
@@ -95,7 +103,7 @@ class FusedOp(Op[AttrsT]):
 
     def site_remarks(self) -> tuple[Remark, ...]:
         """One for each site that it covers. A new op has them without a place or a reason."""
-        patterns = (self.pattern(), *self.also_counts_as)
+        patterns = (self.site_pattern(), *self.also_counts_as)
         return self.remarks or tuple(Remark(name, problem=self.describe()) for name in patterns)
 
     @classmethod
@@ -126,6 +134,11 @@ class FusedOp(Op[AttrsT]):
     def token_dims(self) -> Shape:
         shape, axis = type_of(self.operands[0]).shape, self.channel_axis
         return (*shape[:axis], *shape[axis:][1:])
+
+    @property
+    def sizes_from_values(self) -> Mapping[str, tuple[str, Dim]]:
+        """Sizes of its results, each the larger of an int32 operand and another size."""
+        return {}
 
     @property
     def terms(self) -> Dim:

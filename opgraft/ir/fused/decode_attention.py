@@ -40,6 +40,11 @@ Kernels do the latter, so such a bias also hides a score that is not finite.
 """
 
 
+def hiding_bias(dtype: str) -> float:
+    """The highest that hides a key. Above it, a large score could still win."""
+    return _LOWEST_FP16 if dtype == "fp16" else ABSORBING
+
+
 class DecodeAttentionAttrs(Attrs, frozen=True):
     dtype: KernelDType
     """Of the caches and the result. The softmax's weights may be rounded to it."""
@@ -61,8 +66,7 @@ class DecodeAttentionAttrs(Attrs, frozen=True):
         return {"x": self.query_norm, "key": self.key_norm}
 
     def hidden(self, mask_dtype: str) -> float:
-        """The highest bias that hides a key. Above it, a large score could still win."""
-        return _LOWEST_FP16 if (self.dtype if self.fill else mask_dtype) == "fp16" else ABSORBING
+        return hiding_bias(self.dtype if self.fill else mask_dtype)
 
     def norm_names(self, operand: str) -> dict[str, str]:
         """The norm's own name for each of its operands, with ours."""

@@ -35,6 +35,13 @@ OPGRAFT_INLINE Floats erfc_of_magnitude(Floats x) {
   return x * x > 86.0f ? Floats{} : series * t * exp(-x * x);
 }
 
+// Near 0 the quotient would cancel, and a series takes over.
+OPGRAFT_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  const Floats series = x + x * square * (-1 / 3.0f + square * (2 / 15.0f + square * (-17 / 315.0f + square * (62 / 2835.0f))));
+  return square < 1 / 16.0f ? series : 1 - 2 / (exp(2 * clamp(x, -20, 20)) + 1);
+}
+
 OPGRAFT_INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
 OPGRAFT_INLINE Floats relu6(Floats x) { return clamp(x, 0, 6); }
 OPGRAFT_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }

@@ -7,7 +7,7 @@
 
 namespace opgraft {
 
-enum Status { kOk = 0, kOutOfMemory = 1, kThreadPoolFailed = 2, kOutsideCache = 3 };
+enum Status { kOk = 0, kOutOfMemory = 1, kThreadPoolFailed = 2, kOutsideCache = 3, kMismatch = 4 };
 
 // Calls `body` on ranges that cover [begin, end), none shorter than `grain`. Returns 0 on success.
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,

@@ -53,7 +53,10 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
       block.multiply(queries + query, keys, values);
       for (int q = 0; q < kQueries; ++q) {
         const Index at = group.query(min(query + q, end_query - 1));
-        block.weigh(q, scale, mask.bias(at, keys.rows), gathered[query + q]);
+        const auto bias = mask.bias(at, keys.rows);
+        block.weigh(q, gathered[query + q], [&](Floats products, int64_t first) OPGRAFT_LAMBDA {
+          return biased(products * scale, bias.load(first));
+        });
       }
       block.add_values(gathered + query, keys, values, slice.end - 1);
     }

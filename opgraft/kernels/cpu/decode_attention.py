@@ -38,6 +38,7 @@ def instantiate(
         "value_width": views["values"].shape[-1],
         "consecutive": int(attrs.consecutive),
         "empty_is_zero": int(attrs.softmax.empty_is_zero),
+        "nan_is_zero": 0,
         **(rope.constants(attrs.rope) if attrs.rope else {}),
     }
     return Instance("decode_attention.h", kernel, arguments, constants)

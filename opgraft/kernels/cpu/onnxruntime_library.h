@@ -92,8 +92,11 @@ class Call {
       throw Mismatch{"it has the wrong number of inputs or outputs"};
     shapes_.reserve(inputs), data_.reserve(inputs + outputs);
     for (size_t index = 0; index < inputs; ++index) read(index);
-    op_.add_sums(sizes_.data());
-    for (size_t index = 0; index < inputs; ++index) check_shape(index);
+    for (size_t index = 0; index < inputs; ++index)
+      if (is_static(index)) check_shape(index);
+    op_.add_sums(sizes_.data(), data_.data());
+    for (size_t index = 0; index < inputs; ++index)
+      if (!is_static(index)) check_shape(index);
     bool has_work = false;
     for (size_t index = 0; index < outputs; ++index) has_work |= allocate(index);
     if (!has_work) return;
@@ -102,6 +105,7 @@ class Call {
     if (const int status = op_.run(sizes_.data(), data_.data()))
       throw Mismatch{status == 1   ? "it ran out of memory"
                      : status == 2 ? "the thread pool failed"
+                     : status == 4 ? "the sizes of its operands do not fit together"
                                    : "an index is out of range"};
   }
 
@@ -129,6 +133,11 @@ class Call {
   }
 
   bool is_named(int64_t entry) const { return entry < 0 && size_t(~entry) < op_.named_sizes; }
+
+  bool is_static(size_t index) const {
+    const List shape = op_.operands.begin()[index].shape;
+    return std::all_of(shape.begin(), shape.end(), [](int64_t entry) { return entry >= 0; });
+  }
 
   void check_shape(size_t index) const {
     const Tensor& expected = op_.operands.begin()[index];

@@ -24,11 +24,15 @@ struct Op {
   const char* spec;
   size_t named_sizes;
   std::initializer_list<Tensor> operands, results;
-  // These are sums of the named ones, and are numbered after them.
+  // These follow from the named ones and from single numbers, and are numbered after them.
   size_t summed_sizes;
-  void (*add_sums)(int64_t* sizes);
+  void (*add_sums)(int64_t* sizes, void* const* data);
   int (*run)(const int64_t* sizes, void* const* data);
 };
+
+inline int64_t larger_size(const void* int32, int64_t size) {
+  return *static_cast<const int32_t*>(int32) > size ? *static_cast<const int32_t*>(int32) : size;
+}
 
 // `lacking` names an instruction set that the kernels use and this CPU does not have.
 ort::Status* offer(std::initializer_list<Op> ops, const char* name, const char* lacking,

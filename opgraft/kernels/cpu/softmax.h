@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "masks.h"
+#include "weights.h"
 
 namespace opgraft {
 
@@ -35,8 +36,9 @@ struct Gathered {
   void store(const Out out) const {
     float total = sum_lanes(&totals);
     if (Config::empty_is_zero && total == 0) total = 1;
+    const bool is_zero = Config::nan_is_zero && !(total > 0);
     for_each_vector(0, Config::value_width, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
-      out.store(0, c, count, sums[uint64_t(c) / kLanes] / total);
+      out.store(0, c, count, is_zero ? Floats{} : sums[uint64_t(c) / kLanes] / total);
     });
   }
 };
@@ -89,14 +91,41 @@ struct Block {
     }
   }
 
-  template <class Bias>
-  OPGRAFT_INLINE void weigh(int query, float scale, const Bias bias, Gathered<Config>& gathered) {
+  // For many queries the keys are transposed once, and then no product has lanes to add up.
+  template <class Keys, class Values, class Turned>
+  static OPGRAFT_APART void turn(const Keys keys, const Values values, Extent rows, Turned& turned) {
+    for (int64_t row = rows.first; row < rows.end; ++row) prefetch_row<Config, Config::value_width>(values, row);
+    for (int v = 0; v < Config::block_k / kLanes; ++v)
+      for_each_vector(0, Config::width, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
+        Floats square[kLanes];
+        OPGRAFT_UNROLL for (int i = 0; i < kLanes; ++i)
+          square[i] = keys.load(min(rows.first + v * kLanes + i, rows.end - 1), c, count);
+        transpose(square);
+        OPGRAFT_UNROLL for (int i = 0; i < kLanes; ++i) turned[c + i][v] = square[i];
+      });
+  }
+
+  template <class Turned>
+  OPGRAFT_APART void multiply(const Query<Config>* __restrict queries, const Turned& turned) {
+    constexpr int kVectors = Config::block_k / kLanes;
+    Floats sums[kQueries][kVectors] = {};
+    _Pragma("GCC unroll 2") for (int64_t c = 0; c < Config::width; ++c)
+      OPGRAFT_UNROLL for (int q = 0; q < kQueries; ++q)
+        OPGRAFT_UNROLL for (int v = 0; v < kVectors; ++v)
+          sums[q][v] += turned[c][v] * reinterpret_cast<const float*>(queries[q].channels)[c];
+    OPGRAFT_UNROLL for (int q = 0; q < kQueries; ++q)
+      OPGRAFT_UNROLL for (int v = 0; v < kVectors; ++v) weights[q][v] = sums[q][v];
+  }
+
+  // `scored(products, start)` gives the scores of a vector of keys.
+  template <class Scored>
+  OPGRAFT_INLINE void weigh(int query, Gathered<Config>& gathered, const Scored scored) {
     const auto [first, end] = cached;
     const int64_t vectors = ceil_div(end - first, kLanes);
     Floats* scores = weights[query];
     Floats top = gathered.top, totals = {};
     for (int64_t v = 0, start = first; v < vectors; ++v, start += kLanes) {
-      scores[v] = first_lanes(biased(scores[v] * scale, bias.load(start)), end - start, kNothing);
+      scores[v] = first_lanes(scored(scores[v], start), end - start, kNothing);
       top = larger(scores[v], top);
     }
     top = largest(top);
@@ -105,7 +134,7 @@ struct Block {
     gathered.top = top, gathered.totals = gathered.totals * fades[query] + totals;
   }
 
-  // `last` is the last token whose key is worth prefetching.
+  // `last` is the last token whose key is worth prefetching, or negative.
   template <class Keys, class Values>
   OPGRAFT_APART void add_values(Gathered<Config>* gathered, const Keys keys, const Values values,
                                 int64_t last) const {
@@ -124,7 +153,8 @@ struct Block {
     const auto [first, end] = cached;
     Floats sums[kQueries][kVectors] = {};
     for (int64_t row = first; row < end; ++row) {
-      if (channel == 0) prefetch_row<Config, Config::width>(keys, min(row + Config::block_k, last));
+      if (channel == 0 && last >= 0)
+        prefetch_row<Config, Config::width>(keys, min(row + Config::block_k, last));
       OPGRAFT_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t c = v * kLanes;
         const Floats value = values.load(row, channel + c, min(kLanes, kChannels - c));

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,11 +19,11 @@ from opgraft.declarations.linear.cpu import (
     Int8Panels,
 )
 from opgraft.declarations.problem import Problem
-from opgraft.ir.schedule import Packing, Schedule, Storage
+from opgraft.ir.schedule import Packing, Storage
 from opgraft.ir.types import element_bytes
 from opgraft.ir.weights import DENSE, Panels
 from opgraft.lowering.linear.weight import Stacked, weight_of
-from opgraft.lowering.plan import TASKS_PER_CORE, Plan, against_nodes, group_width
+from opgraft.lowering.plan import TASKS_PER_CORE, Plan, against_nodes, for_any_count, group_width
 from opgraft.targets.schema import CpuTarget
 
 TALLEST = 16
@@ -113,14 +112,6 @@ def plan_node(problem: Problem[Any], target: CpuTarget) -> Plan:
         return Plan(schedule, False, reason)
     megabytes = weight.out_features * weight.row_bytes / 1e6
     return against_nodes(schedule, gains, f"it reads {megabytes:.3g} MB of weights as {widest}")
-
-
-def for_any_count(problem: Problem[Any], kernels: Sequence[tuple[int | None, Kernel]]) -> Schedule:
-    """Each kernel comes after the most tokens that it is for."""
-    schedule = Schedule("cpu", tuple(replace(k.variant, max_tokens=most) for most, k in kernels))
-    if not problem.static_tokens or problem.tokens is None:
-        return schedule
-    return Schedule("cpu", (replace(schedule.variant_for(problem.tokens), max_tokens=None),))
 
 
 def node_alternatives(problem: Problem[Any], target: CpuTarget, tokens: int) -> list[Kernel]:

@@ -25,7 +25,15 @@ from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.weights import Quantised
 from opgraft.lowering.linear import cpu
 from opgraft.lowering.linear.weight import Stacked, weight_of
-from opgraft.lowering.plan import Plan, against_nodes, by_tokens, cost_benefit, only, warps_within
+from opgraft.lowering.plan import (
+    Plan,
+    against_nodes,
+    by_tokens,
+    cost_benefit,
+    for_any_count,
+    only,
+    warps_within,
+)
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
 _TALLEST = 16
@@ -99,7 +107,7 @@ def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Pla
         )
     dot_codes, in_vectors = _on_cpu(problem, weight, target)
     few = [(tokens, dot_codes(tokens)) for tokens in (1, _FEW_TOKENS) if in_vectors]
-    schedule = cpu.for_any_count(problem, [*few, (None, cpu.block_panels(weight, target))])
+    schedule = for_any_count(problem, [*few, (None, cpu.block_panels(weight, target))])
     return against_nodes(schedule, gains, what)
 
 

@@ -10,11 +10,23 @@ from xdsl.dialects.builtin import ModuleOp
 from opgraft.ir.module import ops_of, restore_order
 from opgraft.ir.op import Op
 from opgraft.passes.draft import Veto
-from opgraft.passes.fusion.attention import merge_head_norms, merge_rotation, merge_rotations
+from opgraft.passes.fusion.attention import (
+    merge_head_norms,
+    merge_rotation,
+    merge_rotations,
+    merge_transposes,
+)
 from opgraft.passes.fusion.gated_mlp import merge_gate_and_up
 from opgraft.passes.fusion.linear import merge_epilogue, merge_norm, merge_residual, merge_siblings
 
-_MERGES = (merge_rotation, merge_head_norms, merge_gate_and_up, merge_residual, merge_epilogue)
+_MERGES = (
+    merge_rotation,
+    merge_head_norms,
+    merge_transposes,
+    merge_gate_and_up,
+    merge_residual,
+    merge_epilogue,
+)
 
 
 def fuse(module: ModuleOp, veto: Veto) -> None:

@@ -15,14 +15,15 @@ from xdsl.utils.exceptions import VerifyException
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention, DecodeAttentionAttrs
+from opgraft.ir.fused.cached_attention import CachedAttention
+from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.fused.rope import Rope
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of
 from opgraft.passes.axes import layout_of, source_of
 from opgraft.passes.draft import Draft, Match, Veto, merge
-from opgraft.passes.values import producer
+from opgraft.passes.values import look_through, only_user, producer
 
 
 class _Step(NamedTuple):
@@ -40,9 +41,11 @@ class _Step(NamedTuple):
 
 
 def merge_rotation(attention: Op[Any], veto: Veto) -> None:
-    if not isinstance(attention, DecodeAttention) or attention.attrs.rope:
+    if not isinstance(attention, DecodeAttention | CachedAttention) or attention.attrs.rope:
         return
-    if any(attention.attrs.norms.values()):
+    if isinstance(attention, DecodeAttention) and any(attention.attrs.norms.values()):
+        return
+    if isinstance(attention, CachedAttention) and attention.attrs.cache == "lengths":
         return
     named = attention.named_operands
     query, key = _step(named["x"], Rope), _step(named["key"], Rope)
@@ -74,6 +77,34 @@ def merge_head_norms(attention: Op[Any], veto: Veto) -> None:
             _merge(draft, attention, attrs, named, norms, veto)
 
 
+def merge_transposes(attention: Op[Any], veto: Veto) -> None:
+    """Takes the projections as their layers give them. A node would copy each to turn it."""
+    if not isinstance(attention, CachedAttention) or attention.attrs.cache == "lengths":
+        return
+    attrs, named, (out, *caches) = attention.attrs, attention.named_operands, attention.results
+    with Draft() as draft:
+        for name in ("x", "key", "value"):
+            source, axes = named[name], [*range(4)]
+            batch, heads, tokens, width = type_of(source).shape
+            while turn := producer(source, core.Transpose):
+                source, axes = turn.input, [turn.attrs.axes[axis] for axis in axes]
+            if (*axes,) == SWAPPED or (tokens == 1 and source is named[name]):
+                flat = batch, tokens, int(heads) * int(width)
+                named[name] = draft.build.reshape(look_through(source, core.Reshape), flat)
+        result: SSAValue = out
+        if (turn := only_user(result, core.Transpose)) and turn.attrs.axes == SWAPPED:
+            attrs, result = replace(attrs, out="tokens"), turn.result
+            joined = *turn.type.shape[:2], attrs.heads * attrs.value_width
+            if (reshape := only_user(result, core.Reshape)) and reshape.type.shape == joined:
+                attrs, result = replace(attrs, out="flat"), reshape.result
+        merge(
+            draft,
+            Match(CachedAttention, attrs, [*named.values()], [result, *caches]),
+            [attention],
+            veto,
+        )
+
+
 def _step(operand: SSAValue, kind: type[FusedOp[Any]]) -> _Step | None:
     source, layout = source_of(operand)
     op, shape = producer(source, kind), type_of(source).shape
@@ -91,14 +122,14 @@ def _step(operand: SSAValue, kind: type[FusedOp[Any]]) -> _Step | None:
 
 def _merge(
     draft: Draft,
-    attention: DecodeAttention,
-    attrs: DecodeAttentionAttrs,
+    attention: FusedOp[Any],
+    attrs: Any,
     named: dict[str, SSAValue],
     parts: list[FusedOp[Any]],
     veto: Veto,
 ) -> None:
-    operands = [named[name] for name in DecodeAttention.operand_names(attrs)]
-    match = Match(DecodeAttention, attrs, operands, attention.results)
+    operands = [named[name] for name in attention.operand_names(attrs)]
+    match = Match(type(attention), attrs, operands, attention.results)
     # A cos/sin cache that differs between heads, for one, does not fit the op.
     with suppress(VerifyException):
         merge(draft, match, [*parts, attention], veto)

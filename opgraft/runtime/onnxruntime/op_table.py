@@ -50,22 +50,26 @@ class _Stored(Facts):
 
 
 class _Sizes:
-    """Numbers a node's dynamic sizes: the names, and then the sums of them."""
+    """Numbers a node's dynamic sizes: the names, the sums of them, and those that are read."""
 
     def __init__(self, op: FusedOp[Any]) -> None:
         dims = [dim for value in (*op.operands, *op.results) for dim in type_of(value).shape]
-        self.names = list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
+        self.read = op.sizes_from_values
+        self.names = list(
+            dict.fromkeys(d for d in dims if isinstance(d, str) and d not in self.read)
+        )
         self.sums = list(dict.fromkeys(dim for dim in dims if isinstance(dim, Polynomial)))
 
     def formula(self, size: int | Polynomial) -> str:
         if isinstance(size, int):
             return f"int64_t({size})"
-        if unknown := size.names.difference(self.names):
+        dynamic = [*self.names, *self.sums, *self.read]
+        if unknown := size.names.difference(self.names, self.read):
             raise ValueError(f"no operand gives {min(unknown)}, which is part of the size {size}")
-        return size.text(lambda name: f"sizes[{self.names.index(name)}]")
+        return size.text(lambda name: f"sizes[{dynamic.index(name)}]")
 
     def entries(self, shape: Shape) -> str:
-        dynamic = [*self.names, *self.sums]
+        dynamic = [*self.names, *self.sums, *self.read]
         return _listed(dim if isinstance(dim, int) else ~dynamic.index(dim) for dim in shape)
 
 
@@ -101,7 +105,7 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
                 symbol=symbol,
                 counts=f"{len(program.sizes)}, {len(program.scalars)}",
                 sizes=_listed(map(sizes.formula, program.sizes)),
-                scalars=_listed(float(scalar).hex() for scalar in program.scalars),
+                scalars=_listed(map(_literal, program.scalars)),
                 data=", ".join(f"data[{index}]" for index in range(len(views))),
             )
         )
@@ -111,13 +115,16 @@ def entry_with(text: str, schedule: Schedule) -> Entry:
         type_ = f"{int(ONNX_DTYPES[dtype])}, {element_bytes(dtype)}"
         return f'{{"{name}", {type_}, {sizes.entries(shape)}, {_listed(sources)}}}'
 
-    sums = enumerate(sizes.sums, start=len(sizes.names))
+    computed = [*map(sizes.formula, sizes.sums)] + [
+        f"larger_size(data[{[*views].index(operand)}], {sizes.formula(Polynomial.of(least))})"
+        for operand, least in sizes.read.values()
+    ]
     row = _ROW.format(
         name=json.dumps(op_type),
         spec=json.dumps(text),
         count=len(sizes.names),
-        summed=len(sizes.sums),
-        sums="".join(f" sizes[{n}] = {sizes.formula(s)};" for n, s in sums),
+        summed=len(computed),
+        sums="".join(f" sizes[{n}] = {s};" for n, s in enumerate(computed, len(sizes.names))),
         operands=_listed(itertools.starmap(tensor, op.named_operands.items())),
         results=_listed(map(tensor, op.named_results, op.results, _sources(op))),
         calls="".join(calls),
@@ -152,6 +159,10 @@ def _sources(op: FusedOp[Any]) -> Iterator[list[int]]:
             yield [index for index, operand in enumerate(op.operands) if operand in needed]
 
 
+def _literal(scalar: float) -> str:
+    return float(scalar).hex().replace("inf", "__builtin_inf()")
+
+
 def _listed(items: Any) -> str:
     return f"{{{', '.join(map(str, items))}}}"
 
@@ -160,7 +171,7 @@ _ROW = """\
     {{{name},
      {spec},
      {count}, {operands}, {results},
-     {summed}, [](int64_t* sizes) {{{sums} }},
+     {summed}, [](int64_t* sizes, void* const* data) {{{sums} }},
      [](const int64_t* sizes, void* const* data) -> int {{{calls}
      }}}},
 """

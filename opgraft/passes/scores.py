@@ -1,0 +1,162 @@
+"""Reads the scores of an attention in plain ops, and how it takes its caches and its mask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
+from opgraft.ir.fused.decode_attention import (
+    ABSORBING,
+)
+from opgraft.ir.types import TensorType, static_size, type_of
+from opgraft.passes.axes import layout_of, parts_of, source_of
+from opgraft.passes.matching import NearMiss
+from opgraft.passes.values import (
+    constant_of,
+    either_order,
+    look_through,
+    producer,
+    unwidened,
+)
+
+_CHANNELS = 3
+_OTHER_SCORES = "its scores are not `constant * query @ keys + mask`, with one mask and no cap"
+_NO_SOFTMAX = (
+    "its weights are not a plain softmax over the cache. It may have sinks, or come from "
+    "torch's math backend"
+)
+_CONVERSIONS = (core.Reshape, core.Cast)
+
+
+def copies_of_heads(operand: SSAValue, tokens: int, transposed: bool) -> int | None:
+    """How often it repeats each head of a cache, whose axis `tokens` is that of its tokens.
+
+    None unless it holds a matrix of tokens by channels for each batch, head and copy.
+    """
+    source, layout = source_of(operand)
+    if not layout:
+        return None
+    shape, sides = type_of(source).shape, (_CHANNELS, tokens) if transposed else (tokens, _CHANNELS)
+    leading = [part for parts in layout[:-2] for part in parts]
+    heads = parts_of([0, 3 - tokens], shape)
+    in_order = layout[-2:] == layout_of(sides, shape) and leading[: len(heads)] == heads
+    return static_size([part.size for part in leading[len(heads) :]]) if in_order else None
+
+
+def unscaled(value: SSAValue) -> tuple[SSAValue, float]:
+    """It is the first times the second."""
+    factor = 1.0
+    while scaled := _scaled(value):
+        value, factor = scaled[0], factor * scaled[1]
+    return value, factor
+
+
+def mask_of(bias: SSAValue) -> tuple[SSAValue, core.Filling | None]:
+    """Kernels broadcast a mask themselves, and turn booleans into a bias."""
+    bias = look_through(bias, core.Broadcast)
+    fill = producer(bias, core.Fill)
+    if fill and constant_of(fill.operands[0]) == 0:
+        return fill.operands[1], fill.attrs
+    return unwidened(bias), None
+
+
+def readers_of(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
+    """`ops`, and all that is computed from them, short of `up_to`."""
+    found, pending = set[Operation](), list(ops)
+    while pending:
+        if (op := pending.pop()) is not up_to and op not in found:
+            found.add(op)
+            pending += [use.operation for result in op.results for use in result.uses]
+    return found
+
+
+class _Scores(NamedTuple):
+    products: core.Matmul
+    scale: float
+    bias: SSAValue | None = None
+    biased: TensorType | None = None
+    """The type that the bias is broadcast to."""
+
+
+def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
+    """The scores that `weights` are the softmax of. Raises `NearMiss`."""
+    dtype, bias, biased, scale = type_of(weights).dtype, None, None, 1.0
+    value = _inside(_softmax_input(weights), dtype)
+    if add := producer(value, core.Add):
+        value, bias = next((p for p in either_order(add) if _are_scores(p[0])), add.operands)
+        biased = add.type
+    elif fill := producer(value, core.Fill):
+        value, biased, bias = fill.operands[0], fill.type, _as_bias(fill, build)
+    if biased and type_of(value).shape != biased.shape:
+        raise NearMiss(_OTHER_SCORES)
+    while scaled := _scaled(value := _inside(value, dtype)):
+        value, scale = scaled[0], scale * scaled[1]
+    products = producer(value, core.Matmul)
+    if not products or not is_plain_product(products):
+        raise NearMiss(_OTHER_SCORES)
+    return _Scores(products, scale, bias, biased)
+
+
+def is_plain_product(op: core.Matmul) -> bool:
+    """Whether it multiplies two batches of matrices, neither of which is broadcast."""
+    alike = type_of(op.lhs).shape[:-2] == type_of(op.rhs).shape[:-2]
+    return alike and not op.addend and op.attrs.alpha == 1
+
+
+def is_like_a_softmax(weights: SSAValue) -> bool:
+    quotient = producer(look_through(weights, _CONVERSIONS), core.Div)
+    return bool(quotient and producer(quotient.lhs, core.Exp))
+
+
+def _inside(value: SSAValue, dtype: str) -> SSAValue:
+    """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
+    while isinstance(op := value.owner, _CONVERSIONS):
+        if op.type.dtype not in (dtype, "fp32", "fp64"):
+            raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
+        if not op.input.has_one_use():
+            raise NearMiss("its scores or weights have another reader, and are never stored")
+        value = op.input
+    return value
+
+
+def _softmax_input(weights: SSAValue) -> SSAValue:
+    """The `x` in `exp(x - max(x)) / sum(exp(x - max(x)))`, along its last axis."""
+    type_ = type_of(weights)
+    quotient = producer(_inside(weights, type_.dtype), core.Div)
+    power = producer(quotient.lhs, core.Exp) if quotient else None
+    shifted = producer(power.input, core.Sub) if power else None
+    if not (quotient and power and shifted) or shifted.type.shape[-1:] != type_.shape[-1:]:
+        raise NearMiss(_NO_SOFTMAX)
+    reductions = (core.Sum, quotient.rhs, power.result), (core.Amax, shifted.rhs, shifted.lhs)
+    for kind, reduced, of in reductions:
+        op = reduced.owner
+        if not isinstance(op, kind) or op.input is not of or op.attrs.axes != (op.type.rank - 1,):
+            raise NearMiss(_NO_SOFTMAX)
+    if not weights.has_one_use():
+        raise NearMiss("its weights have another reader, and are never stored")
+    return shifted.lhs
+
+
+def _as_bias(fill: core.Fill, build: CoreBuilder) -> SSAValue:
+    if (number := fill.attrs.number) is not None and number > ABSORBING:
+        raise NearMiss(f"it puts {number:g} in the place of hidden scores: add that, or use -inf")
+    mask = fill.operands[1]
+    zero, type_ = build.constant(0, "fp32"), TensorType.of(type_of(mask).shape, "fp32")
+    return build.add_op(core.Fill.of([zero, mask], [type_], fill.attrs))
+
+
+def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
+    if (quotient := producer(value, core.Div)) and (divisor := constant_of(quotient.rhs)):
+        return quotient.lhs, 1 / divisor
+    factors = ((x, constant_of(other)) for x, other in either_order(producer(value, core.Mul)))
+    return next(((x, factor) for x, factor in factors if factor is not None), None)
+
+
+def _are_scores(value: SSAValue) -> bool:
+    while scaled := _scaled(value := look_through(value, _CONVERSIONS)):
+        value = scaled[0]
+    return isinstance(value.owner, core.Matmul)
