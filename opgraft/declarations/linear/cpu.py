@@ -103,6 +103,16 @@ class DotCodes(CpuLinear, frozen=True, kw_only=True):
         }
 
 
+class Int8Rows(DotCodes, frozen=True, kw_only=True):
+    """For few tokens of a layer whose activation is rounded to 8 bits."""
+
+    name, rule = "int8_rows", "dot products of integers, with the activation rounded to 8 bits"
+
+    def knobs(self, problem: Problem[Any], target: CpuTarget) -> dict[str, Knob]:
+        knobs = super().knobs(problem, target)
+        return {name: knob for name, knob in knobs.items() if name != "register_channels"}
+
+
 class AddCodes(CpuLinear, frozen=True, kw_only=True):
     """For one whose codes run along its outputs. `panel_channels` of them are summed at once."""
 
@@ -189,7 +199,7 @@ class BlockPanels(_OuterProducts, frozen=True, kw_only=True):
 
 
 class Int8Panels(_OuterProducts, frozen=True, kw_only=True):
-    """For a layer whose activation is rounded to 8 bits, at any token count."""
+    """For many tokens of a layer whose activation is rounded to 8 bits."""
 
     name, rule = "int8_panels", "products of integers, with the activation rounded to 8 bits"
     formats = (Quantised,)

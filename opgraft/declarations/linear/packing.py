@@ -314,10 +314,14 @@ def lane_pattern(
         return None
     axes = layout.rows, layout.cols
     along, across = (positions(axes[own], matrix[own]) for own in (axis, 1 - axis))
-    firsts = firsts[firsts + steps[-1] < len(along)]
-    addresses = layout.start + along[firsts[:, None] + steps]
-    if not len(firsts) or (addresses - addresses[:, :1] != addresses[0] - addresses[0, 0]).any():
+    lanes = firsts[:, None] + steps
+    if not len(firsts) or lanes[0, -1] >= len(along):
         return None
+    addresses = layout.start + along.take(lanes, mode="clip")
+    alike = addresses[:, :1] + addresses[0] - addresses[0, 0]
+    if ((addresses != alike) & (lanes < len(along))).any():  # A last vector may be short.
+        return None
+    addresses = alike
     elements, shifts = np.divmod(addresses, stored.bits)
     moves = (across % stored.bits).any() or (shifts != shifts[0]).any()
     if moves and (shifts != shifts[:, :1]).any():

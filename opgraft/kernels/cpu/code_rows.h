@@ -1,6 +1,6 @@
-// A quantised weight whose codes lie in plain rows, as ONNX files have them, for outer products.
+// A quantised weight whose codes lie in plain rows, as ONNX files have them.
 //
-// Words of codes are transposed before they are unpacked, so that costs little for each code.
+// For outer products, words of codes are transposed before they are unpacked, so that costs little for each code.
 #pragma once
 
 #include "terms.h"
@@ -8,7 +8,8 @@
 
 namespace opgraft {
 
-// `Sizes` lists a `CodeRows` of declarations/linear/packing.py. The lanes of the terms are runs.
+// `Sizes` lists a `CodeRows` of declarations/linear/packing.py. The kernel says what the lanes of the
+// terms are: runs, words or output channels.
 template <class Sizes, class Zero, class Scale>
 struct CodeRows {
   static constexpr int64_t kBits = Sizes::kAt[0], kSign = Sizes::kAt[1], kRun = Sizes::kAt[2];
@@ -26,16 +27,27 @@ struct CodeRows {
   // So that it is passed in memory, as a `Quantised` is.
   ~CodeRows() {}
 
-  // Lane c of vector i is word i from the input channel `k` on, of the output `channel + c`. Signed
-  // codes are raised by `kSign`. Rows past the end repeat the last one, and columns hold any code.
+  OPGRAFT_INLINE const uint8_t* at(int64_t row, int64_t k) const {
+    return data + kStart + row * kPitch + uint64_t(k) / kPlanes;
+  }
+
+  // Signed codes are raised by `kSign`. Past so many `bytes` it holds any code.
+  OPGRAFT_INLINE Words load(int64_t row, int64_t k, int64_t bytes) const {
+    return first_bytes<Words>(at(row, k), bytes) ^ uint32_t(0xffffffffu / kLargest * kSign);
+  }
+
+  // One code of each byte.
+  static OPGRAFT_INLINE Words plane(Words codes, int which) {
+    return codes >> which * kBits & 0x01010101u * kLargest;
+  }
+
+  // Lane c of vector i is word i from the input channel `k` on, of the output `channel + c`. Rows
+  // past the end repeat the last one.
   OPGRAFT_INLINE void words(int64_t channel, int64_t k, Floats (&square)[kLanes]) const {
     constexpr int64_t kBytes = ceil_div(kCols * kBits, 8), kLast = kBytes % sizeof(Words);
     const int64_t byte = k / kPlanes;
     auto read = [&](int64_t count) OPGRAFT_LAMBDA {
-      OPGRAFT_UNROLL for (int c = 0; c < kLanes; ++c) {
-        const Words codes = first_bytes<Words>(data + kStart + row(channel + c) * kPitch + byte, count);
-        square[c] = (Floats)(codes ^ uint32_t(0xffffffffu / kLargest * kSign));
-      }
+      OPGRAFT_UNROLL for (int c = 0; c < kLanes; ++c) square[c] = (Floats)load(row(channel + c), k, count);
     };
     if (kLast && byte + int64_t(sizeof(Words)) > kBytes) read(kLast);
     else read(sizeof(Words));

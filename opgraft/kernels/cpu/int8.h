@@ -31,6 +31,12 @@ OPGRAFT_INLINE Words add_byte_products(Words sum, Words codes, Words x) {
 #endif
 }
 
+OPGRAFT_INLINE uint32_t sum_words(Words words) {
+  uint32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += words[lane];
+  return sum;
+}
+
 // To the nearest, with ties to even. It must be small.
 OPGRAFT_INLINE Ints rounded_to_ints(Floats values) {
   constexpr float kNoFraction = 0x1.8p23f;
@@ -100,9 +106,7 @@ class Rounded {
       std::memcpy(reinterpret_cast<char*>(out.words) + k, &codes, count);
       total += steps;
     });
-    uint32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-    out.runs[0] = {scale, 0, int32_t(sum)};
+    out.runs[0] = {scale, 0, int32_t(sum_words(total))};
   }
 
   template <class X>
@@ -180,7 +184,6 @@ struct Int8Panels : PanelSums<Config> {
   static OPGRAFT_INLINE void stage(const Weight& weight, int64_t channel, int64_t k, int64_t size_k,
                                    Piece& piece, Words (&code_totals)[2]) {
     constexpr int64_t kSquare = kLanes * Weight::kPerWord;
-    constexpr uint32_t kMask = 0x01010101 * Weight::kLargest;
     const Ahead ahead = weight.ahead(k, size_k, channel);
     uintptr_t next = ahead.address;
     weight.fetch_scales(k, size_k, channel + kStrip);
@@ -192,7 +195,7 @@ struct Int8Panels : PanelSums<Config> {
         if (k + i < kCols) weight.words(channel, k + i, square);
         OPGRAFT_UNROLL for (int word = 0; word < kLanes; ++word)
           OPGRAFT_UNROLL for (int plane = 0; plane < Weight::kPlanes; ++plane) {
-            const Words codes = (Words)square[word] >> plane * Weight::kBits & kMask;
+            const Words codes = Weight::plane((Words)square[word], plane);
             piece.codes[i / 4 + word * Weight::kPlanes + plane][v] = codes;
             if constexpr (Config::one_scale) {
               const int64_t left = kCols % kSquare ? kCols - (k + i + 4 * word) : 4;
@@ -261,9 +264,122 @@ struct Int8Panels : PanelSums<Config> {
   }
 };
 
+// The rounded activation as vectors, each for the same lanes of a vector of codes.
+template <class Config>
+class RoundedVectors {
+ public:
+  using Rows = Rounded<Config>;
+  static constexpr int64_t kPlanes = Rows::kPlanes, kCols = 4 * kPlanes * kLanes;
+  static constexpr int64_t kVectors = ceil_div(Rows::kCols, kCols);
+  // A run's totals are in its first lane.
+  struct Step {
+    Words planes[kPlanes], totals;
+    Floats scales, scaled_totals;
+  };
+  Rows rounded;
+
+  explicit RoundedVectors(const Layout& x) : rounded(x), steps_(x.rows * kVectors) {}
+
+  template <class X>
+  Status fill(ParallelFor parallel_for, const X& x) {
+    if (const Status status = steps_ ? rounded.fill(parallel_for, x) : kOutOfMemory) return status;
+    constexpr int64_t kWordsInRun = Rows::kRun / (4 * kPlanes);
+    std::memset(static_cast<void*>(steps_.data()), 0, x.rows * kVectors * sizeof(Step));
+    for (int64_t token = 0; token < x.rows; ++token) {
+      const auto& given = *rounded.row(token);
+      for (uint64_t word = 0; word < Rows::kRuns * kWordsInRun; ++word) {
+        Step& step = row(token)[word / kLanes];
+        for (int plane = 0; plane < kPlanes; ++plane) step.planes[plane][word % kLanes] = given.words[word * kPlanes + plane];
+        if constexpr (!Config::one_scale) {
+          const auto& run = given.runs[word / kWordsInRun];
+          step.scales[word % kLanes] = run.scale;
+          if (word % kWordsInRun == 0) step.totals[word % kLanes] = run.total, step.scaled_totals[word % kLanes] = run.scaled_total;
+        }
+      }
+      if constexpr (Config::one_scale)  // What lies past the end must stand for 0.
+        std::memset(reinterpret_cast<char*>(row(token)[kVectors - 1].planes + 1) - (kVectors * kCols - Rows::kCols), rounded.centre, kVectors * kCols - Rows::kCols);
+    }
+    return kOk;
+  }
+
+  Step* row(int64_t token) const { return steps_.data() + token * kVectors; }
+
+ private:
+  Buffer<Step> steps_;
+};
+
+// For few tokens: the weight is read as one stream, with a dot product for each output.
+template <class Config>
+struct Int8Rows : DotRows<Config, WidenedStep> {
+  using Activation = RoundedVectors<Config>;
+  using DotRows<Config, WidenedStep>::DotRows;
+  static constexpr int kTokens = Config::register_tokens;
+
+  template <class Weight>
+  OPGRAFT_APART void fill(const Activation& x, const Weight weight, const Tile tile) {
+    for (int64_t t = 0; t < tile.tokens; t += kTokens) {
+      // Those past the end repeat the last one, and are never stored.
+      auto token = [&](int i) { return tile.token + min(t + i, tile.tokens - 1); };
+      const typename Activation::Step* steps[kTokens];
+      for (int i = 0; i < kTokens; ++i) steps[i] = x.row(token(i));
+      for (int64_t c = 0; c < tile.channels; ++c) {
+        const int64_t row = tile.channel + c;
+        Floats acc[kTokens] = {};
+        Words whole[kTokens] = {}, centres = {};
+        const Words centre = Words{} + 0x01010101u * uint8_t(x.rounded.centre);
+        for_each_vector<Activation::kCols>(0, Config::in_features, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
+          prefetch(weight.at(row, k), Config::prefetch_bytes);
+          if constexpr (Config::l2_prefetch_bytes > 0)
+            prefetch<kSecondLevel>(weight.at(row, k), Config::prefetch_bytes + Config::l2_prefetch_bytes);
+          const Words codes = weight.load(row, k, ceil_div(count, Weight::kPlanes));
+          if constexpr (Config::one_scale) {
+            centres = add_byte_products<255>(centres, codes, centre);
+            OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i)
+              whole[i] = add_byte_products<255>(whole[i], codes, steps[i][k / Activation::kCols].planes[0]);
+          } else {
+            add(weight, row, k, ceil_div(count, Weight::kPerWord), codes, steps, acc);
+          }
+        });
+        OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) {
+          float sum = sum_lanes(acc + i);
+          if constexpr (Config::one_scale) {
+            const auto& own = x.rounded.row(token(i))->runs[0];
+            const uint32_t zero = int32_t(weight.zero(row, 0, 1)[0]) + Weight::kRise;
+            sum = int32_t(sum_words(whole[i] - centres) - zero * own.total) * (own.scale * weight.scale(row, 0, 1)[0]);
+          }
+          if (t + i < tile.tokens) this->sums[(t + i) * this->pitch + c] = sum;
+        }
+      }
+    }
+  }
+
+  template <class Weight, class Steps>
+  static OPGRAFT_INLINE void add(const Weight& weight, int64_t row, int64_t k, int64_t lanes, Words codes, const Steps& steps, Floats (&acc)[kTokens]) {
+    Floats scales = weight.scale(row, k, lanes), zeros = {};
+    if constexpr (Weight::kZero < 0) zeros = weight.zero(row, k, lanes) + float(Weight::kRise);
+    OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) {
+      const auto& step = steps[i][uint64_t(k) / Activation::kCols];
+      Words whole = Weight::kZero < 0 ? Words{} : step.totals;
+      OPGRAFT_UNROLL for (int plane = 0; plane < Weight::kPlanes; ++plane)
+        whole = add_byte_products<Weight::kLargest>(whole, Weight::plane(codes, plane), step.planes[plane]);
+      Floats sums = value_of<int32>(whole) * step.scales;
+      if constexpr (Weight::kZero < 0) sums -= zeros * step.scaled_totals;
+      acc[i] += sums * scales;
+    }
+  }
+};
+
 // One scale needs all tokens at once.
 template <class Config>
 constexpr int64_t kSlabTokens<Int8Panels<Config>> = Config::one_scale ? INT32_MAX : kSlabTokens<void>;
+
+template <class Config>
+constexpr int64_t kSlabTokens<Int8Rows<Config>> = kSlabTokens<Int8Panels<Config>>;
+
+template <class Config, class... Arguments>
+Status int8_rows(const Config& config, Arguments... arguments) {
+  return run_layers<Int8Rows<Config>>(config, arguments...);
+}
 
 template <class Config, class... Arguments>
 Status int8_panels(const Config& config, Arguments... arguments) {

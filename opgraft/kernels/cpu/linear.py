@@ -9,6 +9,7 @@ from opgraft.declarations.linear.cpu import (
     DotCodes,
     DotRows,
     Int8Panels,
+    Int8Rows,
 )
 from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
@@ -23,13 +24,13 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
 
     views: Sequence[Tensor | Call]
     constants: dict[str, int] = {}
-    if isinstance(kernel, DotCodes | AddCodes):
+    if type(kernel) is DotCodes or isinstance(kernel, AddCodes):
         header, (leading, views) = "quantised.h", weights_of(weights, kernel)
     elif isinstance(weights[0].format, Quantised):
         one_scale = attrs.layers[0].quantizes_x
-        (rows, *_), views = in_rows(weights, kernel.lanes, by_outputs=one_scale)
+        (rows, *_), views = in_rows(weights, kernel, by_outputs=one_scale)
         header, leading = "quantised.h", []
-        if isinstance(kernel, Int8Panels):
+        if isinstance(kernel, Int8Panels | Int8Rows):
             header, constants = "int8.h", {"one_scale": one_scale, "in_features": rows.inputs}
             constants |= {"run": rows.run, "bits": rows.bits, "zero": rows.zero}
     else:

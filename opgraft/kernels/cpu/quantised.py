@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import replace
 
-from opgraft.declarations.linear.cpu import AddCodes, DotCodes
+from opgraft.declarations.linear.cpu import AddCodes, BlockPanels, CpuLinear, DotCodes, Int8Rows
 from opgraft.declarations.linear.packing import (
     Block,
     CodeRows,
@@ -56,16 +57,24 @@ def weights_of(
 
 
 def in_rows(
-    weights: Sequence[Weight[Tensor]], lanes: int, by_outputs: bool
+    weights: Sequence[Weight[Tensor]], kernel: CpuLinear, by_outputs: bool
 ) -> tuple[list[CodeRows], list[Call]]:
-    """As a type of code_rows.h each. The lanes of its terms are runs, or else output channels."""
-    writers = [_Writer(weight, lanes) for weight in weights]
-    layouts = [rows for own in writers if (rows := code_rows(own.scheme, own.stored))]
-    if len(layouts) < len(weights):
-        raise ValueError("its codes do not lie in rows")
-    return layouts, [
-        own.in_rows(rows, by_outputs) for own, rows in zip(writers, layouts, strict=True)
-    ]
+    """As a type of code_rows.h each. The lanes of its terms are as the kernel takes them."""
+    layouts, calls = [], []
+    for own in (_Writer(weight, kernel.lanes) for weight in weights):
+        if not (rows := code_rows(own.scheme, own.stored)):
+            raise ValueError("its codes do not lie in rows")
+        step = 32 // rows.bits if isinstance(kernel, Int8Rows) else rows.run
+        first = step * kernel.lanes
+        first = math.gcd(first, kernel.block_k) if isinstance(kernel, BlockPanels) else first
+        lanes = _Lanes(1, step, np.arange(0, rows.inputs, first))
+        lanes = _Lanes(0, 1, np.arange(rows.outputs)) if by_outputs else lanes
+        terms = (own.term(term, lanes) for term in (own.scheme.zero, own.scheme.scale))
+        calls.append(
+            Call(f"code_rows<{_list(rows)}>", [own.parts["weight"], own.parts["scale"], *terms])
+        )
+        layouts.append(rows)
+    return layouts, calls
 
 
 class _Lanes(NamedTuple):
@@ -83,14 +92,6 @@ class _Writer:
         self.scheme, self.stored = in_bytes(weight.format.scheme, views)
         self.parts = {name: part._replace(view=self.stored[name]) for name, part in given.items()}
         self.lanes = lanes
-
-    def in_rows(self, rows: CodeRows, by_outputs: bool) -> Call:
-        lanes = _Lanes(1, rows.run, np.arange(0, rows.inputs, rows.run))
-        lanes = _Lanes(0, 1, np.arange(0, rows.outputs, self.lanes)) if by_outputs else lanes
-        terms = (self.term(term, lanes) for term in (self.scheme.zero, self.scheme.scale))
-        return Call(
-            f"code_rows<{_list(rows)}>", [self.parts["weight"], self.parts["scale"], *terms]
-        )
 
     def weight(self, block: Block | None, axis: int) -> Call:
         scheme, size = self.scheme, self.scheme.matrix[axis]

@@ -6,9 +6,11 @@ import math
 from functools import partial
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.kernel import Kernel
-from opgraft.declarations.linear.cpu import AddCodes, DotCodes
+from opgraft.declarations.linear.cpu import AddCodes, DotCodes, Int8Rows
 from opgraft.declarations.linear.fragments import Codes, fragments_of
 from opgraft.declarations.linear.packing import (
     Block,
@@ -31,7 +33,6 @@ from opgraft.lowering.plan import (
     by_tokens,
     cost_benefit,
     for_any_count,
-    only,
     warps_within,
 )
 from opgraft.targets.schema import CpuTarget, GpuTarget
@@ -95,7 +96,11 @@ def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Pla
     if must_round and any(scheme.group < rows.inputs for scheme, _ in schemes):
         raise CannotRun("its activation has one scale, and its weight one for each group")
     if must_round or may_round:
-        schedule = only(cpu.int8_panels(weight, target, must_round))
+        ruled = {n: asdict(_dot_codes(weight.by_channel(), target, n)) for n in (1, _FEW_TOKENS)}
+        few = [(n, replace(Int8Rows(**own), register_channels=1)) for n, own in ruled.items()]
+        schedule = for_any_count(
+            problem, [*few, (None, cpu.int8_panels(weight, target, must_round))]
+        )
         if rows.bits == 8 and not limits.int8_dot:
             return Plan(
                 schedule, False, "without an int8 dot product, the host is as fast on 8-bit codes"
@@ -106,8 +111,8 @@ def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Pla
             f"{what}, and rounds x to 8 bits as the file {'does' if must_round else 'allows'}",
         )
     dot_codes, in_vectors = _on_cpu(problem, weight, target)
-    few = [(tokens, dot_codes(tokens)) for tokens in (1, _FEW_TOKENS) if in_vectors]
-    schedule = for_any_count(problem, [*few, (None, cpu.block_panels(weight, target))])
+    dots = [(tokens, dot_codes(tokens)) for tokens in (1, _FEW_TOKENS) if in_vectors]
+    schedule = for_any_count(problem, [*dots, (None, cpu.block_panels(weight, target))])
     return against_nodes(schedule, gains, what)
 
 
