@@ -123,6 +123,7 @@ def rewrite(  # type: ignore[misc]
 ) -> Report | ExportedProgram:
     """Writes the ONNX or .pt2 file `source` to `destination` with fused ops, and says why.
 
+    A folder of onnxruntime-genai's gives a folder, with our library in it.
     For a `torch.export` program it returns a new one, and adds the report to `opgraft.reports()`.
 
     With `standard_ops` an ONNX file gets RMSNormalization and RotaryEmbedding, and nothing of ours.

@@ -12,7 +12,9 @@ import typer
 import opgraft
 from opgraft.cli.common import STATUSES, Json, Policy, Target, Tuning, exit_statuses, fail
 
-Rewritable = Annotated[Path, typer.Argument(help="An ONNX file, or a .pt2 file from torch.export.")]
+Rewritable = Annotated[
+    Path, typer.Argument(help="An ONNX file, a folder of onnxruntime-genai, or a .pt2 file.")
+]
 Model = Annotated[Path, typer.Argument(help="An ONNX file.")]
 Disable = Annotated[
     list[str] | None, typer.Option(help="A pattern to leave as it is. May be given again.")
@@ -74,7 +76,9 @@ def explain(
 
 def rewrite(
     model: Rewritable,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The file to write, or a new folder.")
+    ],
     target: Target = "host",
     policy: Policy = "profitable",
     disable: Disable = None,
@@ -94,6 +98,7 @@ def rewrite(
     \b
     Example:
       opgraft rewrite model.onnx -o fast.onnx --verify
+      opgraft rewrite genai-folder -o fast-folder
     """
     _check_page_path("rewrite", html, model, output)
     with _working("rewrite") as progress:

@@ -47,6 +47,28 @@ def staging_for(destination: Path, inputs: Inputs) -> Iterator[Staging]:
         yield Staging(Path(name), destination, inputs)
 
 
+@contextlib.contextmanager
+def staging_folder_for(destination: Path, source: Path, may_replace: bool) -> Iterator[Path]:
+    """An empty folder, which takes the destination's place if all goes well."""
+    if destination.resolve().is_relative_to(source.resolve()):
+        raise ValueError(f"cannot write {destination}: that would change {source}")
+    is_free = not destination.exists() or (destination.is_dir() and not any(destination.iterdir()))
+    if not (is_free or may_replace):
+        raise FileExistsError(
+            f"cannot write {destination}: it exists, and holds what would be lost"
+        )
+    place = destination.resolve()
+    with errors_naming(destination):
+        folder = tempfile.TemporaryDirectory(prefix="opgraft-partial-", dir=place.parent)
+    with folder as name:
+        (staged := Path(name, "folder")).mkdir()
+        yield staged
+        with errors_naming(destination):
+            if not is_free:
+                place.rename(Path(name, "replaced"))
+            staged.replace(place)
+
+
 def write_files(contents: Mapping[Path, bytes], inputs: Inputs) -> None:
     """They are of one folder."""
     with staging_for(next(iter(contents)), inputs) as staging:

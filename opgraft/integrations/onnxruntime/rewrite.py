@@ -10,10 +10,12 @@ import onnx_ir as ir
 from opgraft.common.messages import counted
 from opgraft.common.staging import require_writable, staging_for
 from opgraft.hosts.onnx import functions, loading, saving
+from opgraft.hosts.onnx.genai import model_in
 from opgraft.hosts.onnx.host import ExportHost, OnnxHost
 from opgraft.hosts.onnx.model import ModelRewrite
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.hosts.onnx.standard import opsets
+from opgraft.integrations.onnxruntime.folders import rewrite_folder
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
@@ -38,22 +40,29 @@ def rewrite(
     seed: int,
     progress: saving.Progress,
 ) -> Report:
+    """A file, or a folder of onnxruntime-genai's."""
     if not options.verify and (inputs is not None or dims or seed):
         raise ValueError("inputs, dims and a seed are for verifying, which is not turned on")
 
-    def check(staged: Path) -> None:
-        pair = Pair(source, staged, inputs, dims, seed, progress, True, options)
-        verdict = pair.verdict()
-        if not verdict.equivalent:
-            error = NotEquivalent if verdict.outcome == "differ" else CannotJudge
-            raise error(f"{destination} was not written.\n{verdict}")
-        notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
+    def rewrite_file(original: Path, output: Path) -> Report:
+        def check(staged: Path) -> None:
+            pair = Pair(original, staged, inputs, dims, seed, progress, True, options)
+            verdict = pair.verdict()
+            if not verdict.equivalent:
+                error = NotEquivalent if verdict.outcome == "differ" else CannotJudge
+                raise error(f"{destination} was not written.\n{verdict}")
+            notes.extend([f"Verified: {verdict.summary}", *verdict.notes])
+
+        require_writable(output, given_files(inputs))
+        checked = check if options.verify else lambda _: None
+        return save_grafted(original, output, options, standard_ops, progress, checked)
 
     reminder = "A file holds no tiles: `inference_session` and `library` need the tuning too."
-    notes = [reminder] if options.tuning.entries and not standard_ops else []
-    require_writable(destination, given_files(inputs))
-    checked = check if options.verify else lambda _: None
-    report = save_grafted(source, destination, options, standard_ops, progress, checked)
+    notes = [reminder] if options.tuning.entries and not (standard_ops or source.is_dir()) else []
+    if source.is_dir():
+        report = rewrite_folder(source, destination, options, rewrite_file, progress)
+    else:
+        report = rewrite_file(source, destination)
     report.notes.extend(notes)
     report.files.update(given_files(inputs))
     return report
@@ -92,7 +101,7 @@ def _require_loading(source: Path, staged: Path, destination: Path) -> None:
 
 def explain(source: Path, options: Options, standard_ops: bool) -> Report:
     target = target_or_this_cpu(options.target)
-    return _grafted(source, target, options, standard_ops)[1]
+    return _grafted(model_in(source), target, options, standard_ops)[1]
 
 
 def _grafted(
@@ -144,7 +153,7 @@ def _grafted(
 
 
 def load_inlined(source: Path) -> loading.ModelFile:
-    file = loading.load(source)
+    file = loading.load(model_in(source))
     if any(domain == DOMAIN for domain, *_ in file.model.functions):
         raise ValueError(f"{source}: it is rewritten already. Give the original")
     functions.inline(file.model, functions.inlinable(file.model))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import onnxruntime
 
 from opgraft.common.staging import errors_naming, staging_for
 from opgraft.hosts.onnx import loading, saving
+from opgraft.lowering.tuning.file import Tuning
 from opgraft.pipeline.options import Options
 from opgraft.runtime.cpp_build import can_build_for, require_compiler_for, used_features
 from opgraft.runtime.onnxruntime.library import (
@@ -26,6 +27,7 @@ from opgraft.targets.catalog import built_in_targets, own_files
 from opgraft.targets.detect_cpu import features_of
 from opgraft.targets.schema import CpuTarget
 
+_VNNI = "avx512_vnni"
 File = str | os.PathLike[str]
 
 
@@ -79,12 +81,25 @@ def write_library(
         if not any(nodes.values()):
             files = ", ".join(map(str, paths))
             raise ValueError(f"{files}: there is no grafted node. Run `opgraft rewrite` first")
-        sets = [KernelSet(entries_for(nodes, one, tuned), features) for one, features in targets]
+        sets = kernel_sets(nodes, targets, tuned)
         library = linked(sets, progress)
         with errors_naming(staging.destination):
             shutil.copy(library, staged := staging.folder / "library")
         staging.publish({staged: staging.destination})
     return list(sets[0].entries)
+
+
+def kernel_sets(
+    nodes: Mapping[Path, set[tuple[str, str]]],
+    targets: Sequence[tuple[CpuTarget, Collection[str]]],
+    tuning: Tuning,
+) -> list[KernelSet]:
+    """One for each target. Kernels that multiply integers get one with VNNI too, which none has."""
+    sets = [KernelSet(entries_for(nodes, one, tuning), features) for one, features in targets]
+    entries, features = max(sets, key=lambda one: len(used_features(one.features)))
+    sources = (source for entry in entries.values() for source in entry.kernels.values())
+    gains = "avx512bw" in features and any('"int8.h"' in source for source in sources)
+    return sets + [KernelSet(entries, [*features, _VNNI])] * (gains and _VNNI not in features)
 
 
 def carried_targets(names: Sequence[str | Path]) -> list[tuple[CpuTarget, Collection[str]]]:

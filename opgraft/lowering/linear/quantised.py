@@ -24,6 +24,7 @@ from opgraft.declarations.linear.triton import Gemv, Mma
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.digits import position
 from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.schedule import Storage
 from opgraft.ir.weights import Quantised
 from opgraft.lowering.linear import cpu
 from opgraft.lowering.linear.weight import Stacked, weight_of
@@ -53,7 +54,15 @@ def is_quantised(problem: Problem[Any]) -> bool:
 def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     weight = weight_of(problem)
     if isinstance(target, CpuTarget) and problem.node_by_node:
-        return _plan_node(problem, weight, target)
+        ruled, scale = _plan_node(problem, weight, target), problem.operands.get("norm_weight")
+        # Half of a norm's weight makes up for what our nodes add to the file.
+        narrow = scale.constant if scale and scale.constant and scale.constant.private else None
+        storage = (
+            (Storage("norm_weight", narrow.dtype),)
+            if narrow and scale and narrow.dtype != scale.dtype
+            else ()
+        )
+        return ruled._replace(schedule=replace(ruled.schedule, storage=storage))
     if any(layer.quantizes_x for layer in problem.attrs.layers):
         raise CannotRun("only the kernels for onnxruntime round an activation by its range")
     if isinstance(target, CpuTarget):

@@ -8,14 +8,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from opgraft.common.messages import counted
 from opgraft.verify.compare import Array, is_float, type_text
-from opgraft.verify.onnx.input_shapes import InputShapes, Role, roles_of
+from opgraft.verify.onnx.input_shapes import Axes, InputShapes, Role, roles_of
 from opgraft.verify.onnx.sessions import BF16
 
 Given = Mapping[Any, Any] | str | os.PathLike[str] | None
@@ -35,7 +35,7 @@ class Variation(NamedTuple):
     scale: float = 1
     shift: float = 0
     """In units of `scale`."""
-    axes: Literal["usual", "smallest", "no cache"] = "usual"
+    axes: Axes = "usual"
     is_optional: bool = False
     """Whether it is tried only while a fault could still be hiding."""
 
@@ -104,10 +104,9 @@ def feeds_for(
     origins = dict.fromkeys(feeds, GIVEN)
 
     required = [inputs[name] for name in needed]
-    roles, has_past = roles_of(required, model), variation.axes != "no cache"
+    roles, flags, masks = roles_of(required, model), 0, 0
     others = {str(value.name): value for value in (like.graph.inputs if like else ())}
-    smallest, flags, masks = smallest or variation.axes == "smallest", 0, 0
-    shapes = InputShapes(required, roles, feeds, dims, others, smallest, has_past)
+    shapes = InputShapes(required, roles, feeds, dims, others, variation.axes, smallest)
     for index, name in enumerate(needed):
         if name not in feeds:
             shape = shapes.of(inputs[name])
@@ -116,7 +115,7 @@ def feeds_for(
             random = np.random.default_rng([seed, index, *filter(None, [variation.number])])
             is_off = bool(variation.number >> flags & 1)
             array, origins[name] = _synthetic(
-                roles[name], shape, shapes.past, random, variation, is_off, masks
+                roles[name], shape, shapes, random, variation, is_off, masks
             )
             flags, masks = flags + (_FLAG in origins[name]), masks + (origins[name] == _MASK)
             feeds[name] = array.astype(_dtype_of(inputs[name]))
@@ -176,13 +175,23 @@ def _as_input(given: Any, value: ir.Value) -> Array:
 def _synthetic(
     role: Role,
     shape: list[int],
-    past: int,
+    shapes: InputShapes,
     random: np.random.Generator,
     variation: Variation,
     is_off: bool,
     earlier_masks: int,
 ) -> tuple[Array, str]:
+    past = shapes.past
     match role.kind:
+        case "starts" | "lengths" | "lasts" | "total":
+            # The last row of a batch is one token behind, so that one length cannot serve all.
+            counts = np.full(
+                shape,
+                past + (shapes.tokens if role.kind != "starts" else 0) - (role.kind == "lasts"),
+            )
+            if counts.size > 1 and past:
+                counts.flat[-1] -= 1
+            return counts, f"for {counted(shapes.tokens, 'token')} after {past}"
         case "numbers":
             numbers = (random.standard_normal(shape) + variation.shift) * variation.scale
             shifted = f" {variation.shift:+g}" if variation.shift else ""

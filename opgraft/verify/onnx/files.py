@@ -6,12 +6,19 @@ import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from msgspec.structs import replace
 
 from opgraft.hosts.onnx import functions, loading
+from opgraft.hosts.onnx.attention import GROUP_QUERY
+from opgraft.hosts.onnx.genai import model_in
+from opgraft.hosts.onnx.nodes import attribute, kind_of
 from opgraft.hosts.onnx.saving import Progress
+from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
+from opgraft.ir.fused.cached_attention import CachedAttention
+from opgraft.ir.fused.linear import Layers
 from opgraft.pipeline.options import Options
 from opgraft.runtime.onnxruntime.library import library_for
 from opgraft.verify.compare import (
@@ -35,9 +42,11 @@ from opgraft.verify.onnx.feeds import (
     sets_of,
     variations,
 )
+from opgraft.verify.onnx.input_shapes import caches_of
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed
-from opgraft.verify.onnx.outputs import overflows
+from opgraft.verify.onnx.outputs import Outputs, overflows
 from opgraft.verify.onnx.random_ops import RandomOps
+from opgraft.verify.onnx.references import on_integers
 from opgraft.verify.onnx.sessions import Kernels, SingleNodes
 from opgraft.verify.onnx.sites import SiteChecks, SitePairs, SiteVisitor
 from opgraft.verify.onnx.whole_runs import WholeRuns
@@ -67,6 +76,7 @@ class Pair:
         synthetic inputs. A bad file or input raises `ValueError` or `OSError`.
         """
         progress("reading the models")
+        original, other = model_in(original), model_in(other)
         self._paths, self._progress, self._is_rewrite = (original, other), progress, is_rewrite
         first, second = (loading.load(path, any_opset=True).model for path in self._paths)
         # A rewrite inlines the functions that hold a graft. This gives their values the same names.
@@ -88,6 +98,13 @@ class Pair:
         library = None if kernels else library_for(other, options or Options(), progress)
         # The original's grafted nodes run as their bodies.
         self._nodes = SingleNodes(None), SingleNodes(library, kernels)
+        ours = [Signature.parse(attribute(n, ATTRIBUTE)).op() for n in _one_of_each(second)]
+        layers = (layer for op in ours if isinstance(op, Layers) for layer in op.attrs.layers)
+        # Such a rounding moves with the last bit before it, so outputs are held to its own error.
+        self._products = on_integers(None) if any(layer.quantizes_x for layer in layers) else {}
+        self._caches = caches_of(first)
+        self._is_decoder = any(isinstance(op, CachedAttention) for op in ours)
+        self._is_decoder |= any(kind_of(node) == GROUP_QUERY for node in first.graph)
         self._random_ops = RandomOps(self._models, seed)
 
         self._outputs: dict[str, Comparison] = {}
@@ -114,6 +131,11 @@ class Pair:
                 with self._refusing_failures():
                     runs = self._original_on(self._feeds)
                 self._compare(runs, self._inputs)
+        if self._is_decoder and self.synthetic and not self._differs:
+            prompt = self._vary(Variation(axes="prompt"))
+            caches = {past: prompt[new] for past, new in self._caches.items() if new in prompt}
+            if not self._differs:
+                self._vary(Variation(axes="step"), caches)
         for variation in variations(self._inputs, thorough=not self._is_rewrite):
             if not self._differs and (not variation.is_optional or self._blind_spots()):
                 self._vary(variation)
@@ -150,9 +172,13 @@ class Pair:
             if (source := names.get(name, name)) in feeds
         }
         copies = feeds_for_other(second, shared)
+        shared_settings: dict[str, Any] = {
+            "random_ops": self._random_ops,
+            "integer_products": self._products,
+        }
         models = (
-            Interpreter(first, feeds, self._nodes[0], random_ops=self._random_ops),
-            Interpreter(second, copies, self._nodes[1], random_ops=self._random_ops),
+            Interpreter(first, feeds, self._nodes[0], **shared_settings),
+            Interpreter(second, copies, self._nodes[1], **shared_settings),
         )
         tolerance = OUTPUTS._replace(slack=slack)
         return WholeRuns(models, self._paths, self._output_names, self._is_rewrite, tolerance)
@@ -163,16 +189,20 @@ class Pair:
         runs.exact  # noqa: B018
         return runs
 
-    def _vary(self, variation: Variation) -> None:
-        """Inputs that the original cannot take show nothing."""
+    def _vary(self, variation: Variation, caches: Mapping[str, Array] = {}) -> Outputs:
+        """Gives the original's outputs. Inputs that it cannot take show nothing."""
         slack = _SLACK if variation.is_unusual else 1
         try:
             feeds, inputs = self._feeds_for(self._given[-1], variation=variation)
+            for name, cache in caches.items():
+                if cache.shape == feeds[name].shape and not inputs[name].endswith(GIVEN):
+                    feeds[name], inputs[name] = cache, f"{type_text(cache)}, from a prompt"
             runs = self._original_on(feeds, slack)
         except ValueError:
-            return
+            return {}
         if not overflows(runs.theirs, runs.exact):
             self._compare(runs, inputs, slack, variation.is_unusual or variation.is_optional)
+        return runs.theirs
 
     def _compare(
         self, runs: WholeRuns, inputs: dict[str, str], slack: float = 1, is_extra: bool = False
@@ -273,6 +303,10 @@ class Pair:
                 f"{self._paths[0]} does not run: {error}. Its inputs were: {inputs}. "
                 "If those are the cause, give others (--dim, --inputs)"
             ) from None
+
+
+def _one_of_each(model: ir.Model) -> list[ir.Node]:
+    return [*{n.op_type: n for n in model.graph.all_nodes() if n.domain == DOMAIN}.values()]
 
 
 def _weight(output: Comparison, slack: float) -> int:

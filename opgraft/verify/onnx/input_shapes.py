@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from opgraft.hosts.onnx.nodes import attribute, constant_tensor, kind_of
+from opgraft.hosts.onnx.attention import GROUP_QUERY
+from opgraft.hosts.onnx.nodes import attribute, constant_tensor, input_of, kind_of
+from opgraft.hosts.onnx.shapes import Shapes
 from opgraft.verify.compare import Array, type_text
 
+Axes = Literal["usual", "smallest", "no cache", "prompt", "step"]
 _BATCH, _TOKENS, _PAST, _PIXELS = 2, 8, 3, 64
+_PROMPT = 27
+"""Enough tokens for the kernels that take a long prompt."""
+_COUNTS: dict[tuple[str, int], Literal["starts", "lengths", "lasts", "total"]] = {
+    ("TensorScatter", 2): "starts",
+    ("Attention", 6): "lengths",
+    (GROUP_QUERY, 5): "lasts",
+    (GROUP_QUERY, 6): "total",
+}
+_CACHES = {
+    ("TensorScatter", 0): 0,
+    ("Attention", 4): 1,
+    ("Attention", 5): 2,
+    (GROUP_QUERY, 3): 1,
+    (GROUP_QUERY, 4): 2,
+}
+"""For an op and its input that is a cache, the result that is that cache afterwards."""
 _ONE_SOURCE = (
     *("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
     *("Tile", "Slice", "Split", "Gather", "Pad"),
@@ -26,6 +46,7 @@ _TABLES = {
     ("com.microsoft.GatherBlockQuantized", 1): 0,
     ("RotaryEmbedding", 3): 1,
     ("com.microsoft.RotaryEmbedding", 1): 2,
+    (GROUP_QUERY, 9): 7,
     ("com.microsoft.EmbedLayerNormalization", 0): 2,
     ("com.microsoft.EmbedLayerNormalization", 1): 4,
 }
@@ -43,15 +64,16 @@ class InputShapes:
         feeds: Mapping[str, Array],
         dims: Mapping[str, int],
         others: Mapping[str, ir.Value],
+        axes: Axes = "usual",
         smallest: bool = False,
-        has_past: bool = True,
     ) -> None:
         """`others` are the inputs of another model, which may have fixed some axes.
 
         With `smallest`, a free axis is that of one token in a batch of one.
         """
-        self._inputs, self._roles, self._smallest = inputs, roles, smallest
-        self._usual_past = _PAST * has_past
+        self._inputs, self._roles, self._smallest = inputs, roles, smallest or axes == "smallest"
+        self._caches = {v: cache for v in inputs if (cache := roles[str(v.name)].cache)}
+        self._mode = axes
         self._axes = [
             (name, value, axis)
             for value in inputs
@@ -68,31 +90,73 @@ class InputShapes:
             fixed = _dims(others.get(str(value.name), value))[axis : axis + 1]
             if fixed and isinstance(fixed[0], int):
                 self.sizes.setdefault(name, fixed[0])
-        self.past = self._choose_the_rest()
-        """How many tokens a cache holds."""
+        self.past, self.tokens = self._choose_the_rest()
+        """How many tokens a cache holds, and how many are new."""
 
     def of(self, value: ir.Value) -> list[int]:
         if value.shape is None:
             raise ValueError(f"the input {value.name!r} has no shape: give it in an .npz file")
         return [dim if isinstance(dim, int) else self.sizes[dim] for dim in _dims(value)]
 
-    def _choose_the_rest(self) -> int:
-        """Returns the length of a decoder's cache. Its mask covers that and its new tokens."""
+    def _choose_the_rest(self) -> tuple[int, int]:
+        """A decoder's mask covers its cache and its new tokens."""
         tokens, masks = self._last_dims("ids", "positions"), self._last_dims("mask")
-        caches = (name for name, value, axis in self._axes if axis > 1 and len(_dims(value)) == 4)
-        cached = [name for name in caches if tokens and name not in (*tokens, *masks)]
-        totals = [name for name in masks if cached and name not in tokens]
+        if self._caches and not tokens:
+            floats = (v for v in self._inputs if self._roles[str(v.name)] == Role("numbers"))
+            tokens = [_dims(value)[-2] for value in floats if len(_dims(value)) > 2]
+        for name, value, axis in self._axes:
+            if value in self._caches and axis in self._caches[value].sizes:
+                self.sizes.setdefault(name, self._caches[value].sizes[axis])
+        lengths = [_dims(value)[2] for value in self._caches] or [
+            name
+            for name, value, axis in self._axes
+            if axis > 1 and len(_dims(value)) == 4 and tokens and name not in (*tokens, *masks)
+        ]
+        new, held = self._counts(tokens[0] if tokens else _TOKENS)
+        is_fixed = any(cache.op == "TensorScatter" for cache in self._caches.values())
+        totals = [name for name in masks if lengths and name not in (*tokens, *lengths)]
         for name, value, axis in self._axes:
             if name not in totals and not _is_formula(name, self._names):
-                usual = self._usual_past if name in cached else self._usual(value, axis)
-                self.sizes.setdefault(name, usual)
-        past = self.sizes.get(cached[0], 0) if cached else 0
+                usual = (
+                    held + (new + 2) * is_fixed
+                    if name in lengths
+                    else new
+                    if name in tokens and lengths
+                    else None
+                )
+                self.sizes.setdefault(name, self._usual(value, axis) if usual is None else usual)
+        length = self._size(lengths[0], 0) if lengths else 0
+        is_fixed |= bool(lengths) and isinstance(lengths[0], int)
+        past = max(min(held, length - new), 0) if is_fixed else length
         for name, value, axis in self._axes:
-            new = self.sizes.get(str(tokens[0]), tokens[0]) if tokens else _TOKENS
-            total = past + new if name in totals and isinstance(new, int) else None
-            size = _solved(name, self.sizes) or total or self._usual(value, axis)
-            self.sizes.setdefault(name, size)
-        return past
+            size = _solved(name, self.sizes) or (past + new if name in totals else None)
+            self.sizes.setdefault(name, size or self._usual(value, axis))
+        return past, new
+
+    def _counts(self, tokens: int | str) -> tuple[int, int]:
+        """Of the new tokens and of those before them. A step looks back past any window."""
+        caches = self._caches.values()
+        room = min((cache.positions for cache in caches), default=_NO_LIMIT) - 1
+        lengths = (n for value in self._caches if isinstance(n := _dims(value)[2], int))
+        prompt = min(_PROMPT, room, *(length - 1 for length in lengths))
+        usual = {"prompt": prompt, "step": 1}.get(self._mode, 1 if self._smallest else _TOKENS)
+        new = self._size(tokens, min(usual, room))
+        if self._mode == "step":
+            windows = (cache.window + 2 for cache in caches if cache.window + 2 < room)
+            return new, max([prompt, *windows])
+        if self._mode in ("prompt", "no cache"):
+            return new, 0
+        if new > 1 and (
+            rows := [_dims(v)[0] for v, own in self._caches.items() if own.op == GROUP_QUERY]
+        ):
+            # It takes several tokens after a past only for one row.
+            batch = self._size(rows[0], 1)
+            self.sizes |= {name: batch for name in rows if isinstance(name, str)}
+            return new, _PAST * (batch == 1)
+        return new, _PAST
+
+    def _size(self, dim: int | str, default: int) -> int:
+        return dim if isinstance(dim, int) else self.sizes.get(dim, default)
 
     def _last_dims(self, *kinds: str) -> list[int | str]:
         """Of the batched inputs that have one of these roles."""
@@ -157,12 +221,55 @@ def _solved(name: str, sizes: Mapping[str, int]) -> int | None:
     return None
 
 
+class Cache(NamedTuple):
+    """What an attention's node says of one."""
+
+    op: str
+    sizes: Mapping[int, int]
+    """Of its heads and channels, which a file may give only names."""
+    window: int
+    positions: int
+
+
+def caches_of(model: ir.Model) -> dict[str, str]:
+    """For each input that is a cache, the value that is that cache afterwards."""
+    return {
+        str(value.name): str(node.outputs[result].name)
+        for value in model.graph.inputs
+        for node, index in value.uses()
+        if (result := {**_CACHES, ("Concat", 0): 0}.get((kind_of(node), index), len(node.outputs)))
+        < len(node.outputs)
+    }
+
+
+def _cache(node: ir.Node, index: int, shapes: Shapes) -> Cache:
+    kind, result = kind_of(node), _CACHES[kind_of(node), index]
+    like = node.outputs[result] if 0 < result < len(node.outputs) else node.inputs[1]
+    sizes = {
+        a: n for a, n in enumerate(shapes.sizes_of(like) or ()) if a % 2 and isinstance(n, int)
+    }
+    positions = _rows(node, 9) if input_of(node, 7) else None
+    return Cache(kind, sizes, attribute(node, "local_window_size", 0), positions or _NO_LIMIT)
+
+
 class Role(NamedTuple):
-    kind: Literal["numbers", "counts", "ids", "positions", "mask", "text"]
+    kind: Literal[
+        "numbers",
+        "counts",
+        "ids",
+        "positions",
+        "mask",
+        "text",
+        "starts",
+        "lengths",
+        "lasts",
+        "total",
+    ]
     limit: int = _NO_LIMIT
     """The rows of the smallest table that it indexes."""
     channels: int | None = None
     """Those that a convolution expects of it."""
+    cache: Cache | None = None
 
 
 def roles_of(inputs: Sequence[ir.Value], model: ir.Model) -> dict[str, Role]:
@@ -170,14 +277,22 @@ def roles_of(inputs: Sequence[ir.Value], model: ir.Model) -> dict[str, Role]:
 
     Beside token ids, other integers are taken for masks and flags, for which 0 and 1 will do.
     """
-    roles = {str(value.name): _role_of(value, model) for value in inputs}
+    shapes = functools.cache(lambda: Shapes(model))
+    roles = {str(value.name): _role_of(value, model, shapes) for value in inputs}
     if any(role.kind == "ids" for role in roles.values()):
         return {name: Role("mask") if r.kind == "counts" else r for name, r in roles.items()}
     return roles
 
 
-def _role_of(value: ir.Value, model: ir.Model) -> Role:
+def _role_of(value: ir.Value, model: ir.Model, shapes: Callable[[], Shapes]) -> Role:
     dtype, name = value.dtype or ir.DataType.FLOAT, str(value.name).lower()
+    for node, index in _readers(
+        value, model, ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+    ):
+        if count := _COUNTS.get((kind_of(node), index)):
+            return Role(count)
+        if (kind_of(node), index) in _CACHES and len(value.shape or ()) == 4:
+            return Role("numbers", cache=_cache(node, index, shapes()))
     if dtype == ir.DataType.STRING:
         return Role("text")
     if dtype == ir.DataType.BOOL or "mask" in name:
@@ -192,7 +307,10 @@ def _role_of(value: ir.Value, model: ir.Model) -> Role:
     limits = rows(_MOVES) or [(n + 1) // 2 for n in rows(_BEFORE_LOOKUP)]
     readers = _readers(value, model, _BEFORE_COS_SIN)
     feeds_cos_sin = not limits and any(kind_of(node) in ("Cos", "Sin") for node, _ in readers)
-    rotates = any("Rotary" in node.op_type for node, _ in _readers(value, model, _MOVES))
+    rotates = any(
+        "Rotary" in node.op_type or kind_of(node) == GROUP_QUERY
+        for node, _ in _readers(value, model, _MOVES)
+    )
     if feeds_cos_sin or rotates or "position" in name:
         return Role("positions", min(limits, default=_NO_LIMIT))
     if limits or dtype.bitwidth == 8:

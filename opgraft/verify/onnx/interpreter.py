@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
@@ -16,7 +17,7 @@ from opgraft.hosts.onnx import sparse
 from opgraft.hosts.onnx.nodes import VIEWS, describe, dtype_name, kind_of, reads, subgraphs
 from opgraft.hosts.onnx.signature import DOMAIN
 from opgraft.passes.activations import EXACT_CONSTANTS
-from opgraft.verify.onnx import sessions
+from opgraft.verify.onnx import references, sessions
 from opgraft.verify.onnx.discontinuous import Choose, chosen
 from opgraft.verify.onnx.random_ops import RandomOps
 from opgraft.verify.onnx.sessions import FLOATS, SingleNodes
@@ -62,6 +63,8 @@ class Interpreter:
     """Whether arithmetic on constants is widened too."""
     exact_constants: bool = False
     """Whether an activation's constants, which a 16-bit export has rounded, are made exact."""
+    integer_products: Mapping[str, references.Reference] = field(default_factory=dict)
+    """For float64, where our kernels round activations out of sight. Those are then no choices."""
     on_value: Callable[[ir.Value, RunValue], object] = lambda value, held: None
     on_graph: Callable[[ir.Graph, Values], object] = lambda graph, values: None
     """Called as a graph ends, when its values that are among `kept` are still there."""
@@ -162,10 +165,16 @@ class Interpreter:
         if is_data and self.exact_constants:
             arrays = [held.array if held.is_data else _unrounded(held.array) for held in inputs]
         results = own = self._plain(node, attributes, arrays, is_data and self.in_float64)
-        if is_data and self.choose:
+        if is_data and self.choose and not self._is_integer_product(node):
             results = chosen(node, plain, arrays, own, self.choose)
         self.on_node(visit(results, chooses=results is not own))
         return [RunValue(result, is_data) for result in results]
+
+    def _is_integer_product(self, node: ir.Node) -> bool:
+        if kind_of(node) not in self.integer_products:
+            return False
+        readers = node.outputs[0].consumers() if node.op_type.endswith("Linear") else ()
+        return all(kind_of(reader) in self.integer_products for reader in readers)
 
     def _plain(
         self, node: ir.Node, attributes: Mapping[str, ir.Attr], arrays: list[Any], wide: bool
@@ -175,6 +184,18 @@ class Interpreter:
         subject = describe(node)
         if list(subgraphs(node)):
             raise RunFailed(f"{subject} holds a graph, and we do not know how it runs that")
+        kind, named = kind_of(node), {name: attr.value for name, attr in attributes.items()}
+        reference = references.IN_FLOAT64.get(kind) if wide else None
+        if wide and self._is_integer_product(node):
+            reference = self.integer_products[kind]
+        elif not wide and kind == references.MATMUL_NBITS:
+            reference = references.as_allowed
+        # What a reference trips over, onnxruntime explains.
+        with np.errstate(all="ignore"), contextlib.suppress(ValueError, IndexError, KeyError):
+            given = sessions.widened(arrays) if wide and reference else arrays
+            results = reference(named, *given) if reference else None
+            if results and not any(value.name for value in node.outputs[len(results) :]):
+                return results
         try:
             run = self.nodes.in_float64 if wide else self.nodes.as_written
             return run(node, attributes, opsets, arrays)

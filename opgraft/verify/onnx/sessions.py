@@ -269,6 +269,10 @@ def _arrays(values: Sequence[Any]) -> list[Any]:
     return [array for part in nested for array in part if isinstance(array, np.ndarray)]
 
 
+def widened(values: Sequence[Any]) -> list[Any]:
+    return _converted(values, dict.fromkeys(FLOATS, _FP64))
+
+
 def _converted(values: Sequence[Any], types: _Conversions) -> list[Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, list):

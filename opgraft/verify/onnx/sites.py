@@ -20,12 +20,15 @@ from opgraft.hosts.onnx.signature import ATTRIBUTE, DOMAIN, Signature
 from opgraft.verify.compare import Tolerance, distance, is_float, site_fault, site_tolerance
 from opgraft.verify.onnx.feeds import as_npz
 from opgraft.verify.onnx.interpreter import Interpreter, RunFailed, Values
+from opgraft.verify.onnx.references import on_integers
 from opgraft.verify.onnx.submodels import Submodel, reads_of, values_in
 from opgraft.verify.regions import region_of
 from opgraft.verify.verdict import Reproducer, WrongSite
 
 STANDARD = {"RMSNormalization": "rms_norm", "RotaryEmbedding": "rope"}
 _SUBTLE = 0.05
+_NEAR_TIE = 2.0**-12
+"""In steps. fp32 can move a code below 256 by that much, through a norm and a division."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,30 @@ class SitePair:
     def references(self, inputs: list[Any]) -> list[tuple[Any, Any, Any]]:
         """For each result: the original's, the same in float64, and the rewrite's in float64."""
         original = self.original.run(inputs)
-        ours_fp64 = self.rewritten.run(inputs, in_float64=True)
+        wide: dict[str, Any] = {"in_float64": True}
+        if self.original.interpreter.integer_products:
+            wide["integer_products"] = on_integers(0)
+            original = self._at_ties(inputs, original)
+        ours_fp64 = self.rewritten.run(inputs, **wide)
         # A kernel takes an activation's rounded constants for those that they stand for.
         readings = [
-            self.original.run(inputs, in_float64=True, exact_constants=unrounded)
+            self.original.run(inputs, exact_constants=unrounded, **wide)
             for unrounded in (False, True)[: 1 + any(a.dtype.itemsize == 2 for a in inputs)]
         ]
         return [
             (theirs, min(exact, key=partial(distance, wide)), wide)
             for theirs, wide, *exact in zip(original, ours_fp64, *readings, strict=True)
+        ]
+
+    def _at_ties(self, inputs: list[Any], results: list[Any]) -> list[Any]:
+        """Each element as far out as it gets if activations next to a tie round the other way."""
+        runs = (
+            self.original.run(inputs, in_float64=True, integer_products=on_integers(n))
+            for n in (0, -_NEAR_TIE, _NEAR_TIE)
+        )
+        return [
+            own + (np.abs(low - exact) + np.abs(high - exact)).astype(own.dtype)
+            for own, exact, low, high in zip(results, *runs, strict=True)
         ]
 
 
@@ -198,7 +216,7 @@ def _pattern_and_tolerance(site: SitePair, inputs: list[Any]) -> tuple[str, Tole
         terms = max(max(array.shape, default=1) for array in inputs if is_float(array))
     kernels = site.rewritten.interpreter.nodes.kernels
     splits = bool(kernels and kernels.splits_weight(site.node))
-    return signature.pattern, site_tolerance(terms, on_matrix_units=splits)
+    return signature.op().site_pattern(), site_tolerance(terms, on_matrix_units=splits)
 
 
 def _reproducer(site: SitePair, inputs: list[Any], folder: Path) -> Reproducer:

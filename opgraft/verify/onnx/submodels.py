@@ -53,7 +53,7 @@ class Submodel:
         given = [values.get(name) or ir.Value(name=name) for name in inputs]
         return cls(interpreter, nodes, given, [values[name] for name in results])
 
-    def run(self, inputs: Sequence[Any], **settings: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], **settings: Any) -> list[Any]:
         """`settings` are the interpreter's."""
         values = {value: RunValue(a, True) for value, a in zip(self.inputs, inputs, strict=True)}
         interpreter = self.interpreter.but(wide_constants=True, **settings)
