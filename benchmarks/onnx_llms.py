@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import multiprocessing
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -187,7 +186,7 @@ def _ms(tokens: int, steps: int) -> float:
     for call in (partial(_loop.prompt, np.arange(1000, 1000 + tokens)), *[_loop.step] * steps):
         call()
         times.append(time.perf_counter())
-    return statistics.median(np.diff(times)[bool(steps) :]) * 1e3
+    return float(np.median(np.diff(times)[bool(steps) :])) * 1e3
 
 
 def _peak_megabytes() -> float:

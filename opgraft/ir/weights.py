@@ -106,11 +106,11 @@ class Panels(WeightFormat, frozen=True, tag="panels"):
         return self.out_axis
 
     def dequantize(self, build: CoreBuilder, parts: Sequence[SSAValue]) -> SSAValue:
-        # Widened first, since onnxruntime cannot fold every step on a 16-bit type.
+        # onnxruntime holds the result of each step while it folds them, and slices no 16-bit type.
         (count, inputs, width), axis = self.stored_shape, self.out_axis
-        turned = build.transpose(build.cast(parts[0], "fp32"), (1, 0, 2) if axis else (0, 2, 1))
+        turned = build.transpose(parts[0], (1, 0, 2) if axis else (0, 2, 1))
         padded = build.reshape(turned, (inputs, count * width) if axis else (count * width, inputs))
-        return build.slice(padded, axis, range(self.matrix[axis]))
+        return build.slice(build.cast(padded, "fp32"), axis, range(self.matrix[axis]))
 
 
 class Quantised(WeightFormat, frozen=True, tag="quantised"):

@@ -3,11 +3,14 @@
 `linears` counts those that are still quantised when they run. An entry imports its own library.
 """
 
+import copy
 import importlib
+import os
+import subprocess
 import sys
 import tempfile
 from collections import namedtuple
-from functools import partial
+from functools import cache, partial
 
 import torch
 import transformers
@@ -99,6 +102,60 @@ def compressed(dtype, preset, model=None):  # Packed as loaded, and dense after 
     return reloaded(model, dtype, compressor.update_config)
 
 
+def _genai(folder, precision, tied=False, family="llama"):
+    from tokenizers import Tokenizer, models
+
+    model, source = zoo.ZOO[family].build(torch.float32).model, folder / "source"
+    model.config.tie_word_embeddings = tied
+    model.tie_weights()
+    model.save_pretrained(source)
+    words = Tokenizer(models.BPE({str(token): token for token in range(zoo.VOCAB)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
+    command = [
+        sys.executable,
+        "-m",
+        "onnxruntime_genai.models.builder",
+        "-e",
+        "cpu",
+        "-p",
+        precision,
+    ]
+    command += [
+        "-i",
+        source,
+        "-o",
+        folder,
+        "-c",
+        folder / "cache",
+        "--extra_options",
+        "hf_token=false",
+    ]
+    subprocess.run(command, check=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    return folder / "model.onnx"
+
+
+@cache
+def _dense_export():
+    model, inputs = LLAMA.build(torch.float32), LLAMA.inputs(5, torch.float32)
+    proto = torch.onnx.export(model, inputs, opset_version=21, verbose=False).model_proto
+    del proto.graph.value_info[:]
+    return proto
+
+
+def _exported(folder, qdq=False, **options):  # Five tokens, and no cache.
+    from onnxruntime.quantization import QuantFormat, matmul_nbits_quantizer, quantize_dynamic
+
+    proto, path = copy.deepcopy(_dense_export()), folder / "model.onnx"
+    if "bits" in options:
+        form = QuantFormat.QDQ if qdq else QuantFormat.QOperator
+        quantiser = matmul_nbits_quantizer.MatMulNBitsQuantizer(proto, quant_format=form, **options)
+        quantiser.process()
+        quantiser.model.save_model_to_file(str(path))
+    else:
+        quantize_dynamic(proto, path)
+    return path
+
+
 TORCH = {
     "int8": _torchao(lambda q: q.Int8WeightOnlyConfig()),
     "int8_grouped": _torchao(lambda q: q.Int8WeightOnlyConfig(granularity=q.PerGroup(32))),
@@ -116,4 +173,22 @@ TORCH = {
     "nf4_repacked": Entry(partial(_nf4, repacked=True), 14),  # Equals "nf4" without AVX512-BF16.
     "compressed_w4a16": Entry(partial(compressed, preset="W4A16"), 0),
     "compressed_fp8": Entry(partial(compressed, preset="FP8_DYNAMIC"), 0),
+}
+_q4 = partial(_exported, bits=4, block_size=32, is_symmetric=True)
+ONNX = {
+    "q4": Entry(_q4, 15),
+    "q4_ragged": Entry(
+        partial(_q4, block_size=128, is_symmetric=False), 15
+    ),  # K = 192 in `down_proj`.
+    "q4_embedding": Entry(partial(_q4, op_types_to_quantize=("MatMul", "Gather")), 15),
+    "q4_qdq": Entry(partial(_q4, qdq=True), 15),
+    "q2": Entry(partial(_q4, bits=2, is_symmetric=False), 15),
+    "q8": Entry(partial(_q4, bits=8), 15),
+    "int8_dynamic": Entry(_exported, 15),
+    "genai_fp32": Entry(partial(_genai, precision="fp32"), 0),
+    "genai_int4": Entry(
+        partial(_genai, precision="int4"), 11
+    ),  # Query, key and value are one matmul.
+    "genai_int4_qwen3": Entry(partial(_genai, precision="int4", family="qwen3"), 11),
+    "genai_int4_tied": Entry(partial(_genai, precision="int4", tied=True), 11),
 }

@@ -93,6 +93,8 @@ class Proofs:
             rows = shapes[3] if not node.domain and input_of(node, 3) else shapes[1]
             if rows and len(rows) >= 2:
                 groups = [(x[0], rows[0]), (x[-2], rows[1])]
+        elif kind == "Attention":
+            groups = [[shape[0] for shape in shapes[:3] if shape]]
         for group in groups:
             self._dims.mark_compatible(*group)
 
@@ -155,6 +157,10 @@ class Proofs:
                 )
                 gathered = [*source[:axis], *shapes[1], *source[axis + 1 :]]
                 return [*gathered[:-1], gathered[-1] * each if axis + 1 < len(source) else None]
+            case _ if (
+                trust.SAME_RULE.get(kind) == "MatMul" and source and len(shapes[1] or ()) == 2
+            ):
+                return [*source[:-1], *(shapes[1] or ())[1:]]
             case "DynamicQuantizeLinear":
                 return [] if index else source
         if guess.shape is None:

@@ -33,7 +33,7 @@ def rewrite_folder(
         raise ValueError(f"{source / CONFIG}: it names the library {other}, and cannot name two")
     if providers := folder.session_options.get("provider_options"):
         raise ValueError(
-            f"{source / CONFIG}: it is for {json.dumps(providers)}, and our kernels run on CPUs only"
+            f"{source / CONFIG}: it is for {json.dumps(providers)}, and we run on CPUs"
         )
     ours = {folder.model, source / CONFIG, source / LIBRARY}
     ours |= {folder.model.parent / name for name in loading.data_files_named_by(folder.model)}

@@ -44,13 +44,13 @@ struct CodeRows {
   // Lane c of vector i is word i from the input channel `k` on, of the output `channel + c`. Rows
   // past the end repeat the last one.
   OPGRAFT_INLINE void words(int64_t channel, int64_t k, Floats (&square)[kLanes]) const {
-    constexpr int64_t kBytes = ceil_div(kCols * kBits, 8), kLast = kBytes % sizeof(Words);
+    constexpr int64_t kBytes = ceil_div(kCols * kBits, 8);
     const int64_t byte = k / kPlanes;
     auto read = [&](int64_t count) OPGRAFT_LAMBDA {
       OPGRAFT_UNROLL for (int c = 0; c < kLanes; ++c) square[c] = (Floats)load(row(channel + c), k, count);
     };
-    if (kLast && byte + int64_t(sizeof(Words)) > kBytes) read(kLast);
-    else read(sizeof(Words));
+    if (byte + int64_t(sizeof(Words)) <= kBytes) read(sizeof(Words));
+    else read(kBytes - byte);
     transpose(square);
   }
 

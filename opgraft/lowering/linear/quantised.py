@@ -56,12 +56,8 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     if isinstance(target, CpuTarget) and problem.node_by_node:
         ruled, scale = _plan_node(problem, weight, target), problem.operands.get("norm_weight")
         # Half of a norm's weight makes up for what our nodes add to the file.
-        narrow = scale.constant if scale and scale.constant and scale.constant.private else None
-        storage = (
-            (Storage("norm_weight", narrow.dtype),)
-            if narrow and scale and narrow.dtype != scale.dtype
-            else ()
-        )
+        dtypes = {scale.constant.dtype} - {scale.dtype} if scale and scale.constant else ()
+        storage = tuple(Storage("norm_weight", dtype) for dtype in dtypes)
         return ruled._replace(schedule=replace(ruled.schedule, storage=storage))
     if any(layer.quantizes_x for layer in problem.attrs.layers):
         raise CannotRun("only the kernels for onnxruntime round an activation by its range")

@@ -73,7 +73,7 @@ class InputShapes:
         """
         self._inputs, self._roles, self._smallest = inputs, roles, smallest or axes == "smallest"
         self._caches = {v: cache for v in inputs if (cache := roles[str(v.name)].cache)}
-        self._mode = axes
+        self._mode, self._batch = axes, 1 if self._smallest else _BATCH
         self._axes = [
             (name, value, axis)
             for value in inputs
@@ -150,9 +150,8 @@ class InputShapes:
             rows := [_dims(v)[0] for v, own in self._caches.items() if own.op == GROUP_QUERY]
         ):
             # It takes several tokens after a past only for one row.
-            batch = self._size(rows[0], 1)
-            self.sizes |= {name: batch for name in rows if isinstance(name, str)}
-            return new, _PAST * (batch == 1)
+            self._batch = self._size(rows[0], 1)
+            return new, _PAST * (self._batch == 1)
         return new, _PAST
 
     def _size(self, dim: int | str, default: int) -> int:
@@ -165,8 +164,10 @@ class InputShapes:
 
     def _usual(self, value: ir.Value, axis: int) -> int:
         rank, channels = len(_dims(value)), self._roles[str(value.name)].channels
+        if self._roles[str(value.name)].kind in _COUNTS.values():
+            return 1 if axis or self._roles[str(value.name)].kind == "total" else self._batch
         if axis == 0 and rank > 1:
-            return 1 if self._smallest else _BATCH
+            return self._batch
         if axis == 1 and channels:
             return channels
         if channels or (rank == 4 and axis > 1):

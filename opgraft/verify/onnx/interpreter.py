@@ -190,6 +190,8 @@ class Interpreter:
             reference = self.integer_products[kind]
         elif not wide and kind == references.MATMUL_NBITS:
             reference = references.as_allowed
+        elif kind == "Transpose" and sessions.is_packed(arrays[0]):
+            return [arrays[0].transpose(named.get("perm"))]  # No session returns such a tensor.
         # What a reference trips over, onnxruntime explains.
         with np.errstate(all="ignore"), contextlib.suppress(ValueError, IndexError, KeyError):
             given = sessions.widened(arrays) if wide and reference else arrays

@@ -219,9 +219,7 @@ def _model_of(
     for name, attr in attributes.items():
         proto.attribute.append(ir.serde.serialize_attribute(_retyped(name, attr, types)))
     # onnxruntime takes 4-bit tensors only as constants.
-    packed = [
-        ir.tensor(feeds.pop(name), name=name) for name in names if _is_packed(feeds.get(name))
-    ]
+    packed = [ir.tensor(feeds.pop(name), name=name) for name in names if is_packed(feeds.get(name))]
     graph = helper.make_graph(
         [proto],
         "node",
@@ -233,7 +231,7 @@ def _model_of(
     return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION), feeds
 
 
-def _is_packed(value: Any) -> bool:
+def is_packed(value: Any) -> bool:
     is_special = isinstance(value, np.ndarray) and hasattr(ml_dtypes, value.dtype.name)
     return is_special and ir.DataType.from_numpy(value.dtype).bitwidth < 8
 
