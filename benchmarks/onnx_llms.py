@@ -97,6 +97,8 @@ class Files:
             subprocess.run([*builder, *paths, "--extra_options", "hf_token=false"], check=True)
         elif kind == "fp32":
             task = ["--task", "text-generation-with-past", "--dtype", "fp32"]
+            # Its merging of tied weights fails past 2 GB.
+            task += ["--no-post-process"] * (self.name not in PRETRAINED)
             subprocess.run(
                 [self.optimum, "export", "onnx", "-m", source, *task, folder], check=True
             )

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from xdsl.ir import SSAValue
 
 from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
+from opgraft.hosts.onnx.dims import Count
 from opgraft.hosts.onnx.nodes import CONTRIB, is_read, kind_of
 from opgraft.hosts.onnx.readers import READERS
 from opgraft.hosts.onnx.writer import Writer
@@ -178,6 +179,20 @@ def _where(call: Call) -> SSAValue:
     return call.make(core.Fill, call.operand(2 - hidden[0]), mask, attrs=filling)
 
 
+def _reshape(call: Call) -> Any:
+    """That which repeats a cache's heads gets a computed length, and so a new symbol for it.
+
+    The element count stays, so the length is the cache's, unless that is empty.
+    """
+    source = call.input(0)
+    before, after = (call.shapes.sizes_of(own) or [] for own in (source, call.node.outputs[0]))
+    if kind_of(source.producer()) == "Expand" and (len(before), len(after)) == (5, 4):
+        names = type_of(call.tensor(0)).shape[3], call.result.shape[2]
+        if names[0] == names[1] and Count.of(before) == Count.of([*after[:2], before[3], after[3]]):
+            return call.make(core.Reshape, call.tensor(0))
+    return READERS["Reshape"](call)
+
+
 def _slice(call: Call) -> Any:
     """A mask is often cut to the length of the keys, which only the shape of a result shows."""
     node, shapes = call.node, call.shapes
@@ -210,6 +225,7 @@ ATTENTION: dict[str, Reader] = {
     "TensorScatter": _tensor_scatter,
     "Softmax": _softmax,
     "Where": _where,
+    "Reshape": _reshape,
     "Slice": _slice,
 }
 Emit = Callable[[Mapping[SSAValue, ir.Value], SSAValue], ir.Value]

@@ -141,11 +141,6 @@ class Dims:
 
     def names_explain(self, source: Sequence[Size], result: Sequence[Size]) -> bool:
         """Whether a reshape regroups the same sizes, and their names tell each from the others."""
-        pairs = [[size for size in own if not isinstance(size, int)] for own in (source, result)]
-        differing = [pair for pair in zip(*pairs, strict=False) if pair[0] != pair[1]]
-        # The element count stays, so a lone size with a new symbol is the one that it was.
-        if len(differing) == 1 and len({*map(self.name, differing[0])}) == 1:
-            result = [differing[0][0] if size == differing[0][1] else size for size in result]
         count = Count.of(source)
         symbols = {*count.factors, *(str(s) for s in (*source, *result) if not isinstance(s, int))}
         return count == Count.of(result) and len({*map(self._root, symbols)}) == len(symbols)

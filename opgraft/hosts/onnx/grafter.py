@@ -18,9 +18,10 @@ from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.cached_attention import CachedAttention
 from opgraft.ir.op import host_ids
 from opgraft.ir.schedule import Storage
-from opgraft.ir.types import Shape, TensorType, type_of
+from opgraft.ir.types import Shape, TensorType, may_be_equal, type_of
 from opgraft.ir.weights import Panels
 
 
@@ -63,7 +64,8 @@ class Grafter:
             _state_type(value, type_of(result))
             self.scope.shapes.trust_declared(value)
             for position, id_ in enumerate(dict.fromkeys(host_ids(result))):
-                own = self.writer.reshape(value, type_of(result).shape, self.scope.host_shapes[id_])
+                shape = self.scope.host_shapes[id_]
+                own = self.writer.reshape(value, given_shape(op, result, shape), shape)
                 self._replace(id_, self.writer.node("Identity", own) if position else own)
 
     def value(self, value: SSAValue) -> ir.Value:
@@ -104,6 +106,17 @@ class Grafter:
             new.type, new.shape = stated
         self.scope.values[id_] = new
         self.replacements[old] = new
+
+
+def given_shape(op: FusedOp[Any], result: SSAValue, wanted: Shape) -> Shape:
+    """That of a result. A cache that has grown has another name for its length in the graph."""
+    shape = type_of(result).shape
+    is_cache = isinstance(op, CachedAttention) and result is not op.results[0]
+    return (
+        wanted
+        if is_cache and len(shape) == len(wanted) and all(map(may_be_equal, shape, wanted))
+        else shape
+    )
 
 
 def our_node(grafter: Grafter, op: FusedOp[Any]) -> Sequence[ir.Value]:

@@ -15,7 +15,7 @@ from opgraft.hosts.onnx.attention import ATTENTION
 from opgraft.hosts.onnx.call import Reader
 from opgraft.hosts.onnx.composites import COMPOSITES, STANDARD
 from opgraft.hosts.onnx.emitter import WRITABLE
-from opgraft.hosts.onnx.grafter import Grafter, Scope, our_node
+from opgraft.hosts.onnx.grafter import Grafter, Scope, given_shape, our_node
 from opgraft.hosts.onnx.importer import Importer
 from opgraft.hosts.onnx.nodes import kind_of, reads
 from opgraft.hosts.onnx.quantised import QUANTISED
@@ -110,7 +110,7 @@ class OnnxHost(Host):
             return "an operand of it cannot be computed from the graph's values"
         for result in op.results:
             shapes = (self.scope.host_shapes[id_] for id_ in host_ids(result))
-            if not all(can_reshape(type_of(result).shape, shape) for shape in shapes):
+            if not all(can_reshape(given_shape(op, result, shape), shape) for shape in shapes):
                 return "it is reshaped to several sizes that the graph computes"
         if len(op.results) == 1:
             return None

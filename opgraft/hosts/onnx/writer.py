@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +65,7 @@ class Writer:
 
     def reshape(self, value: ir.Value, source: Shape, shape: Shape) -> ir.Value:
         """Sizes come from the value itself: 0 copies an axis, and -1 takes what is left."""
-        if _is_same(source, shape):
+        if source == shape:
             return value
         dynamic = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
         # Such a size is computed, and if it were 0, that would be read as "copy this axis".
@@ -96,15 +95,6 @@ class Writer:
         return self.node(op_type, value, self.integers(axes))
 
 
-def _is_same(source: Shape, shape: Shape) -> bool:
-    """With as many elements, two names for just one of their axes stand for one size."""
-    return (
-        len(source) == len(shape)
-        and sum(map(operator.ne, source, shape)) <= 1
-        and (source == shape or 0 not in shape)
-    )
-
-
 def _may_become(old: Dim, new: Dim) -> bool:
     return old == new or (not isinstance(old, int) and isinstance(new, int))
 
@@ -122,4 +112,4 @@ def can_reshape(source: Shape, shape: Shape) -> bool:
         for axis, dim in enumerate(shape)
         if not isinstance(dim, int) and not _stays(source, shape, axis) and source.count(dim) != 1
     ]
-    return _is_same(source, shape) or (len(inferred) <= 1 and 0 not in shape)
+    return source == shape or (len(inferred) <= 1 and 0 not in shape)

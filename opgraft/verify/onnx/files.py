@@ -201,6 +201,8 @@ class Pair:
         except ValueError:
             return {}
         if not overflows(runs.theirs, runs.exact):
+            if self._sites and variation.axes in ("prompt", "step"):
+                self._sites.done.clear()  # Other kernels take these token counts.
             self._compare(runs, inputs, slack, variation.is_unusual or variation.is_optional)
         return runs.theirs
 
@@ -268,7 +270,7 @@ class Pair:
             return
         self._progress("checking each grafted node")
         with contextlib.suppress(*() if self._is_rewrite else (RunFailed,)):
-            self._visit(runs, sites.visit, sites.checked)
+            self._visit(runs, sites.visit, sites.done)
         if sites.wrong and not (self._is_rewrite or sites.is_subtle or self._differs):
             self._sites = None
             self._notes.append("The inner names of the two do not line up, so no site is checked.")

@@ -153,6 +153,8 @@ def _results(node: ir.Node, known: dict[str, list[str]]) -> list[str]:
 class SiteChecks:
     def __init__(self) -> None:
         self.checked: set[ir.Node] = set()
+        self.done: set[ir.Node] = set()
+        """Those that need no other check."""
         self._inconclusive: dict[ir.Node, str] = {}
         self.wrong: WrongSite | None = None
         self.is_subtle = False
@@ -196,6 +198,7 @@ class SiteChecks:
                 return fail(result, fault)
         if all(np.isfinite(truth).any() for _, truth, _ in references):
             self.checked.add(site.node)
+            self.done.add(site.node)
         else:
             place = locate(results[0].producer(), str(results[0].name))
             self._inconclusive[site.node] = f"The {pattern} at {place} never gave a finite element."

@@ -169,4 +169,5 @@ def test_a_layer_after_one_of_onnxruntimes_own_ops_is_grafted(tmp_path, call):
     (h,) = run(onnxruntime.InferenceSession(model.SerializeToString()), {"x": X})
     text = text.replace("] h) {", "] y) {").replace(" }", " y = MatMul(h, layer) }")
     model = model_of(text, layer=weight(h.shape[-1], 8), **CONTRIB[call])
-    assert opgraft.explain(saved(model, tmp_path / "model.onnx")).fused == {"linear": 1}
+    layer = opgraft.explain(saved(model, tmp_path / "model.onnx")).sites[-1]
+    assert layer.fused and layer.problem.endswith(f"@ fp32[{h.shape[-1]}, 8]")
