@@ -30,8 +30,9 @@ sanitize-cpu: $(INSTALLED)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --numprocesses auto --capture=sys \
 		$(KERNEL_TESTS) $(REPLAY_TESTS) tests/integrations/onnxruntime/test_library.py \
+		tests/hosts/onnx/test_quantised.py tests/hosts/onnx/test_attention.py tests/traps/test_onnx_llms.py \
 		-m "not arm and not qemu" --hypothesis-profile=thorough \
-		-k "not h100 and not ahead and not vulkan and not mlir"
+		-k "not h100 and not ahead and not vulkan and not mlir and not any_token_count and not zoo"
 
 # The sanitizer cannot see how OpenMP synchronises, so these tests bring threads of their own.
 # Older versions of it need addresses that are not random, and crash a shell that inherits them.

@@ -9,6 +9,7 @@ import pytest
 
 # Each worker has torch's threads, and those that spin would take the other workers' cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import emulation
 import torch

@@ -5,7 +5,6 @@
 
 import copy
 import importlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -130,7 +129,7 @@ def _genai(folder, precision, tied=False, family="llama"):
         "--extra_options",
         "hf_token=false",
     ]
-    subprocess.run(command, check=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    subprocess.run(command, check=True)
     return folder / "model.onnx"
 
 

@@ -38,7 +38,8 @@ OPGRAFT_INLINE Floats erfc_of_magnitude(Floats x) {
 // Near 0 the quotient would cancel, and a series takes over.
 OPGRAFT_INLINE Floats tanh(Floats x) {
   const Floats square = x * x;
-  const Floats series = x + x * square * (-1 / 3.0f + square * (2 / 15.0f + square * (-17 / 315.0f + square * (62 / 2835.0f))));
+  const Floats tail = 2 / 15.0f + square * (-17 / 315.0f + square * (62 / 2835.0f));
+  const Floats series = x + x * square * (-1 / 3.0f + square * tail);
   return square < 1 / 16.0f ? series : 1 - 2 / (exp(2 * clamp(x, -20, 20)) + 1);
 }
 

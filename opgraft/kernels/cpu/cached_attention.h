@@ -26,21 +26,24 @@ Tensor broadcasting(Tensor tensor) {
 
 template <class Tensor>
 bool covers(const Tensor& tensor, int64_t batch, int64_t heads, int64_t tokens) {
-  auto fits = [&](int axis, int64_t size) { return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size; };
+  auto fits = [&](int axis, int64_t size) {
+    return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size;
+  };
   return fits(0, batch) && fits(1, heads) && fits(2, tokens);
 }
 
 template <class Tensor>
 int64_t count_of(const Tensor& tensor) { return tensor.rows() * tensor.cols(); }
 
-// One row of the batch: where its new tokens go, how many keys it has, and where its first query is.
+// A row of the batch: where its new tokens go, how many keys it has, and its first query's place.
 struct Sequence {
   int64_t start, end, offset;
 };
 
 // A query or a key. Its rotation takes the row `position` of cos and sin.
 template <class Config, class X, class Rope, class To>
-OPGRAFT_INLINE void prepare(const X& x, const Rope& rope, Index at, int64_t position, const To& to) {
+OPGRAFT_INLINE void prepare(const X& x, const Rope& rope, Index at, int64_t position,
+                            const To& to) {
   if constexpr (kPresent<Rope>) {
     typename Rope::Element spare[Config::width];
     const auto rotated = dense_row<typename Rope::Element>(spare, Config::width);
@@ -51,11 +54,13 @@ OPGRAFT_INLINE void prepare(const X& x, const Rope& rope, Index at, int64_t posi
   }
 }
 
-template <class Config, class X, class Key, class Value, class QueryRope, class KeyRope, class Masks, class Sinks,
-          class Starts, class Lengths, class Total, class Ids, class Cache, class Out>
+template <class Config, class X, class Key, class Value, class QueryRope, class KeyRope,
+          class Masks, class Sinks, class Starts, class Lengths, class Total, class Ids,
+          class Cache, class Out>
 struct CachedAttention {
   using Element = std::remove_pointer_t<decltype(Cache::data)>;
-  static constexpr int64_t kSharing = Config::heads / Config::groups, kQueries = Config::register_tokens;
+  static constexpr int64_t kSharing = Config::heads / Config::groups,
+                           kQueries = Config::register_tokens;
   static constexpr int64_t kTile = Config::tile_tokens;
   static constexpr float kLowest = std::is_same_v<Element, fp16> ? -65504.0f : -0x1.fep127f;
   static_assert(kTile % kQueries == 0);
@@ -89,14 +94,18 @@ struct CachedAttention {
   Sequence sequence(int64_t row) const {
     Sequence own = {past(), keys.sizes[2], 0};
     if constexpr (kPresent<Starts>) own.start = starts.data[row];
-    if constexpr (kPresent<Lengths>) own.end = int64_t(lengths.data[row]) + (Config::cache == kLengths);
+    if constexpr (kPresent<Lengths>)
+      own.end = int64_t(lengths.data[row]) + (Config::cache == kLengths);
     if constexpr (Config::cache == kLengths) own.start = is_first_prompt() ? 0 : own.end - tokens();
-    own.offset = Config::causal == kAfterPast ? own.start : Config::causal == kUpToLength ? own.end - tokens() : 0;
+    own.offset = Config::causal == kAfterPast    ? own.start
+                 : Config::causal == kUpToLength ? own.end - tokens()
+                                                 : 0;
     return own;
   }
 
   int64_t position(int64_t row, int64_t token) const {
-    if constexpr (kPresent<Ids>) return is_first_prompt() ? ids.data[0] + token : ids.data[row * ids.cols() + token];
+    if constexpr (kPresent<Ids>)
+      return is_first_prompt() ? ids.data[0] + token : ids.data[row * ids.cols() + token];
     return Config::cache == kLengths ? sequence(row).start + token : token;
   }
 
@@ -108,14 +117,17 @@ struct CachedAttention {
     if constexpr (kPresent<Starts>) fits &= count_of(starts) == batch();
     if constexpr (kPresent<Lengths>) fits &= count_of(lengths) == batch();
     if constexpr (kPresent<Sinks>) fits &= count_of(sinks) == Config::heads;
-    if constexpr (kPresent<Ids>) fits &= is_first_prompt() ? count_of(ids) > 0 : ids.rows() == batch() && ids.cols() >= tokens();
+    if constexpr (kPresent<Ids>)
+      fits &=
+          is_first_prompt() ? count_of(ids) > 0 : ids.rows() == batch() && ids.cols() >= tokens();
     if constexpr (kPresent<KeyRope> && Config::cache != kLengths)
       for (int64_t count : {tokens(), added()})
         fits &= covers(key_rope.cos, batch(), 1, count) && covers(key_rope.sin, batch(), 1, count);
     if constexpr (kPresent<Masks>) {
       const int64_t length = mask.values.cols();
       fits &= covers(mask.values, batch(), Config::heads, tokens());
-      fits &= length == scored() || (Config::mask != kExact && length == 1) || (Config::mask == kPrefix && length > scored());
+      fits &= length == scored() || (Config::mask != kExact && length == 1) ||
+              (Config::mask == kPrefix && length > scored());
     }
     return fits;
   }
@@ -124,10 +136,14 @@ struct CachedAttention {
     for (int64_t row = 0; row < batch(); ++row) {
       const Sequence own = sequence(row);
       if (own.start < 0 || own.start > past() || own.start > keys.sizes[2] - added()) return false;
-      if (own.end < (Config::cache == kLengths) || own.end > (kPresent<Masks> ? scored() : keys.sizes[2])) return false;
+      if (own.end < (Config::cache == kLengths) ||
+          own.end > (kPresent<Masks> ? scored() : keys.sizes[2]))
+        return false;
       if constexpr (kPresent<KeyRope> && Config::cache == kLengths)
         for (int64_t token = 0; token < tokens(); ++token)
-          if (uint64_t(position(row, token)) >= uint64_t(min(key_rope.cos.sizes[2], key_rope.sin.sizes[2]))) return false;
+          if (uint64_t(position(row, token)) >=
+              uint64_t(min(key_rope.cos.sizes[2], key_rope.sin.sizes[2])))
+            return false;
     }
     return true;
   }
@@ -160,7 +176,8 @@ struct CachedAttention {
       while (end-- > begin) update(end % heads, end / heads);
     };
     if (overlaps || heads * rows < 2 * config.rows_per_task) return run_range(0, 2 * heads), kOk;
-    return for_each_range(config.parallel_for, 2 * heads, ceil_div(2 * config.rows_per_task, rows), run_range);
+    return for_each_range(config.parallel_for, 2 * heads, ceil_div(2 * config.rows_per_task, rows),
+                          run_range);
   }
 
   // The keys that the lengths, the order and the window leave to a token.
@@ -184,7 +201,8 @@ struct CachedAttention {
   }
 
   Index query_at(int64_t number, int64_t query) const {
-    return {number / Config::groups, number % Config::groups * kSharing + query % kSharing, query / kSharing};
+    return {number / Config::groups, number % Config::groups * kSharing + query % kSharing,
+            query / kSharing};
   }
 
   static Extent spanning(const Extent* extents, int64_t count) {
@@ -195,8 +213,8 @@ struct CachedAttention {
   }
 
   // Queries past `count` repeat the last one.
-  OPGRAFT_APART void gather(int64_t number, int64_t first, int64_t count, int64_t slice, int64_t slices,
-                            Gathered<Config>* gathered) const {
+  OPGRAFT_APART void gather(int64_t number, int64_t first, int64_t count, int64_t slice,
+                            int64_t slices, Gathered<Config>* gathered) const {
     Query<Config> queries[kTile];
     Extent limits[kTile], extents[kTile];
     auto index_of = [&](int64_t q) { return query_at(number, first + min(q, count - 1)); };
@@ -222,7 +240,8 @@ struct CachedAttention {
     const auto own_keys = rows_at(keys, head), own_values = rows_at(values, head);
     const Extent all = spanning(extents, count).share(slice, slices);
     Block<Config> block;
-    Floats turned[Config::transposes_keys ? ceil_div(Config::width, kLanes) * kLanes : 1][Config::block_k / kLanes];
+    Floats turned[Config::transposes_keys ? ceil_div(Config::width, kLanes) * kLanes : 1]
+                 [Config::block_k / kLanes];
     for (int64_t start = all.first; start < all.end; start += Config::block_k) {
       const int64_t end = min(start + Config::block_k, all.end);
       if constexpr (Config::transposes_keys) block.turn(own_keys, own_values, {start, end}, turned);
@@ -234,12 +253,14 @@ struct CachedAttention {
         else block.multiply(queries + query, own_keys, own_values);
         for (int q = 0; q < kQueries; ++q)
           weigh(block, q, index_of(query + q), limits[query + q], gathered[query + q]);
-        block.add_values(gathered + query, own_keys, own_values, Config::transposes_keys ? -1 : all.end - 1);
+        block.add_values(gathered + query, own_keys, own_values,
+                         Config::transposes_keys ? -1 : all.end - 1);
       }
     }
   }
 
-  OPGRAFT_INLINE void weigh(Block<Config>& block, int q, Index at, Extent limit, Gathered<Config>& gathered) const {
+  OPGRAFT_INLINE void weigh(Block<Config>& block, int q, Index at, Extent limit,
+                            Gathered<Config>& gathered) const {
     const float factor = Config::capped ? scale / cap : scale;
     const auto bias = [&] {
       if constexpr (kPresent<Masks>) return mask.bias(at, block.cached.end);
@@ -250,11 +271,14 @@ struct CachedAttention {
       if constexpr (Config::capped) scores = cap * tanh(scores);
       if constexpr (kPresent<Masks>) {
         const Floats own = bias.load(start);
-        scores = biased(scores, Config::lowest_hides ? (own <= kLowest ? splat(kNothing) : own) : own);
+        scores =
+            biased(scores, Config::lowest_hides ? (own <= kLowest ? splat(kNothing) : own) : own);
       }
       if (start >= limit.first && start + kLanes <= limit.end) return scores;
       const Floats lane = lane_numbers(EachLane{});
-      return lane >= float(limit.first - start) && lane < float(limit.end - start) ? scores : splat(kNothing);
+      return lane >= float(limit.first - start) && lane < float(limit.end - start)
+                 ? scores
+                 : splat(kNothing);
     });
   }
 
@@ -263,15 +287,19 @@ struct CachedAttention {
     const int64_t tiles = ceil_div(queries, kTile);
     int64_t rows = 0;
     for (int64_t row = 0; row < batch(); ++row)
-      rows += Config::groups * tiles * (Config::window ? min(sequence(row).end, Config::window + tokens()) : sequence(row).end);
+      rows +=
+          Config::groups * tiles *
+          (Config::window ? min(sequence(row).end, Config::window + tokens()) : sequence(row).end);
     const int64_t worthwhile_threads = max(rows / config.rows_per_task, 1);
-    const int64_t slices = min(worthwhile_threads, ceil_div(config.split_k, batch() * tiles)), tasks = groups * tiles * slices;
+    const int64_t slices = min(worthwhile_threads, ceil_div(config.split_k, batch() * tiles)),
+                  tasks = groups * tiles * slices;
     const Buffer<Gathered<Config>> parts(slices > 1 ? tasks * kTile : 0);
     if (!parts) return kOutOfMemory;
 
     auto finish = [&](int64_t tile, Gathered<Config>* gathered) {
       for (int64_t q = 0, first = tile % tiles * kTile; q < min(kTile, queries - first); ++q) {
-        for (int64_t slice = 1; slice < slices; ++slice) gathered[q].add(gathered[slice * kTile + q]);
+        for (int64_t slice = 1; slice < slices; ++slice)
+          gathered[q].add(gathered[slice * kTile + q]);
         gathered[q].store(rows_at(out, query_at(tile / tiles, first + q)));
       }
     };
@@ -284,7 +312,8 @@ struct CachedAttention {
         if (slices == 1) finish(tile, whole);
       }
     };
-    const Status status = for_each_range(config.parallel_for, tasks, ceil_div(tasks, worthwhile_threads), run_tasks);
+    const Status status =
+        for_each_range(config.parallel_for, tasks, ceil_div(tasks, worthwhile_threads), run_tasks);
     for (int64_t tile = 0; !status && slices > 1 && tile < groups * tiles; ++tile)
       finish(tile, parts.data() + tile * slices * kTile);
     return status;
@@ -299,7 +328,8 @@ struct CachedAttention {
         auto& given = mask.values;
         const Buffer<std::remove_pointer_t<decltype(given.data)>> repeated(given.rows() * scored());
         if (!repeated) return kOutOfMemory;
-        for (int64_t at = 0; at < given.rows() * scored(); ++at) repeated.data()[at] = given.data[at / scored()];
+        for (int64_t at = 0; at < given.rows() * scored(); ++at)
+          repeated.data()[at] = given.data[at / scored()];
         for (int axis = 0; axis < 3; ++axis) given.strides[axis] *= scored();
         given.data = repeated.data();
         return attend();
@@ -308,13 +338,19 @@ struct CachedAttention {
   }
 };
 
-template <class Config, class X, class Key, class Value, class QueryRope, class KeyRope, class Masks, class Sinks,
-          class Starts, class Lengths, class Total, class Ids, class Cache, class Out>
-Status attend_cached(const Config& config, X x, Key key, Value value, QueryRope query_rope, KeyRope key_rope, Masks mask, Sinks sinks,
-                     Starts starts, Lengths lengths, Total total, Ids ids, Cache past_keys, Cache past_values, Cache keys,
+template <class Config, class X, class Key, class Value, class QueryRope, class KeyRope,
+          class Masks, class Sinks, class Starts, class Lengths, class Total, class Ids,
+          class Cache, class Out>
+Status attend_cached(const Config& config, X x, Key key, Value value, QueryRope query_rope,
+                     KeyRope key_rope, Masks mask, Sinks sinks, Starts starts, Lengths lengths,
+                     Total total, Ids ids, Cache past_keys, Cache past_values, Cache keys,
                      Cache values, Out out, float scale, float cap) {
-  using Attention = CachedAttention<Config, X, Key, Value, QueryRope, KeyRope, Masks, Sinks, Starts, Lengths, Total, Ids, Cache, Out>;
-  return Attention{config, x, key, value, query_rope, key_rope, mask, sinks, starts, lengths, total, ids, past_keys, past_values, keys, values, out, scale, cap}.run();
+  using Attention = CachedAttention<Config, X, Key, Value, QueryRope, KeyRope, Masks, Sinks, Starts,
+                                    Lengths, Total, Ids, Cache, Out>;
+  return Attention{config, x,      key,     value, query_rope, key_rope,  mask,
+                   sinks,  starts, lengths, total, ids,        past_keys, past_values,
+                   keys,   values, out,     scale, cap}
+      .run();
 }
 
 }  // namespace opgraft

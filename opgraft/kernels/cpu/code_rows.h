@@ -1,6 +1,7 @@
 // A quantised weight whose codes lie in plain rows, as ONNX files have them.
 //
-// For outer products, words of codes are transposed before they are unpacked, so that costs little for each code.
+// For outer products, words of codes are transposed before they are unpacked, so that costs little
+// for each code.
 #pragma once
 
 #include "terms.h"
@@ -8,8 +9,8 @@
 
 namespace opgraft {
 
-// `Sizes` lists a `CodeRows` of declarations/linear/packing.py. The kernel says what the lanes of the
-// terms are: runs, words or output channels.
+// `Sizes` lists a `CodeRows` of declarations/linear/packing.py. The kernel says what the lanes of
+// the terms are: runs, words or output channels.
 template <class Sizes, class Zero, class Scale>
 struct CodeRows {
   static constexpr int64_t kBits = Sizes::kAt[0], kSign = Sizes::kAt[1], kRun = Sizes::kAt[2];
@@ -47,7 +48,8 @@ struct CodeRows {
     constexpr int64_t kBytes = ceil_div(kCols * kBits, 8);
     const int64_t byte = k / kPlanes;
     auto read = [&](int64_t count) OPGRAFT_LAMBDA {
-      OPGRAFT_UNROLL for (int c = 0; c < kLanes; ++c) square[c] = (Floats)load(row(channel + c), k, count);
+      OPGRAFT_UNROLL for (int c = 0; c < kLanes; ++c)
+        square[c] = (Floats)load(row(channel + c), k, count);
     };
     if (byte + int64_t(sizeof(Words)) <= kBytes) read(sizeof(Words));
     else read(kBytes - byte);
@@ -59,7 +61,8 @@ struct CodeRows {
   static OPGRAFT_INLINE void terms(const Term& term, int64_t channel, int64_t k,
                                    Floats (&square)[kLanes]) {
     const int64_t runs = min(ceil_div(kCols - k, kRun), kLanes);
-    _Pragma("GCC unroll 1") for (int c = 0; c < kLanes; ++c) square[c] = term(row(channel + c), k, runs);
+    _Pragma("GCC unroll 1") for (int c = 0; c < kLanes; ++c)
+      square[c] = term(row(channel + c), k, runs);
     transpose(square);
   }
 
@@ -91,7 +94,8 @@ struct CodeRows {
   // The rows of the next strip are one run of memory, and this is an equal share of it.
   Ahead ahead(int64_t k, int64_t, int64_t channel) const {
     constexpr int64_t kEach = kStrip * kPitch / kCols;
-    return {uintptr_t(data) + kStart + (channel + kStrip) * kPitch + k * kStrip * kPitch / kCols, kEach};
+    return {uintptr_t(data) + kStart + (channel + kStrip) * kPitch + k * kStrip * kPitch / kCols,
+            kEach};
   }
 
   OPGRAFT_INLINE void fetch_scales(int64_t k, int64_t size_k, int64_t channel) const {

@@ -1,7 +1,7 @@
 // Linear layers that round their activation to 8 bits, and multiply it with the codes as integers.
 //
-// With `Config::one_scale` it is rounded as by ONNX's DynamicQuantizeLinear, and the sums are exact.
-// Otherwise each run of channels of each token has a scale of its own.
+// With `Config::one_scale` it is rounded as by ONNX's DynamicQuantizeLinear, and the sums are
+// exact. Otherwise each run of channels of each token has a scale of its own.
 #pragma once
 
 #include "code_rows.h"
@@ -66,11 +66,13 @@ class Rounded {
   Status fill(ParallelFor parallel_for, const X& x) {
     if (!rows_) return kOutOfMemory;
     // A short last block is read up to a power of two.
-    for (int64_t token = x.rows; token % Config::register_tokens & (token % Config::register_tokens - 1); ++token)
+    for (int64_t token = x.rows;
+         token % Config::register_tokens & (token % Config::register_tokens - 1); ++token)
       *row(token) = {};
     if constexpr (Config::one_scale) {
       const float scale = measure(x);
-      return for_each_row(parallel_for, x.rows, [&](int64_t token) { as_a_whole(x, token, scale); });
+      return for_each_row(parallel_for, x.rows,
+                          [&](int64_t token) { as_a_whole(x, token, scale); });
     } else {
       return for_each_row(parallel_for, x.rows, [&](int64_t token) { by_runs(x, token); });
     }
@@ -101,7 +103,8 @@ class Rounded {
     const float lowest = -128 - centre, highest = 127 - centre;
     std::memset(out.words + (kRuns - 1) * kRun / 4, 0, kRun);
     for_each_vector(0, kCols, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
-      const Words steps = (Words)rounded_to_ints(clamp(x.load(token, k, count) / scale, lowest, highest));
+      const Words steps =
+          (Words)rounded_to_ints(clamp(x.load(token, k, count) / scale, lowest, highest));
       const Bytes codes = __builtin_convertvector(steps + centre, Bytes);
       std::memcpy(reinterpret_cast<char*>(out.words) + k, &codes, count);
       total += steps;
@@ -129,19 +132,23 @@ class Rounded {
         // A value that is not finite makes the scale NaN.
         total += __builtin_convertvector(steps, Floats) + (values[v] - values[v]);
       }
-      for (int c = 0; c < kRun; c += 16) in_planes(codes + c, out.words + (k + c) / 4, std::make_integer_sequence<int, 16>{});
+      for (int c = 0; c < kRun; c += 16)
+        in_planes(codes + c, out.words + (k + c) / 4, std::make_integer_sequence<int, 16>{});
       const float sum = sum_lanes(&total), factor = scale[0] + (sum - sum);
-      out.runs[k / kRun] = {factor, factor * sum, sum == sum ? int32_t(sum) * -int32_t(Config::zero) : 0};
+      out.runs[k / kRun] = {factor, factor * sum,
+                            sum == sum ? int32_t(sum) * -int32_t(Config::zero) : 0};
     });
   }
 
   template <int... kByte>
-  static OPGRAFT_INLINE void in_planes(const void* from, void* to, std::integer_sequence<int, kByte...>) {
+  static OPGRAFT_INLINE void in_planes(const void* from, void* to,
+                                       std::integer_sequence<int, kByte...>) {
     typedef uint8_t Sixteen __attribute__((vector_size(16)));
     constexpr int kPerWord = 4 * kPlanes;
     Sixteen bytes;
     std::memcpy(&bytes, from, sizeof bytes);
-    bytes = Sixteen{bytes[kByte / kPerWord * kPerWord + kByte % 4 * kPlanes + kByte % kPerWord / 4]...};
+    bytes =
+        Sixteen{bytes[kByte / kPerWord * kPerWord + kByte % 4 * kPlanes + kByte % kPerWord / 4]...};
     std::memcpy(to, &bytes, sizeof bytes);
   }
 
@@ -189,7 +196,8 @@ struct Int8Panels : PanelSums<Config> {
     weight.fetch_scales(k, size_k, channel + kStrip);
     for (int v = 0; v < 2; ++v, channel += kLanes) {
       for (int64_t i = 0; i < size_k; i += kSquare) {
-        for (const uintptr_t end = next + min(kSquare, size_k - i) * ahead.stride / 2; next < end; next += 64)
+        for (const uintptr_t end = next + min(kSquare, size_k - i) * ahead.stride / 2; next < end;
+             next += 64)
           prefetch<kSecondLevel>(reinterpret_cast<void*>(next), 0);
         Floats square[kLanes] = {};
         if (k + i < kCols) weight.words(channel, k + i, square);
@@ -199,7 +207,9 @@ struct Int8Panels : PanelSums<Config> {
             piece.codes[i / 4 + word * Weight::kPlanes + plane][v] = codes;
             if constexpr (Config::one_scale) {
               const int64_t left = kCols % kSquare ? kCols - (k + i + 4 * word) : 4;
-              const uint32_t ones = left >= 4 ? 0x01010101 : left <= 0 ? 0 : 0x01010101 >> 8 * (4 - left);
+              const uint32_t ones = left >= 4   ? 0x01010101
+                                    : left <= 0 ? 0
+                                                : 0x01010101 >> 8 * (4 - left);
               code_totals[v] = add_byte_products<255>(code_totals[v], codes, Words{} + ones);
             }
           }
@@ -209,7 +219,8 @@ struct Int8Panels : PanelSums<Config> {
         if constexpr (Weight::kZero < 0) {
           weight.terms(weight.zero, channel, k, piece.offsets[v]);
           for (int run = 0; run < kLanes; ++run)
-            piece.offsets[v][run] = -(piece.offsets[v][run] + float(Weight::kRise)) * piece.scales[v][run];
+            piece.offsets[v][run] =
+                -(piece.offsets[v][run] + float(Weight::kRise)) * piece.scales[v][run];
         }
       }
     }
@@ -217,7 +228,8 @@ struct Int8Panels : PanelSums<Config> {
 
   // With `one_scale`, `sums` holds integers until `finish`.
   template <int kRows, class Weight>
-  static OPGRAFT_APART void add(const Row* x, const Piece& piece, int64_t k, int64_t runs, Floats (*sums)[2]) {
+  static OPGRAFT_APART void add(const Row* x, const Piece& piece, int64_t k, int64_t runs,
+                                Floats (*sums)[2]) {
     Floats acc[kRows][2];
     OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r)
       OPGRAFT_UNROLL for (int v = 0; v < 2; ++v) acc[r][v] = k ? sums[r][v] : Floats{};
@@ -231,7 +243,8 @@ struct Int8Panels : PanelSums<Config> {
         OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r) {
           const Words four = Words{} + x[r].words[(first + run) * (kRun / 4) + i];
           OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
-            whole[r][v] = add_byte_products<Weight::kLargest>(whole[r][v], piece.codes[run * (kRun / 4) + i][v], four);
+            whole[r][v] = add_byte_products<Weight::kLargest>(
+                whole[r][v], piece.codes[run * (kRun / 4) + i][v], four);
         }
       OPGRAFT_UNROLL for (int r = 0; r < kRows; ++r)
         OPGRAFT_UNROLL for (int v = 0; v < 2; ++v)
@@ -249,15 +262,18 @@ struct Int8Panels : PanelSums<Config> {
 
   // Both zero points are taken out of the integers, where nothing cancels.
   template <class Weight>
-  static OPGRAFT_INLINE void finish(const Activation& x, const Weight& weight, const Tile& tile, int64_t channel,
-                                    const Words (&code_totals)[2], Floats (*sums)[2]) {
+  static OPGRAFT_INLINE void finish(const Activation& x, const Weight& weight, const Tile& tile,
+                                    int64_t channel, const Words (&code_totals)[2],
+                                    Floats (*sums)[2]) {
     for (int v = 0; v < 2 && channel < Weight::kRows; ++v, channel += kLanes) {
       const int64_t count = min(kLanes, Weight::kRows - channel);
       const Floats scales = weight.scale(channel, 0, count);
-      const Words zeros = (Words)rounded_to_ints(weight.zero(channel, 0, count)) + uint32_t(Weight::kRise);
+      const Words zeros =
+          (Words)rounded_to_ints(weight.zero(channel, 0, count)) + uint32_t(Weight::kRise);
       for (int64_t t = 0; t < tile.tokens; ++t) {
         const auto& own = x.row(tile.token + t)->runs[0];
-        const Words whole = (Words)sums[t][v] - code_totals[v] * uint32_t(x.centre) - zeros * uint32_t(own.total);
+        const Words whole =
+            (Words)sums[t][v] - code_totals[v] * uint32_t(x.centre) - zeros * uint32_t(own.total);
         sums[t][v] = value_of<int32>(whole) * (own.scale * scales);
       }
     }
@@ -289,15 +305,20 @@ class RoundedVectors {
       const auto& given = *rounded.row(token);
       for (uint64_t word = 0; word < Rows::kRuns * kWordsInRun; ++word) {
         Step& step = row(token)[word / kLanes];
-        for (int plane = 0; plane < kPlanes; ++plane) step.planes[plane][word % kLanes] = given.words[word * kPlanes + plane];
+        for (int plane = 0; plane < kPlanes; ++plane)
+          step.planes[plane][word % kLanes] = given.words[word * kPlanes + plane];
         if constexpr (!Config::one_scale) {
           const auto& run = given.runs[word / kWordsInRun];
           step.scales[word % kLanes] = run.scale;
-          if (word % kWordsInRun == 0) step.totals[word % kLanes] = run.total, step.scaled_totals[word % kLanes] = run.scaled_total;
+          if (word % kWordsInRun) continue;
+          step.totals[word % kLanes] = run.total;
+          step.scaled_totals[word % kLanes] = run.scaled_total;
         }
       }
       if constexpr (Config::one_scale)  // What lies past the end must stand for 0.
-        std::memset(reinterpret_cast<char*>(row(token)[kVectors - 1].planes + 1) - (kVectors * kCols - Rows::kCols), rounded.centre, kVectors * kCols - Rows::kCols);
+        std::memset(reinterpret_cast<char*>(row(token)[kVectors - 1].planes + 1) -
+                        (kVectors * kCols - Rows::kCols),
+                    rounded.centre, kVectors * kCols - Rows::kCols);
     }
     return kOk;
   }
@@ -327,25 +348,29 @@ struct Int8Rows : DotRows<Config, WidenedStep> {
         Floats acc[kTokens] = {};
         Words whole[kTokens] = {}, centres = {};
         const Words centre = Words{} + 0x01010101u * uint8_t(x.rounded.centre);
-        for_each_vector<Activation::kCols>(0, Config::in_features, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
-          prefetch(weight.at(row, k), Config::prefetch_bytes);
-          if constexpr (Config::l2_prefetch_bytes > 0)
-            prefetch<kSecondLevel>(weight.at(row, k), Config::prefetch_bytes + Config::l2_prefetch_bytes);
-          const Words codes = weight.load(row, k, ceil_div(count, Weight::kPlanes));
-          if constexpr (Config::one_scale) {
-            centres = add_byte_products<255>(centres, codes, centre);
-            OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i)
-              whole[i] = add_byte_products<255>(whole[i], codes, steps[i][k / Activation::kCols].planes[0]);
-          } else {
-            add(weight, row, k, ceil_div(count, Weight::kPerWord), codes, steps, acc);
-          }
-        });
+        for_each_vector<Activation::kCols>(
+            0, Config::in_features, [&](int64_t k, int64_t count) OPGRAFT_LAMBDA {
+              prefetch(weight.at(row, k), Config::prefetch_bytes);
+              if constexpr (Config::l2_prefetch_bytes > 0)
+                prefetch<kSecondLevel>(weight.at(row, k),
+                                       Config::prefetch_bytes + Config::l2_prefetch_bytes);
+              const Words codes = weight.load(row, k, ceil_div(count, Weight::kPlanes));
+              if constexpr (Config::one_scale) {
+                centres = add_byte_products<255>(centres, codes, centre);
+                OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i)
+                  whole[i] = add_byte_products<255>(whole[i], codes,
+                                                    steps[i][k / Activation::kCols].planes[0]);
+              } else {
+                add(weight, row, k, ceil_div(count, Weight::kPerWord), codes, steps, acc);
+              }
+            });
         OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) {
           float sum = sum_lanes(acc + i);
           if constexpr (Config::one_scale) {
             const auto& own = x.rounded.row(token(i))->runs[0];
             const uint32_t zero = int32_t(weight.zero(row, 0, 1)[0]) + Weight::kRise;
-            sum = int32_t(sum_words(whole[i] - centres) - zero * own.total) * (own.scale * weight.scale(row, 0, 1)[0]);
+            sum = int32_t(sum_words(whole[i] - centres) - zero * own.total) *
+                  (own.scale * weight.scale(row, 0, 1)[0]);
           }
           if (t + i < tile.tokens) this->sums[(t + i) * this->pitch + c] = sum;
         }
@@ -354,14 +379,16 @@ struct Int8Rows : DotRows<Config, WidenedStep> {
   }
 
   template <class Weight, class Steps>
-  static OPGRAFT_INLINE void add(const Weight& weight, int64_t row, int64_t k, int64_t lanes, Words codes, const Steps& steps, Floats (&acc)[kTokens]) {
+  static OPGRAFT_INLINE void add(const Weight& weight, int64_t row, int64_t k, int64_t lanes,
+                                 Words codes, const Steps& steps, Floats (&acc)[kTokens]) {
     Floats scales = weight.scale(row, k, lanes), zeros = {};
     if constexpr (Weight::kZero < 0) zeros = weight.zero(row, k, lanes) + float(Weight::kRise);
     OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) {
       const auto& step = steps[i][uint64_t(k) / Activation::kCols];
       Words whole = Weight::kZero < 0 ? Words{} : step.totals;
       OPGRAFT_UNROLL for (int plane = 0; plane < Weight::kPlanes; ++plane)
-        whole = add_byte_products<Weight::kLargest>(whole, Weight::plane(codes, plane), step.planes[plane]);
+        whole = add_byte_products<Weight::kLargest>(whole, Weight::plane(codes, plane),
+                                                    step.planes[plane]);
       Floats sums = value_of<int32>(whole) * step.scales;
       if constexpr (Weight::kZero < 0) sums -= zeros * step.scaled_totals;
       acc[i] += sums * scales;
@@ -371,7 +398,8 @@ struct Int8Rows : DotRows<Config, WidenedStep> {
 
 // One scale needs all tokens at once.
 template <class Config>
-constexpr int64_t kSlabTokens<Int8Panels<Config>> = Config::one_scale ? INT32_MAX : kSlabTokens<void>;
+constexpr int64_t kSlabTokens<Int8Panels<Config>> =
+    Config::one_scale ? INT32_MAX : kSlabTokens<void>;
 
 template <class Config>
 constexpr int64_t kSlabTokens<Int8Rows<Config>> = kSlabTokens<Int8Panels<Config>>;

@@ -1,4 +1,4 @@
-// Attends over a cache block by block, with a softmax that is rescaled whenever its top score rises.
+// Attends over a cache block by block, with a softmax that is rescaled as its top score rises.
 #pragma once
 
 #include "activations.h"
@@ -93,8 +93,10 @@ struct Block {
 
   // For many queries the keys are transposed once, and then no product has lanes to add up.
   template <class Keys, class Values, class Turned>
-  static OPGRAFT_APART void turn(const Keys keys, const Values values, Extent rows, Turned& turned) {
-    for (int64_t row = rows.first; row < rows.end; ++row) prefetch_row<Config, Config::value_width>(values, row);
+  static OPGRAFT_APART void turn(const Keys keys, const Values values, Extent rows,
+                                 Turned& turned) {
+    for (int64_t row = rows.first; row < rows.end; ++row)
+      prefetch_row<Config, Config::value_width>(values, row);
     for (int v = 0; v < Config::block_k / kLanes; ++v)
       for_each_vector(0, Config::width, [&](int64_t c, int64_t count) OPGRAFT_LAMBDA {
         Floats square[kLanes];

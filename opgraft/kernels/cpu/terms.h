@@ -51,7 +51,8 @@ OPGRAFT_INLINE uint32_t word_of(const T* element) {
 // The same for neighbouring elements, which need not be aligned.
 template <class T>
 OPGRAFT_INLINE Words words_of(const void* elements, int64_t count = kLanes) {
-  using Raw = std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>>;
+  using Raw =
+      std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>>;
   const Raw read = first_bytes<Raw>(elements, count * sizeof(T));
   if constexpr (sizeof(T) == 4) return read;
   else if constexpr (std::is_same_v<T, int8>) return sign_extend(read);
@@ -111,16 +112,20 @@ struct Lanes {
   static constexpr int kRowStep = kRows, kColStep = kCols;
   static constexpr bool kAreRegular = Offsets::kSize > 0;
 
-  // Whether no lane's element is further on than its own number. So a part of a vector can be loaded.
+  // Whether no lane's element lies past its own number, so that a part of a vector can be loaded.
   template <class T, int... kLane>
   static constexpr bool are_dense(std::integer_sequence<int, kLane...>) {
     if constexpr (kAreRegular && sizeof(T) <= 4)
-      return ((Offsets::kAt[kLane] >= 0 && (kLane == 0 || uint64_t(Offsets::kAt[kLane] - Offsets::kAt[max(kLane - 1, 0)]) <= 1)) && ...);
+      return (
+          (Offsets::kAt[kLane] >= 0 &&
+           (kLane == 0 || uint64_t(Offsets::kAt[kLane] - Offsets::kAt[max(kLane - 1, 0)]) <= 1)) &&
+          ...);
     return false;
   }
 
   template <class T, int... kLane>
-  static OPGRAFT_INLINE Words load(const T* first, int64_t count, std::integer_sequence<int, kLane...>) {
+  static OPGRAFT_INLINE Words load(const T* first, int64_t count,
+                                   std::integer_sequence<int, kLane...>) {
     constexpr int kAhead = 512;
     if constexpr (are_dense<T>(std::integer_sequence<int, kLane...>{})) {
       prefetch(first, kAhead);

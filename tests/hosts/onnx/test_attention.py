@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from both_hosts import without_library
 from onnx_graphs import model_of, normal, op_types, saved, with_and_without_library
 from onnx_llms import error_of, fed, gqa, gqa_inputs, grafted, one_node
+from transformers.models.llama.modeling_llama import repeat_kv
 
 import opgraft
 
@@ -45,11 +47,8 @@ def assert_as_the_source(folder, model, all_feeds, fused=ONE, allowed=4e-6):
             dict(pairs=8, ids=True, bias=True, sinks=True),
             dict(softcap=2.0, rotary_interleaved=1, scale=0.5),
         ),
-        pytest.param(
-            dict(width=24, heads=3, groups=3),
-            dict(smooth_softmax=1, local_window_size=1),
-            marks=slow,
-        ),
+        pytest.param(dict(width=24, heads=3, groups=3), dict(smooth_softmax=1), marks=slow),
+        pytest.param({}, dict(local_window_size=1), marks=slow),
         pytest.param(dict(width=256, heads=2, groups=1, pairs=128), {}, marks=slow),
         pytest.param(dict(packed=True, pairs=16, dtype=np.float16), {}, marks=slow),
     ],
@@ -60,6 +59,20 @@ def test_group_query_attention(tmp_path, form, how):
     assert_as_the_source(
         tmp_path, model, [fed(model, c) for c in calls], allowed=2e-3 if "dtype" in form else 4e-6
     )
+
+
+@slow
+def test_a_window_with_sinks_agrees_on_all_but_padding(tmp_path):
+    """For a token of padding, onnxruntime's two kernels do not agree on where the window ends."""
+    inputs = gqa_inputs(*CALLS[0], sinks=True)
+    model = gqa(inputs, local_window_size=2)
+    path, is_token = grafted(tmp_path, model, ONE), np.arange(5) <= inputs["lasts"][:, None]
+    ours, theirs = (
+        session.run(None, fed(model, inputs))[0][is_token]
+        for session in (opgraft.inference_session(path), onnxruntime.InferenceSession(path))
+    )
+    assert error_of(ours, theirs) <= 4e-6
+    assert opgraft.testing.verify(tmp_path / "model.onnx", path).equivalent
 
 
 def attention_inputs(tokens, past, mask=None, flat=False):
@@ -154,6 +167,20 @@ def test_plain_nodes_with_a_mask_that_is_cut_or_repeated(tmp_path):
     ):
         with pytest.raises(Exception, match="the sizes of its operands do not fit together"):
             session.run(None, calls[0] | wrong)
+
+
+def test_torchs_export_of_heads_that_share_a_cache(tmp_path):
+    class Step(torch.nn.Module):
+        def forward(self, q, k, v, keys, values):
+            keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+            k, v = repeat_kv(keys, 2), repeat_kv(values, 2)
+            return torch.softmax(q @ k.transpose(2, 3) * 0.25, -1) @ v, keys, values
+
+    given = {name: torch.from_numpy(array) for name, array in tensors(3, 7).items()}
+    axes = {name: {2: "new" if name in "qkv" else "past"} for name in given}
+    model = torch.onnx.export(Step().eval(), kwargs=given, dynamic_shapes=axes, verbose=False)
+    path = assert_as_the_source(tmp_path, model.model_proto, [tensors(1, 70), tensors(30, 0)])
+    assert op_types(onnx.load(path)) == ["CachedAttention"]
 
 
 def test_a_mask_that_is_cut_to_another_length_stays_cut(tmp_path):
