@@ -18,7 +18,11 @@ import platformdirs
 from opgraft.common.staging import staging_for, write_files
 from opgraft.kernels.cpu.instance import HEADERS
 
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
+_FLAGS = (
+    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC"),
+    # GCC 12 may give a loop's address a base of 0, take that for a null pointer, and drop the call.
+    "-fno-delete-null-pointer-checks",
+)
 _FEATURE_FLAGS = {
     "avx2": "-mavx2",
     "fma": "-mfma",

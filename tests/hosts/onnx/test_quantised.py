@@ -92,6 +92,10 @@ def test_integers_in_narrower_vectors(tmp_path, build, how, tokens):
     check(tmp_path, build, how, [tokens], "x86-avx2")
 
 
+def test_a_loop_that_gcc_12_takes_for_one_without_effect(tmp_path):
+    check(tmp_path, *LAYERS[12][:2], [1, 3], "generic-cpu")
+
+
 @slow
 @pytest.mark.parametrize("target", ["host", "x86-avx2", "generic-cpu"])
 @pytest.mark.parametrize(("build", "how"), EVERY_LAYER)
