@@ -38,6 +38,8 @@ from opgraft.lowering.plan import (
 )
 from opgraft.targets.schema import CpuTarget, GpuTarget
 
+_LONG_ROW = 1024
+"""From this many 4-bit codes on, our fp32 products fall behind onnxruntime's of integers."""
 _TALLEST = 16
 _FEW_TOKENS = 4
 """For a weight that is read element by element. With more, the host's dense copy repays itself."""
@@ -118,6 +120,10 @@ def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Pla
     dot_codes, in_vectors = _on_cpu(problem, weight, target)
     dots = [(tokens, dot_codes(tokens)) for tokens in (1, _FEW_TOKENS) if in_vectors]
     schedule = for_any_count(problem, [*dots, (None, cpu.block_panels(weight, target))])
+    is_short = rows.bits < 8 and rows.inputs < _LONG_ROW
+    if schemes[0][0].host_kernel == "dequantize" and not is_short:
+        why = "onnxruntime rounds x to 8 bits for it unasked, which is faster on a long prompt"
+        return Plan(schedule, False, why)
     return against_nodes(schedule, gains, what)
 
 

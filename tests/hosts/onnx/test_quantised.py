@@ -212,6 +212,15 @@ def test_the_default_policy_needs_a_target_on_which_it_gains(tmp_path, target, f
     assert not site.fused and "int8 dot product" in site.reason
 
 
+@pytest.mark.parametrize(
+    ("how", "fused"),
+    [({}, True), (dict(k=1024), False), (dict(codes="int8"), False), (dict(out_in=True), True)],
+)
+def test_qdq_is_left_where_onnxruntimes_integers_are_faster(tmp_path, how, fused):
+    (site,) = opgraft.explain(saved(qdq(**how)[0], tmp_path / "a.onnx"), target="x86-avx2").sites
+    assert site.fused == fused and fused != ("rounds x to 8 bits for it" in site.reason)
+
+
 def test_a_weight_that_is_left_is_not_stored_twice(tmp_path):
     model = dynamic()[0]
     assert (
