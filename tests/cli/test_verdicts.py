@@ -139,7 +139,7 @@ def test_both_sides_are_optimised_alike():
     stored = {"q": (normal(64, 32) * 30).astype(np.int8), "w": weight(64, 40)}
     first = written("a.onnx", text, opset=21, step=np.full(32, 0.01, np.float32), **stored)
     assert verify(first, first).outcome == "agree"
-    assert opgraft.rewrite(first, "fast.onnx", verify=True).fused == {"linear": 2}
+    assert opgraft.rewrite(first, "fast.onnx", verify=True).fused == {"linear": 1}
     other = written("b.onnx", text, opset=21, step=np.full(32, 0.01001, np.float32), **stored)
     assert verify(first, other).outcome == "differ"
 

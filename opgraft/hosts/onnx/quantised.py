@@ -348,7 +348,9 @@ class Products:
                 "MatMulNBits", [rows, weight, scale, *zero], 1, CONTRIB, **sizes
             ).outputs[0]
         in_blocks, is_in_out = type_of(parts["scale"]).rank == 2, bool(scheme.host_kernel)
-        how = {"axis": int(in_blocks != is_in_out)}
+        # One scale needs no axis, and opsets before 13 have none.
+        has_one = math.prod(map(int, type_of(parts["scale"]).shape)) == 1 and not in_blocks
+        how = {} if has_one else {"axis": int(in_blocks != is_in_out)}
         if in_blocks:
             how["block_size"] = max(1 << (scheme.group - 1).bit_length(), LEAST_BLOCK)
         if is_in_out:

@@ -127,7 +127,7 @@ def _write(tensor: ir.TensorProtocol, output: IO[bytes]) -> None:
 
 def _name_for(staged: Path, destination: Path) -> Path:
     """That of an earlier copy of the same data, or else a free one."""
-    for data in _data_files_beside(destination):
+    for data in data_files_beside(destination):
         if not data.is_symlink() and filecmp.cmp(staged, data, shallow=False):
             return data
     suffixes = (f".{number}.data" if number else ".data" for number in itertools.count())
@@ -135,14 +135,14 @@ def _name_for(staged: Path, destination: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _data_files_beside(destination: Path) -> list[Path]:
+def data_files_beside(destination: Path) -> list[Path]:
     pattern = re.compile(re.escape(destination.name) + r"(\.\d+)?\.data")
     return sorted(path for path in destination.parent.iterdir() if pattern.fullmatch(path.name))
 
 
 def _own_data_files(destination: Path) -> set[Path]:
     """Those that the model which is about to be replaced both reads and has given its name."""
-    if beside := _data_files_beside(destination):
+    if beside := data_files_beside(destination):
         with contextlib.suppress(ValueError, FileNotFoundError):
             named = set(data_files_named_by(destination))
             return {data for data in beside if data.name in named}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 from opgraft.common.staging import errors_naming, staging_folder_for
 from opgraft.hosts.onnx import loading
 from opgraft.hosts.onnx.genai import CONFIG, LIBRARY_KEY, Folder
-from opgraft.hosts.onnx.saving import Progress
+from opgraft.hosts.onnx.saving import Progress, data_files_beside
 from opgraft.integrations.onnxruntime.sessions import carried_targets, kernel_sets
 from opgraft.pipeline.options import Options
 from opgraft.report import Report
@@ -35,19 +36,16 @@ def rewrite_folder(
         raise ValueError(
             f"{source / CONFIG}: it is for {json.dumps(providers)}, and we run on CPUs"
         )
-    ours = {folder.model, source / CONFIG, source / LIBRARY}
-    ours |= {folder.model.parent / name for name in loading.data_files_named_by(folder.model)}
+    others = _other_files(folder)
     with staging_folder_for(destination, source, _is_earlier_output(destination, folder)) as staged:
         model = staged / folder.model.relative_to(source)
         progress("copying the other files")
         with errors_naming(destination):
-            for path in sorted(source.rglob("*")):
-                is_hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
-                if path.is_file() and path not in ours and not is_hidden:
-                    (copy := staged / path.relative_to(source)).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    shutil.copyfile(path, copy)
+            for path in others:
+                (copy := staged / path.relative_to(source)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                shutil.copyfile(path, copy)
             model.parent.mkdir(parents=True, exist_ok=True)
         report = rewrite(folder.model, model)
         if nodes := loading.grafted_nodes(model):
@@ -70,13 +68,34 @@ def rewrite_folder(
     return report
 
 
+def _other_files(folder: Folder) -> set[Path]:
+    """All but the decoder's own. Data that another model reads too is one of them."""
+
+    def data_of(model: Path) -> set[Path]:
+        return {(model.parent / name).resolve() for name in loading.data_files_named_by(model)}
+
+    # Unlike `Path.rglob`, this follows a link to a folder, and skips what is hidden.
+    names = glob.glob("**", root_dir=folder.path, recursive=True)  # noqa: PTH207
+    found = (folder.path / name for name in names)
+    files = {*filter(Path.is_file, found)} - {
+        folder.model,
+        folder.path / CONFIG,
+        folder.path / LIBRARY,
+    }
+    own = data_of(folder.model)
+    for path in files:
+        with contextlib.suppress(ValueError):  # What is no model reads no data.
+            own -= data_of(path) if path.suffix.lower() == ".onnx" else set()
+    return {path for path in files if path.resolve() not in own}
+
+
 def _is_earlier_output(destination: Path, source: Folder) -> bool:
     """Whether it holds our library, and no file that a rewrite would not write."""
-    model = source.model.relative_to(source.path)
-    names = (path.relative_to(destination) for path in destination.rglob("*"))
-    own = [
-        name
-        for name in names
-        if not (source.path / name).exists() and not name.match(f"{glob.escape(model.name)}*.data")
-    ]
-    return (destination / LIBRARY).is_file() and {*own} <= {Path(LIBRARY)}
+    model = destination / source.model.relative_to(source.path)
+    if not ((destination / LIBRARY).is_file() and model.is_file()):
+        return False
+    written = {destination / LIBRARY, *data_files_beside(model)}
+    return all(
+        path in written or (source.path / path.relative_to(destination)).exists()
+        for path in destination.rglob("*")
+    )

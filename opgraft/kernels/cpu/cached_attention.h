@@ -90,6 +90,8 @@ struct CachedAttention {
   }
   // Such a prompt ignores its past, and is padded on the right.
   bool is_first_prompt() const { return Config::cache == kLengths && tokens() == scored(); }
+  // As a layer does that shares another's cache, which already holds its tokens.
+  bool only_reads() const { return Config::cache == kLengths && !added(); }
 
   Sequence sequence(int64_t row) const {
     Sequence own = {past(), keys.sizes[2], 0};
@@ -110,10 +112,13 @@ struct CachedAttention {
   }
 
   bool fits() const {
-    bool fits = key.sizes[0] == batch() && value.sizes[0] == batch() && value.sizes[2] == added();
-    fits &= past_values.sizes[2] == past() && (Config::cache != kLengths || added() == tokens());
+    bool fits = key.sizes[0] == batch() && value.sizes[0] == batch();
+    fits &= past_values.sizes[2] + value.sizes[2] == past() + added();
+    fits &= Config::cache == kConcat || value.sizes[2] == added();
+    fits &= Config::cache != kLengths || added() == tokens() || only_reads();
     for (auto [before, after] : {std::pair(&past_keys, &keys), std::pair(&past_values, &values)})
-      for (int axis : {0, 1, 3}) fits &= !past() || before->sizes[axis] == after->sizes[axis];
+      for (int axis : {0, 1, 3})
+        fits &= !before->sizes[2] || before->sizes[axis] == after->sizes[axis];
     if constexpr (kPresent<Starts>) fits &= count_of(starts) == batch();
     if constexpr (kPresent<Lengths>) fits &= count_of(lengths) == batch();
     if constexpr (kPresent<Sinks>) fits &= count_of(sinks) == Config::heads;
@@ -136,6 +141,7 @@ struct CachedAttention {
     for (int64_t row = 0; row < batch(); ++row) {
       const Sequence own = sequence(row);
       if (own.start < 0 || own.start > past() || own.start > keys.sizes[2] - added()) return false;
+      if (only_reads() && own.end > past()) return false;
       if (own.end < (Config::cache == kLengths) ||
           own.end > (kPresent<Masks> ? scored() : keys.sizes[2]))
         return false;
@@ -152,13 +158,16 @@ struct CachedAttention {
   void update(int64_t number, bool of_values) const {
     const Cache &from = of_values ? past_values : past_keys, &to = of_values ? values : keys;
     const Index head = {number / Config::groups, number % Config::groups, 0};
-    const int64_t start = sequence(head.batch).start, end = start + added(), width = to.cols();
-    Element *before = from.data + number * past() * width, *after = rows_at(to, head).data;
+    const Sequence own = sequence(head.batch);
+    const int64_t held = from.sizes[2], count = of_values ? value.sizes[2] : added();
+    const int64_t start = Config::cache == kConcat ? held : only_reads() ? own.end : own.start;
+    const int64_t end = start + count, width = to.cols();
+    Element *before = from.data + number * held * width, *after = rows_at(to, head).data;
     const int64_t kept = Config::cache == kScatter ? past() : start;
     if (before != after && kept) std::memmove(after, before, kept * width * sizeof(Element));
     if (Config::cache == kLengths && before != after)
       std::memset(after + end * width, 0, (to.sizes[2] - end) * width * sizeof(Element));
-    for (int64_t token = 0; token < added(); ++token) {
+    for (int64_t token = 0; token < count; ++token) {
       const Index at = {head.batch, head.head, token};
       const auto row = dense_row<Element>(after + (start + token) * width, width);
       if (of_values) copy(rows_at(value, at), row, 0, Config::value_width);

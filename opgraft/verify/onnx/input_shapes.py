@@ -25,6 +25,7 @@ _COUNTS: dict[tuple[str, int], Literal["starts", "lengths", "lasts", "total"]] =
     (GROUP_QUERY, 6): "total",
 }
 _CACHES = {
+    ("Concat", 0): 0,
     ("TensorScatter", 0): 0,
     ("Attention", 4): 1,
     ("Attention", 5): 2,
@@ -238,8 +239,7 @@ def caches_of(model: ir.Model) -> dict[str, str]:
         str(value.name): str(node.outputs[result].name)
         for value in model.graph.inputs
         for node, index in value.uses()
-        if (result := {**_CACHES, ("Concat", 0): 0}.get((kind_of(node), index), len(node.outputs)))
-        < len(node.outputs)
+        if (result := _CACHES.get((kind_of(node), index), len(node.outputs))) < len(node.outputs)
     }
 
 
@@ -292,7 +292,14 @@ def _role_of(value: ir.Value, model: ir.Model, shapes: Callable[[], Shapes]) -> 
     ):
         if count := _COUNTS.get((kind_of(node), index)):
             return Role(count)
-        if (kind_of(node), index) in _CACHES and len(value.shape or ()) == 4:
+        is_other_concat = kind_of(node) == "Concat" and not (
+            attribute(node, "axis") in (2, -2) and node.outputs[0].is_graph_output()
+        )
+        if (
+            (kind_of(node), index) in _CACHES
+            and len(value.shape or ()) == 4
+            and not is_other_concat
+        ):
             return Role("numbers", cache=_cache(node, index, shapes()))
     if dtype == ir.DataType.STRING:
         return Role("text")

@@ -35,6 +35,7 @@ FLOATS = (BF16, _FP16, _FP32, _FP64)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _BY_REFERENCE = ("Conv", "RotaryEmbedding")
 """onnxruntime has these in fp32 at best. Its other such ops add too little error to matter."""
+_BIAS = "in5"
 _IR_VERSION = 10
 
 
@@ -220,10 +221,13 @@ def _model_of(
         proto.attribute.append(ir.serde.serialize_attribute(_retyped(name, attr, types)))
     # onnxruntime takes 4-bit tensors only as constants.
     packed = [ir.tensor(feeds.pop(name), name=name) for name in names if is_packed(feeds.get(name))]
+    declared = {name: _type_of(value) for name, value in feeds.items()}
+    if node.op_type == "MatMulNBits" and _BIAS in feeds:  # It insists on this size.
+        declared[_BIAS].tensor_type.shape.dim.add(dim_value=feeds[_BIAS].size)
     graph = helper.make_graph(
         [proto],
         "node",
-        [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()],
+        [helper.make_value_info(*pair) for pair in declared.items()],
         [onnx.ValueInfoProto(name=name) for name in outputs if name],
         [*map(ir.serde.serialize_tensor, packed)],
     )

@@ -75,6 +75,22 @@ def test_a_window_with_sinks_agrees_on_all_but_padding(tmp_path):
     assert opgraft.testing.verify(tmp_path / "model.onnx", path).equivalent
 
 
+def test_a_layer_that_only_reads_anothers_cache(tmp_path):
+    calls = [
+        gqa_inputs(*call, pairs=16) for call in ((1, 8, [5, 8], 8), (4, 8, [4], 4), (2, 9, [9], 9))
+    ]
+    calls = [call | {name: call[name][:, :0] for name in "kv"} for call in calls]
+    model = gqa(calls[0])
+    path, source = (
+        grafted(tmp_path, model, ONE),
+        onnxruntime.InferenceSession(model.SerializeToString()),
+    )
+    session = opgraft.inference_session(path)
+    for feeds in (fed(model, call) for call in calls):
+        for ours, theirs in zip(session.run(None, feeds), source.run(None, feeds), strict=True):
+            assert ours.shape == theirs.shape and error_of(ours, theirs) <= 4e-6
+
+
 def attention_inputs(tokens, past, mask=None, flat=False):
     def heads(count, width, seed):
         return normal(
@@ -181,6 +197,21 @@ def test_torchs_export_of_heads_that_share_a_cache(tmp_path):
     model = torch.onnx.export(Step().eval(), kwargs=given, dynamic_shapes=axes, verbose=False)
     path = assert_as_the_source(tmp_path, model.model_proto, [tensors(1, 70), tensors(30, 0)])
     assert op_types(onnx.load(path)) == ["CachedAttention"]
+
+
+def test_values_that_are_joined_in_the_other_order(tmp_path):
+    calls = [tensors(n, 5, 2) | {"seen": normal(2, 1, n, n + 5) > 0} for n in (1, 9)]
+    assert_as_the_source(tmp_path, plain(PLAIN.replace("(values, v)", "(v, values)")), calls)
+
+
+def test_verify_makes_a_mask_of_four_axes_that_covers_the_cache(tmp_path):
+    with without_library():
+        grafted(
+            tmp_path,
+            plain(PLAIN.replace("] seen", "] mask").replace("(seen", "(mask")),
+            ONE,
+            verify=True,
+        )
 
 
 def test_a_mask_that_is_cut_to_another_length_stays_cut(tmp_path):

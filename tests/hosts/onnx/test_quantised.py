@@ -109,6 +109,21 @@ def test_each_spelling_of_dynamic_int8_is_verified(tmp_path, spelling):
         grafted(tmp_path, dynamic(spelling=spelling)[0], {"linear": 1}, verify=True)
 
 
+def test_a_bias_inside_the_node_is_verified(tmp_path):
+    parts = nbits_parts(40, 96)[0]
+    node = nbits_node("x", [*parts, '""', '""', "b"], 40, 96)
+    with without_library():
+        model = one_layer(f"y = {node}", parts | {"b": normal(40)}, 40, 96)
+        grafted(tmp_path, model, {"linear": 1}, verify=True)
+
+
+def test_qdq_in_an_opset_that_has_no_axis(tmp_path):
+    parts = {"w": np.arange(-128, 128, dtype="i1").reshape(8, 32), "s": np.array(0.1, "f")}
+    model = one_layer("d = DequantizeLinear(w, s) y = Gemm<transB=1>(x, d)", parts, 8, 32, opset=11)
+    with without_library():
+        grafted(tmp_path, model, {"linear": 1}, verify=True)
+
+
 def block_of(level, joined):
     """A norm, a gated MLP and a residual. `joined` has gate and up in one weight."""
     sizes = {"gate": (96 if joined else 48, 64), "up": (48, 64), "down": (64, 48)}

@@ -74,9 +74,21 @@ def test_an_earlier_output_is_replaced_unless_it_holds_a_file_of_the_users(sourc
     first = contents(fast)
     opgraft.rewrite(source, fast, **few)
     assert contents(fast) == first
-    (fast / "notes.txt").write_text("mine")
+    (fast / "model.onnx.mine.data").write_text("mine")
     assert_refused(invoke("rewrite", source, "-o", fast), "holds what would be lost")
-    assert (fast / "notes.txt").read_text() == "mine"
+    assert (fast / "model.onnx.mine.data").read_text() == "mine"
+
+
+def test_data_that_another_model_reads_and_a_linked_folder_are_copied(source, tmp_path):
+    shutil.copy(source / "model.onnx", source / "embedding.onnx")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "adapter").write_text("mine")
+    (source / "adapters").symlink_to(tmp_path / "elsewhere")
+    fast = tmp_path / "fast"
+    assert opgraft.rewrite(source, fast, disable=["linear", "gated_mlp", "decode_attention"]).fused
+    for name in ("embedding.onnx", "model.onnx.data", "adapters/adapter"):
+        assert (fast / name).read_bytes() == (source / name).read_bytes()
+    assert len(genai_llm.generate(genai.Model(str(fast)), PROMPT, 2)) == 2
 
 
 def test_with_nothing_to_graft_no_library_is_named(source, tmp_path):
