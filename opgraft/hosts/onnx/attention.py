@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import onnx_ir as ir
@@ -333,12 +334,19 @@ def _in_plain_nodes(
         own if attrs.dtype == "fp32" else writer.cast(own, "fp32") for own in (*caches, query)
     )
 
-    def by_groups(value: ir.Value) -> ir.Value:
-        return writer.node("Reshape", value, writer.vector([0, attrs.groups, -1, (value, 3)]))
+    def moved(value: ir.Value, source: int, destination: int) -> ir.Value:
+        """Moves a factor between two axes. A size of -1 would fail on an empty tensor."""
+        times, over = (
+            writer.integers(
+                [attrs.heads // attrs.groups if axis == own else 1 for axis in range(4)]
+            )
+            for own in (destination, source)
+        )
+        sizes = writer.node("Div", writer.node("Mul", writer.node("Shape", value), times), over)
+        return writer.node("Reshape", value, sizes)
 
-    def by_heads(value: ir.Value) -> ir.Value:
-        return writer.node("Reshape", value, writer.vector([0, attrs.heads, -1, (value, 3)]))
-
+    by_groups = partial(moved, source=1, destination=2)
+    by_heads = partial(moved, source=2, destination=1)
     rows = by_groups(writer.node("Mul", rows, writer.number(attrs.softmax.scale, "fp32")))
     scores = by_heads(
         writer.node("MatMul", rows, writer.node("Transpose", keys, perm=[0, 1, 3, 2]))

@@ -196,6 +196,7 @@ def test_torchs_export_of_heads_that_share_a_cache(tmp_path):
     axes = {name: {2: "new" if name in "qkv" else "past"} for name in given}
     model = torch.onnx.export(Step().eval(), kwargs=given, dynamic_shapes=axes, verbose=False)
     path = assert_as_the_source(tmp_path, model.model_proto, [tensors(1, 70), tensors(30, 0)])
+    assert onnxruntime.InferenceSession(path).run(None, tensors(0, 0))[0].shape == (2, 4, 0, 16)
     assert op_types(onnx.load(path)) == ["CachedAttention"]
 
 
