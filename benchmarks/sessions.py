@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 import archspec.cpu
 import numpy as np
@@ -24,10 +23,6 @@ Sessions = Mapping[str, onnxruntime.InferenceSession]
 def describe_runtime() -> str:
     cpu = f"{archspec.cpu.host().name} CPU, {os.cpu_count()} cores"
     return f"{cpu}, onnxruntime {onnxruntime.__version__}"
-
-
-def megabytes_of(model: Path) -> float:
-    return sum(file.stat().st_size for file in model.parent.glob(f"{model.name}*")) / 1e6
 
 
 def milliseconds(sessions: Sessions, feeds: dict[str, np.ndarray], rounds: int) -> dict[str, float]:

@@ -45,12 +45,8 @@ _SITES = {
 
 class Importer:
     def __init__(self, scope: Scope, readers: Mapping[str, Reader]) -> None:
-        self.scope, self.graph, self.shapes, self.readers = (
-            scope,
-            scope.graph,
-            scope.shapes,
-            readers,
-        )
+        self.scope, self.readers = scope, readers
+        self.graph, self.shapes = scope.graph, scope.shapes
         self.block = Block()
         self.values: dict[ir.Value, SSAValue] = {}
         self.imported: set[ir.Node] = set()
