@@ -101,9 +101,11 @@ class ModelInFloat64(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.linear:
-            x, weight, bias = args
+            x, weight, bias, *_ = (*args, None)
             parts = weight.split(ROWS_WIDENED_AT_ONCE)
             result = torch.cat([x.double() @ part.double().T for part in parts], -1)
             return result if bias is None else result + bias
+        if function in (Tensor.matmul, Tensor.__matmul__):
+            return args[0].double() @ args[1].double()
         result = function(*args, **(kwargs or {}))
         return result.double() if function is F.embedding else result

@@ -118,6 +118,8 @@ class Clock:
 
 
 class Generator:
+    patterns = ("linear", "decode_attention")
+
     def __init__(self, work: Work, tiny: bool, threads: int, file: Path | None = None) -> None:
         torch.set_num_threads(threads)
         self.work, self.model = work, Model(work.model, "cpu", tiny).build()
@@ -128,7 +130,7 @@ class Generator:
         opgraft.accelerate(self.model, strict=True)
         self.checked: dict[int, Tensor] = {}
         self._check(threads)
-        grafted = in_every_layer(self.model, ["linear", "decode_attention"])
+        grafted = in_every_layer(self.model, self.patterns)
         require_grafted(opgraft.reports()[-1], grafted)
 
     def _generate(self, clock: Clock | None = None) -> Tensor:
@@ -140,8 +142,11 @@ class Generator:
         """torch's own kernels take the prompt, and round by their number of threads."""
         ids = self._generate()
         if not any(map(ids.equal, self.checked.values())):
-            require_generated(self.model, ids, self.mask, banned=2)
+            self.require_generated(ids)
         self.checked[threads] = ids
+
+    def require_generated(self, ids: Tensor) -> None:
+        require_generated(self.model, ids, self.mask, banned=2)
 
     def ms(self, threads: int) -> float:
         torch.set_num_threads(threads)
@@ -153,7 +158,7 @@ class Generator:
 
     def read_ms(self, threads: int, prefetches: int) -> float:
         torch.set_num_threads(threads)
-        weights = [*self.model.parameters()]
+        weights = self.weights()
         arrays = [
             (ctypes.c_int64 * len(weights))(*numbers)
             for numbers in (map(Tensor.data_ptr, weights), (w.nbytes for w in weights))
@@ -164,8 +169,12 @@ class Generator:
         passes = max(self.work.steps // 4, 1)
         return seconds(lambda: [read() for _ in range(passes)], "cpu") / passes * 1e3
 
+    def weights(self) -> list[Tensor]:
+        """As much as one step reads."""
+        return [*self.model.parameters()]
+
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.model.parameters())
+        return sum(weight.nbytes for weight in self.weights())
 
 
 def measured(

@@ -60,7 +60,7 @@ class Step(Contender):
         model(random_tokens(model, batch, length), **{self.keyword: self.cache}, logits_to_keep=1)
         self._rewind(self.cache)
         with ModelInFloat64():
-            exact = self._results(model, _widened(self.cache))
+            exact = self._results(model, widened(self.cache))
         eager = self._results(model, self.cache)
         self.forward = torch.compile(model, **compile_arguments(backend, self.device))
         self.warm_up(in_every_layer(model, patterns))
@@ -87,7 +87,7 @@ class Step(Contender):
         return [result.to("cpu", copy=True) for result in (logits, torch.stack(slots))]
 
 
-def _widened(cache: Any) -> Any:
+def widened(cache: Any) -> Any:
     wide = copy.deepcopy(cache)
     for layer in wide.layers:
         layer.keys, layer.values = layer.keys.double(), layer.values.double()

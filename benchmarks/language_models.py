@@ -17,9 +17,25 @@ SHAPES = {
     "Qwen3-1.7B": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, True),
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True),
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False),
+    "gpt-oss-20b": ("gpt_oss", 2880, 2880, 24, 64, 8, 64, 201088, False),
+    "DeepSeek-V2-Lite": ("deepseek_v2", 2048, 10944, 27, 16, 16, 64, 102400, False),
+    "Granite-1B-A400M": ("granitemoe", 1024, 512, 24, 16, 8, 64, 49152, True),
 }
 TINY = (256, 512, 2, 4, 2, 64, 1024, True)
-EXTRAS = {"gemma3_text": {"sliding_window": 512}}
+EXTRAS: dict[str, dict[str, Any]] = {
+    "gemma3_text": {"sliding_window": 512},
+    "qwen3_moe": dict(
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True
+    ),
+    "gpt_oss": dict(num_local_experts=32, num_experts_per_tok=4),
+    "deepseek_v2": dict(
+        n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1408, n_shared_experts=2
+    )
+    | dict(q_lora_rank=None, first_k_dense_replace=0),
+    "granitemoe": dict(num_local_experts=32, num_experts_per_tok=8),
+}
+TINY_EXTRAS = {"moe_intermediate_size": 64, "num_experts": 16, "n_routed_experts": 16}
 
 
 @dataclass(frozen=True)
@@ -27,11 +43,21 @@ class Model:
     name: str
     device: str
     tiny: bool = False
+    layers: int | None = None
+    """With fewer than it has, its vocabulary is cut in the same proportion."""
 
     def config(self) -> Any:
         family, *sizes = SHAPES[self.name]
         named = dict(zip(SIZES.split(), TINY if self.tiny else sizes, strict=True))
-        return AutoConfig.for_model(family, **named, **EXTRAS.get(family, {}))
+        if self.layers and not self.tiny:
+            share = self.layers / named["num_hidden_layers"]
+            named |= {"num_hidden_layers": self.layers}
+            named |= {"vocab_size": 64 * round(named["vocab_size"] * share / 64)}
+        extras = EXTRAS.get(family, {})
+        if self.tiny:
+            extras = {name: TINY_EXTRAS.get(name, own) for name, own in extras.items()}
+            named["num_key_value_heads"] *= 1 + ("q_lora_rank" in extras)
+        return AutoConfig.for_model(family, **named, **extras)
 
     def build(self, device: str | None = None, config: Any = None) -> Any:
         config = config or self.config()

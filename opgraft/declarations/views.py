@@ -79,6 +79,12 @@ class Strided(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
+    @property
+    def matrix(self) -> Matrix:
+        """Its last two axes."""
+        (rows, cols), (row_stride, col_stride) = self.shape[-2:], self.strides[-2:]
+        return Matrix(self.dtype, rows, cols, row_stride, col_stride)
+
     def with_channels_last(self, axis: int) -> Strided:
         order = [*range(axis), *range(axis + 1, len(self.shape)), axis]
         return Strided(self.dtype, *(tuple(part[i] for i in order) for part in self[1:]))

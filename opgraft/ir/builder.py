@@ -39,6 +39,9 @@ class CoreBuilder:
         result = TensorType.of(shape, type_of(value).dtype)
         return value if result == value.type else self.add_op(core.Reshape.of([value], [result]))
 
+    def broadcast(self, value: SSAValue, shape: Sequence[Dim]) -> SSAValue:
+        return self.add_op(core.Broadcast.of([value], [TensorType.of(shape, type_of(value).dtype)]))
+
     def transpose(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
         source = type_of(value)
         result = TensorType.of([source.shape[axis] for axis in axes], source.dtype)
@@ -81,6 +84,15 @@ class CoreBuilder:
         shape = [1 if axis in reduced else dim for axis, dim in enumerate(source.shape)]
         result = TensorType.of(shape, source.dtype)
         return self.add_op(kind.of([value], [result], core.Axes(reduced)))
+
+    def computed(
+        self, kind: type[core.Computation[Any]], *operands: SSAValue, attrs: Any = None
+    ) -> SSAValue:
+        """For an op whose type follows from its operands and attributes alone."""
+        untyped = kind.of(operands, (), attrs)
+        result = TensorType.of(*untyped.expected_type())
+        untyped.erase()
+        return self.add_op(kind.of(operands, [result], attrs))
 
     def dequantize(self, scheme: Scheme, parts: Sequence[SSAValue], dtype: str) -> SSAValue:
         return self.add_op(core.Dequantize.of(parts, [TensorType.of(scheme.matrix, dtype)], scheme))

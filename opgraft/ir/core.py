@@ -90,6 +90,26 @@ class Softmax(Attrs, frozen=True):
     """The first query sees one key, or the past and one, or the last sees its row's length."""
     has_lengths: bool = False
     """Whether a last operand says how many keys each row of the batch has."""
+    has_sinks: bool = False
+    """Whether a last operand has one more score for each head, which weighs no value."""
+
+
+Outside = Literal["nan", "zero", "clamp"]
+"""What an id outside its table gives. With `nan`, a negative one first counts from the end."""
+
+
+class Indexing(Attrs, frozen=True):
+    outside: Outside = "nan"
+
+
+class Count(Attrs, frozen=True):
+    count: int
+
+
+class Groups(Attrs, frozen=True):
+    count: int
+    number: float | None = None
+    """None is minus infinity."""
 
 
 class HostOpName(Attrs, frozen=True):
@@ -518,6 +538,63 @@ class Matmul(Computation[Scales]):
         return matmul_shape(lhs.shape, rhs.shape), lhs.dtype
 
 
+class IndexedMatmul(Computation[Indexing]):
+    """Each row [..., in] times the matrix of a stack [experts, in, out] that its id [...] names."""
+
+    name = "core.indexed_matmul"
+    attrs_type = Indexing
+    arities = (3,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        rows, stack, ids = map(type_of, self.operands)
+        self.require(stack.rank == 3 and rows.rank == ids.rank + 1, "needs an id for each row")
+        return (*ids.shape, stack.shape[-1]), rows.dtype
+
+
+class Take(Computation[Indexing]):
+    """`table[ids]`."""
+
+    name = "core.take"
+    attrs_type = Indexing
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        table, ids = map(type_of, self.operands)
+        return (*ids.shape, *table.shape[1:]), table.dtype
+
+
+class TopK(Unary[Count]):
+    """Where the largest lie on the last axis, largest first. NaN wins, and then the lower index."""
+
+    name = "core.top_k"
+    attrs_type = Count
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        return (*type_of(self.input).shape[:-1], self.attrs.count), "int64"
+
+
+class Gather(Computation[Attrs]):
+    """The elements of the first operand at the second's indices, along the last axis."""
+
+    name = "core.gather"
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        values, ids = map(type_of, self.operands)
+        return ids.shape, values.dtype
+
+
+class KeepGroups(Computation[Groups]):
+    """Fills those equal groups of the last axis that the second operand does not list."""
+
+    name = "core.keep_groups"
+    attrs_type = Groups
+    arities = (2,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        return type_of(self.operands[0]).shape, type_of(self.operands[0]).dtype
+
+
 VIEWS = (Reshape, Broadcast, Transpose, Slice)
 ViewOrCast = Reshape | Cast | Transpose | Slice | Parts
 """What may stand between a host's tensor and a fused op's operand."""
@@ -530,7 +607,7 @@ CORE = Dialect(
         *(Reverse, Prefix, NanToZero, Parts, Concat, Scatter, Put, Fill),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
-        *(Dequantize, DynamicQuantize, ScaleRows),
+        *(Dequantize, DynamicQuantize, ScaleRows, IndexedMatmul, Take, TopK, Gather, KeepGroups),
     ],
     [TensorType, UnknownType, LiteralAttr],
 )

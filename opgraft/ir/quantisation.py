@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeGuard
 
 import numpy as np
@@ -182,11 +182,11 @@ class Scheme(Attrs, frozen=True):
     def changed(self, change: Callable[[Read], Read]) -> Scheme:
         return replace(self, **{name: changed(term, change) for name, term in self.terms.items()})
 
-    def rows(self, channels: range) -> Scheme | None:
+    def rows(self, channels: Sequence[int]) -> Scheme | None:
         """Some of the output channels, over the same tensors."""
 
         def cut(read: Read) -> Read:
-            places = positions(read.axes[0], self.matrix[0])[channels]
+            places = positions(read.axes[0], self.matrix[0])[np.asarray(channels)]
             if (digits := digits_of(places)) is None:
                 raise LookupError
             return replace(read, axes=(digits, read.axes[1]), start=read.start + int(places[0]))

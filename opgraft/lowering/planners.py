@@ -16,6 +16,7 @@ from opgraft.lowering import (
     pointwise_conv,
     rms_norm,
     rope,
+    routed_experts,
     router,
 )
 from opgraft.lowering.linear import lanes
@@ -46,6 +47,8 @@ PLANNERS: dict[str, Mapping[str, Planner]] = {
     "gated_mlp": _row(linear.plan, wgsl=lanes.plan, mlir=gated_mlp.plan),
     "decode_attention": _row(decode_attention.plan),
     "cached_attention": {"cpu": decode_attention.plan_node},
+    "routing": _row(routed_experts.plan_routing),
+    "routed_experts": _row(routed_experts.plan),
 }
 
 

@@ -40,8 +40,11 @@ def roofline(
     """For an op of fixed sizes. None if the descriptor has neither rate."""
     results = [*map(type_of, op.results[: len(op.results) - len(op.updates)])]
     elements = [math.prod(map(int, result.shape)) for result in results]
-    sizes = ((o.element_bytes, *(n or 0 for n in o.shape)) for o in problem.operands.values())
-    moved = sum(map(math.prod, sizes))
+    sizes = (
+        (op.share_read(name, problem.tokens or 0), o.element_bytes, *(n or 0 for n in o.shape))
+        for name, o in problem.operands.items()
+    )
+    moved = round(sum(map(math.prod, sizes)))
     moved += sum(element_bytes(r.dtype) * n for r, n in zip(results, elements, strict=True))
     with op.expanded() as (steps, _):
         products = arithmetic_of(steps, int).products
@@ -84,8 +87,8 @@ def arithmetic_of(ops: Iterable[Operation], size_of: SizeOf) -> Arithmetic:
     last, products, elementwise = slice(-1, None), 0, 0
     for op in ops:
         match op:
-            case core.Matmul():
-                products += 2 * count(op.result) * count(op.lhs, last)
+            case core.Matmul() | core.IndexedMatmul():
+                products += 2 * count(op.result) * count(op.operands[0], last)
             case core.Conv():
                 products += 2 * count(op.result) * count(op.operands[1], slice(1, None))
             case core.Attention():

@@ -11,6 +11,8 @@ from opgraft.passes.linear import MatchLinear
 from opgraft.passes.pointwise_conv import MatchPointwiseConv
 from opgraft.passes.rms_norm import MatchRmsNorm
 from opgraft.passes.rope import MatchRope
+from opgraft.passes.routed_experts import MatchRoutedExperts
+from opgraft.passes.routing import MatchRouting
 
 PASSES: tuple[type[ModulePass], ...] = (
     Canonicalize,
@@ -18,6 +20,8 @@ PASSES: tuple[type[ModulePass], ...] = (
     MatchPointwiseConv,
     MatchRmsNorm,
     MatchLinear,
+    MatchRoutedExperts,
+    MatchRouting,
     MatchDecodeAttention,
 )
 """In the order in which the pipeline runs them."""

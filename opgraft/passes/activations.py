@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,10 @@ from opgraft.ir import core
 from opgraft.ir.activations import ACTIVATIONS, Activation, activated
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.types import TensorType, type_of
-from opgraft.passes.values import constant_of
+from opgraft.passes.values import constant_of, is_widening, producer
 
 _Floats = NDArray[np.float64]
+_T = TypeVar("_T")
 
 _FUNCTIONS: dict[type, Callable[..., _Floats]] = {
     core.Cast: lambda x: x,
@@ -37,7 +38,7 @@ _FUNCTIONS: dict[type, Callable[..., _Floats]] = {
     core.Max: np.maximum,
     core.Min: np.minimum,
 }
-_LONGEST_CHAIN = 32
+_LONGEST_CHAIN, LONGEST_WALK = 32, 16
 _MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40, 128, 2.1)])
 _TOLERANCE = 2.0**-22
 """Relative to the argument. It lets a constant be rounded to fp32, and no further."""
@@ -92,13 +93,29 @@ class Chain:
 
     def identify(self, factors: Sequence[SSAValue]) -> Activation | None:
         """The activation of the source that equals the product of `factors`."""
+        return self._equal_to(factors, _candidates)
+
+    def swish_slope(self, factors: Sequence[SSAValue]) -> float | None:
+        """The `slope`, if their product is `x * sigmoid(slope * x)`."""
+
+        def swishes(constants: frozenset[float]) -> dict[float, _Floats]:
+            x = _samples(constants)
+            return {slope: x / (1 + np.exp(-slope * x)) for slope in sorted(constants)}
+
+        return self._equal_to(factors, swishes)
+
+    def _equal_to(
+        self,
+        factors: Sequence[SSAValue],
+        candidates: Callable[[frozenset[float]], dict[_T, _Floats]],
+    ) -> _T | None:
         ops = self.ops_behind(factors)
         constants = {abs(c) for op in ops for v in op.operands if (c := constant_of(v))}
         x = _samples(frozenset(constants))
         with np.errstate(all="ignore"):
             values = _evaluated(ops, self.source, x)
             product = np.prod([values[factor] for factor in factors], axis=0)
-            for name, expected in _candidates(frozenset(constants)).items():
+            for name, expected in candidates(frozenset(constants)).items():
                 if (abs(product - expected) <= _TOLERANCE * abs(x)).all():
                     return name
         return None
@@ -116,6 +133,43 @@ def activation_of(source: SSAValue) -> Found | None:
         if private and not widened and (name := chain.identify([result])):
             return Found(name, result)
     return None
+
+
+def sources_of(value: SSAValue, read: Callable[[SSAValue], _T | None]) -> list[_T]:
+    """Those that it is computed from elementwise. Empty if it reads more than constants too."""
+    found: dict[SSAValue, _T] = {}
+    level = {value: None}
+    for _ in range(LONGEST_WALK):
+        below: dict[SSAValue, None] = {}
+        for step in level:
+            if source := read(step):
+                found[step] = source
+            elif op := producer(step, (core.Elementwise, core.Binary, core.Cast, core.Constant)):
+                below |= dict.fromkeys(op.operands)
+            else:
+                return []
+        if not (level := below):
+            return list(found.values())
+    return []
+
+
+def factors_of(
+    value: SSAValue, chains: list[Chain], steps: list[Operation]
+) -> list[list[SSAValue]] | None:
+    """For each chain, its values among the factors of `value`. Adds the products to `steps`."""
+    if any(value in chain.values for chain in chains):
+        return [[value] if value in chain.values else [] for chain in chains]
+    op = producer(value, (core.Mul, core.Cast))
+    rounds = isinstance(op, core.Cast) and not is_widening(op)
+    if not op or rounds or type_of(value).dtype == "fp64":
+        return None
+    steps.append(op)
+    factors: list[list[SSAValue]] = [[] for _ in chains]
+    for operand in op.operands:
+        if (inner := factors_of(operand, chains, steps)) is None:
+            return None
+        factors = [own + more for own, more in zip(factors, inner, strict=True)]
+    return factors
 
 
 def _samples(constants: frozenset[float]) -> _Floats:

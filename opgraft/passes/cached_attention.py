@@ -21,11 +21,10 @@ from opgraft.passes.scores import (
     is_like_a_softmax,
     is_plain_product,
     mask_of,
-    readers_of,
     scores_of,
     unscaled,
 )
-from opgraft.passes.values import kernel_dtype, look_through, producer
+from opgraft.passes.values import kernel_dtype, look_through, producer, readers_of
 
 _TOKENS = 2
 _Write = core.Concat | core.Put

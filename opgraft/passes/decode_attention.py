@@ -28,14 +28,15 @@ from opgraft.passes.scores import (
     is_like_a_softmax,
     is_plain_product,
     mask_of,
-    readers_of,
     scores_of,
+    with_last_column,
 )
 from opgraft.passes.values import (
     is_stored,
     kernel_dtype,
     look_through,
     producer,
+    readers_of,
 )
 
 _CHANNELS = 3
@@ -57,6 +58,7 @@ class MatchDecodeAttention(MatchPass):
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
         bias: SSAValue | None
+        sinks = None
         if isinstance(anchor, core.Attention):
             query, read_keys, read_values, bias, *_ = (*anchor.operands, None)
             if not (values := _cache(read_values)):
@@ -65,7 +67,7 @@ class MatchDecodeAttention(MatchPass):
             keys, softmax = _keys(read_keys), anchor.attrs
         elif isinstance(anchor, core.Matmul) and is_plain_product(anchor):
             if not (values := _cache(anchor.rhs)):
-                if is_like_a_softmax(anchor.lhs):
+                if is_like_a_softmax(with_last_column(anchor.lhs)):
                     _explain_other_cache(anchor.rhs)
                 return None
             scores = scores_of(anchor.lhs, build)
@@ -73,7 +75,8 @@ class MatchDecodeAttention(MatchPass):
             query, bias = _by_heads(scores.products.lhs, keys, build), scores.bias
             if scores.biased and scores.biased.shape[:-1] != type_of(query).shape[:-1]:
                 raise NearMiss("its mask is not added to [batch, heads, tokens, cache]")
-            softmax = core.Softmax(scores.scale)
+            sinks = scores.sinks and _one_for_each_head(scores.sinks, query, build)
+            softmax = core.Softmax(scores.scale, has_sinks=sinks is not None)
         else:
             return None
 
@@ -97,7 +100,7 @@ class MatchDecodeAttention(MatchPass):
             query,
             *(build.transpose(row, SWAPPED) if attrs.tokens_first else row for row in rows),
             keys.put.operands[1],
-            *([mask] if mask else []),
+            *filter(None, (mask, sinks)),
             *(put.operands[0] for put in puts),
         ]
         if not readers_of(puts, up_to=anchor).isdisjoint(value.owner for value in operands):
@@ -141,6 +144,20 @@ def _explain_other_cache(values: SSAValue) -> None:
 def _opaque(value: SSAValue, kinds: Sequence[str]) -> core.Opaque | None:
     op = producer(value, core.Opaque)
     return op if op and op.attrs.op.partition(".")[0] in kinds else None
+
+
+def _one_for_each_head(sinks: SSAValue, query: SSAValue, build: CoreBuilder) -> SSAValue:
+    source, shape = look_through(sinks, (core.Broadcast, core.Cast)), type_of(query).shape
+    by_head = type_of(source).shape in ((1, shape[1], 1, 1), (shape[1], 1, 1))
+    casts = {type_of(value).dtype for value in (sinks, source)}
+    if not by_head or type_of(sinks).shape != (*shape[:-1], 1):
+        raise NearMiss("its softmax has a last column that is not one sink for each head")
+    source = build.reshape(look_through(source, core.Reshape), shape[1:2])
+    return (
+        source
+        if casts <= {type_of(source).dtype, "fp32"}
+        else build.cast(source, type_of(sinks).dtype)
+    )
 
 
 def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -16,19 +15,18 @@ from opgraft.ir.types import TensorType, static_size, type_of
 from opgraft.passes.axes import layout_of, parts_of, source_of
 from opgraft.passes.matching import NearMiss
 from opgraft.passes.values import (
+    below_largest,
     constant_of,
     either_order,
     look_through,
     producer,
+    softmax_input,
     unwidened,
 )
 
 _CHANNELS = 3
 _OTHER_SCORES = "its scores are not `constant * query @ keys + mask`, with one mask and no cap"
-_NO_SOFTMAX = (
-    "its weights are not a plain softmax over the cache. It may have sinks, or come from "
-    "torch's math backend"
-)
+_NO_SOFTMAX = "its weights are not a softmax over the cache. It may come from torch's math backend"
 _CONVERSIONS = (core.Reshape, core.Cast)
 
 
@@ -64,28 +62,21 @@ def mask_of(bias: SSAValue) -> tuple[SSAValue, core.Filling | None]:
     return unwidened(bias), None
 
 
-def readers_of(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
-    """`ops`, and all that is computed from them, short of `up_to`."""
-    found, pending = set[Operation](), list(ops)
-    while pending:
-        if (op := pending.pop()) is not up_to and op not in found:
-            found.add(op)
-            pending += [use.operation for result in op.results for use in result.uses]
-    return found
-
-
 class _Scores(NamedTuple):
     products: core.Matmul
     scale: float
     bias: SSAValue | None = None
     biased: TensorType | None = None
     """The type that the bias is broadcast to."""
+    sinks: SSAValue | None = None
+    """[batch, heads, tokens, 1], if the softmax has such a last column."""
 
 
 def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
     """The scores that `weights` are the softmax of. Raises `NearMiss`."""
     dtype, bias, biased, scale = type_of(weights).dtype, None, None, 1.0
-    value = _inside(_softmax_input(weights), dtype)
+    value, sinks = _softmax_input(weights)
+    value = _inside(value, dtype)
     if add := producer(value, core.Add):
         value, bias = next((p for p in either_order(add) if _are_scores(p[0])), add.operands)
         biased = add.type
@@ -98,7 +89,7 @@ def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
     products = producer(value, core.Matmul)
     if not products or not is_plain_product(products):
         raise NearMiss(_OTHER_SCORES)
-    return _Scores(products, scale, bias, biased)
+    return _Scores(products, scale, bias, biased, sinks)
 
 
 def is_plain_product(op: core.Matmul) -> bool:
@@ -112,6 +103,18 @@ def is_like_a_softmax(weights: SSAValue) -> bool:
     return bool(quotient and producer(quotient.lhs, core.Exp))
 
 
+def with_last_column(weights: SSAValue) -> SSAValue:
+    """What they are all but the last column of, or else themselves."""
+    cut = producer(look_through(weights, _CONVERSIONS), core.Slice)
+    if not cut or (cut.attrs.axis, cut.attrs.start, cut.attrs.step) != (cut.type.rank - 1, 0, 1):
+        return weights
+    return (
+        cut.input
+        if type_of(cut.input).shape[-1] == 1 + cut.attrs.stop or cut.attrs.stop == -1
+        else weights
+    )
+
+
 def _inside(value: SSAValue, dtype: str) -> SSAValue:
     """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
     while isinstance(op := value.owner, _CONVERSIONS):
@@ -123,22 +126,21 @@ def _inside(value: SSAValue, dtype: str) -> SSAValue:
     return value
 
 
-def _softmax_input(weights: SSAValue) -> SSAValue:
-    """The `x` in `exp(x - max(x)) / sum(exp(x - max(x)))`, along its last axis."""
-    type_ = type_of(weights)
-    quotient = producer(_inside(weights, type_.dtype), core.Div)
-    power = producer(quotient.lhs, core.Exp) if quotient else None
-    shifted = producer(power.input, core.Sub) if power else None
-    if not (quotient and power and shifted) or shifted.type.shape[-1:] != type_.shape[-1:]:
-        raise NearMiss(_NO_SOFTMAX)
-    reductions = (core.Sum, quotient.rhs, power.result), (core.Amax, shifted.rhs, shifted.lhs)
-    for kind, reduced, of in reductions:
-        op = reduced.owner
-        if not isinstance(op, kind) or op.input is not of or op.attrs.axes != (op.type.rank - 1,):
-            raise NearMiss(_NO_SOFTMAX)
-    if not weights.has_one_use():
+def _softmax_input(weights: SSAValue) -> tuple[SSAValue, SSAValue | None]:
+    """The scores, and any column that follows them in the softmax and is dropped after it."""
+    type_, whole, sinks = type_of(weights), with_last_column(weights), None
+    if not (weights.has_one_use() and whole.has_one_use() and _inside(weights, type_.dtype)):
         raise NearMiss("its weights have another reader, and are never stored")
-    return shifted.lhs
+    scores = softmax_input(_inside(whole, type_.dtype))
+    if scores and whole is not weights:
+        scores = _inside(scores, type_.dtype)
+        joined = producer(below_largest(scores) or scores, core.Concat)
+        if not joined or joined.attrs.axis != joined.type.rank - 1 or len(joined.operands) != 2:
+            raise NearMiss(_NO_SOFTMAX)
+        scores, sinks = joined.operands
+    if not scores or type_of(scores).shape[-1:] != type_.shape[-1:]:
+        raise NearMiss(_NO_SOFTMAX)
+    return scores, sinks
 
 
 def _as_bias(fill: core.Fill, build: CoreBuilder) -> SSAValue:

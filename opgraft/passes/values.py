@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
@@ -27,11 +27,21 @@ def only_user(value: SSAValue, kind: Kinds[OpT]) -> OpT | None:
     return user if isinstance(user, kind) else None
 
 
+def readers_of(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
+    """`ops`, and all that is computed from them, short of `up_to`."""
+    found, pending = set[Operation](), list(ops)
+    while pending:
+        if (op := pending.pop()) is not up_to and op not in found:
+            found.add(op)
+            pending += [use.operation for result in op.results for use in result.uses]
+    return found
+
+
 def other_operand(op: core.Binary, value: SSAValue) -> SSAValue:
     return op.rhs if op.lhs is value else op.lhs
 
 
-def either_order(op: core.Add | core.Mul | None) -> Iterator[tuple[SSAValue, SSAValue]]:
+def either_order(op: core.Binary | None) -> Iterator[tuple[SSAValue, SSAValue]]:
     if op:
         yield from ((op.lhs, op.rhs), (op.rhs, op.lhs))
 
@@ -86,6 +96,26 @@ def dequantized(matmul: core.Matmul) -> core.Dequantize | None:
     """Its right operand, if that is a quantised weight."""
     turned = producer(matmul.rhs, (core.Transpose, core.Reshape))
     return producer(turned.operands[0], core.Dequantize) if turned else None
+
+
+def softmax_input(value: SSAValue) -> SSAValue | None:
+    """The `x` in `exp(x - max(x)) / sum(exp(x - max(x)))`, along its last axis."""
+    quotient = producer(value, core.Div)
+    power = producer(quotient.lhs, core.Exp) if quotient else None
+    if not (quotient and power) or not (x := below_largest(power.input)):
+        return None
+    return x if _reduces_last(quotient.rhs, core.Sum, power.result) else None
+
+
+def below_largest(value: SSAValue) -> SSAValue | None:
+    """The `x` in `x - max(x)`, along its last axis."""
+    shifted = producer(value, core.Sub)
+    return shifted.lhs if shifted and _reduces_last(shifted.rhs, core.Amax, shifted.lhs) else None
+
+
+def _reduces_last(value: SSAValue, kind: type[core.Reduction], source: SSAValue) -> bool:
+    op = producer(value, kind)
+    return bool(op and op.input is source and op.attrs.axes == (op.type.rank - 1,))
 
 
 def kernel_dtype(value: SSAValue) -> KernelDType:

@@ -200,13 +200,26 @@ class HostNodes:
             for value in graph.operands[op][isinstance(op, core.Put | core.Scatter) :]
             if graph.is_host_value(value)
         }
-        read = sum(bytes_read(value, graph, self._sizes) for value in reads)
+        shares = self._shares_read(ops)
+        read = round(sum(bytes_read(v, graph, self._sizes) * shares.get(v, 1) for v in reads))
         # The nodes that dequantise a weight count as one, which writes a dense copy.
         copies = [
             op.result for op in ops if isinstance(op, core.Dequantize) and not op.attrs.host_kernel
         ]
         moved = read + self._sizes.bytes(written) + 2 * sum(map(self._sizes.bytes, copies))
         return Traffic(1 + len(copies), moved)
+
+    def _shares_read(self, ops: Sequence[Op[Any]]) -> dict[SSAValue, float]:
+        """Of the tables that ids pick from."""
+        shares = {}
+        for op in ops:
+            if isinstance(op, core.IndexedMatmul | core.Take):
+                table, ids = self._imported.operands[op][-2:]
+                share = self._sizes.elements(ids) / max(self._sizes.of(type_of(table).shape[0]), 1)
+                while not self._imported.is_host_value(table) and isinstance(table.owner, _FREE):
+                    table = self._imported.operands[owner(table)][0]
+                shares[table] = min(share, 1)
+        return shares
 
     def _is_folded(self, value: SSAValue) -> bool:
         """Whether it depends on constants alone, so that the host computes it once, on loading."""
@@ -244,8 +257,12 @@ class FusedCalls:
     def work(self, op: FusedOp[Any]) -> Work:
         (products, elementwise), written = self._from_expansion(op)
         stored = {s.operand: s for s in op.schedule.storage} if op.schedule else {}
-        reads = {value: stored.get(name) for name, value in op.named_operands.items()}
-        moved = written + sum(self._read(*operand) for operand in reads.items())
+        tokens = math.prod(map(self._sizes.of, op.token_dims))
+        reads = {
+            value: self._read(value, stored.get(name)) * op.share_read(name, tokens)
+            for name, value in op.named_operands.items()
+        }
+        moved = written + round(sum(reads.values()))
         on_matrix_units = bool(products) and suits_matrix_units(op, self._target)
         return Work(moved, products or elementwise, on_matrix_units)
 

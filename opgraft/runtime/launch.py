@@ -155,7 +155,7 @@ def bind(
     new_results = allocator(like, device)
     if not any(result.numel() for result in like):
         return lambda operands: new_results()
-    to_copy = [view_of(op, layout) is None for layout in layouts]
+    to_copy = [view_of(op, *own) is None for own in zip(op.named_operands, layouts, strict=True)]
     views = views_of(op, [*layouts, *layouts_of(like)])
     bound = Call(op, spec_text, kernel, views, device, immutable and not any(to_copy))
     call = Bound(_LAUNCHERS[kernel.launcher].launcher(bound), like, new_results)

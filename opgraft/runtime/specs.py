@@ -68,12 +68,12 @@ def views_of(op: FusedOp[Any], layouts: Sequence[Layout]) -> Views:
     """`layouts` are those of the operands and then of the results that are not `updates`."""
     names = (*op.named_operands, *(name for name in op.named_results if name not in op.updates))
     return {
-        name: view_of(op, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
+        name: view_of(op, name, layout) or Matrix.contiguous(dtype_name(layout[2]), layout[0])
         for name, layout in zip(names, layouts, strict=True)
     }
 
 
-def view_of(op: FusedOp[Any], layout: Layout) -> Strided | Matrix | None:
+def view_of(op: FusedOp[Any], name: str, layout: Layout) -> Strided | Matrix | None:
     """None if the tensor must be copied first."""
-    shape, strides, dtype, _ = layout
-    return (Strided if op.strided else Matrix.fold)(dtype_name(dtype), tuple(shape), strides)
+    (shape, strides, dtype, _), view = layout, Strided if op.is_strided(name) else Matrix.fold
+    return view(dtype_name(dtype), tuple(shape), strides)

@@ -1,6 +1,7 @@
 """Ops at the sizes of real models, on the meta device. Each is (kind, attrs, tensors)."""
 
 import torch
+from expert_cases import Case
 from launching import one_layer
 
 from opgraft.hosts.fx.types import TORCH_DTYPES
@@ -19,6 +20,8 @@ from opgraft.ir.fused.linear import (
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
+from opgraft.ir.fused.routed_experts import RoutedExperts
+from opgraft.ir.fused.routing import GroupLimit, Routing, RoutingAttrs, RoutingStep
 
 
 def meta(dtype, *shape):
@@ -98,12 +101,21 @@ def decode_attention():
     ]:
         norm, rope = RmsNormAttrs(dtype, 1e-6, weight=True), RopeAttrs((Rotated(dtype),) * 2, 32)
         attrs = DecodeAttentionAttrs(
-            dtype, core.Softmax(0.1), True, core.Filling(False), True, False, rope, norm, norm
+            dtype,
+            core.Softmax(0.1, has_sinks=batch == 1),
+            True,
+            core.Filling(False),
+            True,
+            False,
+            rope,
+            norm,
+            norm,
         )
         query, new = (meta(dtype, batch, heads, tokens, width) for heads in (32, 8))
         scale, table = meta(dtype, width), meta(dtype, tokens, 64)
         mask, cache = meta("bool", batch, 1, tokens, length), meta(dtype, batch, 8, length, width)
-        tensors = [query, scale, new, scale, new, meta("int64"), mask, table, table, cache, cache]
+        tensors = [query, scale, new, scale, new, meta("int64"), mask]
+        tensors += [*[meta(dtype, 32)] * (batch == 1), table, table, cache, cache]
         yield DecodeAttention, attrs, tensors
 
 
@@ -114,3 +126,22 @@ def pointwise_conv():
         x = meta(dtype, 8, 256, 56, 56).contiguous(memory_format=layout)
         tensors = [x, meta(dtype, 256, 256, 1, 1), *[meta("fp32", 256)] * 5, x]
         yield PointwiseConv, PointwiseConvAttrs(dtype, True, steps), tensors
+
+
+def routing():
+    steps = RoutingStep("normalise", "fp32", 1e-20, 1e-9), RoutingStep("scale_each", "bf16")
+    limit, sigmoid = GroupLimit(core.Groups(8), 4, 2, "fp32"), RoutingStep("sigmoid", "fp32")
+    attrs = RoutingAttrs(8, "bf16", (sigmoid,), "fp32", limit, weighting=steps)
+    yield Routing, attrs, [meta("fp32", 3, 256), meta("fp32", 256), meta("bf16", 256)]
+    yield Routing, RoutingAttrs(6, "fp32", (RoutingStep("softmax", "fp32"),)), [meta("bf16", 1, 60)]
+
+
+def routed_experts():
+    for case in [
+        Case(1, 2048, 768, 128, 8, norm=True),
+        Case(4, 2048, 1408, 64, 6, outside="clamp"),
+        Case(1, 2880, 2880, 32, 4, layout="in_out", bias=True, interleaved=True, clamps=True),
+        Case(1, 2048, 768, 128, 8, codes="fp8"),
+        Case(16, 2048, 768, 128, 8, codes="int4"),
+    ]:
+        yield RoutedExperts, *case.made(meta_only=True)

@@ -105,7 +105,7 @@ def fill(call: Call) -> Op[Any]:
     if call.node.target is not aten.where.self:
         raise NotCore
     mask, *sides = map(call.argument, range(3))
-    numbers = [_number(side) for side in sides]
+    numbers = [number_of(side) for side in sides]
     if all(number is None for number in numbers):
         raise NotCore
     filled = min((number, side) for side, number in enumerate(numbers) if number is not None)[1]
@@ -115,8 +115,10 @@ def fill(call: Call) -> Op[Any]:
     return call.make(core.Fill, *operands, attrs=filling)
 
 
-def _number(node: Any) -> float | None:
+def number_of(node: Any) -> float | None:
     """That of a constant scalar, as its type rounds it."""
+    if not isinstance(node, Node):
+        return None
     if node.target is aten.scalar_tensor.default:
         number = node.args[0]
     elif node.target is aten.full.default and not node.args[0]:

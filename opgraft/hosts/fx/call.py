@@ -23,7 +23,7 @@ class NotCore(Exception):
 
 
 class Call:
-    """A node whose result is a float tensor, with its arguments by their names in its schema."""
+    """A node whose result is a tensor, with its arguments by their names in its schema."""
 
     def __init__(
         self, build: CoreBuilder, value: Callable[[Node], SSAValue], node: Node, result: TensorType

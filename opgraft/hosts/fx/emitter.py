@@ -21,6 +21,8 @@ from opgraft.ir.types import Dim
 
 aten = torch.ops.aten
 
+_COPIED_AT_ONCE = 1 << 24
+"""Elements of the matrices that ids name."""
 _WITHOUT_ATTRIBUTES: dict[type, Callable[..., Any]] = {
     core.Parts: aten.view_as_real.default,
     core.Neg: aten.neg.default,
@@ -98,6 +100,19 @@ def emit(
             return call(convolve, x, weight, bias, *window, conv.transposed, zeros, conv.groups)
         case core.Dequantize():
             return dequantize(op.attrs, operands, call)
+        case core.IndexedMatmul():
+            return _indexed_matmul(op.attrs.outside, call, *operands)
+        case core.Take():
+            return _taken(op.attrs.outside, *operands)
+        case core.TopK():
+            return operands[0].sort(descending=True, stable=True).indices[..., : op.attrs.count]
+        case core.Gather():
+            return call(aten.gather.default, operands[0], -1, operands[1])
+        case core.KeepGroups():
+            scores, kept = operands
+            groups = torch.arange(scores.shape[-1], device=scores.device)
+            stays = (kept[..., None] == groups // (len(groups) // op.attrs.count)).any(-2)
+            return scores.where(stays, -math.inf if op.attrs.number is None else op.attrs.number)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
         case core.Variance():
@@ -117,14 +132,41 @@ def emit(
 def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., Any]) -> Any:
     cast = torch.ops.prims.convert_element_type.default
     query, keys, values, *bias = (call(cast, operand, torch.float32) for operand in operands)
+    sinks = bias.pop() if op.attrs.has_sinks else None
     group_size = query.shape[1] // keys.shape[1]
     keys, values = (call(aten.repeat_interleave.self_int, t, group_size, 1) for t in (keys, values))
     products = call(aten.matmul.default, query, call(aten.transpose.int, keys, 2, 3))
     scores = call(aten.mul.Tensor, products, op.attrs.scale)
     scores = call(aten.add.Tensor, scores, *bias) if bias else scores
     softmax = internals.safe_softmax if op.attrs.empty_is_zero else aten.softmax.int
-    attended = call(aten.matmul.default, call(softmax, scores, -1), values)
-    return call(cast, attended, TORCH_DTYPES[op.type.dtype])
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = call(softmax, scores, -1)[..., : keys.shape[2]]
+    return call(cast, call(aten.matmul.default, weights, values), TORCH_DTYPES[op.type.dtype])
+
+
+def _taken(outside: core.Outside, table: Tensor, ids: Tensor) -> Tensor:
+    inside, rows = _inside(outside, ids, len(table))
+    inside = inside.reshape(*ids.shape, *[1] * (table.ndim - 1))
+    return table[rows].where(inside, math.nan if outside == "nan" else 0)
+
+
+def _indexed_matmul(
+    outside: core.Outside, call: Callable[..., Any], rows: Tensor, stack: Tensor, ids: Tensor
+) -> Tensor:
+    inside, chosen = _inside(outside, ids.flatten(), len(stack))
+    count = max(_COPIED_AT_ONCE // max(stack[0].numel(), 1), 1)
+    pieces = zip(rows.flatten(0, -2).split(count), chosen.split(count), strict=True)
+    products = torch.cat([call(aten.bmm.default, x[:, None], stack[own]) for x, own in pieces])
+    products = products[:, 0].where(inside[:, None], math.nan if outside == "nan" else 0)
+    return products.reshape(*ids.shape, stack.shape[-1])
+
+
+def _inside(outside: core.Outside, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Whether each id names a row of a table, and a row that can be read for it."""
+    ids = ids.where(ids >= 0, ids + count) if outside == "nan" else ids
+    rows = ids.clamp(0, count - 1)
+    return (rows == ids) | (outside == "clamp"), rows
 
 
 def run_expansion(

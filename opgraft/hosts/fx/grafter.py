@@ -45,7 +45,7 @@ def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]], fallback: bool) -> li
 
 
 def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
-    """Whether it is a node of the graph, or a view or cast of one. `known` sizes are inputs."""
+    """Whether it is a node of the graph, or a view, cast or gather of one. `known` are inputs."""
     if host_ids(value):
         return True
     op = value.owner
@@ -53,7 +53,8 @@ def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
         type_of(op.input).shape, op.type.shape, known
     ):
         return False
-    return isinstance(op, core.ViewOrCast) and can_build(op.input, known)
+    is_light = isinstance(op, core.ViewOrCast | core.Gather)
+    return is_light and all(can_build(own, known) for own in cast(Op[Any], op).operands)
 
 
 def can_reshape(source: Shape, shape: Shape, known: Collection[Dim]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from torch.fx import Graph, Node
 from xdsl.dialects.builtin import ModuleOp
@@ -10,13 +10,15 @@ from xdsl.ir import Block, Region, SSAValue
 
 from opgraft.hosts.fx.attention import is_pure
 from opgraft.hosts.fx.call import Call, NotCore
+from opgraft.hosts.fx.experts import Experts
 from opgraft.hosts.fx.internals import COLLECTIVES, control_deps, is_mutation_op
+from opgraft.hosts.fx.kinds import Nodes
 from opgraft.hosts.fx.quantised.products import Products
 from opgraft.hosts.fx.readers import READERS
 from opgraft.hosts.fx.types import ir_type
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.op import Op
+from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import FLOAT_DTYPES, TensorType
 
 
@@ -36,8 +38,9 @@ class _Importer:
         self.before_barrier: dict[Node, tuple[SSAValue, str]] = {}
         """Values from before a barrier, with what that was."""
         self.quantised = Products(self.before_barrier)
+        self.experts = Experts(Nodes(self.before_barrier))
         self.stream: int | None = None
-        self.pure: list[SSAValue] = []
+        self.pure: set[Op[Any]] = set()
 
     def add(self, node: Node) -> None:
         if node.op == "output":
@@ -54,10 +57,10 @@ class _Importer:
             self._compute(node)
 
     def drop_absorbed(self) -> None:
-        """What reads a split or a complex product looks through it, so it is no reader itself."""
-        for value in reversed(self.pure):
-            if not value.uses and isinstance(value.owner, core.Opaque):
-                self.block.erase_op(value.owner)
+        """What reads a split, a complex product or sorted rows looks through them."""
+        for op in [*reversed(self.block.ops)]:
+            if (op in self.pure or isinstance(op, core.Computation)) and not op.results[0].uses:
+                self.block.erase_op(op)
 
     def _hide_values(self, barrier: str) -> None:
         """Later ops read opaque copies, through which no pattern can look."""
@@ -69,10 +72,10 @@ class _Importer:
             self._define(node, self._core(node))
         except NotCore:
             opaque = self._opaque(node)
-            opaque.remarks = self.quantised.remarks(node)
-            value = self._define(node, opaque)
+            opaque.remarks = self.experts.remarks(node) or self.quantised.remarks(node)
+            self._define(node, opaque)
             if node.users and is_pure(node):
-                self.pure.append(value)
+                self.pure.add(opaque)
 
     def _define(self, node: Node, op: Op[Any]) -> SSAValue:
         op.host = ((node.name,),)
@@ -99,11 +102,18 @@ class _Importer:
         name = getattr(node.target, "__name__", type(node.target).__name__)
         return core.Opaque.of(self._inputs(node), [ir_type(node)], core.HostOpName(name))
 
+    def _remark(self, node: Node, remark: Remark) -> None:
+        cast(Op[Any], self._value(node).owner).remarks = (remark,)
+
     def _core(self, node: Node) -> Op[Any]:
         result = ir_type(node)
-        if not isinstance(result, TensorType) or result.dtype not in FLOAT_DTYPES:
+        if not isinstance(result, TensorType):
             raise NotCore
         call = Call(self.build, self._value, node, result)
+        if chosen := self.experts.read(call, self._remark):
+            return chosen
+        if result.dtype not in FLOAT_DTYPES:
+            raise NotCore
         if product := self.quantised.read(call):
             return product
         if not (reader := READERS.get(getattr(node.target, "overloadpacket", node.target))):

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx import attention, internals
+from opgraft.hosts.fx import attention
 from opgraft.hosts.fx.call import Call, NotCore, Reader, by_name, finite, integers
+from opgraft.hosts.fx.kinds import CASTS, RESHAPES
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
@@ -114,7 +115,7 @@ def _complex_parts(call: Call, node: Any) -> SSAValue:
         return call.tensor(node.args[0])
     # Each use has its own unsqueeze of a RoPE cache. As reshapes, they become one value again.
     source = node
-    while getattr(source.target, "overloadpacket", None) in _RESHAPES:
+    while getattr(source.target, "overloadpacket", None) in RESHAPES:
         if source.target is aten.view.dtype:
             break
         source = source.args[0]
@@ -233,13 +234,11 @@ def _matmul_with_addend(call: Call) -> Op[Any]:
     return call.make(core.Matmul, lhs, rhs, addend, attrs=core.Scales(alpha, beta))
 
 
-_RESHAPES = (aten.view, aten.reshape, internals.unsafe_view, aten.squeeze, aten.unsqueeze)
-
 READERS: dict[object, Reader] = {
-    **dict.fromkeys(_RESHAPES, _view(core.Reshape)),
+    **dict.fromkeys(RESHAPES, _view(core.Reshape)),
     # The IR has no strides, so a copy is the same value.
     **dict.fromkeys((aten.clone, aten.alias), _view(core.Reshape)),
-    **dict.fromkeys((prims.convert_element_type, internals.to_copy), _cast),
+    **dict.fromkeys(CASTS, _cast),
     aten.expand: _view(core.Broadcast),
     aten.permute: _permute,
     aten.slice: _slice,

@@ -15,6 +15,8 @@ from opgraft.ir.fused.linear import GatedMlp, Linear, Router
 from opgraft.ir.fused.pointwise_conv import PointwiseConv
 from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.fused.rope import Rope
+from opgraft.ir.fused.routed_experts import RoutedExperts
+from opgraft.ir.fused.routing import Routing
 
 FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
     op.pattern(): op
@@ -27,6 +29,8 @@ FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
         GatedMlp,
         DecodeAttention,
         CachedAttention,
+        Routing,
+        RoutedExperts,
     )
 }
 """Ours, and then those that users have registered."""

@@ -60,6 +60,14 @@ class FusedOp(Op[AttrsT]):
     def operand_names(cls, attrs: AttrsT) -> tuple[str, ...]:
         return tuple(cls.operand_roles(attrs))
 
+    def is_strided(self, name: str) -> bool:
+        """As `strided`, for one operand or result."""
+        return self.strided
+
+    def share_read(self, name: str, tokens: int) -> float:
+        """The most of an operand that a call reads."""
+        return 1
+
     @staticmethod
     def other_dtypes(attrs: AttrsT) -> Mapping[str, Collection[str]]:
         """For operands that are neither indices nor always floats."""

@@ -92,6 +92,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             "value": "activation",
             "position": "index",
             **dict.fromkeys(["mask"] * attrs.masked, "activation"),
+            **dict.fromkeys(["sinks"] * attrs.softmax.has_sinks, "weight"),
             **dict.fromkeys(["cos", "sin"] * bool(attrs.rope), "activation"),
             "keys": "state",
             "values": "state",
@@ -134,6 +135,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             "keys": attrs.heads_first((batch, groups, length, width)),
             "values": attrs.heads_first((batch, groups, length, value_width)),
             "position": () if attrs.consecutive else (tokens,),
+            **({"sinks": (heads,)} if attrs.softmax.has_sinks else {}),
         }
         for name, shape in expected.items():
             given = types[name].shape
@@ -191,6 +193,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             operands.append(build.add_op(core.Fill.of([zero, named["mask"]], [bias], attrs.fill)))
         elif attrs.masked:
             operands.append(named["mask"])
+        operands += [named["sinks"]] if attrs.softmax.has_sinks else []
         shape = (*type_of(query).shape[:-1], type_of(values).shape[-1])
         attention = core.Attention.of(operands, [TensorType.of(shape, attrs.dtype)], attrs.softmax)
         return [build.add_op(attention), keys, values]
@@ -198,7 +201,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
     def describe(self) -> str:
         types = {name: type_of(value).text for name, value in self.named_operands.items()}
         mask = f", mask {types['mask']}" if self.attrs.masked else ""
-        return f"query {types['x']}, cache {types['keys']}{mask}"
+        return f"query {types['x']}, cache {types['keys']}{mask}" + ", sinks" * ("sinks" in types)
 
     def extras(self) -> str:
         return "the write to the caches"

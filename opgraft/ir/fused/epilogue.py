@@ -16,15 +16,24 @@ from opgraft.ir.types import KernelDType, Shape, TensorType, type_of
 Arithmetic = Literal["add", "sub", "mul", "over_root"]
 """These take an operand: a vector with a value for each channel, or a tensor like the result."""
 
+Constant = Literal["at_least", "at_most", "plus", "swish"]
+"""These take a number. `swish` is `x * sigmoid(number * x)`."""
+
 ARITHMETIC: dict[str, type[core.Binary]] = {"add": core.Add, "sub": core.Sub, "mul": core.Mul}
+WITH_NUMBER: dict[Constant, type[core.Binary]] = {
+    "at_least": core.Max,
+    "at_most": core.Min,
+    "plus": core.Add,
+}
 
 
 class Step(Attrs, frozen=True):
-    kind: Arithmetic | Activation
+    kind: Arithmetic | Activation | Constant
     """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does."""
     dtype: KernelDType
     """What the step's result is rounded to."""
     epsilon: float = 0.0
+    number: float = 0.0
 
     @property
     def has_operand(self) -> bool:
@@ -57,7 +66,7 @@ def expand(
     for step, given in zip(steps, operands, strict=True):
         value = build.cast(value, "fp32")
         if given is None:
-            value = activated(build, step.kind, value)  # type: ignore[arg-type]
+            value = applied(build, step, value)
         else:
             operand = build.cast(given, "fp32")
             if step.kind == "over_root":
@@ -69,5 +78,14 @@ def expand(
     return value
 
 
+def applied(build: CoreBuilder, step: Step, value: SSAValue) -> SSAValue:
+    """For a step with no operand, before its rounding."""
+    if step.kind == "swish":
+        return build.mul(value, build.unary(core.Sigmoid, build.mul(value, step.number)))
+    if step.kind in WITH_NUMBER:
+        return build.binary(WITH_NUMBER[step.kind], value, step.number)
+    return activated(build, step.kind, value)  # type: ignore[arg-type]
+
+
 def describe(steps: Sequence[Step]) -> str:
-    return ", ".join(step.kind.replace("_root", " root") for step in steps)
+    return ", ".join(step.kind.replace("_root", " root").replace("at_", "at ") for step in steps)

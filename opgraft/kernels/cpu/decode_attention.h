@@ -63,10 +63,10 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
   }
 }
 
-template <class Config, class X, class Key, class Value, class Position, class Mask, class Keys,
-          class Values, class Out>
+template <class Config, class X, class Key, class Value, class Position, class Mask, class Sinks,
+          class Keys, class Values, class Out>
 Status attend(const Config& config, X x, Key key, Value value, Position position, Mask mask,
-              Keys keys, Values values, Out out, float scale) {
+              Sinks sinks, Keys keys, Values values, Out out, float scale) {
   const ParallelFor parallel_for = config.parallel_for;
   using Element = std::remove_pointer_t<decltype(keys.data)>;
   constexpr int64_t kWidth = Config::width, kQueries = Config::register_tokens;
@@ -127,7 +127,9 @@ Status attend(const Config& config, X x, Key key, Value value, Position position
     for (int64_t query = first_query; query < end_query; ++query) {
       Gathered<Config>* all = gathered.data() + number * slices * padded + query;
       for (int64_t slice = 1; slice < slices; ++slice) all->add(all[slice * padded]);
-      all->store(rows_at(out, group_of(number).query(query)));
+      const Index at = group_of(number).query(query);
+      if constexpr (kPresent<Sinks>) all->add_sink(sinks.load(0, at.head, 1)[0]);
+      all->store(rows_at(out, at));
     }
   };
   auto run_tasks = [&](int64_t task, int64_t end) {

@@ -30,7 +30,7 @@ def instantiate(
         *(projected(which, name) for which, name in enumerate(attrs.norms)),
         *(tensor(views, name) for name in ("value", "position")),
         _mask(attrs, views),
-        *(tensor(views, name) for name in ("keys", "values", "out")),
+        *(tensor(views, name) for name in ("sinks", "keys", "values", "out")),
         attrs.softmax.scale,
     ]
     constants = {

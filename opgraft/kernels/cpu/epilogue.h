@@ -6,7 +6,12 @@
 
 namespace opgraft {
 
-enum class Kind { add, sub, mul, over_root, relu, relu6, silu, hardswish, gelu, gelu_tanh };
+// clang-format off
+enum class Kind {
+  add, sub, mul, over_root, at_least, at_most, plus,
+  swish, relu, relu6, silu, hardswish, gelu, gelu_tanh
+};
+// clang-format on
 
 OPGRAFT_INLINE Floats sqrt(Floats x) {
   OPGRAFT_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -15,12 +20,16 @@ OPGRAFT_INLINE Floats sqrt(Floats x) {
 
 // Steps and epilogues are functions of (values, row, first column, count).
 template <Kind kKind, class Rounded, class Operand>
-auto step(Operand operand, float epsilon) {
+auto step(Operand operand, float number) {
   return [=](Floats x, int64_t row, int64_t col, int64_t count) OPGRAFT_LAMBDA {
     if constexpr (kKind == Kind::add) x += operand.load(row, col, count);
     if constexpr (kKind == Kind::sub) x -= operand.load(row, col, count);
     if constexpr (kKind == Kind::mul) x *= operand.load(row, col, count);
-    if constexpr (kKind == Kind::over_root) x /= sqrt(operand.load(row, col, count) + epsilon);
+    if constexpr (kKind == Kind::over_root) x /= sqrt(operand.load(row, col, count) + number);
+    if constexpr (kKind == Kind::at_least) x = x < number ? splat(number) : x;
+    if constexpr (kKind == Kind::at_most) x = x > number ? splat(number) : x;
+    if constexpr (kKind == Kind::plus) x += number;
+    if constexpr (kKind == Kind::swish) x /= 1.0f + exp(-number * x);
     if constexpr (kKind == Kind::relu) x = relu(x);
     if constexpr (kKind == Kind::relu6) x = relu6(x);
     if constexpr (kKind == Kind::silu) x = silu(x);

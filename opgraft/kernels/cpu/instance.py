@@ -155,7 +155,7 @@ def epilogue(
     steps: Sequence[Step], names: Sequence[str | None], views: Mapping[str, Matrix | Strided]
 ) -> Call:
     calls = [
-        Call(f"step<Kind::{step.kind}, {step.dtype}>", [tensor(views, name), step.epsilon])
-        for step, name in zip(steps, names, strict=True)
+        Call(f"step<Kind::{s.kind}, {s.dtype}>", [tensor(views, name), s.epsilon or s.number])
+        for s, name in zip(steps, names, strict=True)
     ]
     return Call("epilogue", calls)

@@ -108,13 +108,16 @@ Status run_layers(const Config& config, X x, Norm norm, const Results&... result
   return status;
 }
 
+// With no dot instruction, splitting pairs still takes half the steps of widening. But it doubles
+// the registers for each token.
+template <class Config>
+constexpr bool kPairs = Config::all_bf16 && (Config::bf16_dot || Config::register_tokens == 1);
+template <class Config>
+using DotRowsOf = DotRows<Config, std::conditional_t<kPairs<Config>, PairedStep, WidenedStep>>;
+
 template <class Config, class... Arguments>
 Status dot_rows(const Config& config, Arguments... arguments) {
-  // With no dot instruction, splitting pairs still takes half the steps of widening. But it doubles
-  // the registers for each token.
-  constexpr bool kPairs = Config::all_bf16 && (Config::bf16_dot || Config::register_tokens == 1);
-  using Step = std::conditional_t<kPairs, PairedStep, WidenedStep>;
-  return run_layers<DotRows<Config, Step>>(config, arguments...);
+  return run_layers<DotRowsOf<Config>>(config, arguments...);
 }
 
 template <class Config, class... Arguments>

@@ -32,6 +32,13 @@ struct Gathered {
     for (int64_t v = 0; v < kVectors; ++v) sums[v] = sums[v] * fade + other.sums[v] * other_fade;
   }
 
+  // A score that takes its share of the softmax, and has no value.
+  void add_sink(float score) {
+    Gathered sink = {splat(score), first_lanes(splat(1), 1, 0), {}};
+    sink.totals *= weight_of(sink.top, sink.top);
+    add(sink);
+  }
+
   template <class Out>
   void store(const Out out) const {
     float total = sum_lanes(&totals);

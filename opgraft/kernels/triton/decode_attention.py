@@ -56,6 +56,7 @@ class _Shape:
     scanned: int
     """How much of a row of the mask is read at once."""
     scans_once: bool
+    sink_stride: int
 
 
 @triton.jit
@@ -107,7 +108,12 @@ def _write(
 
 
 @triton.jit
-def _store(out: View, at: Index, sums: tl.tensor, total: tl.tensor, shape: tl.constexpr) -> None:
+def _store(out: View, sinks: tl.tensor, at: Index, gathered: tl.tuple, shape: tl.constexpr) -> None:
+    sums, top, total = gathered
+    if sinks is not None:
+        head = at.head + tl.zeros_like(at.token)
+        sink = tl.load(sinks + head * shape.sink_stride, at.exist, 0.0).to(tl.float32)
+        total += tl.exp(sink[:, None] - top)
     if shape.attrs.softmax.empty_is_zero:
         total = tl.where(total == 0, 1.0, total)
     attended = narrow(sums / total, out.start.dtype.element_ty)
@@ -118,6 +124,7 @@ def _store(out: View, at: Index, sums: tl.tensor, total: tl.tensor, shape: tl.co
 def attend(
     heads: tl.tuple,
     others: tl.tuple,
+    sinks: tl.tensor,
     out: tl.tensor,
     head_strides: tl.tuple,
     strides: tl.tuple,
@@ -187,7 +194,7 @@ def attend(
         sums, top = dot(narrow(weights, dtype), some_values, sums * fade), higher
 
     if split_k == 1:
-        _store(View(out, out_strides), at, sums, total, shape)
+        _store(View(out, out_strides), sinks, at, (sums, top, total), shape)
     else:
         slot = ((number.to(tl.int64) * queries + row) * split_k + part)[:, None]
         slices, exist = out + slot * shape.slice_width, at.exist[:, None]
@@ -199,6 +206,7 @@ def attend(
 @triton.jit
 def add_slices(
     scratch: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
     tokens: tl.tensor,
@@ -219,7 +227,8 @@ def add_slices(
     fade = tl.exp(tops - tl.where(top == NOTHING, 0.0, top))
     head, token = number // tokens, number % tokens + tl.zeros((1,), tl.int32)
     at = Index(head // heads, head % heads, token, token >= 0)
-    _store(View(out, out_strides), at, tl.sum(sums * fade, 0, True), tl.sum(totals * fade), shape)
+    gathered = tl.sum(sums * fade, 0, True), top, tl.sum(totals * fade)
+    _store(View(out, out_strides), sinks, at, gathered, shape)
 
 
 def instantiate(
@@ -251,6 +260,7 @@ def instantiate(
         hidden=attrs.hidden(views["mask"].dtype) if attrs.masked else 0,
         scanned=scanned,
         scans_once=length <= scanned and not kernel.mask_block,
+        sink_stride=views["sinks"].strides[-1] if "sinks" in views else 0,
     )
 
     def present(*names: str) -> tuple[str, ...]:
@@ -266,6 +276,7 @@ def instantiate(
     )
     others = present("value", "position", "mask", "keys", "values")
     pointers: dict[str, Pointers] = {"heads": prologues, "others": others, "out": "out"}
+    pointers["sinks"] = "sinks"
     arguments = {
         "head_strides": tuple(map(strides, prologues)),
         "strides": strides(others),

@@ -61,6 +61,14 @@ def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.te
         y = wide * operand.to(tl.float32)
     elif kind == "relu":
         y = tl.maximum(same, tl.zeros_like(same), tl.PropagateNan.ALL)
+    elif kind == "at_least":
+        y = tl.where(wide < step.number, step.number, wide)
+    elif kind == "at_most":
+        y = tl.where(wide > step.number, step.number, wide)
+    elif kind == "plus":
+        y = wide + step.number
+    elif kind == "swish":
+        y = wide / (1 + tl.exp(-step.number * wide))
     else:
         y = _activated(wide, kind)
     return narrow_as(y, dtype)

@@ -26,7 +26,7 @@ from opgraft.kernels.triton.weights import Placed, place, prefetch_weight, weigh
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     """All that is fixed when the kernel is compiled."""
 
     placed: tuple[Placed, ...]
@@ -140,7 +140,7 @@ def _tile(
                         work, index, dependent_launch,
                     )  # fmt: skip
                 else:
-                    stored = _stored(weights, scale, scale_stride, index, channel, work)
+                    stored = stored_for(weights, scale, scale_stride, index, channel, work)
                     early = first_step(stored, index, begin, work)
                     if dependent_launch:
                         gdc_wait()
@@ -195,7 +195,7 @@ def _by_token(
 
 
 @triton.jit
-def _stored(
+def stored_for(
     weights: tl.tuple,
     scale: tl.tensor,
     scale_stride: tl.tensor,
@@ -275,35 +275,25 @@ def operand_strides(
     return tuple(strides(matrices[name]) if name else (0,) for name in (names.addend, *names.steps))
 
 
-def instantiate(
+def work_of(
     attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK | Mma, matrices: Mapping[str, Matrix]
-) -> list[Instance]:
-    x, scale, gated = matrices["x"], matrices.get("norm_weight"), isinstance(attrs, GatedMlpAttrs)
-    placed: list[Placed] = []
+) -> Work:
+    x, gated, placed = matrices["x"], isinstance(attrs, GatedMlpAttrs), list[Placed]()
     for layer, names in zip(attrs.layers, attrs.names, strict=True):
         first_tile = placed[-1].end_tile if placed and not gated else 0
         placed.append(place(layer, [matrices[n] for n in names.parts], kernel.tile[1], first_tile))
-    pointers: dict[str, Pointers] = {
-        "x": "x",
-        "scale": "norm_weight",
-        "epsilon": "norm_epsilon",
-        "scratch": "scratch",
-        "weights": tuple((*n.parts, *filter(None, [n.token_scale])) for n in attrs.names),
-        "operands": tuple((names.addend, *names.steps) for names in attrs.names),
-        "outs": tuple(names.out for names in attrs.names if names.out in matrices),
-    }
-    sizes, is_gemm = Sizes.of(attrs, matrices, x.rows), isinstance(kernel, Gemm)
     block_k = x.cols if isinstance(kernel, Mma) else kernel.block_k
-    whole = 1, block_k * max(triton.cdiv(x.cols, block_k), 1)
-    split_k, length = kernel.slices(sizes) if isinstance(kernel, Gemm) else whole
-    work = _Work(
+    split_k, length = 1, block_k * max(triton.cdiv(x.cols, block_k), 1)
+    if isinstance(kernel, Gemm):
+        split_k, length = kernel.slices(Sizes.of(attrs, matrices, x.rows))
+    return Work(
         tuple(placed),
         gated,
         attrs.norm,
         in_features=x.cols,
         across=placed[-1].end_tile,
         workgroups=kernel.workgroups if isinstance(kernel, WaveSplitK) else None,
-        use_matrix_units=is_gemm,
+        use_matrix_units=isinstance(kernel, Gemm),
         block_k=block_k,
         fold=None if isinstance(kernel, Gemm | Mma) else kernel.fold,
         chunk=None if isinstance(kernel, WaveSplitK) else kernel.chunk,
@@ -315,13 +305,29 @@ def instantiate(
             matrices[n.token_scale].row_stride if n.token_scale else 0 for n in attrs.names
         ),
     )
+
+
+def instantiate(
+    attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK | Mma, matrices: Mapping[str, Matrix]
+) -> list[Instance]:
+    x, scale = matrices["x"], matrices.get("norm_weight")
+    sizes = Sizes.of(attrs, matrices, x.rows)
+    pointers: dict[str, Pointers] = {
+        "x": "x",
+        "scale": "norm_weight",
+        "epsilon": "norm_epsilon",
+        "scratch": "scratch",
+        "weights": tuple((*n.parts, *filter(None, [n.token_scale])) for n in attrs.names),
+        "operands": tuple((names.addend, *names.steps) for names in attrs.names),
+        "outs": tuple(names.out for names in attrs.names if names.out in matrices),
+    }
     arguments = {
         "tokens": x.rows,
         "x_strides": (x.row_stride, x.col_stride),
         "scale_stride": scale.col_stride if scale else 0,
         "operand_strides": tuple(operand_strides(names, matrices) for names in attrs.names),
         "immutable": 0,
-        "work": work,
+        "work": work_of(attrs, kernel, matrices),
     }
     fp_fusion = allows_fp_fusion(attrs.layers)
     instance = partial(Instance, scratch=kernel.scratch(sizes), fp_fusion=fp_fusion)

@@ -83,6 +83,15 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS))
 
 
+def kernels(
+    problem: Problem[Any], weight: Stacked, outputs: int, target: CpuTarget | GpuTarget
+) -> partial[Kernel]:
+    """By token count, for a weight whose tiles start anew after each so many `outputs`."""
+    if isinstance(target, CpuTarget):
+        return _on_cpu(problem, weight, target)[0]
+    return _on_gpu(problem, weight, target, outputs)[0]
+
+
 def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Plan:
     """For a host whose nodes take any token count."""
     schemes, limits = schemes_of(problem), target.limits
@@ -184,11 +193,13 @@ def _add_codes(weight: Stacked, target: CpuTarget, block: Block | None, tokens: 
 
 
 def _on_gpu(
-    problem: Problem[Any], weight: Stacked, target: GpuTarget
+    problem: Problem[Any], weight: Stacked, target: GpuTarget, outputs: int = 0
 ) -> tuple[partial[Kernel], bool]:
     """Also whether it runs on the matrix units."""
     if results := Mma.codes(problem, target):
-        sides = (1 << bit for bit in range(3, _WIDEST_TILE.bit_length()))
+        sides = (
+            1 << bit for bit in range(3, _WIDEST_TILE.bit_length()) if not outputs % (1 << bit)
+        )
         if fitting := [n for n in sides if all(fragments_of(own, n, 1) for own in results)]:
             return partial(_mma, weight, target, results, fitting), True
     return partial(_gemv, weight, target), False

@@ -26,6 +26,7 @@ _MERGES = (
     merge_gate_and_up,
     merge_residual,
     merge_epilogue,
+    merge_residual,
 )
 
 

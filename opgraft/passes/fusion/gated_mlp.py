@@ -17,11 +17,10 @@ from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
-from opgraft.passes.activations import Chain
+from opgraft.passes.activations import LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Draft, Match, Veto, first_host_id, sites_of
 from opgraft.passes.matching import NearMiss, add_remark
 from opgraft.passes.values import (
-    is_widening,
     kernel_dtype,
     producer,
     rounded_result,
@@ -29,8 +28,6 @@ from opgraft.passes.values import (
     unwidened,
     users,
 )
-
-_LONGEST_WALK = 16
 
 
 class _Projection(NamedTuple):
@@ -75,12 +72,12 @@ def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
 
 def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] | None:
     """The two projections and the gate's activation."""
-    projections = _projections_behind(product.result)
+    projections = sources_of(product.result, _projection)
     if [type_of(p.value).shape for p in projections] != [product.type.shape] * 2:
         return None
     chains = [Chain(projection.value) for projection in projections]
     steps: list[Operation] = []
-    factors = _factors(product.result, chains, steps)
+    factors = factors_of(product.result, chains, steps)
     if factors is None:
         return None
     plain = [
@@ -119,7 +116,7 @@ def _joins_two_layers(product: core.Binary) -> bool:
 def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | None:
     """The one layer that `value` is computed from, and the slices on the way."""
     layers, slices, level = set[Operation](), set[Operation](), {value}
-    for _ in range(2 * _LONGEST_WALK):
+    for _ in range(2 * LONGEST_WALK):
         ops = {step.owner for step in level if isinstance(step.owner, Operation)}
         layers |= {op for op in ops if isinstance(op, Linear | Router)}
         ops -= layers
@@ -129,24 +126,6 @@ def _only_layer_behind(value: SSAValue) -> tuple[Operation, set[Operation]] | No
         if not (level := {operand for op in ops for operand in op.operands}):
             return (layers.pop(), slices) if layers else None
     return None
-
-
-def _projections_behind(value: SSAValue) -> list[_Projection]:
-    """Those that it is computed from elementwise. Empty if it reads more than constants too."""
-    found: dict[SSAValue, _Projection] = {}
-    level = {value: None}
-    for _ in range(_LONGEST_WALK):
-        below: dict[SSAValue, None] = {}
-        for step in level:
-            if projection := _projection(step):
-                found[step] = projection
-            elif op := producer(step, (core.Elementwise, core.Binary, core.Cast, core.Constant)):
-                below |= dict.fromkeys(op.operands)
-            else:
-                return []
-        if not (level := below):
-            return list(found.values())
-    return []
 
 
 def _projection(value: SSAValue) -> _Projection | None:
@@ -162,27 +141,8 @@ def _projection(value: SSAValue) -> _Projection | None:
     return _Projection(value, linear, part)
 
 
-def _factors(
-    value: SSAValue, chains: list[Chain], steps: list[Operation]
-) -> list[list[SSAValue]] | None:
-    """For each chain, its values among the factors of `value`. Adds the products to `steps`."""
-    if any(value in chain.values for chain in chains):
-        return [[value] if value in chain.values else [] for chain in chains]
-    op = producer(value, (core.Mul, core.Cast))
-    rounds = isinstance(op, core.Cast) and not is_widening(op)
-    if not op or rounds or type_of(value).dtype == "fp64":
-        return None
-    steps.append(op)
-    factors: list[list[SSAValue]] = [[] for _ in chains]
-    for operand in op.operands:
-        if (inner := _factors(operand, chains, steps)) is None:
-            return None
-        factors = [own + more for own, more in zip(factors, inner, strict=True)]
-    return factors
-
-
 def _continues(product: core.Binary) -> bool:
-    return any(_projections_behind(op.result) for op in users(product.result, core.Mul))
+    return any(sources_of(op.result, _projection) for op in users(product.result, core.Mul))
 
 
 def _merge(

@@ -109,14 +109,14 @@ class ConvGains(Section, frozen=True):
     """Per MB of results, for a channels-last input and with steps folded in."""
 
 
-class AttentionGains(Section, frozen=True):
-    """For each call. A descriptor without this table leaves attention to the host."""
+class CallGains(Section, frozen=True):
+    """For each call. A descriptor without this table leaves the op to the host."""
 
     max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     saved_us: ByDType[Amount]
 
 
-NO_ATTENTION = AttentionGains(16, ByDType(0, 0, 0))
+NO_GAINS = CallGains(16, ByDType(0, 0, 0))
 
 
 class NodeGains(Section, frozen=True):

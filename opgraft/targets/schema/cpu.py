@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from opgraft.targets.schema.common import (
-    NO_ATTENTION,
+    NO_GAINS,
     Amount,
-    AttentionGains,
     ByHostKernel,
+    CallGains,
     ConvGains,
     Count,
     Descriptor,
@@ -52,8 +52,9 @@ class CpuPreferences(Section, frozen=True):
     rope: RopeGains
     pointwise_conv: ConvGains
     onnx: NodeGains
-    decode_attention: AttentionGains = NO_ATTENTION
+    decode_attention: CallGains = NO_GAINS
     quantised: QuantisedGains = QuantisedGains(4, 500, ByHostKernel(), 0)
+    routed_experts: CallGains = NO_GAINS
 
 
 class CpuTarget(Descriptor, frozen=True, tag="cpu"):

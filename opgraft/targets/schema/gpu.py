@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from opgraft.targets.schema.common import (
-    NO_ATTENTION,
+    NO_GAINS,
     Amount,
-    AttentionGains,
     Axes,
     ByHostKernel,
+    CallGains,
     ConvGains,
     Count,
     Descriptor,
@@ -164,10 +164,11 @@ class GpuPreferences(Section, frozen=True):
     """It takes the place of `linear`."""
     pipelines_norm: bool = True
     """Whether a matrix product that normalises its activation may have several stages."""
-    decode_attention: AttentionGains = NO_ATTENTION
+    decode_attention: CallGains = NO_GAINS
     quantised: QuantisedGains = QuantisedGains(4, 2, ByHostKernel(), 0)
     early_loads: bool = False
     """Whether to tile for dependent launch. Turning that limit off then changes no bit."""
+    routed_experts: CallGains = NO_GAINS
 
 
 class GpuTarget(Descriptor, frozen=True, tag="triton"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -50,6 +51,8 @@ def call_in_float64(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _writing(target, args, kwargs)
     if target.overloadpacket in GPU_KERNELS:
         return _attended(target, args, kwargs)
+    if target.name() == "aten::_grouped_mm" and [t.ndim for t in args[:2]] == [2, 3]:
+        return _grouped(*by_name(target, args, kwargs).values())
     own = IN_FLOAT64.get(target.name())
     if own and (result := own(target, by_name(target, args, kwargs))) is not None:
         return result
@@ -100,8 +103,19 @@ def _attended(target: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, ...]:
     return exact, *(exact.new_empty(0) if str(r.type) == "Tensor" else 0 for r in unused)
 
 
+def _grouped(
+    rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, bias: Any, _: Any
+) -> torch.Tensor:
+    result = rows.new_zeros((len(rows), stack.shape[-1]), dtype=torch.float64)
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if start < end:
+            product = rows[start:end].double() @ stack[group].double()
+            result[start:end] = product if bias is None else product + bias[group]
+    return result
+
+
 def _with_no_float64(target: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """As for grouped matmuls and users' own ops."""
+    """As for users' own ops."""
     errors = []
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         try:

@@ -17,9 +17,11 @@ from opgraft.hosts.fx.internals import TorchDispatchMode, tree_leaves, tree_map_
 from opgraft.hosts.fx.sizes import memory_order
 from opgraft.verify.choices import Choices, Taken
 from opgraft.verify.compare import Array
+from opgraft.verify.torch import site_checks
 from opgraft.verify.torch.discontinuous import chosen
 from opgraft.verify.torch.float64 import array_of, call_in_float64, written_by
 from opgraft.verify.torch.model_state import ModelState, leaves
+from opgraft.verify.torch.routing import taken_by
 
 aten = torch.ops.aten
 Invoke = Callable[[Sequence[Any], dict[str, Any]], Any]
@@ -90,7 +92,7 @@ class ModelUnderTest:
 
 
 class Recorder(TorchFunctionMode):
-    """Notes the top-k calls of Inductor's generated code."""
+    """Notes the top-k calls of Inductor's generated code, and those inside our own calls."""
 
     def __init__(self, taken: list[Taken]) -> None:
         self.taken = taken
@@ -99,6 +101,8 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func is aten.topk.default:
             self.taken.append(Taken(array_of(result[1]), array_of(args[0])))
+        elif func in (site_checks.run, torch.ops.opgraft.checked.default) and args[2] == "routing":
+            self.taken += taken_by(args[0], args[1], result[0])
         return result
 
 

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
+from torch.overrides import wrap_torch_function
 
 from opgraft.declarations.kernel import kernel_for
 from opgraft.hosts.fx.host import FxHost
@@ -28,6 +29,7 @@ from opgraft.pipeline.options import Options
 from opgraft.runtime import launch, specs, torch_ops
 from opgraft.runtime.specs import Tensors, compact_copy
 from opgraft.verify.compare import Tolerance, site_fault, site_tolerance
+from opgraft.verify.torch import routing
 from opgraft.verify.torch.float64 import EagerRun, Float64Run, array_of, same_bits
 from opgraft.verify.torch.subgraphs import extract_pairs
 from opgraft.verify.verdict import Reproducer, WrongSite
@@ -76,6 +78,7 @@ def watching() -> Iterator[list[str]]:
     ]
 
 
+@wrap_torch_function(lambda operands, *_: operands)  # So that a `Recorder` sees it as one call.
 def run(
     operands: Tensors, spec: str, pattern: str, tensors: Tensors, sizes: Sequence[int], number: int
 ) -> Tensors:
@@ -91,6 +94,10 @@ def run(
         copies = [operand.clone() for operand in operands]
         results = launch.run(pattern, operands, spec)
         untouched = all(map(same_bits, operands, copies))
+        if pattern == "routing" and untouched:
+            taken = routing.taken_by(operands, spec, results[0])
+            original, exact = routing.on_our_side(site.original, inputs, taken)
+            ours_fp64 = [None] * len(exact)  # In float64 it would make choices of its own.
 
     tolerance = _tolerance(pattern, spec, operands)
     for (index, name), theirs, truth, wide in zip(
@@ -98,7 +105,10 @@ def run(
     ):
         ours = array_of(results[index])
         ours = ours.reshape(theirs.shape) if ours.size == theirs.size else ours
-        fault = site_fault(pattern, ours, theirs, truth, wide, tolerance)
+        if (pattern, index) == ("routing", 0):
+            fault = routing.wrong_experts(ours, theirs)
+        else:
+            fault = site_fault(pattern, ours, theirs, truth, wide, tolerance)
         if fault := fault if untouched else "it wrote to one of its operands":
             for operand, copy in zip(operands, copies, strict=True):
                 if not same_bits(operand, copy):
@@ -165,6 +175,8 @@ def reproducer(
     script = folder / "reproduce.py"
     # The module of a user's planner most likely registers the pattern.
     modules = {"opgraft", *(kind.definition.planner.__module__ for kind in custom_ops())}
+    if "ops.transformers." in original.code:
+        modules.add("transformers.integrations.moe")
     imports = "\n".join(f"import {name}" for name in sorted(modules - {"__main__"}))
     code = original.code.strip() + "\n"
     files[script] = _SCRIPT.format(imports=imports, code=code, options=chosen).encode()

@@ -11,9 +11,10 @@ import torch
 from torch.fx import Node
 
 from opgraft.hosts.fx.call import by_name
+from opgraft.hosts.fx.kinds import CASTS, COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
-from opgraft.hosts.fx.quantised.nodes import CASTS, COPIES, RESHAPES, dtype_of, kind_of, sizes_of
+from opgraft.hosts.fx.quantised.nodes import dtype_of, sizes_of
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.sizes import generic_shape
 from opgraft.hosts.fx.types import dtype_name

@@ -10,9 +10,10 @@ import torch
 from msgspec.structs import replace
 from torch.fx import Node
 
+from opgraft.hosts.fx.kinds import COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
-from opgraft.hosts.fx.quantised.nodes import COPIES, RESHAPES, dtype_of, kind_of, sizes_of
+from opgraft.hosts.fx.quantised.nodes import dtype_of, sizes_of
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.ir.digits import Digits, simplified
 from opgraft.ir.quantisation import (

@@ -13,6 +13,7 @@ from torch.fx import Node, map_arg
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import by_name
+from opgraft.hosts.fx.kinds import COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
 from opgraft.hosts.fx.types import shape_of
@@ -20,16 +21,8 @@ from opgraft.ir.quantisation import Read
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-RESHAPES = (aten.view, aten.reshape, internals.unsafe_view, aten.squeeze, aten.unsqueeze)
-COPIES = (aten.clone, aten.alias, aten.detach)
-CASTS = (prims.convert_element_type, internals.to_copy)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
 _LARGEST_CONSTANT, _MOST_CONSTANTS = 1 << 20, 256
-
-
-def kind_of(node: Any) -> Any:
-    target = getattr(node, "target", None)
-    return getattr(target, "overloadpacket", target)
 
 
 def dtype_of(node: Node) -> torch.dtype:

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from torch.fx import Node
 
 from opgraft.hosts.fx.call import by_name
+from opgraft.hosts.fx.kinds import CASTS, kind_of
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Field, Unread
-from opgraft.hosts.fx.quantised.nodes import CASTS, Constants, dtype_of, kind_of, sizes_of, view_of
+from opgraft.hosts.fx.quantised.nodes import Constants, dtype_of, sizes_of, view_of
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir.quantisation import Apply, Lookup, Number, Read, Term, apply, changed, changed_read
 from opgraft.ir.types import FP8_DTYPES, INTEGER_DTYPES, KERNEL_DTYPES
@@ -80,6 +81,10 @@ class Interpreter:
             finally:
                 self._depth -= 1
         return self._values[node]
+
+    def take_for(self, node: Node, other: Node) -> None:
+        """From now on `node` has the value of `other`."""
+        self._values[node] = self.value(other)
 
     def _part(self, node: Node) -> Value:
         read, name = views.whole(node.name, sizes_of(node)), dtype_name(dtype_of(node))

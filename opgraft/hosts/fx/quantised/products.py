@@ -12,11 +12,11 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import Call, NotCore, by_name
+from opgraft.hosts.fx.kinds import CASTS, COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised import views
 from opgraft.hosts.fx.quantised.bits import Unread
 from opgraft.hosts.fx.quantised.groups import grouped_products
 from opgraft.hosts.fx.quantised.named_ops import NAMED_OPS, Operands, stored_inputs
-from opgraft.hosts.fx.quantised.nodes import CASTS, COPIES, RESHAPES, kind_of
 from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.quantised.schemes import scheme_of
 from opgraft.hosts.fx.readers import READERS
@@ -74,11 +74,11 @@ class Products:
         sizes = [hints([n.meta["val"].shape[-1], result.shape[-1]]) for n in tensors[:1]]
         counts = [math.prod(pair) for pair in sizes if None not in pair]
         codes = (
-            found for n in tensors[1:] for count in counts if (found := _codes_behind(n, count))
+            found for n in tensors[1:] for count in counts if (found := codes_behind(n, count))
         )
         if not (stored := next(codes, None)) and node not in self._causes:
             return None
-        what = _quantised(stored) if stored else "its weight is quantised"
+        what = stored_as(stored) if stored else "its weight is quantised"
         why = self._causes.get(node, "opgraft has no reader for it")
         return (Remark("linear", f"{what} for {name}, and {why}", node.name),)
 
@@ -96,7 +96,7 @@ class Products:
         *batch, inputs, outputs = shape
         if math.prod(batch) != 1:  # einsum leaves an axis of size 1.
             return None
-        if not (stored := _codes_behind(matrix, inputs * outputs)):
+        if not (stored := codes_behind(matrix, inputs * outputs)):
             return None
         interpreter, given = Interpreter(inputs * outputs, self._hidden), call.value
         try:
@@ -111,7 +111,7 @@ class Products:
                 [given(matrix)], [given(matrix).type], core.HostOpName("weight")
             )
             unread.remarks = (
-                Remark("linear", f"{_quantised(stored)}, and {cause}", call.node.name),
+                Remark("linear", f"{stored_as(stored)}, and {cause}", call.node.name),
             )
             weight = call.build.add_op(unread)
         x = given(self._first_equal(lhs))
@@ -124,7 +124,7 @@ class Products:
         for product in grouped_products(call.node, self._hidden):
             (groups, _, outputs, size), sums = product.sizes, call.value(product.bmm)
             matrix, elements = (outputs, groups * size), outputs * groups * size
-            stored = _codes_behind(product.bmm.args[product.place], elements)
+            stored = codes_behind(product.bmm.args[product.place], elements)
             if not stored or min(matrix) < 2 or result not in KERNEL_DTYPES:
                 continue
             interpreter = Interpreter(elements, self._hidden)
@@ -134,7 +134,7 @@ class Products:
                     formula = product.weight(interpreter)
                 weight = _weight(call, scheme_of(formula, matrix, interpreter), dtype)
             except Unread as cause:
-                remark = Remark("linear", f"{_quantised(stored)}, and {cause}", product.bmm.name)
+                remark = Remark("linear", f"{stored_as(stored)}, and {cause}", product.bmm.name)
                 cast(Op[Any], sums.owner).remarks = (remark,)
                 continue
             source, axes = product.activation(self._hidden)
@@ -210,12 +210,12 @@ def _pads_rows_with_zeros(pad: Node) -> bool:
     )
 
 
-def _quantised(stored: Node) -> str:
+def stored_as(stored: Node) -> str:
     like = TensorType.of(shape_of(stored), dtype_name(stored.meta["val"].dtype))
     return f"its weight is quantised, stored as {like.text}"
 
 
-def _codes_behind(node: Node, elements: int) -> Node | None:
+def codes_behind(node: Node, elements: int) -> Node | None:
     """A stored tensor of integers or fp8 with a bit or more for each element, if it reads one."""
     pending, seen = [node], {node}
     while pending and len(seen) < _FARTHEST:
