@@ -34,7 +34,7 @@ class Work(NamedTuple):
 
 
 WORK = {
-    "qwen3": Work("Qwen3-30B-A3B", 6, 1.5),
+    "qwen3": Work("Qwen3-30B-A3B", 12, 1.5),
     "gpt-oss": Work("gpt-oss-20b", 4, 1.7),
     "deepseek": Work("DeepSeek-V2-Lite", 4, 1.3),
     "qwen3-batch-4": Work("Qwen3-30B-A3B", 6, 1.2, batch=4),

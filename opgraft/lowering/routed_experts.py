@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
-from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
+from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.kernel import KERNELS, Kernel
 from opgraft.declarations.linear.cpu import AddCodes
 from opgraft.declarations.linear.triton import Gemm, Gemv
@@ -30,7 +30,8 @@ _CPU_TOKENS = 4
 """A task takes all tokens of its expert, so many at a time. Few tokens share an expert."""
 _MOST_EXPERTS, _MOST_CHOSEN = 4096, 64
 _SCORES_PER_THREAD = 16
-_WIDE_TILE = 64
+_WIDE_TILE, _STEP_BYTES = 64, 256
+_NORMED_BLOCK, _DOWN_CHANNELS, _EARLY_STEPS = 1024, 2, 3
 
 
 def plan_routing(problem: Problem[RoutingAttrs], target: CpuTarget | GpuTarget) -> Plan:
@@ -111,35 +112,39 @@ def _on_cpu(weight: Stacked, target: CpuTarget, tokens: int) -> Kernel:
 def _on_gpu(weights: list[Stacked], mixture: Mixture, target: GpuTarget, tokens: int) -> Kernel:
     if tokens > 1 or not all(weight.k_contiguous for weight in weights):
         return ExpertsGemm.of(*(_gemm(weight, target) for weight in weights))
-    first, down = weights
-    limits, preferences = target.limits, target.preferences
-    warps, slots = warps_within(preferences.warps, limits), power_of_two_at_least(mixture.top_k)
-    vector = down.count_in(VECTOR_BYTES)
-    block_k = min(
-        max(warps // slots, 1) * limits.lanes * vector, power_of_two_at_least(down.in_features)
-    )
-    per_thread = slots * block_k / (warps * limits.lanes)
-    steps = min(
-        ceil_div(down.in_features, block_k), int(2 * preferences.values_per_thread // per_thread)
-    )
-    summing = Gemv(
-        (1, 1), block_k=block_k, fold=1, warps=warps, dependent_launch=limits.dependent_launch
-    )
+    (first, down), limits, preferences = weights, target.limits, target.preferences
     gemv = gpu.gemv(first, target, 1)
-    channels = max(gemv.tile[1], mixture.first_outputs // mixture.inner)
-    return ExpertsGemv.of(replace(gemv, tile=(1, channels)), summing, early_steps=steps)
+    gemv = replace(gemv, tile=(1, max(gemv.tile[1], mixture.first_outputs // mixture.inner)))
+    if first.normed:  # No step is loaded before the ids are known, so a long one gains nothing.
+        gemv = replace(gemv, block_k=min(gemv.block_k, _NORMED_BLOCK))
+    warps = warps_within(preferences.warps, limits)
+    step = warps * limits.lanes * preferences.weights_per_thread
+    rows = power_of_two_at_least(mixture.top_k) * _DOWN_CHANNELS
+    block_k = min(power_of_two_at_most(step / rows), power_of_two_at_least(down.in_features))
+    summing = Gemv(
+        (1, _DOWN_CHANNELS),
+        block_k=block_k,
+        fold=1,
+        warps=warps,
+        dependent_launch=limits.dependent_launch,
+    )
+    steps = min(ceil_div(down.in_features, block_k), _EARLY_STEPS)
+    return ExpertsGemv.of(gemv, summing, early_steps=steps)
 
 
 def _gemm(weight: Stacked, target: GpuTarget) -> Gemm:
+    """Short steps in a deep pipeline, since many workgroups end at once and others are short."""
     limits, preferences = target.limits, target.preferences
-    rows = _WIDE_TILE
-    block_k, stages = gpu.pipeline(weight.bytes_of(rows + MATRIX_TILE), weight.in_features, target)
+    rows = _WIDE_TILE * weight.rows_per_channel + MATRIX_TILE
+    longest, _ = gpu.pipeline(weight.bytes_of(rows), weight.in_features, target)
+    block_k = max(min(longest, weight.count_in(_STEP_BYTES)), MATRIX_TILE)
+    stages = min(preferences.stages + 1, limits.shared_bytes // weight.bytes_of(rows * block_k))
     warps = warps_within(preferences.warps, limits)
     return Gemm(
-        (MATRIX_TILE, rows // weight.rows_per_channel),
-        block_k=power_of_two_at_most(block_k),
+        (MATRIX_TILE, _WIDE_TILE),
+        block_k=block_k,
         split_k=1,
-        stages=1 if weight.normed and not preferences.pipelines_norm else stages,
+        stages=1 if weight.normed and not preferences.pipelines_norm else max(stages, 1),
         warps=warps,
         dependent_launch=limits.dependent_launch,
         chunk=weight.norm_chunk(target, MATRIX_TILE, warps),

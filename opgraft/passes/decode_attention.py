@@ -18,6 +18,7 @@ from opgraft.ir.fused.decode_attention import (
     DecodeAttention,
     DecodeAttentionAttrs,
 )
+from opgraft.ir.fused.linear import Linear
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of
 from opgraft.passes.axes import source_of
@@ -137,6 +138,11 @@ def _explain_other_cache(values: SSAValue) -> None:
         raise NearMiss("it reads its cache in another type than that is stored in")
     if isinstance(op, core.Put):
         raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
+    if isinstance(op, Linear) and producer(look_through(op.operands[0], core.VIEWS), core.Put):
+        raise NearMiss(
+            "its cache holds latents, which a layer expands into keys and values in every step. "
+            "That layer, the cache's write and the attention are left to the host"
+        )
     if isinstance(op, DecodeAttention) and source is not op.result:
         raise NearMiss("it reads a cache that another attention writes")
 

@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from opgraft.declarations.problem import CannotRun, Operand, Problem
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.routing import Routing
 from opgraft.ir.host import Facts
 from opgraft.ir.schedule import Schedule
 from opgraft.ir.types import static_size, type_of
@@ -23,6 +24,7 @@ from opgraft.lowering.tuning.entries import TUNED, tuned
 from opgraft.lowering.tuning.file import Tuning
 from opgraft.passes.draft import Veto
 from opgraft.passes.fusion import fuse
+from opgraft.passes.values import users
 from opgraft.pipeline.options import Options
 from opgraft.targets.catalog import load_target
 from opgraft.targets.schema import CpuTarget, GpuTarget, Target
@@ -143,7 +145,8 @@ def _by_rule(op: FusedOp[Any], plan: Plan, tokens: int | None, facts: Facts) -> 
 
 
 def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> Problem[Any]:
-    has_call_overhead = isinstance(target, CpuTarget) or not facts.cuda_graphs
+    # On a CPU, a router joins the replay of the calls around it, which it would otherwise end.
+    is_free = _feeds_routing(op.result) if isinstance(target, CpuTarget) else facts.cuda_graphs
     overhead_us = (
         target.preferences.call_overhead_us if isinstance(target, CpuTarget | GpuTarget) else 0
     )
@@ -152,7 +155,7 @@ def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts)
         operands={name: _operand(value, facts) for name, value in op.named_operands.items()},
         tokens=facts.typical_size(op.token_dims),
         static_tokens=static_size(op.token_dims) is not None,
-        call_overhead_us=overhead_us if has_call_overhead else 0,
+        call_overhead_us=0 if is_free else overhead_us,
         stands_alone=all(map(_ends_a_kernel, op.operands))
         and _starts_kernels(op.result)
         and not facts.reorders_result(op),
@@ -180,6 +183,11 @@ def _viewed(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, core.VIEWS):
         value = value.owner.operands[0]
     return value
+
+
+def _feeds_routing(value: SSAValue) -> bool:
+    reshaped = (op.result for op in users(value, core.Reshape))
+    return bool(users(value, Routing)) or any(map(_feeds_routing, reshaped))
 
 
 def _ends_a_kernel(value: SSAValue) -> bool:

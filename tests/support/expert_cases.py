@@ -9,7 +9,7 @@ from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import Layer
 from opgraft.ir.fused.rms_norm import RmsNormAttrs
-from opgraft.ir.fused.routed_experts import RoutedExpertsAttrs
+from opgraft.ir.fused.routed_experts import RoutedExperts, RoutedExpertsAttrs
 from opgraft.ir.quantisation import in_rows
 from opgraft.ir.weights import DENSE, Quantised
 
@@ -71,7 +71,7 @@ class Case:
             RmsNormAttrs(self.dtype, 1e-6, weight=True) if self.norm else None,
             (Step("add", self.dtype),) * self.residual,
         )
-        return attrs, [*named.values()]
+        return attrs, [named[name] for name in RoutedExperts.operand_names(attrs)]
 
     def _normal(self, *shape):
         return torch.randn(shape, device=self.device, dtype=TORCH_DTYPES[self.dtype])

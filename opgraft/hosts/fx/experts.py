@@ -248,8 +248,10 @@ class _Sorted(_Rows):
             return self.call.tensor(table)
         order, count, *mode = nodes.arguments(picks, aten.div, aten.floor_divide) or [None, None]
         floors = mode == ["floor"] or nodes.kind(picks) is aten.floor_divide
-        if not floors or nodes.item(order, aten.sort, 1) is not self.sort or type(count) is not int:
+        if not floors or nodes.item(order, aten.sort, 1) is not self.sort:
             return None
+        if type(count) is not int:
+            raise _Unfit("needs a fixed top k")
         if len(shape_of(table)) != 2 or generic_shape(table)[0] * count != pairs:
             return None
         tokens, width = shape_of(table)
@@ -322,6 +324,8 @@ class _Everyone(_Rows):
             operands = self.rows(rows), self.stacks.whole(self.call, stack), ids
             return build.computed(core.IndexedMatmul, *operands)
         if found := nodes.arguments(node, aten.repeat, aten.expand):
+            if shape_of(found[0]) == shape_of(node):
+                return self.rows(found[0])
             if without_unit_dims(shape_of(found[0])) != without_unit_dims((tokens, width)):
                 raise NotCore
             if shape_of(found[0])[-1] != width or shape_of(found[0])[-2:-1] not in ((), (tokens,)):

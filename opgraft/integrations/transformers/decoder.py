@@ -16,9 +16,13 @@ from opgraft.integrations.transformers.model_state import ModelState, hook_in
 from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.rope import steps_alike
 from opgraft.integrations.transformers.steps import Step, Steps, failure
-from opgraft.integrations.transformers.stock import StockDecoder
+from opgraft.integrations.transformers.stock import StockDecoder, loops_over_experts
 
 _LEAST_CAPACITY, _MOST_RESERVED, _ROWS_STEP = 256, 512, 32
+_EAGER_EXPERTS = (
+    '. Its experts run in a Python loop: load it with experts_implementation="grouped_mm", '
+    'or call set_experts_implementation("grouped_mm")'
+)
 
 
 def warn_of_stock(reason: str) -> None:
@@ -111,7 +115,7 @@ class Decoder:
             with torch.inference_mode(False), torch.no_grad():
                 return self._start_replays()
         except CannotRecord as error:
-            reason = str(error)
+            reason = str(error) + _EAGER_EXPERTS * loops_over_experts(self._stock.model)
         except torch.OutOfMemoryError:
             reason = "there is no memory for a cache of fixed size"
         except Exception as error:

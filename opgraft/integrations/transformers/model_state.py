@@ -20,7 +20,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import is_traceable_wrapper_subclass_type
 from opgraft.hosts.fx.subgraphs import is_aligned_in_memory
-from opgraft.integrations.transformers.quantised.forwards import PackedForward, unwrapped
+from opgraft.integrations.transformers.quantised.forwards import (
+    ExpertsForward,
+    PackedForward,
+    unwrapped,
+)
 
 ACCELERATOR = "_opgraft_accelerator"
 """The attribute under which a model holds ours."""
@@ -86,7 +90,7 @@ class ModelState:
             self._visit_tensor(value, depth)
         elif isinstance(value, np.ndarray) and value.size <= _LONGEST_CONTAINER:
             parts += (value.dtype, value.shape, value.tobytes())
-        elif isinstance(value, PackedForward):
+        elif isinstance(value, PackedForward | ExpertsForward):
             parts.append(value.packed.formula)
         elif isinstance(value, functools.partial):
             self._visit_all([value.func, value.args, value.keywords], depth)
@@ -170,7 +174,7 @@ def hook_in(model: nn.Module) -> str | None:
             # transformers leaves these behind once it has collected attentions. They then rest.
             if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
                 return f"{name} has a forward hook"
-        is_ours = isinstance(attributes.get("forward"), PackedForward)
+        is_ours = isinstance(attributes.get("forward"), PackedForward | ExpertsForward)
         if "forward" in attributes and not (is_ours or _is_own_forward(module)):
             return f"the forward of {name} has been replaced"
     return None
@@ -195,7 +199,7 @@ def shallow_copy(model: nn.Module, copies: dict[nn.Module, Any] | None = None) -
                 value.copy() if type(value) in (dict, OrderedDict, list, set) else value
             )
         attributes.pop("_compiled_call_impl", None)
-        if not isinstance(attributes.get("forward"), PackedForward):
+        if not isinstance(attributes.get("forward"), PackedForward | ExpertsForward):
             attributes.pop("forward", None)
         for name in _HOOKS:
             attributes[name].clear()

@@ -98,6 +98,11 @@ def has_own_loop(model: Any) -> bool:
     return bool(type(model)._sample is not GenerationMixin._sample)
 
 
+def loops_over_experts(model: Any) -> bool:
+    configs = (getattr(m, "config", None) for m in model.modules() if hasattr(m, "_apply_gate"))
+    return any(getattr(config, "_experts_implementation", None) == "eager" for config in configs)
+
+
 def is_sharded(model: Any) -> bool:
     """Whether its ranks must take their steps together."""
     managed = utils.is_deepspeed_zero3_enabled() or utils.is_fsdp_managed_module(model)

@@ -19,6 +19,7 @@ from opgraft.integrations.transformers.quantised.checkpoints import (
     compressed,
     word,
 )
+from opgraft.integrations.transformers.quantised.experts import fp8_stacks, run_experts
 from opgraft.integrations.transformers.quantised.layers import Layers
 from opgraft.ir.quantisation import E2M1
 
@@ -65,6 +66,21 @@ class PackedForward:
         return self._layers.run(formula, formula.__call__, input, tensors)
 
 
+class ExpertsForward:
+    """As `PackedForward`, for a module that holds these stacks of codes."""
+
+    def __init__(self, module: nn.Module, stacks: list[str], replaced: Any) -> None:
+        self._module, self._stacks, self.replaced = weakref.ref(module), stacks, replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExpertsForward, (self._module(), self._stacks, self.replaced)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        assert module is not None
+        return run_experts(module, self._stacks, *args, **kwargs)
+
+
 def keep_packed(model: nn.Module, layers: Layers) -> list[str]:
     """Returns a note on each way in which the model's weights are not read as they were saved."""
     restore_forwards(model)
@@ -72,9 +88,9 @@ def keep_packed(model: nn.Module, layers: Layers) -> list[str]:
     if word(getattr(model, "quantization_method", "")) == "mxfp4":
         notes.append(_SHUFFLED_EXPERTS)
     with torch.no_grad():
-        for find in (_compressed_layers, _other_layers):
+        for find in (_compressed_layers, _other_layers, _experts):
             try:
-                found = dict(find(model))
+                found: dict[nn.Module, Any] = dict(find(model))
             except NotRead as cause:
                 notes.append(
                     f"This checkpoint's quantised layers are left as they are, since {cause}."
@@ -98,6 +114,12 @@ def _other_layers(model: nn.Module) -> Iterator[tuple[nn.Module, Packed]]:
     for layer in model.modules():
         if packed := block_fp8(layer) or words.packed(layer):
             yield _plain(layer), packed
+
+
+def _experts(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
+    for module in model.modules():
+        if stacks := fp8_stacks(module):
+            yield _plain(module), stacks
 
 
 def _plain(layer: nn.Module) -> nn.Module:
@@ -126,13 +148,16 @@ def unwrapped(module: nn.Module, function: Any) -> Any:
     return wrapped if is_idle and not _is_offloaded(module) else function
 
 
-def _install(layer: nn.Module, packed: Packed, layers: Layers) -> None:
+def _install(layer: nn.Module, packed: Packed | list[str], layers: Layers) -> None:
+    attributes = vars(layer)
+    if isinstance(packed, list):
+        attributes["forward"] = ExpertsForward(layer, packed, attributes.get("forward"))
+        return
     if "table" in packed.names:
         values = torch.tensor(
             E2M1, dtype=torch.float16, device=layer.get_parameter("weight_packed").device
         )
         layer.register_buffer(TABLE, values, persistent=False)
-    attributes = vars(layer)
     status = getattr(layer, "quantization_status", None)
     attributes["forward"] = PackedForward(layer, packed, layers, attributes.get("forward"), status)
 
@@ -166,7 +191,7 @@ def _dense_at_load(model: nn.Module) -> Iterator[str]:
 def restore_forwards(model: nn.Module) -> None:
     for module in model.modules():
         attributes = vars(module)
-        if isinstance(forward := attributes.get("forward"), PackedForward):
+        if isinstance(forward := attributes.get("forward"), PackedForward | ExpertsForward):
             del attributes["forward"]
             attributes.update({"forward": forward.replaced} if forward.replaced else {})
             if hasattr(module, TABLE):
