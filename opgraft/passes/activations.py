@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,17 +70,21 @@ class Chain:
     Casts between fp32 and the source's own type count as exact, as they do in a fused kernel.
     """
 
-    def __init__(self, source: SSAValue) -> None:
-        self.source, self.values = source, [source]
+    def __init__(self, source: SSAValue, given: Mapping[SSAValue, float] | None = None) -> None:
+        """Scalars that are `given` count as constants."""
+        self.source, self.values, self.given = source, [source], given or {}
         dtypes = ("fp32", type_of(source).dtype)
         for value in self.values:
             for op in (use.operation for use in value.uses):
                 if type(op) not in _FUNCTIONS or len(self.values) > _LONGEST_CHAIN:
                     continue
-                known = all(v in self.values or constant_of(v) is not None for v in op.operands)
+                known = all(v in self.values or self.number(v) is not None for v in op.operands)
                 result = op.results[0]
                 if known and type_of(result).dtype in dtypes and result not in self.values:
                     self.values.append(result)
+
+    def number(self, value: SSAValue) -> float | None:
+        return self.given.get(value, constant_of(value))
 
     def ops_behind(self, results: Iterable[SSAValue]) -> list[Operation]:
         """Those that lead from the source to `results`, in order."""
@@ -110,10 +114,10 @@ class Chain:
         candidates: Callable[[frozenset[float]], dict[_T, _Floats]],
     ) -> _T | None:
         ops = self.ops_behind(factors)
-        constants = {abs(c) for op in ops for v in op.operands if (c := constant_of(v))}
+        constants = {abs(c) for op in ops for v in op.operands if (c := self.number(v))}
         x = _samples(frozenset(constants))
         with np.errstate(all="ignore"):
-            values = _evaluated(ops, self.source, x)
+            values = _evaluated(ops, {**self.given, self.source: x})
             product = np.prod([values[factor] for factor in factors], axis=0)
             for name, expected in candidates(frozenset(constants)).items():
                 if (abs(product - expected) <= _TOLERANCE * abs(x)).all():
@@ -185,13 +189,12 @@ def _candidates(constants: frozenset[float]) -> dict[Activation, _Floats]:
         source = core.Input.of((), [TensorType.of((), "fp32")]).result
         result = activated(CoreBuilder(ops.append), name, source)
         steps = [op for op in ops if not isinstance(op, core.Constant)]
-        return _evaluated(steps, source, _samples(constants))[result]
+        return _evaluated(steps, {source: _samples(constants)})[result]
 
     return {name: values_of(name) for name in ACTIVATIONS}
 
 
-def _evaluated(ops: Iterable[Operation], source: SSAValue, x: _Floats) -> dict[SSAValue, _Floats]:
-    values = {source: x}
+def _evaluated(ops: Iterable[Operation], values: dict[SSAValue, Any]) -> dict[SSAValue, _Floats]:
     for op in ops:
         exact = EXACT_CONSTANTS.get(type_of(op.results[0]).dtype, {})
         constants = {v: c for v in op.operands if (c := constant_of(v)) is not None}

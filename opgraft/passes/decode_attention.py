@@ -46,6 +46,12 @@ _WRITES = ("index_put", "scatter", "select_scatter", "slice_scatter")
 """Host ops that the IR does not know. They only ever explain why a site is left."""
 
 
+_LATENTS = (
+    "its cache holds latents, from which a layer makes all keys and values again in each step. "
+    "The cache's write and the attention are left to the host"
+)
+
+
 class _Cache(NamedTuple):
     put: core.Put
     copies: int
@@ -58,6 +64,8 @@ class MatchDecodeAttention(MatchPass):
     pattern = "decode_attention"
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
+        if isinstance(anchor, core.Attention | core.Matmul) and _reads_latents(anchor):
+            raise NearMiss(_LATENTS)
         bias: SSAValue | None
         sinks = None
         if isinstance(anchor, core.Attention):
@@ -109,6 +117,13 @@ class MatchDecodeAttention(MatchPass):
         return Match(DecodeAttention, attrs, operands, [anchor.result, *(p.result for p in puts)])
 
 
+def _reads_latents(op: core.Attention | core.Matmul) -> bool:
+    """Whether its values are a layer's results for all of a cache, as DeepSeek's are."""
+    values = op.operands[2] if isinstance(op, core.Attention) else op.rhs
+    layer = producer(look_through(values, (*core.VIEWS, core.Cast)), Linear)
+    return bool(layer and producer(look_through(layer.operands[0], core.VIEWS), core.Put))
+
+
 def _cache(operand: SSAValue, transposed: bool = False) -> _Cache | None:
     put = producer(source_of(operand)[0], core.Put)
     if not put or put.type.rank != 4 or put.attrs.axis not in (1, 2):
@@ -138,11 +153,6 @@ def _explain_other_cache(values: SSAValue) -> None:
         raise NearMiss("it reads its cache in another type than that is stored in")
     if isinstance(op, core.Put):
         raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
-    if isinstance(op, Linear) and producer(look_through(op.operands[0], core.VIEWS), core.Put):
-        raise NearMiss(
-            "its cache holds latents, which a layer expands into keys and values in every step. "
-            "That layer, the cache's write and the attention are left to the host"
-        )
     if isinstance(op, DecodeAttention) and source is not op.result:
         raise NearMiss("it reads a cache that another attention writes")
 

@@ -38,6 +38,8 @@ from opgraft.passes.values import (
 )
 
 _NUMBERED = {kind: name for name, kind in WITH_NUMBER.items()}
+_ANY_SLOPE = 1.3579
+"""It stands for a scalar operand while an activation is identified."""
 _NO_SUM = "its experts' results are not weighed once and then summed over the top k"
 
 
@@ -65,7 +67,8 @@ class MatchRoutedExperts(MatchPass):
         if not isinstance(anchor, core.IndexedMatmul):
             return None
         inner = look_through(anchor.operands[0], core.Reshape)
-        if not (first := sources_of(inner, _projection)):
+        sources = sources_of(inner, lambda value: _projection(value) or _scalar(value))
+        if not (first := [own for own in sources if isinstance(own, _Projection)]):
             return None
         if any(_is_unread(op) for op in (anchor, *(own.product for own in first))):
             return None  # The importer has said why.
@@ -84,13 +87,15 @@ class MatchRoutedExperts(MatchPass):
             raise NearMiss("its layers differ in their ids or their input")
         ((ids, outside),) = picks
         interleaved = _are_interleaved(first)
-        steps = [*_activations(inner, first), ()]
+        scalars = [own for own in sources if isinstance(own, SSAValue)]
+        steps = [*_activations(inner, first, dict.fromkeys(scalars[:1], _ANY_SLOPE)), ()]
         layers, operands = [], [x, *(_in_shape(v, pairs, build) for v in (ids, weights or before))]
         for index, own in enumerate((*first, down)):
             layer, parts = _layer(own, whole=interleaved and index < 2, build=build)
             layers.append(replace(layer, epilogue=steps[index]))
             operands += parts * (not interleaved or index != 1)
             operands += [_biases(own, own.bias, build)] if own.bias else []
+            operands += (_slope(scalars[0]) for step in steps[index] if step.has_operand)
         reached = readers_of([own.product for own in first], up_to=total)
         if any(not op.results or not op.results[0].uses for op in reached):
             raise NearMiss("something else reads what its experts compute on the way")
@@ -161,6 +166,16 @@ def _projection(value: SSAValue) -> _Projection | None:
         return None
     channels = range(width)[part.attrs.start : part.attrs.stop : part.attrs.step]
     return _Projection(value, product, channels, scale, bias)
+
+
+def _scalar(value: SSAValue) -> SSAValue | None:
+    """With dynamic shapes, a Python float is an input of the graph."""
+    return value if not type_of(value).rank and is_stored(value) else None
+
+
+def _slope(scalar: SSAValue) -> SSAValue:
+    """torch does not round it to the type of the tensor that it multiplies."""
+    return scalar if host_ids(scalar) else scalar.owner.operands[0]  # type: ignore[union-attr]
 
 
 def _weighted_sum(product: core.IndexedMatmul) -> tuple[_Projection, SSAValue | None, core.Sum]:
@@ -264,15 +279,17 @@ def _biases(own: _Projection, bias: core.Take, build: CoreBuilder) -> SSAValue:
     return build.slice(_in_shape(bias.operands[0], sizes, build), 1, own.channels)
 
 
-def _activations(inner: SSAValue, first: list[_Projection]) -> list[tuple[Step, ...]]:
+def _activations(
+    inner: SSAValue, first: list[_Projection], given: dict[SSAValue, float]
+) -> list[tuple[Step, ...]]:
     """The steps of each projection, whose results multiply to `inner`."""
-    chains = [Chain(own.value) for own in first]
+    chains = [Chain(own.value, given) for own in first]
     alike = all(type_of(own.value).shape == type_of(inner).shape for own in first)
     product = look_through(inner, core.Cast) if len(first) > 1 else inner
     factors = factors_of(product, chains, []) if alike and len(first) <= 2 else None
     if not factors or not all(factors):
         raise NearMiss("it is not a function of its gate, times one of its up projection")
-    return [_steps(own.value, results) for own, results in zip(first, factors, strict=True)]
+    return [_steps(own.value, results, given) for own, results in zip(first, factors, strict=True)]
 
 
 def _with_number(op: Any) -> tuple[SSAValue, Step] | None:
@@ -284,7 +301,9 @@ def _with_number(op: Any) -> tuple[SSAValue, Step] | None:
     return None
 
 
-def _steps(source: SSAValue, factors: list[SSAValue]) -> tuple[Step, ...]:
+def _steps(
+    source: SSAValue, factors: list[SSAValue], given: dict[SSAValue, float]
+) -> tuple[Step, ...]:
     """Clamps and shifts, an activation, and more of those. Any of the three may be absent."""
     before, after = list[Step](), list[Step]()
     while len(factors) == 1 and (found := _with_number(look_through(factors[0], core.Cast).owner)):
@@ -298,11 +317,15 @@ def _steps(source: SSAValue, factors: list[SSAValue]) -> tuple[Step, ...]:
             break
         source = rounded_result(op.results[0])
         before.append(found[1])
-    chain = Chain(source)
+    chain = Chain(source, given)
     dtype = kernel_dtype(unwidened(factors[0])) if len(factors) == 1 else "fp32"
     if all(factor in chain.values for factor in factors):
-        if name := chain.identify(factors):
+        reads = {value for op in chain.ops_behind(factors) for value in op.operands}
+        if not reads.isdisjoint(given):
+            if chain.swish_slope(factors) == _ANY_SLOPE:
+                return (*before, Step("swish_by", dtype), *after)
+        elif name := chain.identify(factors):
             return (*before, Step(name, dtype), *after)
-        if slope := chain.swish_slope(factors):
+        elif slope := chain.swish_slope(factors):
             return (*before, Step("swish", dtype, number=slope), *after)
     raise NearMiss("its activation is none of SiLU, swish, GELU, ReLU, ReLU6 and hardswish")

@@ -31,6 +31,7 @@ KERNELS = {
     "router": {"split_terms"},
     "pointwise_conv": {"conv_pixels"},
     "decode_attention": {"attend"},
+    "routing": {"choose_experts"},
 }
 MATRIX_INSTRUCTION = re.compile(r"mma\.|mma_async|v_mfma")
 
@@ -82,7 +83,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
         # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
         if (
             architecture == "sm_90"
-            and kernel not in ("attend", "mma_codes")
+            and kernel not in ("attend", "mma_codes", "choose_experts")
             and all(n % 16 == 0 for t in tensors for n in t.shape[-1:])
         ):
             assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
@@ -138,6 +139,22 @@ def test_quantised_weights(architecture, weight_format, tokens, kernel):
     call = call_of(Linear, op.attrs, tensors, TARGETS[architecture])
     assert call.variant.kernel == kernel
     assert_compiles_and_fits(call, tensors, architecture)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "sm_90")) for name in TARGETS],
+)
+def test_routed_experts(architecture):
+    """The first launch loads nothing before its wait, so the next may load the ids before its."""
+    target = load_target(TARGETS[architecture])
+    for call, _ in calls_of("routed_experts", TARGETS[architecture]):
+        files, launches = code_for("k", call, target)
+        assert len(launches) == 3 - ("early_steps" in call.variant.params)
+        if target.limits.dependent_launch:
+            before, _, after = files["k.ptx"].decode().partition("griddepcontrol.wait")
+            assert not re.search(r"ld\.global|launch_dependents", before)
+            assert "griddepcontrol.launch_dependents" in after
 
 
 def test_an_architecture_that_triton_lacks_is_named():

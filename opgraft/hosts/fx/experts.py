@@ -156,6 +156,8 @@ class _Rows:
         raise NotImplementedError
 
     def rows(self, node: Node) -> SSAValue:
+        if not shape_of(node):  # With dynamic shapes, a Python float is such a tensor.
+            return self.call.value(node)
         if node not in self.values:
             if self.depth > _DEEPEST or not holds(node, FLOAT_DTYPES):
                 raise NotCore
@@ -173,7 +175,9 @@ class _Rows:
         else:
             tags = getattr(node.target, "tags", ()) if kind else ()
             alike = all(
-                len(shape_of(n)) == rank for n in node.all_input_nodes if holds(n, FLOAT_DTYPES)
+                len(shape_of(n)) in (0, rank)
+                for n in node.all_input_nodes
+                if holds(n, FLOAT_DTYPES)
             )
             fits = kind in (*RESHAPES, *COPIES, *CASTS) or (torch.Tag.pointwise in tags and alike)
         if not fits or kind not in READERS or kind is aten.where:

@@ -90,7 +90,9 @@ class ModelState:
             self._visit_tensor(value, depth)
         elif isinstance(value, np.ndarray) and value.size <= _LONGEST_CONTAINER:
             parts += (value.dtype, value.shape, value.tobytes())
-        elif isinstance(value, PackedForward | ExpertsForward):
+        elif isinstance(value, ExpertsForward):
+            parts += value.stacks
+        elif isinstance(value, PackedForward):
             parts.append(value.packed.formula)
         elif isinstance(value, functools.partial):
             self._visit_all([value.func, value.args, value.keywords], depth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -28,8 +29,11 @@ WITH_NUMBER: dict[Constant, type[core.Binary]] = {
 
 
 class Step(Attrs, frozen=True):
-    kind: Arithmetic | Activation | Constant
-    """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does."""
+    kind: Arithmetic | Activation | Constant | Literal["swish_by"]
+    """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does.
+
+    `swish_by` takes its number as a scalar operand.
+    """
     dtype: KernelDType
     """What the step's result is rounded to."""
     epsilon: float = 0.0
@@ -37,7 +41,7 @@ class Step(Attrs, frozen=True):
 
     @property
     def has_operand(self) -> bool:
-        return self.kind in (*ARITHMETIC, "over_root")
+        return self.kind in (*ARITHMETIC, "over_root", "swish_by")
 
 
 def operand_names(steps: Sequence[Step], prefix: str = "") -> list[str | None]:
@@ -67,6 +71,8 @@ def expand(
         value = build.cast(value, "fp32")
         if given is None:
             value = applied(build, step, value)
+        elif step.kind == "swish_by":
+            value = _swish(build, value, build.cast(given, "fp32"))
         else:
             operand = build.cast(given, "fp32")
             if step.kind == "over_root":
@@ -81,11 +87,17 @@ def expand(
 def applied(build: CoreBuilder, step: Step, value: SSAValue) -> SSAValue:
     """For a step with no operand, before its rounding."""
     if step.kind == "swish":
-        return build.mul(value, build.unary(core.Sigmoid, build.mul(value, step.number)))
+        return _swish(build, value, step.number)
     if step.kind in WITH_NUMBER:
         return build.binary(WITH_NUMBER[step.kind], value, step.number)
     return activated(build, step.kind, value)  # type: ignore[arg-type]
 
 
+def _swish(build: CoreBuilder, value: SSAValue, slope: SSAValue | float) -> SSAValue:
+    return build.mul(value, build.unary(core.Sigmoid, build.mul(value, slope)))
+
+
 def describe(steps: Sequence[Step]) -> str:
-    return ", ".join(step.kind.replace("_root", " root").replace("at_", "at ") for step in steps)
+    return ", ".join(
+        re.sub("_(root|least|most)", r" \1", step.kind.removesuffix("_by")) for step in steps
+    )

@@ -46,7 +46,7 @@ class RoutedExpertsAttrs(Attrs, frozen=True):
             stack = "gate_up" if self.interleaved and role != "down" else role
             parts = [f"{stack}_{part}" for part in layer.format.parts]
             bias = f"{role}_bias" if layer.addend else None
-            return LayerNames(parts, bias, [None] * len(layer.epilogue), role)
+            return LayerNames(parts, bias, epilogue.operand_names(layer.epilogue, f"{role}_"), role)
 
         return [*map(named, ("gate", "up", "down")[-len(self.layers) :], self.layers)]
 
@@ -158,6 +158,8 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
         self, layer: Layer, names: LayerNames, types: Mapping[str, TensorType]
     ) -> None:
         attrs, shapes = self.attrs, [types[name].shape for name in names.parts]
+        for name in filter(None, names.steps):
+            self.require(not types[name].rank, f"{name} must be a scalar")
         shared = attrs.interleaved and names.out != "down"
         if isinstance(layer.format, Quantised):
             fits = layer.format.fits(shapes, 0) and not shared
@@ -204,7 +206,7 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
         if names.addend:
             biases = build.cast(named[names.addend], "fp32")
             out = build.add(out, build.computed(core.Take, biases, named["ids"], attrs=indexing))
-        steps = [None] * len(layer.epilogue)
+        steps = [named.get(name or "") for name in names.steps]
         out = epilogue.expand(build, build.cast(out, layer.dtype), layer.epilogue, steps, axis=-1)
         return build.cast(out, "fp32")
 

@@ -9,7 +9,7 @@ namespace opgraft {
 // clang-format off
 enum class Kind {
   add, sub, mul, over_root, at_least, at_most, plus,
-  swish, relu, relu6, silu, hardswish, gelu, gelu_tanh
+  swish, swish_by, relu, relu6, silu, hardswish, gelu, gelu_tanh
 };
 // clang-format on
 
@@ -30,6 +30,7 @@ auto step(Operand operand, float number) {
     if constexpr (kKind == Kind::at_most) x = x > number ? splat(number) : x;
     if constexpr (kKind == Kind::plus) x += number;
     if constexpr (kKind == Kind::swish) x /= 1.0f + exp(-number * x);
+    if constexpr (kKind == Kind::swish_by) x /= 1.0f + exp(-operand.load(0, 0, 1)[0] * x);
     if constexpr (kKind == Kind::relu) x = relu(x);
     if constexpr (kKind == Kind::relu6) x = relu6(x);
     if constexpr (kKind == Kind::silu) x = silu(x);

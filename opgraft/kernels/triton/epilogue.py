@@ -69,6 +69,8 @@ def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.te
         y = wide + step.number
     elif kind == "swish":
         y = wide / (1 + tl.exp(-step.number * wide))
+    elif kind == "swish_by":
+        y = wide / (1 + tl.exp(-operand.to(tl.float32) * wide))
     else:
         y = _activated(wide, kind)
     return narrow_as(y, dtype)

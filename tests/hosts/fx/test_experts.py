@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from both_hosts import Model, assert_left, judged, without_codegen
-from devices import DEVICES, DTYPES
+from devices import DEVICES, DTYPES, device_of
 from grafting import run_grafted
 from mixtures import (
     FAMILIES,
@@ -67,10 +67,14 @@ def test_each_family_as_a_program(name, implementation):
     assert_equivalent(torch.export.export(model, tuple(inputs)), expect=BOTH)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_any_token_count(implementation):
-    block = built("DeepseekV3", implementation, "fp32", 1, "cpu")[0].model.model.layers[0].mlp
-    result, report = run_grafted(block, x := torch.randn(2, 5, 128), dynamic=True)
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("DeepseekV3", "batched_mm"), ("GptOss", "grouped_mm")]
+)
+def test_any_token_count_and_floats_that_are_inputs(name, implementation, target):
+    block = built(name, implementation, "fp32", 1, device_of(target))[0].model.model.layers[0].mlp
+    x = torch.randn(2, 2, 128, device=device_of(target))
+    result, report = run_grafted(block, x, dynamic=True, target=target)
     assert {pattern: report.fused[pattern] for pattern in BOTH} == BOTH
     torch.testing.assert_close(result, block(x), rtol=1e-4, atol=1e-4)
 

@@ -18,7 +18,7 @@ def eagers_experts(model, inputs):
     """Every run picks the experts that eager picked.
 
     In bf16, rounding before the router decides a near tie either way, and the other expert changes
-    that token by half. The fp32 cases and the router's own tests compare free choices.
+    that token by half. The fp32 cases and test_experts.py compare free choices.
     """
     topk, choices = torch.topk, []
 
@@ -42,7 +42,7 @@ def assert_grafted_and_accurate(run, family, dtype, tokens, device):
     model = entry.build(DTYPES[dtype]).to(device)
     inputs = [tensor.to(device) for tensor in entry.inputs(tokens, DTYPES[dtype])]
     # In an fp32 model a router has no casts, and is a linear layer like any other.
-    sites = entry.sites | ({"router": 0} if dtype == "fp32" else {})
+    sites = entry.sites | ({"router": 0} if dtype == "fp32" else {"routing": 0})
     experts = eagers_experts(model, inputs) if dtype == "bf16" else contextlib.nullcontext()
     with experts, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         result, report = run(model, *inputs)

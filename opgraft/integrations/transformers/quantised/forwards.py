@@ -70,15 +70,15 @@ class ExpertsForward:
     """As `PackedForward`, for a module that holds these stacks of codes."""
 
     def __init__(self, module: nn.Module, stacks: list[str], replaced: Any) -> None:
-        self._module, self._stacks, self.replaced = weakref.ref(module), stacks, replaced
+        self._module, self.stacks, self.replaced = weakref.ref(module), stacks, replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExpertsForward, (self._module(), self._stacks, self.replaced)
+        return ExpertsForward, (self._module(), self.stacks, self.replaced)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         assert module is not None
-        return run_experts(module, self._stacks, *args, **kwargs)
+        return run_experts(module, self.stacks, *args, **kwargs)
 
 
 def keep_packed(model: nn.Module, layers: Layers) -> list[str]:
