@@ -104,6 +104,8 @@ class Case:
     judge: Callable[[str, Figures], Row]
     cold: bool = False
     """Whether each backend compiles with empty caches, and with the machine to itself."""
+    may_fail: Sequence[str] = ()
+    """Backends whose failure is noted in the row, which is then judged without them."""
 
 
 def compared(name: str, figures: Figures) -> Row:
@@ -141,7 +143,11 @@ def hold(
             for case in wave:
                 team = {backend: next(unclaimed) for backend in case.backends}
                 with recorder.attempt(case.name):
+                    failed = {b: e for b in case.may_fail if (e := _failure(team.get(b)))}
+                    team = {b: remote for b, remote in team.items() if b not in failed}
                     row = case.judge(case.name, _measure(team, on_gpu))
+                    row.facts = row.facts | ({"failed": failed} if failed else {})
+                    row.note += "".join(f", and {backend} failed" for backend in failed)
                     recorder.add(row)
                     print(f"{row.name}: {row.ratio:.2f}x, {row.note}", flush=True)
                     if on_gpu:
@@ -152,6 +158,11 @@ def hold(
                 recorder.add(row)
     _show_backends([row for row in recorder.table.rows if row.name in {c.name for c in cases}])
     recorder.finish()
+
+
+def _failure(remote: workers.Remote | None) -> str:
+    error = remote.built.exception() if remote else None
+    return repr(error)[:200] if error else ""
 
 
 def _measure(team: Mapping[str, workers.Remote], detailed: bool) -> Figures:

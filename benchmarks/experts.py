@@ -203,7 +203,9 @@ def case(key: str, arguments: Any) -> contest.Case:
             peers if work.tokens == 1 else ["reduce-overhead" if device == "cuda" else "inductor"]
         )
     backends = [*peers, "opgraft"]
-    return contest.Case(name, contender, backends, shape.process_bytes(), partial(judge, work))
+    size, judge = shape.process_bytes(), partial(judge, work)
+    # torch 2.11 times a grouped matmul of six rows on offsets that its own kernel refuses.
+    return contest.Case(name, contender, backends, size, judge, may_fail=PEERS[:1])
 
 
 def granite(name: str, arguments: Any) -> Row:

@@ -80,15 +80,16 @@ def plan(
     op: Annotated[
         str,
         typer.Argument(
-            help="linear, router, pointwise_conv, gated_mlp, rms_norm, rope or decode_attention."
+            help="linear, router, pointwise_conv, gated_mlp, rms_norm, rope, decode_attention "
+            "or routed_experts."
         ),
     ],
     target: Target = "host",
     tokens: Annotated[int | None, _size("all but pointwise_conv")] = None,
     in_features: Annotated[int | None, _size("linear and router")] = None,
     out_features: Annotated[int | None, _size("linear and router")] = None,
-    hidden: Annotated[int | None, _size("gated_mlp and rms_norm")] = None,
-    intermediate: Annotated[int | None, _size("gated_mlp")] = None,
+    hidden: Annotated[int | None, _size("gated_mlp, routed_experts and rms_norm")] = None,
+    intermediate: Annotated[int | None, _size("gated_mlp and routed_experts")] = None,
     in_channels: Annotated[int | None, _size("pointwise_conv")] = None,
     out_channels: Annotated[int | None, _size("pointwise_conv")] = None,
     height: Annotated[int | None, _size("pointwise_conv")] = None,
@@ -115,11 +116,13 @@ def plan(
     kv_heads: Annotated[int | None, _size("decode_attention")] = None,
     cache_length: Annotated[int | None, _size("decode_attention")] = None,
     weight_format: Annotated[
-        str | None, _size("linear and gated_mlp: int8, fp8, int4 or nf4")
+        str | None, _size("linear, gated_mlp and routed_experts: int8, fp8, int4 or nf4")
     ] = None,
     group_size: Annotated[
         int | None, _size("a weight_format: the inputs that share a scale")
     ] = None,
+    experts: Annotated[int | None, _size("routed_experts")] = None,
+    top_k: Annotated[int | None, _size("routed_experts")] = None,
 ) -> None:
     """Show a target's schedule for one op: its rule, what it uses, and its roofline.
 

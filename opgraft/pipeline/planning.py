@@ -36,6 +36,7 @@ from opgraft.ir.fused.linear import (
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
+from opgraft.ir.fused.routed_experts import RoutedExperts, RoutedExpertsAttrs
 from opgraft.ir.host import Facts
 from opgraft.ir.quantisation import NF4, Lookup, in_rows
 from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
@@ -297,6 +298,28 @@ def _gated_mlp(
     return GatedMlp.from_operands(GatedMlpAttrs(layers, dtype=dtype), operands)
 
 
+def _routed_experts(
+    tokens: int,
+    hidden: int,
+    intermediate: int,
+    experts: int,
+    top_k: int,
+    dtype: KernelDType = "bf16",
+    activation: Activation = "silu",
+    weight_format: str | None = None,
+    group_size: int | None = None,
+) -> RoutedExperts:
+    operands = _inputs(dtype, (tokens, hidden)) + _inputs("int64", pairs := (tokens, top_k))
+    operands, layers = operands + _inputs(dtype, pairs), list[Layer]()
+    for outputs, inputs in ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate)):
+        format, parts = _weight((experts * outputs, inputs), dtype, weight_format, group_size)
+        operands += parts if weight_format else _inputs(dtype, (experts, outputs, inputs))
+        steps = () if layers else _steps(activation, dtype)
+        layers.append(Layer(dtype, "out_in", epilogue=steps, format=format))
+    attrs = RoutedExpertsAttrs(experts, tuple(layers), dtype, dtype)
+    return RoutedExperts.from_operands(attrs, operands)
+
+
 def _rms_norm(
     tokens: int, hidden: int, dtype: KernelDType = "bf16", weight_dtype: KernelDType | None = None
 ) -> RmsNorm:
@@ -344,4 +367,5 @@ _BUILDERS: dict[str, Callable[..., FusedOp[Any]]] = {
     "rms_norm": _rms_norm,
     "rope": _rope,
     "decode_attention": _decode_attention,
+    "routed_experts": _routed_experts,
 }

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -68,9 +69,19 @@ def stacked_rows(query, key, value, keys, values, position, sees):
     return (weights.view(*rows.shape[:-1], -1) @ values).view(query.shape)
 
 
+def with_sinks(query, key, value, keys, values, position, sees, axis=1):
+    write(key, value, keys, values, position)
+    scores = scores_of(query, keys).masked_fill(~sees, -math.inf)
+    sinks = torch.arange(query.shape[axis], device=query.device).to(query.dtype) * 1.5 - 1
+    sinks = sinks.view(-1, *[1] * (3 - axis)).expand(*scores.shape[:-1], 1)
+    scores = torch.cat([scores, sinks], -1)
+    weights = (scores - scores.max(-1, keepdim=True).values).softmax(-1)
+    return weights[..., :-1] @ repeated(values, query)
+
+
 SPELLINGS = [
     *(sdpa, written_out, shared_by_torch, from_a_counter),
-    *(unmasked, biased, tokens_first, stacked_rows),
+    *(unmasked, biased, tokens_first, stacked_rows, with_sinks),
 ]
 
 
@@ -103,6 +114,21 @@ def test_a_key_that_a_fill_hides_may_be_infinite(target):
     result, report = run_grafted(written_out, *copy.deepcopy(tensors), target=target)
     assert_as_accurate_as_eager(result, written_out, *tensors)
     assert report.fused == {"decode_attention": 1}
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+@pytest.mark.parametrize("length", [LENGTH, 10 * LENGTH])
+def test_a_sink_counts_once_and_takes_all_where_no_key_is_seen(target, length):
+    tensors = operands(tokens=2, device=device_of(target))
+    tensors[3:5] = (cache.repeat(1, 1, length // LENGTH, 1) for cache in tensors[3:5])
+    tensors[6] = tensors[6].repeat(1, 1, 1, length // LENGTH)
+    tensors[6][1, :, 0] = False
+    assert grafted(with_sinks, tensors, target=target).fused == {"decode_attention": 1}
+
+
+def test_a_sink_for_each_token_is_a_near_miss():
+    (site,) = grafted(partial(with_sinks, axis=2), operands(tokens=4)).sites
+    assert not site.fused and "one sink for each head" in site.reason
 
 
 def test_a_cache_that_would_be_copied_is_left_by_default():
