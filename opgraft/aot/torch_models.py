@@ -23,6 +23,8 @@ from opgraft.hosts.fx.programs import functionalize, preserving_signatures
 from opgraft.integrations.torch_compile.graft_pass import traced_calls
 from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
+from opgraft.ir.fused import FusedOp
+from opgraft.kernels.mlir.expansion import has_function
 from opgraft.pipeline import driver
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
@@ -33,6 +35,12 @@ _TO_TORCH = "torchdynamo-export-to-torch-backend-pipeline"
 _AS_INDUCTOR_DOES = ("clamp", "gelu", "hardsigmoid", "hardswish", "hardtanh", "silu")
 """Our patterns match Inductor's decompositions of these. torch-mlir cannot lower all its others."""
 _NOT_DECOMPOSED = ("addmm", "bmm", "clamp_max", "clamp_min", "mm")
+
+
+class _WholeModelHost(FxHost):
+    def obstacle(self, op: FusedOp[Any]) -> str | None:
+        lacking = None if has_function(op) else "opgraft cannot write it as a function in MLIR"
+        return super().obstacle(op) or lacking
 
 
 def emit(
@@ -51,7 +59,8 @@ def emit(
 
     def grafted(graph: Graph) -> tuple[FxHost, Report]:
         view_to_reshape(graph.owning_module)
-        host = FxHost(graph, device_type=device_type, cuda_graphs=True)
+        kind = FxHost if dialect is None else _WholeModelHost
+        host = kind(graph, device_type=device_type, cuda_graphs=True)
         host.calls_python = False
         return host, driver.run(host, target, options)
 

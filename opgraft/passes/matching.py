@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
+from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.module import ops_of, restore_order
 from opgraft.ir.op import Op, Remark
@@ -65,6 +67,13 @@ def place_of(op: Operation) -> str | None:
 def require_kernel_dtype(value: SSAValue) -> None:
     if (dtype := type_of(value).dtype) not in KERNEL_DTYPES:
         raise NearMiss(f"it computes in {dtype}, and the kernels take bf16, fp16 and fp32")
+
+
+def require_no_rounding(ops: Iterable[Operation], dtype: str) -> None:
+    """But to `dtype`, which kernels may do or leave out, as Inductor does."""
+    for op in ops:
+        if isinstance(op, core.Cast) and op.type.dtype not in (dtype, "fp32", "fp64"):
+            raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
 
 
 def _replace(anchor: Op[Any], match: Match, draft: Draft) -> None:

@@ -18,9 +18,9 @@ from opgraft.ir.op import Op, host_ids
 from opgraft.ir.quantisation import Read
 from opgraft.ir.types import Shape, static_size, type_of, without_unit_dims
 from opgraft.ir.weights import Quantised
-from opgraft.passes.activations import Chain, factors_of, sources_of
+from opgraft.passes.activations import LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Match
-from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
+from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype, require_no_rounding
 from opgraft.passes.values import (
     constant_of,
     either_order,
@@ -40,6 +40,7 @@ from opgraft.passes.values import (
 _NUMBERED = {kind: name for name, kind in WITH_NUMBER.items()}
 _ANY_SLOPE = 1.3579
 """It stands for a scalar operand while an activation is identified."""
+_NO_PRODUCT = "it is not a function of its gate, times one of its up projection"
 _NO_SUM = "its experts' results are not weighed once and then summed over the top k"
 
 
@@ -69,6 +70,8 @@ class MatchRoutedExperts(MatchPass):
         inner = look_through(anchor.operands[0], core.Reshape)
         sources = sources_of(inner, lambda value: _projection(value) or _scalar(value))
         if not (first := [own for own in sources if isinstance(own, _Projection)]):
+            if _follows_experts(inner):
+                raise NearMiss(_NO_PRODUCT)
             return None
         if any(_is_unread(op) for op in (anchor, *(own.product for own in first))):
             return None  # The importer has said why.
@@ -86,6 +89,8 @@ class MatchRoutedExperts(MatchPass):
         if len(picks) > 1 or len({unshaped(own.product.operands[0]) for own in first}) > 1:
             raise NearMiss("its layers differ in their ids or their input")
         ((ids, outside),) = picks
+        if before and outside == "clamp":  # A weight of 0 would not hide the expert's biases.
+            raise NearMiss("it clamps its ids, and weighs its experts' input")
         interleaved = _are_interleaved(first)
         scalars = [own for own in sources if isinstance(own, SSAValue)]
         steps = [*_activations(inner, first, dict.fromkeys(scalars[:1], _ANY_SLOPE)), ()]
@@ -99,6 +104,7 @@ class MatchRoutedExperts(MatchPass):
         reached = readers_of([own.product for own in first], up_to=total)
         if any(not op.results or not op.results[0].uses for op in reached):
             raise NearMiss("something else reads what its experts compute on the way")
+        require_no_rounding(reached, anchor.type.dtype)
         if any(look_through(value, core.VIEWS).owner in reached for value in operands):
             raise NearMiss("one of its operands is computed from its own experts")
 
@@ -113,6 +119,19 @@ class MatchRoutedExperts(MatchPass):
             weighs_input=weights is None,
         )
         return Match(RoutedExperts, attrs, operands, [result])
+
+
+def _follows_experts(value: SSAValue) -> bool:
+    """Whether another stack's result leads to it, with no sum or fused op between."""
+    level = {value}
+    for _ in range(LONGEST_WALK):
+        ops = [op for own in level if isinstance(op := own.owner, core.Computation | core.Opaque)]
+        if any(isinstance(op, core.IndexedMatmul) for op in ops):
+            return True
+        level = {
+            own for op in ops if not isinstance(op, core.Sum | core.Matmul) for own in op.operands
+        }
+    return False
 
 
 def _is_unread(product: core.IndexedMatmul) -> bool:
@@ -257,7 +276,9 @@ def _layer(own: _Projection, whole: bool, build: CoreBuilder) -> tuple[Layer, li
     layer = Layer(kernel_dtype(own.value), "out_in" if out_in else "in_out", own.bias is not None)
     if not (quantised := producer(look_through(stack, core.Reshape), core.Dequantize)):
         if not is_stored(stack) or own.scale:
-            raise NearMiss("its experts' weights are computed in the graph, not stored")
+            raise NearMiss(
+                "its experts' weights are computed or, as under autocast, rounded in the graph"
+            )
         return layer, [stack if whole else build.slice(stack, 1 if out_in else 2, own.channels)]
     scheme, parts = (
         quantised.attrs,
@@ -288,7 +309,7 @@ def _activations(
     product = look_through(inner, core.Cast) if len(first) > 1 else inner
     factors = factors_of(product, chains, []) if alike and len(first) <= 2 else None
     if not factors or not all(factors):
-        raise NearMiss("it is not a function of its gate, times one of its up projection")
+        raise NearMiss(_NO_PRODUCT)
     return [_steps(own.value, results, given) for own, results in zip(first, factors, strict=True)]
 
 

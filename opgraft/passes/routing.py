@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -46,7 +46,12 @@ class MatchRouting(MatchPass):
     pattern = "routing"
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
-        if not isinstance(anchor, core.TopK) or not _goes_to_experts(anchor.result):
+        if not isinstance(anchor, core.TopK | core.Opaque):
+            return None
+        readers = _experts_of(anchor.result)
+        if isinstance(anchor, core.Opaque) and RoutedExperts in map(type, readers):
+            raise NearMiss("its ids do not come straight from a top-k")
+        if not isinstance(anchor, core.TopK) or not readers:
             return None
         choice = anchor.input
         require_kernel_dtype(choice)
@@ -80,11 +85,11 @@ class MatchRouting(MatchPass):
         return Match(Routing, attrs, [build.reshape(x, shape), *tables], [anchor.result, weights])
 
 
-def _goes_to_experts(ids: SSAValue) -> bool:
-    reshaped = (op.result for op in users(ids, core.Reshape))
-    return bool(users(ids, (RoutedExperts, core.IndexedMatmul))) or any(
-        map(_goes_to_experts, reshaped)
-    )
+def _experts_of(ids: SSAValue) -> list[Operation]:
+    """The ops that take it as their ids, in any shape."""
+    found: list[Operation] = [op for op in users(ids, core.IndexedMatmul) if op.operands[-1] is ids]
+    found += (op for op in users(ids, RoutedExperts) if op.named_operands["ids"] is ids)
+    return found + [op for view in users(ids, core.Reshape) for op in _experts_of(view.result)]
 
 
 def _without_bias(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
@@ -98,13 +103,13 @@ def _without_bias(value: SSAValue) -> tuple[SSAValue, SSAValue | None]:
 
 def _scoring(scores: SSAValue) -> tuple[SSAValue, tuple[RoutingStep, ...]]:
     """The logits, and the step from them to the scores if it is known."""
-    scores = unshaped(scores)
+    experts, scores = type_of(scores).shape[-1], unshaped(scores)
     rounding = producer(scores, core.Cast)
     value = rounding.input if rounding and is_narrowing(rounding) else scores
     if type_of(value).dtype in KERNEL_DTYPES and type_of(value).rank:
         if sigmoid := producer(value, core.Sigmoid):
             return unwidened(sigmoid.input), (RoutingStep("sigmoid", kernel_dtype(scores)),)
-        if logits := softmax_input(value):
+        if (logits := softmax_input(value)) and type_of(logits).shape[-1] == experts:
             return unwidened(logits), (RoutingStep("softmax", kernel_dtype(scores)),)
     return scores, ()
 
@@ -177,12 +182,17 @@ def _step_after(value: SSAValue) -> tuple[SSAValue, RoutingStep] | None:
         for quotient in users(source, core.Div):
             is_softmax = softmax_input(quotient.result) is value
             step = RoutingStep("softmax", dtype) if is_softmax else _normalising(quotient, value)
-            between = (
-                readers_of([use.operation for use in value.uses], up_to=quotient) if step else ()
-            )
-            if step and all(op.results and op.results[0].uses for op in between):
+            if step and _stays_inside(value, quotient):
                 return quotient.result, step
     return None
+
+
+def _stays_inside(value: SSAValue, last: core.Div) -> bool:
+    """Whether all that reads it leads to `last`, and rounds to no other type on the way."""
+    between = readers_of([use.operation for use in value.uses], up_to=last)
+    dtypes = {op.type.dtype for op in between if isinstance(op, core.Cast)}
+    is_private = all(op.results and op.results[0].uses for op in between)
+    return is_private and dtypes <= {"fp32", last.type.dtype}
 
 
 def _normalising(quotient: core.Div, value: SSAValue) -> RoutingStep | None:

@@ -13,7 +13,7 @@ from opgraft.ir.fused.decode_attention import (
 )
 from opgraft.ir.types import TensorType, static_size, type_of
 from opgraft.passes.axes import layout_of, parts_of, source_of
-from opgraft.passes.matching import NearMiss
+from opgraft.passes.matching import NearMiss, require_no_rounding
 from opgraft.passes.values import (
     below_largest,
     constant_of,
@@ -118,8 +118,7 @@ def with_last_column(weights: SSAValue) -> SSAValue:
 def _inside(value: SSAValue, dtype: str) -> SSAValue:
     """`value` before its reshapes and casts, which may round only to the attention's `dtype`."""
     while isinstance(op := value.owner, _CONVERSIONS):
-        if op.type.dtype not in (dtype, "fp32", "fp64"):
-            raise NearMiss(f"it rounds to {op.type.dtype} on the way, and the kernels do not")
+        require_no_rounding([op], dtype)
         if not op.input.has_one_use():
             raise NearMiss("its scores or weights have another reader, and are never stored")
         value = op.input

@@ -222,6 +222,10 @@ class ForcedChoices(Choices):
             margin = np.where(own.is_exact_tie(exact), -np.inf, margin)  # type: ignore[arg-type]
         near = self._taken[size][max(ordinal - _NEARBY, 0) : ordinal + _NEARBY]
         in_turn = self._taken[size][ordinal : ordinal + 1]
+        if isinstance(choice, Ranking):  # As many indices may come from another number of scores.
+            near, in_turn = (
+                [t for t in some if _could_rank(t, choice)] for some in (near, in_turn)
+            )
         nearest = _counterpart(choice, near, in_turn) if isinstance(choice, Ranking) else []
         if nearest and nearest[0].scores is not None:
             self._their_scores[key] = nearest[0].scores, widest
@@ -235,6 +239,10 @@ class ForcedChoices(Choices):
             if is_noisy or (isinstance(choice, Ranking) and choice.is_all_ties(margin)):
                 self.unstable.append(choice.place)
         return result
+
+
+def _could_rank(taken: Taken, ranking: Ranking) -> bool:
+    return taken.scores is None or taken.scores.size == ranking.scores.size
 
 
 def _counterpart(ranking: Ranking, near: Sequence[Taken], in_turn: Sequence[Taken]) -> list[Taken]:

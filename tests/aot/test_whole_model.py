@@ -8,7 +8,7 @@ from exports import export
 from onnx_graphs import model_of, saved
 from running_linalg import run_linalg, torch_mlir_opt
 from six_patterns import model_and_inputs
-from zoo import ZOO
+from zoo import MIXTURES, ZOO
 
 import opgraft
 
@@ -78,7 +78,8 @@ def test_a_zoo_model(tmp_path, family):
     # torch-mlir has no linalg for the complex numbers of its RoPE tables.
     dialect = "torch" if family == "llama4" else "linalg"
     report = emitted(tmp_path, model, *inputs, dialect=dialect)
-    assert report.fused == {name: n for name, n in entry.sites.items() if n and name != "router"}
+    left = "router", *MIXTURES
+    assert report.fused == {name: n for name, n in entry.sites.items() if n and name not in left}
     if dialect == "linalg":
         assert_computes(tmp_path, model, inputs)
 

@@ -50,8 +50,7 @@ class Experts:
 
     def read(self, call: Call, remark: Callable[[Node, Remark], None]) -> Op[Any] | None:
         """None if it is no such op. `remark` may be told why a block that it ends is not read."""
-        nodes = self._nodes
-        if op := routing.read(call, nodes) if not self._unsorts(call.node) else None:
+        if not self._unsorts(call.node) and (op := routing.read(call, self._nodes)):
             return op
         if call.result.dtype not in FLOAT_DTYPES:
             return None
@@ -193,7 +192,8 @@ class _Rows:
         inside = {*self.values, self.call.node}
         inside |= {node.args[0] for node in self.values if node.target is operator.getitem}  # type: ignore[misc]
         for node in inside - {self.call.node}:
-            if not shared(node) and not inside.issuperset(node.users):
+            readers = (user for user in node.users if user.target is not aten.sym_size.int)
+            if not shared(node) and not inside.issuperset(readers):
                 raise _Unfit("something else reads what its experts compute on the way")
 
 
@@ -255,7 +255,7 @@ class _Sorted(_Rows):
         if not floors or nodes.item(order, aten.sort, 1) is not self.sort:
             return None
         if type(count) is not int:
-            raise _Unfit("needs a fixed top k")
+            raise _Unfit("its top k is dynamic. Write it as a number")
         if len(shape_of(table)) != 2 or generic_shape(table)[0] * count != pairs:
             return None
         tokens, width = shape_of(table)

@@ -43,7 +43,7 @@ class Nodes:
 
     def unshaped(self, node: Any, casts: bool = False) -> Any:
         """The same elements in the same order, before reshapes and copies."""
-        while self.kind(node) in (*RESHAPES, *COPIES, *CASTS * casts):
+        while (kind := self.kind(node)) in (*RESHAPES, *COPIES) or (casts and kind in CASTS):
             if node.target is aten.view.dtype:
                 break
             node = node.args[0]
@@ -68,11 +68,9 @@ class Nodes:
         inner, bounds = self.unshaped(ids), {}
         while (kind := self.kind(inner)) in (aten.clamp_min, aten.clamp_max) and kind not in bounds:
             bounds[kind], inner = inner.args[1], self.unshaped(inner.args[0])
-        if found := self.arguments(inner, aten.clamp) * (not bounds):
-            inner, bounds = (
-                self.unshaped(found[0]),
-                {aten.clamp_min: found[1], aten.clamp_max: found[2]},
-            )
+        if not bounds and (found := self.arguments(inner, aten.clamp)):
+            inner, least, most = self.unshaped(found[0]), *found[1:]
+            bounds = {aten.clamp_min: least, aten.clamp_max: most}
         if bounds == {aten.clamp_min: 0, aten.clamp_max: count - 1}:
             return inner, "clamp"
         return self.unshaped(ids), "nan"

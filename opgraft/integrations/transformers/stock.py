@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import utils
+from transformers.integrations import moe
 from transformers.utils import ModelOutput
 
 
@@ -98,8 +100,19 @@ def has_own_loop(model: Any) -> bool:
     return bool(type(model)._sample is not GenerationMixin._sample)
 
 
+def has_experts(module: Any) -> bool:
+    return hasattr(module, "_apply_gate")
+
+
+def run_grouped(experts: Any, stacks: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    """The module's result under `grouped_mm`, with `stacks` in place of its own."""
+    members = {**vars(experts), **dict(experts.named_children()), **stacks}
+    stand_in: Any = types.SimpleNamespace(**members, _apply_gate=experts._apply_gate)
+    return moe.grouped_mm_experts_forward(stand_in, *args, **kwargs)
+
+
 def loops_over_experts(model: Any) -> bool:
-    configs = (getattr(m, "config", None) for m in model.modules() if hasattr(m, "_apply_gate"))
+    configs = (getattr(m, "config", None) for m in model.modules() if has_experts(m))
     return any(getattr(config, "_experts_implementation", None) == "eager" for config in configs)
 
 

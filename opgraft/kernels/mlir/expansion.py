@@ -30,8 +30,19 @@ _BINARY: dict[type, tuple[str, str]] = {
     core.Min: ("minimum", "clamp_max"),
 }
 
+_OTHERS = (
+    *(core.Constant, core.Cast, core.Reshape, core.Transpose, core.Slice, core.Concat),
+    *(core.Square, core.Mean, core.Conv, core.Matmul),
+)
+
 _Value = tuple[str, str]
 """Its name and its type."""
+
+
+def has_function(op: FusedOp[Any]) -> bool:
+    """Whether each step of its expansion can be written."""
+    with op.expanded() as (steps, _):
+        return all(type(step) in (*_UNARY, *_BINARY, *_OTHERS) for step in steps)
 
 
 def function_for(op: FusedOp[Any], name: str) -> str:

@@ -261,7 +261,7 @@ def query_from_the_cache(query, key, value, keys, values, position, sees):
         (tiled_heads, "neighbouring heads"),
         (capped, "no cap"),
         (softly_hidden, "puts -2 in the place"),
-        (across_heads, "not a plain softmax"),
+        (across_heads, "not a softmax"),
         (weights_kept, "another reader"),
         (two_places, "same positions"),
         (query_from_the_cache, "computed from a cache"),

@@ -79,6 +79,15 @@ def test_any_token_count_and_floats_that_are_inputs(name, implementation, target
     torch.testing.assert_close(result, block(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss"])
+def test_a_program_for_any_token_count_keeps_no_grouped_matmul(name):
+    block = built(name, "grouped_mm", "bf16", 1, "cpu")[0].model.model.layers[0].mlp
+    x, sizes = torch.randn(1, 3, 128).bfloat16(), [{1: torch.export.Dim("tokens", max=8)}]
+    program = torch.export.export(block, (x,), dynamic_shapes=sizes)
+    assert_equivalent(program, x.repeat(1, 2, 1), expect=BOTH)
+    assert "grouped_mm" not in opgraft.rewrite(program, policy="always").graph_module.code
+
+
 def halves(function):
     return lambda h: function(*h.chunk(2, -1))
 
@@ -118,7 +127,12 @@ LEFT = {
     "its rows go through": partial(grouped, inner=lambda h: swiglu(h).flip(0)),
     "something else reads": partial(with_hidden, batched),
     "else reads what its experts": partial(with_hidden, grouped),
-    "not stored": lambda *inputs, first, down: batched(*inputs, first * 2, down),
+    "rounds to fp16": partial(grouped, inner=lambda h: swiglu(h.half()).bfloat16()),
+    "a function of its gate": partial(batched, inner=lambda h: swiglu(h).cumsum(-1)),
+    "as under autocast": lambda *inputs, first, down: batched(
+        *inputs, lambda ids: first[ids].roll(1, 2), down
+    ),
+    "are computed": lambda *inputs, first, down: batched(*inputs, first * 2, down),
 }
 
 
@@ -157,6 +171,33 @@ def test_an_unknown_rule_stays_and_the_experts_are_grafted():
 
     inputs = routed_by(rule), torch.randn(3, 32), torch.randn(3, 4)
     assert_left("fx", *inputs, pattern="routing", because="other scores", beside=EXPERTS)
+
+
+def test_ids_from_no_top_k_are_reported():
+    def rule(logits):
+        weights, ids = logits.max(-1, keepdim=True)
+        return ids, weights
+
+    inputs = routed_by(rule), torch.randn(3, 32), torch.randn(3, 4)
+    assert_left("fx", *inputs, pattern="routing", because="straight from a top-k", beside=EXPERTS)
+
+
+OTHER_MEANINGS = {
+    "a softmax in each group": lambda x: x.view(-1, 2, 2).softmax(-1).view(-1, 4).topk(2)[::-1],
+    "a softmax over all tokens": lambda x: x.flatten().softmax(-1).view(-1, 4).topk(2)[::-1],
+    "a rounded sum": lambda x: (
+        (top := x.softmax(-1).topk(2)).indices,
+        top.values / top.values.sum(-1, keepdim=True).bfloat16(),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", OTHER_MEANINGS)
+def test_a_step_that_only_looks_known_stays(rule):
+    model, inputs = routed_by(OTHER_MEANINGS[rule]), (torch.randn(9, 32), torch.randn(9, 4))
+    result, report = run_grafted(model, *inputs)
+    assert report.fused == BOTH
+    torch.testing.assert_close(result, model(*inputs))
 
 
 def test_unknown_steps_around_a_top_k_stay():
@@ -239,3 +280,10 @@ def test_the_checker_catches_a_wrong_expert(pattern, message):
         pytest.raises(NotEquivalent, match=f"(?s){pattern} at .*{message}"),
     ):
         assert_equivalent(routed_by(softmax_rule), torch.randn(3, 32), logits)
+
+
+def test_the_checker_tells_the_ids_from_as_many_other_indices():
+    """The attention's `max` has one for each of 4 heads, and the router 4 for each token."""
+    entry = family("GptOss", "grouped_mm", num_local_experts=32, num_experts_per_tok=4)
+    model, inputs = entry.build(torch.bfloat16), entry.inputs(16, torch.bfloat16)
+    assert judged("fx", model, *inputs, expect=None).fused["routing"] == 1

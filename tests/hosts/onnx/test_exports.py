@@ -11,7 +11,7 @@ from devices import DTYPES
 from exports import export
 from grafting import assert_as_accurate_as_eager
 from onnx_graphs import BF16, op_types, rewritten, run, with_and_without_library
-from zoo import ZOO
+from zoo import MIXTURES, ZOO
 
 from opgraft.verify.torch.float64 import array_of
 
@@ -35,7 +35,8 @@ def tensor_of(array):
 
 def sites_of(family):
     # In an fp32 model a router has no casts.
-    return {name: n for name, n in ZOO[family].sites.items() if n and name != "router"}
+    left = "router", *MIXTURES
+    return {name: n for name, n in ZOO[family].sites.items() if n and name not in left}
 
 
 def assert_agrees_with_eager(path, model, *all_inputs):

@@ -15,7 +15,7 @@ from opgraft.integrations.transformers import loop
 
 pytestmark = pytest.mark.filterwarnings("error:opgraft")
 DECODERS = [name for name in ZOO if name not in ("t5", "resnet", "mobilenet_v2")]
-NO_FUSED_ATTENTION = ("deepseek_v3", "gpt_oss")
+NO_FUSED_ATTENTION = ("deepseek_v3",)
 HYBRIDS = {
     "Lfm2ForCausalLM": dict(layer_types=["conv", "full_attention"]),
     "Qwen3NextForCausalLM": dict(

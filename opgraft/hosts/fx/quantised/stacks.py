@@ -21,7 +21,7 @@ from opgraft.hosts.fx.quantised.plain_ops import Interpreter
 from opgraft.hosts.fx.quantised.products import codes_behind, stored_as
 from opgraft.hosts.fx.quantised.schemes import scheme_of
 from opgraft.hosts.fx.sizes import hints
-from opgraft.hosts.fx.types import dtype_name, shape_of
+from opgraft.hosts.fx.types import dtype_name, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Remark
 from opgraft.ir.quantisation import Read, changed
@@ -30,7 +30,9 @@ from opgraft.ir.types import FLOAT_DTYPES, TensorType
 aten = torch.ops.aten
 
 _FARTHEST = 160
-_MIXING = (aten.flip, torch.ops.prims.rev, aten.repeat, aten.mm, aten.bmm, aten.addmm)
+_SAME_MATRICES = (*RESHAPES, *COPIES, aten.expand, aten.permute)
+_WEIGHT = core.HostOpName("weight")
+_MIXING = (aten.flip, torch.ops.prims.rev, aten.repeat)
 """They might move elements from one id's matrix into another's."""
 
 
@@ -45,24 +47,15 @@ class Stacks:
     def chosen(self, call: Call, node: Node, out_in: bool) -> tuple[SSAValue, Node] | None:
         """The stack and the ids, if the node holds the matrix that each id names."""
         nodes, build, inner, is_turned = self._nodes, call.build, node, out_in
-        while (kind := nodes.kind(inner)) in (
-            *RESHAPES,
-            *COPIES,
-            aten.expand,
-            aten.permute,
-            *CASTS,
-        ):
+        while (kind := nodes.kind(inner)) in _SAME_MATRICES:
             source = inner.all_input_nodes[0]
             if kind is aten.permute and [*nodes.arguments(inner, kind)[1]] == [0, 2, 1]:
                 is_turned = not is_turned
-            elif (
-                kind is aten.permute
-                or shape_of(source) != shape_of(inner)
-                or (kind in CASTS and not (holds(inner, ["fp32"]) and holds(source, FLOAT_DTYPES)))
-            ):
+            elif kind is aten.permute or ir_type(source) != ir_type(inner):
                 break
             inner = source
-        table, ids = nodes.lookup(inner)
+        widens = kind in CASTS and holds(inner, ["fp32"])
+        table, ids = nodes.lookup(inner.args[0] if widens else inner)
         if holds(table, FLOAT_DTYPES) and len(shape_of(table)) == 3 == len(shape_of(inner)):
             if not isinstance(shape_of(table)[0], int):
                 return None
@@ -72,8 +65,16 @@ class Stacks:
         if not (found := self._after_lookups(node)):
             return None
         lookups, between, ids = found
-        with _as_if_all(between, int(shape_of(next(iter(lookups.values())))[0])):
-            stack = self._quantised(call, node, out_in, lookups, between)
+        experts, stack = int(shape_of(next(iter(lookups.values())))[0]), None
+        if self._keep_ids_apart([own for own in between if own not in lookups], between, node):
+            with _as_if_all(between, experts):
+                stack = self._quantised(call, node, out_in, lookups, between)
+        is_stack = any(t.op != "call_function" and len(shape_of(t)) > 2 for t in lookups.values())
+        if not stack and is_stack:  # The pass then says why it is left.
+            type_ = TensorType.of(
+                (experts, *shape_of(node)[1:][:: -1 if out_in else 1]), call.result.dtype
+            )
+            stack = build.add_op(core.Opaque.of([call.value(node)], [type_], _WEIGHT))
         return (stack, ids) if stack else None
 
     def _after_lookups(self, node: Node) -> tuple[dict[Node, Node], list[Node], Node] | None:
@@ -90,7 +91,10 @@ class Stacks:
                 if table is not None and shape_of(ids) == first and table.meta["val"].ndim:
                     lookups[own], follows[own] = table, True
                     picked.add(ids)
-                elif nodes.kind(own) not in (None, *_MIXING) and len(follows) < _FARTHEST:
+                elif (
+                    nodes.kind(own) not in (None, aten.mm, aten.bmm, aten.addmm)
+                    and len(follows) < _FARTHEST
+                ):
                     is_call = own.op == "call_function"
                     follows[own] = any([*map(visit, own.all_input_nodes if is_call else ())])
             return follows[own]
@@ -99,17 +103,20 @@ class Stacks:
         between = [own for own, does in follows.items() if does]
         if len(picked) != 1 or [*map(type, counts)] != [int]:
             return None
-        for own in (own for own in between if own not in lookups):
-            likes = internals.tree_leaves(own.meta["val"])
-            keeps_ids = nodes.kind(own) is not aten.permute or own.args[1][0] == 0  # type: ignore[index]
-            others = (n for n in own.all_input_nodes if not follows.get(n) and "val" in n.meta)
-            is_shared = all(_is_shared(n.meta["val"], likes[0].ndim) for n in others)
-            in_front = all(
-                hints(like.shape[:1]) == hints(node.meta["val"].shape[:1]) for like in likes
-            )
-            if not (keeps_ids and in_front and (is_shared or nodes.kind(own) is aten.index)):
-                return None
         return lookups, between, picked.pop()
+
+    def _keep_ids_apart(self, steps: Sequence[Node], between: Sequence[Node], last: Node) -> bool:
+        """Whether each step works on one id's matrix at a time, and on all alike."""
+        for own in steps:
+            kind, likes = self._nodes.kind(own), internals.tree_leaves(own.meta["val"])
+            if kind in _MIXING or (kind is aten.permute and self._nodes.arguments(own, kind)[1][0]):
+                return False
+            others = (n.meta.get("val") for n in own.all_input_nodes if n not in between)
+            is_shared = kind is aten.index or all(_is_shared(n, likes[0].ndim) for n in others)
+            firsts = {hints(like.shape[:1]) for like in (*likes, last.meta["val"])}
+            if len(firsts) > 1 or not is_shared:
+                return False
+        return True
 
     def _quantised(
         self,
@@ -140,7 +147,7 @@ class Stacks:
                 raise Unread("its scales are computed after they are indexed")
         except Unread as cause:
             type_ = TensorType.of((experts, inputs, outputs), dtype)
-            unread = core.Opaque.of([call.value(stored)], [type_], core.HostOpName("weight"))
+            unread = core.Opaque.of([call.value(stored)], [type_], _WEIGHT)
             unread.remarks = (
                 Remark("routed_experts", f"{stored_as(stored)}, and {cause}", call.node.name),
             )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import types
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations import moe
 
 from opgraft.integrations.transformers.quantised.checkpoints import NotRead
+from opgraft.integrations.transformers.stock import has_experts, run_grouped
 
 _SCALE = "_scale_inv"
 
@@ -18,7 +17,7 @@ def fp8_stacks(module: Any) -> list[str]:
     """The names of its stacks of codes, if it is a module of such experts."""
     stacks = [name for name, own in module.named_parameters(recurse=False) if own.ndim == 3]
     stacks = [name for name in stacks if name + _SCALE in stacks]
-    if not stacks or not hasattr(module, "_apply_gate") or getattr(module, stacks[0]).itemsize > 1:
+    if not stacks or not has_experts(module) or getattr(module, stacks[0]).itemsize > 1:
         return []
     for codes, scale in ((getattr(module, n), getattr(module, n + _SCALE)) for n in stacks):
         block = getattr(module, "block_size", None)
@@ -38,9 +37,7 @@ def run_experts(
     """
     dtype = hidden_states.dtype
     dense = {n: _dense(getattr(module, n), getattr(module, n + _SCALE), dtype) for n in stacks}
-    members = {**vars(module), **dict(module.named_children()), **dense}
-    stand_in: Any = types.SimpleNamespace(**members, _apply_gate=module._apply_gate)
-    return moe.grouped_mm_experts_forward(stand_in, hidden_states, *routing, **named)
+    return run_grouped(module, dense, hidden_states, *routing, **named)
 
 
 def _dense(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
