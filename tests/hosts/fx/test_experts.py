@@ -127,7 +127,6 @@ LEFT = {
     "its rows go through": partial(grouped, inner=lambda h: swiglu(h).flip(0)),
     "something else reads": partial(with_hidden, batched),
     "else reads what its experts": partial(with_hidden, grouped),
-    "rounds to fp16": partial(grouped, inner=lambda h: swiglu(h.half()).bfloat16()),
     "a function of its gate": partial(batched, inner=lambda h: swiglu(h).cumsum(-1)),
     "as under autocast": lambda *inputs, first, down: batched(
         *inputs, lambda ids: first[ids].roll(1, 2), down
@@ -139,6 +138,12 @@ LEFT = {
 @pytest.mark.parametrize("because", LEFT)
 def test_near_misses(because):
     assert_left("fx", *given_ids(LEFT[because], IDS), pattern="routed_experts", because=because)
+
+
+def test_a_rounding_to_another_type_is_not_dropped():
+    run = partial(batched, inner=lambda h: swiglu(h).bfloat16().float().half().float())
+    inputs = given_ids(run, IDS, dtype=torch.float32)
+    assert_left("fx", *inputs, pattern="routed_experts", because="it rounds to")
 
 
 def test_groups_that_are_not_those_of_the_ids():
