@@ -38,7 +38,7 @@ WORK = {
     "gpt-oss": Work("gpt-oss-20b", 4, 1.7),
     "deepseek": Work("DeepSeek-V2-Lite", 4, 1.3),
     "qwen3-batch-4": Work("Qwen3-30B-A3B", 6, 1.2, batch=4),
-    "qwen3-batch-16": Work("Qwen3-30B-A3B", 6, 1.2, batch=16),
+    "qwen3-batch-16": Work("Qwen3-30B-A3B", 2, 1.2, batch=16),
     "block": Work("Qwen3-30B-A3B", 6, 0.7),
     "prompt": Work("Qwen3-30B-A3B", 6, DEFAULT_POLICY_FLOOR, tokens=512),
     "granite-prompt": Work("Granite-1B-A400M", 6, DEFAULT_POLICY_FLOOR, tokens=512),

@@ -70,10 +70,12 @@ class Chain:
     Casts between fp32 and the source's own type count as exact, as they do in a fused kernel.
     """
 
-    def __init__(self, source: SSAValue, given: Mapping[SSAValue, float] | None = None) -> None:
-        """Scalars that are `given` count as constants."""
+    def __init__(
+        self, source: SSAValue, given: Mapping[SSAValue, float] | None = None, dtype: str = ""
+    ) -> None:
+        """Scalars that are `given` count as constants, and `dtype` as the source's own."""
         self.source, self.values, self.given = source, [source], given or {}
-        dtypes = ("fp32", type_of(source).dtype)
+        dtypes = ("fp32", dtype or type_of(source).dtype)
         for value in self.values:
             for op in (use.operation for use in value.uses):
                 if type(op) not in _FUNCTIONS or len(self.values) > _LONGEST_CHAIN:

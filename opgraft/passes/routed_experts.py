@@ -326,7 +326,7 @@ def _steps(
     source: SSAValue, factors: list[SSAValue], given: dict[SSAValue, float]
 ) -> tuple[Step, ...]:
     """Clamps and shifts, an activation, and more of those. Any of the three may be absent."""
-    before, after = list[Step](), list[Step]()
+    before, after, own = list[Step](), list[Step](), type_of(source).dtype
     while len(factors) == 1 and (found := _with_number(look_through(factors[0], core.Cast).owner)):
         factors, after = [found[0]], [found[1], *after]
     if [look_through(factor, core.Cast) for factor in factors] == [source]:
@@ -338,7 +338,7 @@ def _steps(
             break
         source = rounded_result(op.results[0])
         before.append(found[1])
-    chain = Chain(source, given)
+    chain = Chain(source, given, own)
     dtype = kernel_dtype(unwidened(factors[0])) if len(factors) == 1 else "fp32"
     if all(factor in chain.values for factor in factors):
         reads = {value for op in chain.ops_behind(factors) for value in op.operands}

@@ -141,6 +141,7 @@ def routed_experts():
         Case(1, 2048, 768, 128, 8, norm=True),
         Case(4, 2048, 1408, 64, 6, outside="clamp"),
         Case(1, 2880, 2880, 32, 4, layout="in_out", bias=True, interleaved=True, clamps=True),
+        Case(3, 4096, 14336, 8, 2),
         Case(1, 2048, 768, 128, 8, codes="fp8"),
         Case(16, 2048, 768, 128, 8, codes="int4"),
     ]:

@@ -105,7 +105,9 @@ def emit(
         case core.Take():
             return _taken(op.attrs.outside, *operands)
         case core.TopK():
-            return operands[0].sort(descending=True, stable=True).indices[..., : op.attrs.count]
+            # On a GPU, a sort goes by the sign of a NaN.
+            scores = operands[0].masked_fill(operands[0].isnan(), math.nan)
+            return scores.sort(descending=True, stable=True).indices[..., : op.attrs.count]
         case core.Gather():
             return call(aten.gather.default, operands[0], -1, operands[1])
         case core.KeepGroups():

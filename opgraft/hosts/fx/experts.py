@@ -54,7 +54,7 @@ class Experts:
             return op
         if call.result.dtype not in FLOAT_DTYPES:
             return None
-        if call.node.target is aten.bmm.default:
+        if call.node.target in (aten.bmm.default, aten.mm.default):
             return self._batched(call)
         if not (rows := self._rows_for(call)):
             return None
@@ -89,14 +89,15 @@ class Experts:
         """`bmm(stack[ids], rows[..., None])`, or `bmm(rows[:, None], stack[ids])`."""
         for place in (0, 1):
             matrices, rows = call.argument(place), call.argument(1 - place)
-            if shape_of(rows)[2 - place] != 1:
+            if len(sides := shape_of(matrices)) == 2:  # On a GPU, Inductor squeezes a batch of one.
+                matrices = matrices.args[0] if self._nodes.kind(matrices) in RESHAPES else matrices
+            if shape_of(rows)[-1 - place] != 1 or shape_of(matrices)[1:] != sides[-2:]:
                 continue
             if found := self._stacks.chosen(call, matrices, out_in=not place):
                 stack, given = found
                 ids, outside = self._nodes.unclamped(given, type_of(stack).shape[0])
-                flat = call.build.reshape(
-                    call.promoted(rows), shape_of(rows)[:: 2 if place else 1][:2]
-                )
+                sizes = shape_of(matrices)[0], type_of(stack).shape[1]
+                flat = call.build.reshape(call.promoted(rows), sizes)
                 operands = flat, stack, ids_in(call, ids, given)
                 product = call.build.computed(
                     core.IndexedMatmul, *operands, attrs=core.Indexing(outside)

@@ -28,6 +28,8 @@ from opgraft.kernels.triton.quantised import quantised_sums
 from opgraft.kernels.triton.sums import first_step, sums_of
 from opgraft.kernels.triton.weights import prefetch_weight
 
+_NO_PAIR = tl.constexpr(2**31 - 1)
+
 
 @dataclass(frozen=True)
 class _Block:
@@ -101,14 +103,13 @@ def _sharing(
         exist, number = (token < tokens) & (slot < block.top_k), token * block.top_k + slot
         experts, weights = _route(routes, token, slot, exist, block)
         expert, _ = _route(routes, own_token, own_slot, pair >= 0, block)
-        # A token that has an id twice is in two workgroups.
-        turn = tl.where(experts == expert, tl.cumsum((experts == expert).to(tl.int32), 1), 0)
-        shares = turn == tl.max(tl.where(exist & (number == pair), turn, 0))
-        pairs, weights = (
-            tl.max(tl.where(shares, number, -1), 1),
-            tl.sum(tl.where(shares, weights, 0.0), 1),
-        )
-        expert = tl.where(tl.min(tl.where(pairs < 0, pair, pairs)) == pair, expert, -1)
+        firsts = tl.min(tl.where(experts == expert, number, _NO_PAIR), 1, keep_dims=True)
+        # If a token has an id twice, the later pair works alone.
+        is_first = tl.max((firsts == pair).to(tl.int32)) > 0
+        shares = exist & tl.where(is_first, number == firsts, number == pair)
+        pairs = tl.max(tl.where(shares, number, -1), 1)
+        weights = tl.sum(tl.where(shares, weights, 0.0), 1)
+        expert = tl.where(is_first & (tl.min(firsts) < pair), -1, expert)
     return expert, pairs, weights
 
 

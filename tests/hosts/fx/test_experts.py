@@ -95,6 +95,9 @@ def halves(function):
 INNER = {
     "the gate second": halves(lambda up, gate: F.gelu(gate) * up),
     "clamped before": halves(lambda gate, up: F.silu(gate.clamp(max=0.5)) * up.clamp(-1, 1)),
+    "clamped in fp32": halves(
+        lambda gate, up: F.silu(gate.float().clamp(max=0.5)).to(up.dtype) * up
+    ),
     "clamped after": halves(lambda gate, up: F.silu(gate).clamp(max=0.5) * up),
     "no gate": lambda h: F.relu(h[:, 24:]),
 }
@@ -114,6 +117,15 @@ def test_a_gate_and_an_up_projection_of_their_own():
     own = stacks()
     gate, up = (half.contiguous() for half in own["first"].chunk(2, 1))
     judged("fx", *given_ids(forward, IDS, gate=gate, up=up, down=own["down"]), expect=EXPERTS)
+
+
+def test_one_expert_for_one_token_as_a_gpu_gets_it():
+    def forward(x, ids, weights, first, down):
+        rows = swiglu((first[ids.flatten()].squeeze(0) @ x.view(-1, 1)).view(1, -1))
+        rows = rows @ down[ids.flatten()].mT.squeeze(0)
+        return (rows.view(1, 1, -1) * weights[..., None]).sum(1)
+
+    judged("fx", *given_ids(forward, [[2]]), expect=EXPERTS)
 
 
 def with_hidden(run, *inputs, **weights):
@@ -140,6 +152,7 @@ def test_near_misses(because):
     assert_left("fx", *given_ids(LEFT[because], IDS), pattern="routed_experts", because=because)
 
 
+@torch._inductor.config.patch(pattern_matcher=False)  # torch 2.11 would drop it first.
 def test_a_rounding_to_another_type_is_not_dropped():
     run = partial(batched, inner=lambda h: swiglu(h).bfloat16().float().half().float())
     inputs = given_ids(run, IDS, dtype=torch.float32)
