@@ -28,6 +28,7 @@ PRINTS = {
     "architecture": "multiply_sum",
     "emit": "launch.json",
     "equivalence": "The models agree",
+    "experts": "2 of 2 routed_experts, 2 of 2 routing",
     "export": "grafted 1 of 1 linear",
     "extending": "grafted 1 of 1 snake",
     "generate": "grafted 1 of 1 decode_attention",

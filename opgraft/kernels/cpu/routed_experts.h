@@ -206,7 +206,8 @@ Status run_experts(const Config& config, Inner, X x, Norm norm, Routing routing,
           Config::weighs_input ? factors.matrix.data : nullptr, inner.matrix);
     if (!status && sorted.group_count)
       status = run_stacks<Down, false>(config, config.down_channels, config.down_tiles_per_task,
-                                       sorted, inner.matrix, down, Absent{}, nullptr, results.matrix);
+                                       sorted, inner.matrix, down, Absent{}, nullptr,
+                                       results.matrix);
     if (status) return status;
     status = for_each_row(config.parallel_for, tokens, [&](int64_t t) {
       for_each_vector(0, out.cols, [&](int64_t col, int64_t count) OPGRAFT_LAMBDA {
