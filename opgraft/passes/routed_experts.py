@@ -22,6 +22,7 @@ from opgraft.passes.activations import LONGEST_WALK, Chain, factors_of, sources_
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype, require_no_rounding
 from opgraft.passes.values import (
+    any_escapes,
     constant_of,
     either_order,
     is_stored,
@@ -102,7 +103,7 @@ class MatchRoutedExperts(MatchPass):
             operands += [_biases(own, own.bias, build)] if own.bias else []
             operands += (_slope(scalars[0]) for step in steps[index] if step.has_operand)
         reached = readers_of([own.product for own in first], up_to=total)
-        if any(not op.results or not op.results[0].uses for op in reached):
+        if any_escapes(reached):
             raise NearMiss("something else reads what its experts compute on the way")
         require_no_rounding(reached, anchor.type.dtype)
         if any(look_through(value, core.VIEWS).owner in reached for value in operands):
@@ -259,13 +260,9 @@ def _are_interleaved(first: list[_Projection]) -> bool:
 
 def _stack(product: core.IndexedMatmul) -> tuple[SSAValue, bool]:
     """Before it was widened and transposed, and whether it is [experts, out, in]."""
-    stack, out_in = product.operands[1], False
-    while (op := producer(stack := unwidened(stack), core.Transpose)) and op.attrs.axes == (
-        0,
-        2,
-        1,
-    ):
-        stack, out_in = op.input, not out_in
+    stack, out_in = unwidened(product.operands[1]), False
+    while (op := producer(stack, core.Transpose)) and op.attrs.axes == (0, 2, 1):
+        stack, out_in = unwidened(op.input), not out_in
     return stack, out_in
 
 
@@ -280,10 +277,8 @@ def _layer(own: _Projection, whole: bool, build: CoreBuilder) -> tuple[Layer, li
                 "its experts' weights are computed or, as under autocast, rounded in the graph"
             )
         return layer, [stack if whole else build.slice(stack, 1 if out_in else 2, own.channels)]
-    scheme, parts = (
-        quantised.attrs,
-        dict(zip(quantised.attrs.parts, quantised.operands, strict=True)),
-    )
+    scheme = quantised.attrs
+    parts = dict(zip(scheme.parts, quantised.operands, strict=True))
     (experts, outputs, inputs), name = map(int, type_of(stack).shape), f"scale{len(parts)}"
     if own.scale:
         scheme = scheme.times(Read(name, (((experts * outputs, 1),), ((inputs, 0),))))

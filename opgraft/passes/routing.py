@@ -20,6 +20,7 @@ from opgraft.ir.types import KERNEL_DTYPES, type_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
 from opgraft.passes.values import (
+    any_escapes,
     constant_of,
     either_order,
     is_narrowing,
@@ -191,8 +192,7 @@ def _stays_inside(value: SSAValue, last: core.Div) -> bool:
     """Whether all that reads it leads to `last`, and rounds to no other type on the way."""
     between = readers_of([use.operation for use in value.uses], up_to=last)
     dtypes = {op.type.dtype for op in between if isinstance(op, core.Cast)}
-    is_private = all(op.results and op.results[0].uses for op in between)
-    return is_private and dtypes <= {"fp32", last.type.dtype}
+    return not any_escapes(between) and dtypes <= {"fp32", last.type.dtype}
 
 
 def _normalising(quotient: core.Div, value: SSAValue) -> RoutingStep | None:

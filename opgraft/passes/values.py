@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
@@ -35,6 +35,11 @@ def readers_of(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
             found.add(op)
             pending += [use.operation for result in op.results for use in result.uses]
     return found
+
+
+def any_escapes(ops: Iterable[Operation]) -> bool:
+    """Whether one ends a path of readers, as the graph's output or a write does."""
+    return any(not op.results or not op.results[0].uses for op in ops)
 
 
 def other_operand(op: core.Binary, value: SSAValue) -> SSAValue:

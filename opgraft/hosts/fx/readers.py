@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import attention
 from opgraft.hosts.fx.call import Call, NotCore, Reader, by_name, finite, integers
-from opgraft.hosts.fx.kinds import CASTS, RESHAPES
+from opgraft.hosts.fx.kinds import CASTS, RESHAPES, kind_of
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
@@ -115,7 +115,7 @@ def _complex_parts(call: Call, node: Any) -> SSAValue:
         return call.tensor(node.args[0])
     # Each use has its own unsqueeze of a RoPE cache. As reshapes, they become one value again.
     source = node
-    while getattr(source.target, "overloadpacket", None) in RESHAPES:
+    while kind_of(source) in RESHAPES:
         if source.target is aten.view.dtype:
             break
         source = source.args[0]

@@ -68,6 +68,15 @@ class LayerNames(NamedTuple):
         return [name for name in (*self.parts, self.token_scale, self.addend, *self.steps) if name]
 
 
+def part_dtypes(layers: Sequence[Layer], names: Sequence[LayerNames]) -> dict[str, Collection[str]]:
+    """The types that each part of their weights may have."""
+    return {
+        name: dtypes
+        for layer, own in zip(layers, names, strict=True)
+        for name, dtypes in zip(own.parts, layer.format.parts.values(), strict=True)
+    }
+
+
 class LinearAttrs(Attrs, frozen=True):
     rows_per_channel: ClassVar[int] = 1
     """How many rows of weights are summed for one channel of a result."""
@@ -122,11 +131,7 @@ class Layers(FusedOp[LinearAttrsT]):
 
     @staticmethod
     def other_dtypes(attrs: LinearAttrs) -> Mapping[str, Collection[str]]:
-        return {
-            name: dtypes
-            for layer, names in zip(attrs.layers, attrs.names, strict=True)
-            for name, dtypes in zip(names.parts, layer.format.parts.values(), strict=True)
-        }
+        return part_dtypes(attrs.layers, attrs.names)
 
     @classmethod
     def result_shapes(

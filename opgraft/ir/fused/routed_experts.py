@@ -16,7 +16,7 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs
+from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs, part_dtypes
 from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import Dim, KernelDType, TensorType, may_be_equal, type_of
@@ -97,11 +97,7 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
 
     @staticmethod
     def other_dtypes(attrs: RoutedExpertsAttrs) -> Mapping[str, Collection[str]]:
-        return {
-            name: dtypes
-            for layer, names in zip(attrs.layers, attrs.names, strict=True)
-            for name, dtypes in zip(names.parts, layer.format.parts.values(), strict=True)
-        }
+        return part_dtypes(attrs.layers, attrs.names)
 
     def is_strided(self, name: str) -> bool:
         """No single stride steps through a part of a dense stack."""
@@ -191,11 +187,8 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
     def _layer(self, build: CoreBuilder, index: int, rows: SSAValue) -> SSAValue:
         """In fp32."""
         attrs, named = self.attrs, self.named_operands
-        layer, names, indexing = (
-            attrs.layers[index],
-            attrs.names[index],
-            core.Indexing(attrs.outside),
-        )
+        layer, names = attrs.layers[index], attrs.names[index]
+        indexing = core.Indexing(attrs.outside)
         stack = layer.format.dequantize(build, [named[name] for name in names.parts])
         sizes = attrs.features(index, {name: type_of(v).shape for name, v in named.items()})
         stack = stack if layer.format == DENSE else build.reshape(stack, (attrs.experts, *sizes))

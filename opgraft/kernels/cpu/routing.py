@@ -20,10 +20,8 @@ def instantiate(
     def steps(some: Sequence[RoutingStep]) -> Call:
         return Call("routing_steps", [*map(step, some)])
 
-    bias, limiting = (
-        attrs.bias and Call(f"choice_bias<{attrs.bias}>", [tensor(matrices, "bias")]),
-        None,
-    )
+    bias = attrs.bias and Call(f"choice_bias<{attrs.bias}>", [tensor(matrices, "bias")])
+    limiting = None
     if limit := attrs.limit:
         function = f"group_limit<{limit.groups.count}, {limit.kept}, {limit.best}, {limit.dtype}>"
         limiting = Call(
