@@ -12,6 +12,7 @@ from timing import relative_error
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from opgraft import Report
 
@@ -105,7 +106,7 @@ class ModelInFloat64(TorchFunctionMode):
             parts = weight.split(ROWS_WIDENED_AT_ONCE)
             result = torch.cat([x.double() @ part.double().T for part in parts], -1)
             return result if bias is None else result + bias
-        if function in (Tensor.matmul, Tensor.__matmul__):
-            return args[0].double() @ args[1].double()
+        if function in (Tensor.matmul, Tensor.__matmul__, torch.addmm, F.layer_norm):
+            args, kwargs = tree_map_only(Tensor, Tensor.double, (args, kwargs))
         result = function(*args, **(kwargs or {}))
         return result.double() if function is F.embedding else result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -110,19 +111,27 @@ class Case:
 
 def compared(name: str, figures: Figures) -> Row:
     ours = figures["opgraft"]["ms"]
+    if len(figures) == 1:
+        return Row(name, 1, f"{ours:.3g} ms, with no peer", contenders=figures)
     best = min(peer["ms"] for backend, peer in figures.items() if backend != "opgraft")
     return Row(name, best / ours, f"{ours:.3g} ms against {best:.3g}", contenders=figures)
 
 
-def in_waves(cases: Sequence[Case], room: float) -> list[list[Case]]:
-    """As few groups as fit in memory, the largest cases first."""
+def in_waves(cases: Sequence[Case], room: float, cores: int) -> list[list[Case]]:
+    """As few groups as fit in memory, the largest cases first.
+
+    Each worker has two cores at least, so that an autotuner's launches are not held up.
+    """
+
+    def fit(*some: Case) -> bool:
+        return size(*some) <= room and 2 * sum(len(c.backends) for c in some) <= cores
 
     def size(*some: Case) -> float:
         return sum(case.process_bytes * len(case.backends) for case in some)
 
     waves: list[list[Case]] = []
     for case in sorted((case for case in cases if not case.cold), key=size, reverse=True):
-        if wave := next((wave for wave in waves if size(*wave, case) <= room), None):
+        if wave := next((wave for wave in waves if fit(*wave, case)), None):
             wave.append(case)
         else:
             waves.append([case])
@@ -135,7 +144,7 @@ def hold(
     on_gpu = device == "cuda"
     room = USABLE_MEMORY * torch.cuda.get_device_properties(0).total_memory if on_gpu else 0
     recorder.reserve([case.name for case in cases])
-    for wave in in_waves(cases, room):
+    for wave in in_waves(cases, room, os.cpu_count() or 1):
         factories = [partial(c.contender, backend) for c in wave for backend in c.backends]
         threads = 4 if on_gpu and not wave[0].cold else None
         with workers.built(factories, patience, None, threads, wave[0].cold) as remotes:

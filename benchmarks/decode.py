@@ -17,7 +17,7 @@ from results import DEFAULT_POLICY_FLOOR, Recorder, Row, Table, argument_parser,
 
 
 class Work(NamedTuple):
-    """`speed_up` and `bandwidth` are its targets."""
+    """`speed_up`, `bandwidth` and `ms`, which is an H100's, are its targets."""
 
     model: str
     speed_up: float | None = None
@@ -25,6 +25,8 @@ class Work(NamedTuple):
     cache: int = 256
     bandwidth: float | None = None
     cold: bool = False
+    tokens: int = 1
+    ms: float | None = None
 
 
 STEPS = {
@@ -34,6 +36,14 @@ STEPS = {
     "llama-8b": Work("Llama-3.1-8B", 1.15, bandwidth=0.8),
     "qwen3": Work("Qwen3-1.7B", 1.15),
     "gemma3": Work("Gemma-3-1B", 1.15),
+    "qwen3-0.6b": Work("Qwen3-0.6B", cache=512, ms=0.68),
+    "pythia": Work("Pythia-1.4B", cache=512, ms=1.02),
+    "gemma2": Work("Gemma-2-2B", cache=512, ms=2.0),
+    "llama-1b-cache-512": Work("Llama-3.2-1B", cache=512, ms=0.9),
+    "llama-1b-5-tokens": Work("Llama-3.2-1B", cache=512, tokens=5, ms=1.08),
+    "llama-1b-batch-32": Work("Llama-3.2-1B", batch=32, cache=512, ms=1.3),
+    "gpt2": Work("GPT-2 XL", 1.4, cache=512),
+    "whisper": Work("Whisper large-v3's decoder", 1.4, cache=448),
     "smollm2": Work("SmolLM2-135M", 2.8),
 }
 ROWS = {"cuda": [name for name in STEPS if name != "smollm2"], "cpu": ["smollm2"]}
@@ -59,6 +69,8 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
     row.facts = {"batch": work.batch, "cache": work.cache, "position": work.cache - 1}
     if work.speed_up and all(peer in figures for peer in peers):
         row.targets.append(at_least("speed-up", row.ratio, work.speed_up))
+    if work.ms and device == "cuda":
+        row.targets.append(at_most("ms", ours["ms"], work.ms))
     if peers[0] in figures:
         same_mode = figures[peers[0]]["ms"] / ours["ms"]
         row.targets.append(at_least("default policy", same_mode, DEFAULT_POLICY_FLOOR))
@@ -87,17 +99,17 @@ def case(
     shape = Model(work.model, device, tiny)
     size = shape.process_bytes()
     name = f"{work.model}, batch {work.batch}, cache {work.cache}"
-    contender = partial(decoders.Step, shape, work.batch, work.cache, 1, patterns)
+    name += f", {work.tokens} tokens" * (work.tokens > 1)
+    contender = partial(decoders.Step, shape, work.batch, work.cache, work.tokens, patterns)
     judge = partial(judge_step, work, device)
-    return contest.Case(
-        name, contender, [*(peers or PEERS[device]), "opgraft"], size, judge, cold=work.cold
-    )
+    backends = [*(PEERS[device] if peers is None else peers), "opgraft"]
+    return contest.Case(name, contender, backends, size, judge, cold=work.cold)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(STEPS)}")
-    parser.add_argument("--peers", nargs="+", choices=[*PEERS["cuda"], *PEERS["cpu"]])
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS["cuda"], *PEERS["cpu"]])
     parser.add_argument(
         "--expect",
         nargs="*",

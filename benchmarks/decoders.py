@@ -12,7 +12,8 @@ from checks import ModelInFloat64, require_accurate
 from contest import Contender, compile_arguments
 from language_models import Model, random_tokens
 from torch import Tensor
-from transformers import StaticCache, StaticLayer
+from transformers import EncoderDecoderCache, StaticCache, StaticLayer
+from transformers.pytorch_utils import Conv1D
 
 from opgraft.targets.detect import resolve_target
 
@@ -57,7 +58,9 @@ class Step(Contender):
         self.cache, self.ids = static_cache(model, length), random_tokens(model, batch, tokens)
         torch._dynamo.mark_static_address(self.ids)
         (self.keyword,) = cache_argument(model, self.cache)
-        model(random_tokens(model, batch, length), **{self.keyword: self.cache}, logits_to_keep=1)
+        self.encoded = _encoded(model, batch)
+        self.given = self._arguments(self.cache)
+        model(random_tokens(model, batch, length), **self.given, logits_to_keep=1)
         self._rewind(self.cache)
         with ModelInFloat64():
             exact = self._results(model, widened(self.cache))
@@ -66,13 +69,22 @@ class Step(Contender):
         self.warm_up(in_every_layer(model, patterns))
         results = self._results(self.forward, self.cache)
         self.facts["error"] = require_accurate(results, eager, exact)
-        self.facts["bytes_read"] = _bytes_read(model, self.cache)
+        self.facts["bytes_read"] = _bytes_read(model, self.cache, self.encoded)
 
     def run(self) -> Tensor:
         return self._logits(self.forward, self.cache)
 
+    def _arguments(self, cache: Any) -> dict[str, Any]:
+        if self.encoded is None:
+            return {self.keyword: cache}
+        states, crossed = self.encoded
+        is_wide = cache is not self.cache
+        both = EncoderDecoderCache(cache, widened(crossed) if is_wide else crossed)
+        return {self.keyword: both, "encoder_outputs": (states,)}
+
     def _logits(self, forward: Any, cache: Any) -> Tensor:
-        logits = forward(self.ids, **{self.keyword: cache}, logits_to_keep=1).logits
+        given = self.given if cache is self.cache else self._arguments(cache)
+        logits = forward(self.ids, **given, logits_to_keep=self.ids.shape[1]).logits
         self._rewind(cache)
         return logits
 
@@ -94,10 +106,25 @@ def widened(cache: Any) -> Any:
     return wide
 
 
-def _bytes_read(model: Any, cache: Any) -> int:
+def _encoded(model: Any, batch: int) -> tuple[Tensor, StaticCache] | None:
+    """An encoder's random result, and a cache for its keys and values, if the model takes one."""
+    if not (length := getattr(model.config, "max_source_positions", 0)):
+        return None
+    states = torch.randn(batch, length, model.config.hidden_size, device=model.device)
+    return states.to(model.dtype), static_cache(model, length)
+
+
+def _bytes_read(model: Any, cache: Any, encoded: tuple[Tensor, Any] | None) -> int:
     """An embedding table counts only where it is the output layer too."""
-    weights = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
-    cached = (part for layer in cache.layers for part in (layer.keys, layer.values))
+    # The layers that project an encoder's result ran once, before the first step.
+    idle = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    weights = (
+        module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(idle)
+    )
+    layers = [*cache.layers, *(encoded[1].layers if encoded else ())]
+    cached = (part for layer in layers for part in (layer.keys, layer.values))
     return sum(tensor.nbytes for tensor in (*weights, *cached))
 
 

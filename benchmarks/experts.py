@@ -174,10 +174,9 @@ class Generator(cpu_decode.Generator):
 
 
 def judge_step(work: Work, name: str, figures: contest.Figures) -> Row:
-    if len(figures) == 1:
-        return Row(name, 1, f"{figures['opgraft']['ms']:.3g} ms, with no peer", contenders=figures)
     row = contest.compared(name, figures)
-    row.targets.append(at_least("speed-up", row.ratio, work.target))
+    if len(figures) > 1:
+        row.targets.append(at_least("speed-up", row.ratio, work.target))
     return row
 
 

@@ -14,7 +14,12 @@ SHAPES = {
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 64, 128256, True),
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "Qwen2.5-1.5B": ("qwen2", 1536, 8960, 28, 12, 2, 128, 151936, True),
+    "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
     "Qwen3-1.7B": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, True),
+    "Pythia-1.4B": ("gpt_neox", 2048, 8192, 24, 16, 16, 128, 50304, False),
+    "GPT-2 XL": ("gpt2", 1600, 6400, 48, 25, 25, 64, 50257, True),
+    "Whisper large-v3's decoder": ("whisper", 1280, 5120, 32, 20, 20, 64, 51866, True),
+    "Gemma-2-2B": ("gemma2", 2304, 9216, 26, 8, 4, 256, 256000, True),
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True),
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152, True),
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, False),
@@ -25,6 +30,8 @@ SHAPES = {
 TINY = (256, 512, 2, 4, 2, 64, 1024, True)
 EXTRAS: dict[str, dict[str, Any]] = {
     "gemma3_text": {"sliding_window": 512},
+    "gemma2": {"attn_implementation": "eager"},  # transformers' sdpa drops the cap on the scores.
+    "whisper": {"pad_token_id": 0, "max_source_positions": 1500},
     "qwen3_moe": dict(
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True
     ),
@@ -34,6 +41,14 @@ EXTRAS: dict[str, dict[str, Any]] = {
     )
     | dict(q_lora_rank=None, first_k_dense_replace=0),
     "granitemoe": dict(num_local_experts=32, num_experts_per_tok=8),
+}
+OWN_NAMES = {
+    "gpt2": {"intermediate_size": "n_inner"},
+    "whisper": {
+        "intermediate_size": "decoder_ffn_dim",
+        "num_hidden_layers": "decoder_layers",
+        "num_attention_heads": "decoder_attention_heads",
+    },
 }
 TINY_EXTRAS = {"moe_intermediate_size": 64, "num_experts": 16, "n_routed_experts": 16}
 
@@ -56,7 +71,10 @@ class Model:
         extras = EXTRAS.get(family, {})
         if self.tiny:
             extras = {name: TINY_EXTRAS.get(name, own) for name, own in extras.items()}
-            named["num_key_value_heads"] *= 1 + ("q_lora_rank" in extras)
+            if sizes[3] == sizes[4]:
+                named["num_key_value_heads"] = named["num_attention_heads"]
+        for name, own in OWN_NAMES.get(family, {}).items():
+            named[own] = named[name]
         return AutoConfig.for_model(family, **named, **extras)
 
     def build(self, device: str | None = None, config: Any = None) -> Any:

@@ -18,9 +18,9 @@ import torch._inductor.config
 from torch._inductor.runtime.benchmarking import benchmarker
 
 METHOD = (
-    "Worker processes compile and check side by side, with a lock that lets only one of them run "
-    "Inductor's autotune timings at a time. Nothing is timed until all are idle, and then only one "
-    "runs at a time."
+    "Worker processes compile and check side by side, with two cores each at least, and a lock "
+    "lets only one of them run Inductor's autotune timings at a time. Nothing is timed until all "
+    "are idle, and then only one runs at a time."
 )
 SECONDS_TO_ANSWER, SECONDS_TO_EXIT = 120, 15
 

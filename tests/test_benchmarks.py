@@ -75,7 +75,9 @@ def test_a_wrong_kernel_is_never_timed(bench, monkeypatch):
         bench.sites.Contenders(case, "cpu")
 
 
-@pytest.mark.parametrize("name", ["Llama-3.2-1B", "Qwen3-1.7B", "Gemma-3-1B"])
+@pytest.mark.parametrize(
+    "name", ["Llama-3.2-1B", "Gemma-3-1B", "GPT-2 XL", "Whisper large-v3's decoder"]
+)
 def test_a_step_stays_at_the_last_position(bench, monkeypatch, name):
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     step = tiny_step(bench, name)
@@ -153,8 +155,9 @@ def test_a_quantised_model_is_checked_and_counted_as_it_is_stored(bench):
 
 def test_cases_share_the_gpu_as_far_as_they_fit(bench):
     cases = [bench.contest.Case(str(size), None, "ab", size, None) for size in (1, 4, 2, 9)]
-    waves = bench.contest.in_waves(cases, room=10)
+    waves = bench.contest.in_waves(cases, room=10, cores=16)
     assert [[case.name for case in wave] for wave in waves] == [["9"], ["4", "1"], ["2"]]
+    assert [*map(len, bench.contest.in_waves(cases, room=100, cores=12))] == [3, 1]
 
 
 def test_rows_merge_into_an_earlier_run_and_are_drawn(bench, recorder, tmp_path):

@@ -80,15 +80,15 @@ def plan(
     op: Annotated[
         str,
         typer.Argument(
-            help="linear, router, pointwise_conv, gated_mlp, rms_norm, rope, decode_attention "
-            "or routed_experts."
+            help="linear, router, pointwise_conv, gated_mlp, rms_norm, layer_norm, rope, "
+            "decode_attention or routed_experts."
         ),
     ],
     target: Target = "host",
     tokens: Annotated[int | None, _size("all but pointwise_conv")] = None,
     in_features: Annotated[int | None, _size("linear and router")] = None,
     out_features: Annotated[int | None, _size("linear and router")] = None,
-    hidden: Annotated[int | None, _size("gated_mlp, routed_experts and rms_norm")] = None,
+    hidden: Annotated[int | None, _size("gated_mlp, routed_experts and the norms")] = None,
     intermediate: Annotated[int | None, _size("gated_mlp and routed_experts")] = None,
     in_channels: Annotated[int | None, _size("pointwise_conv")] = None,
     out_channels: Annotated[int | None, _size("pointwise_conv")] = None,
@@ -100,7 +100,7 @@ def plan(
     dtype: Annotated[
         str | None, typer.Option(help="bf16, fp16 or fp32. Default: bf16; pointwise_conv, fp16.")
     ] = None,
-    weight_dtype: Annotated[str | None, _size("router (default: fp32) and rms_norm")] = None,
+    weight_dtype: Annotated[str | None, _size("router (default: fp32) and the norms")] = None,
     bias: Annotated[bool, typer.Option("--bias", help="For linear and pointwise_conv.")] = False,
     activation: Annotated[str | None, _size("linear, pointwise_conv and gated_mlp")] = None,
     policy: Policy = "profitable",

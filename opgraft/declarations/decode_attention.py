@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from msgspec import field
 from msgspec.structs import replace
@@ -64,7 +64,8 @@ class Cache(NamedTuple):
 
 
 class _Attention(Kernel, frozen=True, kw_only=True):
-    patterns, rule, on_matrix_units = ("decode_attention",), _RULE, True
+    patterns: ClassVar[tuple[str, ...]] = ("decode_attention", "decode_cross_attention")
+    rule, on_matrix_units = _RULE, True
     if TYPE_CHECKING:
         split_k: int
 

@@ -14,7 +14,7 @@ from opgraft.common.rounding import ceil_div
 from opgraft.declarations.families import CpuKernel, TritonKernel
 from opgraft.declarations.kernel import Extent, Kernel, Launch, Use
 from opgraft.declarations.linear.cpu import AddCodes, AddRows, DotCodes, DotRows
-from opgraft.declarations.linear.triton import Gemm, Gemv, Mma
+from opgraft.declarations.linear.triton import DenseMma, Gemm, Gemv, InWarps, Mma
 from opgraft.declarations.problem import Operand, Problem, Sizes
 from opgraft.ir.fused.linear import LinearAttrs
 from opgraft.ir.fused.routed_experts import RoutedExpertsAttrs
@@ -163,8 +163,8 @@ class TritonExperts(Experts, TritonKernel, frozen=True, kw_only=True):
 
     @property
     def rows_per_pair(self) -> int:
-        """In the scratch buffer. `Mma` reads tokens that follow one another."""
-        return self.tile[0] if isinstance(self.first, Mma) else 1
+        """In the scratch buffer. `InWarps` reads tokens that follow one another."""
+        return self.tile[0] if isinstance(self.first, InWarps) else 1
 
     def launches(self, sizes: Sizes) -> dict[str, Launch]:
         mixture, first = Mixture.of(sizes), {"main": Launch(self.grid(sizes), self.first)}
@@ -194,6 +194,10 @@ class ExpertsGemv(TritonExperts, frozen=True, kw_only=True):
 class ExpertsGemm(TritonExperts, frozen=True, kw_only=True):
     name, kind, on_matrix_units = "experts_matrix_units", Gemm, True
     rule = "matrix units, with each chosen expert read once for a tile of tokens"
+
+
+class ExpertsDenseMma(TritonExperts, frozen=True, kw_only=True):
+    name, kind, rule, on_matrix_units = "experts_mma_dense", DenseMma, DenseMma.rule, True
 
 
 class ExpertsMma(TritonExperts, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ class _TritonRows(_WholeRows, TritonKernel, frozen=True):
 
 
 class CpuNorm(_WholeRows, CpuTiles, frozen=True, kw_only=True):
-    name, patterns = "norm_rows", ("rms_norm",)
+    name, patterns = "norm_rows", ("rms_norm", "centred_norm")
     accumulators: int
     tiles_per_task: int
 
@@ -43,7 +43,7 @@ class CpuNorm(_WholeRows, CpuTiles, frozen=True, kw_only=True):
 
 
 class TritonNorm(_TritonRows, frozen=True, kw_only=True):
-    name, patterns = "norm_rows", ("rms_norm",)
+    name, patterns = "norm_rows", ("rms_norm", "centred_norm")
     chunk: int
     """A row of at most this stays in registers. A longer one is read twice."""
     warps: int

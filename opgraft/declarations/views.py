@@ -122,6 +122,9 @@ def on_four_axes(attrs: DecodeAttentionAttrs, tensors: Mapping[str, Strided]) ->
     """Batch, heads, tokens and one more. An axis that broadcasts has a stride of 0."""
 
     def view(name: str, tensor: Strided) -> Strided:
+        if name == "position" and attrs.by_row:
+            (batch, tokens, *_), (row, step, *_) = (*tensor.shape, 1), (*tensor.strides, 0)
+            tensor = Strided(tensor.dtype, (batch, 1, 1, tokens), (row, 0, 0, step))
         missing = 4 - len(tensor.shape)
         shape, strides = (1,) * missing + tensor.shape, (0,) * missing + tensor.strides
         if name in ("keys", "values"):

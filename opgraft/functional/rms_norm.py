@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from opgraft.functional.call import call, dtype_of, epsilon, optional
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm
 from opgraft.ir.types import KernelDType
 
 
@@ -19,12 +19,12 @@ class Norm(NamedTuple):
     round_before_weight: bool = False
 
 
-def norm_attrs(norm: Norm, dtype: KernelDType) -> RmsNormAttrs:
+def norm_attrs(norm: Norm, dtype: KernelDType) -> NormAttrs:
     if not isinstance(norm, Norm):
         raise TypeError(f"norm must be a Norm, not {type(norm).__name__}")
     if norm.one_plus_weight and norm.weight is None:
         raise ValueError("one_plus_weight needs a weight")
-    return RmsNormAttrs(
+    return NormAttrs(
         dtype,
         epsilon("eps", norm.eps),
         weight=norm.weight is not None,

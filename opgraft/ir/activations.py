@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 
-Activation = Literal["relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh"]
+Activation = Literal["relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "relu2"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
 
@@ -20,6 +20,8 @@ def activated(build: CoreBuilder, name: Activation, x: SSAValue) -> SSAValue:
             return build.binary(core.Max, x, 0)
         case "relu6":
             return build.binary(core.Min, activated(build, "relu", x), 6)
+        case "relu2":
+            return build.unary(core.Square, activated(build, "relu", x))
         case "silu":
             return build.mul(x, build.unary(core.Sigmoid, x))
         case "hardswish":
@@ -33,3 +35,7 @@ def activated(build: CoreBuilder, name: Activation, x: SSAValue) -> SSAValue:
         case _:
             assert_never(name)
     return build.mul(build.mul(x, 0.5), build.add(step, 1))
+
+
+def leaky(build: CoreBuilder, x: SSAValue, slope: float) -> SSAValue:
+    return build.add(activated(build, "relu", x), build.mul(build.binary(core.Min, x, 0), slope))

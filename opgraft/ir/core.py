@@ -5,6 +5,7 @@ Nothing promotes implicitly: both operands of a binary op have the result's elem
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
@@ -66,7 +67,9 @@ class Scales(Attrs, frozen=True):
 class Place(Attrs, frozen=True):
     axis: int
     consecutive: bool = False
-    """Whether the index is a scalar, and stands for as many as are needed from it on."""
+    """Whether one index stands for as many as are needed from it on."""
+    by_row: bool = False
+    """Whether the index has a first axis more, which runs along that of the tensor."""
 
 
 class Filling(Attrs, frozen=True):
@@ -116,10 +119,16 @@ class HostOpName(Attrs, frozen=True):
     op: str
 
 
-class Input(Op[Attrs]):
+class Given(Attrs, frozen=True):
+    constant: bool = False
+    """Whether the host knows it to be one. A torch graph does not tell its parameters apart."""
+
+
+class Input(Op[Given]):
     """A value that the graph is given: an argument, a parameter or a stored constant."""
 
     name = "core.input"
+    attrs_type = Given
     traits = traits_def()
 
 
@@ -312,6 +321,22 @@ class Fill(Computation[Filling]):
     def expected_type(self) -> tuple[Sequence[Dim], str]:
         kept, mask = map(type_of, self.operands)
         return broadcast_shape(kept.shape, mask.shape), kept.dtype
+
+
+class Comparison(Attrs, frozen=True):
+    holds: Literal["gt", "ge", "lt", "le"]
+
+
+class Select(Computation[Comparison]):
+    """The third operand where the first compares so to the second, and elsewhere the fourth."""
+
+    name = "core.select"
+    attrs_type = Comparison
+    arities = (4,)
+
+    def expected_type(self) -> tuple[Sequence[Dim], str]:
+        shapes = (type_of(operand).shape for operand in self.operands)
+        return functools.reduce(broadcast_shape, shapes), type_of(self.operands[2]).dtype
 
 
 class Attention(Computation[Softmax]):
@@ -604,7 +629,7 @@ CORE = Dialect(
     [
         *(Input, Output, Opaque, Constant, Size, Cast),
         *VIEWS,
-        *(Reverse, Prefix, NanToZero, Parts, Concat, Scatter, Put, Fill),
+        *(Reverse, Prefix, NanToZero, Parts, Concat, Scatter, Put, Fill, Select),
         *(Neg, Square, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Abs, Log, Sin, Cos, Variance),
         *(Sum, Mean, Amax, Add, Sub, Mul, Div, Pow, Max, Min, Matmul, Conv, Attention),
         *(Dequantize, DynamicQuantize, ScaleRows, IndexedMatmul, Take, TopK, Gather, KeepGroups),

@@ -39,6 +39,8 @@ _MOST_CHANNELS, _KEY_VECTORS = 1 << 13, 4
 _BUSY = 0.9
 """The share of the cores' time that is filled well enough. Each further slice has its own cost."""
 _CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
+_FEW_SPLITS, _NARROW_HEADS = 8, 256
+"""Past so many slices, longer ones gain more in their sum than they cost with such heads."""
 _MASK_BLOCK = 2048
 _UNSPLIT = 64
 """A cache this short takes no longer than a second launch, which adds up the slices."""
@@ -146,8 +148,13 @@ def _on_gpu(
     cache: Cache, element_bytes: int, static: bool, target: GpuTarget, tokens: int
 ) -> TritonAttention:
     limits, preferences = target.limits, target.preferences
-    tiles = cache.query_tiles(tokens, MATRIX_TILE)
-    split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, _LEAST_GPU_BLOCK))
+    height = min(power_of_two_at_least(cache.sharing * tokens), MATRIX_TILE)
+    if cache.query_tiles(tokens, height) * _FEW_SPLITS <= limits.compute_units:
+        height = min(height, MATRIX_TILE // 2)  # More workgroups share the queries' prologue.
+    tiles, is_narrow = cache.query_tiles(tokens, height), sum(cache.padded_widths) <= _NARROW_HEADS
+    is_long = cache.length >= 2 * _FEW_SPLITS * _LEAST_GPU_BLOCK
+    least = _LEAST_GPU_BLOCK * (1 + (is_narrow and is_long))
+    split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, least))
     split_k = min(max(split_k, 1), _MOST_SPLITS) if cache.length > _UNSPLIT else 1
     warps, are_short = preferences.warps, cache.length <= split_k * _LEAST_GPU_BLOCK
     if are_short and split_k > _MOST_SPLITS // 2 and tiles * split_k > limits.compute_units:
@@ -158,7 +165,7 @@ def _on_gpu(
     rows = room / (sum(cache.padded_widths) * element_bytes)
     whole_slice = power_of_two_at_least(ceil_div(cache.length, split_k))
     return TritonAttention(
-        (MATRIX_TILE, cache.value_width),
+        (height, cache.value_width),
         block_k=max(power_of_two_at_most(min(rows, whole_slice, _GPU_BLOCK)), MATRIX_TILE),
         split_k=split_k,
         stages=1,

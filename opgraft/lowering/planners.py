@@ -41,11 +41,13 @@ def _row(cpu_and_triton: Planner, **others: Planner) -> dict[str, Planner]:
 PLANNERS: dict[str, Mapping[str, Planner]] = {
     "linear": _row(linear.plan, wgsl=lanes.plan),
     "rms_norm": _row(rms_norm.plan, wgsl=rms_norm.plan_shader),
+    "centred_norm": _row(rms_norm.plan),
     "rope": _row(rope.plan, wgsl=rope.plan_shader),
     "router": _row(router.plan, wgsl=lanes.plan_router),
     "pointwise_conv": _row(pointwise_conv.plan, wgsl=workgroups.plan),
     "gated_mlp": _row(linear.plan, wgsl=lanes.plan, mlir=gated_mlp.plan),
     "decode_attention": _row(decode_attention.plan),
+    "decode_cross_attention": _row(decode_attention.plan),
     "cached_attention": {"cpu": decode_attention.plan_node},
     "routing": _row(routed_experts.plan_routing),
     "routed_experts": _row(routed_experts.plan),

@@ -1,4 +1,4 @@
-"""Plans `fused.rms_norm`. A tile is one or more whole rows."""
+"""Plans a norm in a launch of its own. A tile is one or more whole rows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_tw
 from opgraft.declarations.families import VECTOR_BYTES
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.declarations.rows import CpuNorm, TritonNorm, WgslNorm
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.lowering.plan import (
     Plan,
@@ -23,12 +23,15 @@ from opgraft.lowering.plan import (
 from opgraft.targets.schema import CpuLimits, CpuTarget, GpuTarget, VulkanTarget
 
 
-def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
+def plan(problem: Problem[NormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     x, width = problem.operands["x"], _width(problem)
     if isinstance(target, CpuTarget):
         schedule = only(_on_cpu(width, x.element_bytes, target))
         if problem.node_by_node:
-            return against_nodes(schedule, target.preferences.onnx.rms_norm)
+            gains = target.preferences.onnx
+            return against_nodes(
+                schedule, gains.layer_norm if problem.attrs.centred else gains.rms_norm
+            )
     else:
         schedule = only(_on_gpu(width, x.element_bytes, target))
 
@@ -45,15 +48,21 @@ def plan(problem: Problem[RmsNormAttrs], target: CpuTarget | GpuTarget) -> Plan:
     )
 
 
-def plan_shader(problem: Problem[RmsNormAttrs], target: VulkanTarget) -> Plan:
+def plan_shader(problem: Problem[NormAttrs], target: VulkanTarget) -> Plan:
     limits, width = target.limits, _width(problem)
+    require_plain(problem.attrs)
     wanted = power_of_two_at_least(ceil_div(width, QUAD)), target.preferences.rows.threads
     threads = threads_within(min(*wanted, limits.shared_bytes // QUAD_BYTES), limits)
     kernel = WgslNorm((1, width), workgroup_x=threads, **dispatch_limits(limits))
     return Plan(only(kernel), True, f"a workgroup of {threads} for each row")
 
 
-def _width(problem: Problem[RmsNormAttrs]) -> int:
+def require_plain(*norms: NormAttrs | None) -> None:
+    if any(norm and (norm.centred or norm.epilogue) for norm in norms):
+        raise CannotRun("the shaders' norm subtracts no mean, and takes in no steps")
+
+
+def _width(problem: Problem[NormAttrs]) -> int:
     if not (width := problem.operands["x"].shape[-1]):
         raise CannotRun(
             "its rows are empty" if width == 0 else "the row width is not known in advance"

@@ -12,9 +12,15 @@ from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_tw
 from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.kernel import KERNELS, Kernel
 from opgraft.declarations.linear.cpu import AddCodes
-from opgraft.declarations.linear.triton import Gemm, Gemv
+from opgraft.declarations.linear.triton import DenseMma, Gemm, Gemv
 from opgraft.declarations.problem import CannotRun, Problem
-from opgraft.declarations.routed_experts import ExpertsGemm, ExpertsGemv, Mixture, as_linear
+from opgraft.declarations.routed_experts import (
+    ExpertsDenseMma,
+    ExpertsGemm,
+    ExpertsGemv,
+    Mixture,
+    as_linear,
+)
 from opgraft.declarations.routing import CpuRouting, TritonRouting
 from opgraft.ir.fused.routed_experts import RoutedExpertsAttrs
 from opgraft.ir.fused.routing import RoutingAttrs
@@ -31,7 +37,7 @@ _CPU_TOKENS = 4
 _MOST_EXPERTS, _MOST_CHOSEN = 4096, 64
 _SCORES_PER_THREAD = 16
 _WIDE_TILE, _STEP_BYTES = 64, 256
-_NORMED_BLOCK, _DOWN_CHANNELS, _EARLY_STEPS = 1024, 2, 3
+_DOWN_CHANNELS, _EARLY_STEPS = 2, 3
 
 
 def plan_routing(problem: Problem[RoutingAttrs], target: CpuTarget | GpuTarget) -> Plan:
@@ -71,8 +77,8 @@ def plan(problem: Problem[RoutedExpertsAttrs], target: CpuTarget | GpuTarget) ->
     if reason := unknown_gain(phases[0]) or unknown_gain(phases[1]):
         return Plan(schedule, False, reason, can_be_timed=False)
     if isinstance(target, GpuTarget) and attrs.norm:
-        is_gemv = problem.tokens == 1 and schedule.variant_for(1).kernel != ExpertsGemm.name
-        if not is_gemv:
+        takes_norm = problem.tokens == 1 and schedule.variant_for(1).kernel != ExpertsGemm.name
+        if not takes_norm:
             return Plan(schedule, False, "a norm is faster in a launch of its own here")
     return _verdict(schedule, problem, target, "the launches that sort, copy and weigh")
 
@@ -110,13 +116,15 @@ def _on_cpu(weight: Stacked, target: CpuTarget, tokens: int) -> Kernel:
 
 
 def _on_gpu(weights: list[Stacked], mixture: Mixture, target: GpuTarget, tokens: int) -> Kernel:
+    lie_across = not any(weight.k_contiguous for weight in weights)
+    fit = target.preferences.register_bytes and all(gpu.can_mma(own, target) for own in weights)
+    if tokens == 1 and lie_across and fit:
+        return ExpertsDenseMma.of(*(_dense_mma(weight, target) for weight in weights))
     if tokens > 1 or not all(weight.k_contiguous for weight in weights):
         return ExpertsGemm.of(*(_gemm(weight, target) for weight in weights))
     (first, down), limits, preferences = weights, target.limits, target.preferences
     gemv = gpu.gemv(first, target, 1)
     gemv = replace(gemv, tile=(1, max(gemv.tile[1], mixture.first_outputs // mixture.inner)))
-    if first.normed:  # No step is loaded before the ids are known, so a long one gains nothing.
-        gemv = replace(gemv, block_k=min(gemv.block_k, _NORMED_BLOCK))
     warps = warps_within(preferences.warps, limits)
     step = warps * limits.lanes * preferences.weights_per_thread
     rows = power_of_two_at_least(mixture.top_k) * _DOWN_CHANNELS
@@ -130,6 +138,15 @@ def _on_gpu(weights: list[Stacked], mixture: Mixture, target: GpuTarget, tokens:
     )
     steps = min(ceil_div(down.in_features, block_k), _EARLY_STEPS)
     return ExpertsGemv.of(gemv, summing, early_steps=steps)
+
+
+def _dense_mma(weight: Stacked, target: GpuTarget) -> DenseMma:
+    """Few tiles get more warps each."""
+    limits, channels = target.limits, _WIDE_TILE // weight.rows_per_channel
+    are_few = weight.out_features < 2 * _WIDE_TILE * limits.compute_units
+    warps = warps_within(target.preferences.warps * (1 + are_few), limits)
+    launch, chunk = limits.dependent_launch, weight.norm_chunk(target, 1, warps)
+    return DenseMma((1, channels), steps=1, warps=warps, dependent_launch=launch, chunk=chunk)
 
 
 def _gemm(weight: Stacked, target: GpuTarget) -> Gemm:

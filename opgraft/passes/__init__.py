@@ -8,8 +8,8 @@ from opgraft.passes.cached_attention import MatchCachedAttention
 from opgraft.passes.canonicalize import Canonicalize
 from opgraft.passes.decode_attention import MatchDecodeAttention
 from opgraft.passes.linear import MatchLinear
+from opgraft.passes.norms import MatchLayerNorm, MatchRmsNorm
 from opgraft.passes.pointwise_conv import MatchPointwiseConv
-from opgraft.passes.rms_norm import MatchRmsNorm
 from opgraft.passes.rope import MatchRope
 from opgraft.passes.routed_experts import MatchRoutedExperts
 from opgraft.passes.routing import MatchRouting
@@ -19,6 +19,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     MatchRope,
     MatchPointwiseConv,
     MatchRmsNorm,
+    MatchLayerNorm,
     MatchLinear,
     MatchRoutedExperts,
     MatchRouting,

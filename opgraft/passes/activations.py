@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.activations import ACTIVATIONS, Activation, activated
+from opgraft.ir.activations import ACTIVATIONS, Activation
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.types import TensorType, type_of
-from opgraft.passes.values import constant_of, is_widening, producer
+from opgraft.ir.fused.epilogue import Step, applied
+from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
+from opgraft.passes.values import constant_of, is_widening, kernel_dtype, producer
 
 _Floats = NDArray[np.float64]
 _T = TypeVar("_T")
@@ -37,11 +40,18 @@ _FUNCTIONS: dict[type, Callable[..., _Floats]] = {
     core.Pow: np.power,
     core.Max: np.maximum,
     core.Min: np.minimum,
+    core.NanToZero: lambda x: np.where(np.isnan(x), 0, x),
+    core.Select: np.where,
 }
+KNOWN = "SiLU, GELU, hardswish, ReLU, and its squared, leaky and ReLU6 forms"
+_COMPARISONS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
+_NOT_FINITE = np.array([np.nan, np.inf, -np.inf])
+_FAR_BELOW = -1024.0
+"""From here down, each activation but the leaky ReLU is 0."""
 _LONGEST_CHAIN, LONGEST_WALK = 32, 16
 _MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40, 128, 2.1)])
 _TOLERANCE = 2.0**-22
-"""Relative to the argument. It lets a constant be rounded to fp32, and no further."""
+"""Relative to the argument or the result. It lets a constant be rounded to fp32, and no further."""
 _ROOT = math.sqrt(2 / math.pi)
 _KNOWN_CONSTANTS = (0.044715, _ROOT, 0.044715 * _ROOT, math.sqrt(0.5), math.sqrt(2), 1 / 6)
 
@@ -60,7 +70,7 @@ EXACT_CONSTANTS = {
 
 
 class Found(NamedTuple):
-    name: Activation
+    steps: tuple[Step, ...]
     result: SSAValue
 
 
@@ -99,7 +109,33 @@ class Chain:
 
     def identify(self, factors: Sequence[SSAValue]) -> Activation | None:
         """The activation of the source that equals the product of `factors`."""
-        return self._equal_to(factors, _candidates)
+        steps = self.steps(factors, "fp32")
+        return next((name for name in ACTIVATIONS if steps == (Step(name, "fp32"),)), None)
+
+    def steps(self, factors: Sequence[SSAValue], dtype: KernelDType) -> tuple[Step, ...]:
+        """Those that compute their product, if it is an activation.
+
+        A `where` may stop a NaN or an infinity that the activation would turn into NaN.
+        """
+        if not (step := self._equal_to(factors, _candidates)):
+            return ()
+        ops, main = self.ops_behind(factors), replace(step, dtype=dtype)
+        if not any(isinstance(op, core.Select) for op in ops):
+            return (main,)
+        with np.errstate(all="ignore"):
+            values = _evaluated(ops, {**self.given, self.source: _NOT_FINITE})
+            theirs = np.prod([values[factor] for factor in factors], axis=0)
+        extras = Step("at_least", "fp32", number=_FAR_BELOW), Step("nan_to_zero", dtype)
+        for before, after in itertools.product((0, 1), repeat=2):
+            steps = (*extras[:before], main, *extras[1 : 1 + after])
+            ours = _values_of(steps, _NOT_FINITE)
+            # `x * (x > 0)` makes NaN of minus infinity, which nothing relies on.
+            same = np.isclose(ours, theirs, equal_nan=True) | (
+                np.isnan(theirs) & [False, True, True]
+            )
+            if same.all():
+                return steps
+        return ()
 
     def swish_slope(self, factors: Sequence[SSAValue]) -> float | None:
         """The `slope`, if their product is `x * sigmoid(slope * x)`."""
@@ -122,7 +158,9 @@ class Chain:
             values = _evaluated(ops, {**self.given, self.source: x})
             product = np.prod([values[factor] for factor in factors], axis=0)
             for name, expected in candidates(frozenset(constants)).items():
-                if (abs(product - expected) <= _TOLERANCE * abs(x)).all():
+                if (
+                    abs(product - expected) <= _TOLERANCE * np.maximum(abs(x), abs(expected))
+                ).all():
                     return name
         return None
 
@@ -136,8 +174,13 @@ def activation_of(source: SSAValue) -> Found | None:
         private = all(use.operation in ops for value in inner for use in value.uses)
         # A last widening belongs to whatever reads it.
         widened = isinstance(result.owner, core.Cast) and type_of(result).dtype == "fp32"
-        if private and not widened and (name := chain.identify([result])):
-            return Found(name, result)
+        if (
+            private
+            and not widened
+            and type_of(result).dtype in KERNEL_DTYPES
+            and (steps := chain.steps([result], kernel_dtype(result)))
+        ):
+            return Found(steps, result)
     return None
 
 
@@ -150,7 +193,7 @@ def sources_of(value: SSAValue, read: Callable[[SSAValue], _T | None]) -> list[_
         for step in level:
             if source := read(step):
                 found[step] = source
-            elif op := producer(step, (core.Elementwise, core.Binary, core.Cast, core.Constant)):
+            elif op := producer(step, (*_FUNCTIONS, core.Elementwise, core.Constant)):
                 below |= dict.fromkeys(op.operands)
             else:
                 return []
@@ -185,24 +228,31 @@ def _samples(constants: frozenset[float]) -> _Floats:
 
 
 @cache
-def _candidates(constants: frozenset[float]) -> dict[Activation, _Floats]:
-    def values_of(name: Activation) -> _Floats:
-        ops: list[Operation] = []
-        source = core.Input.of((), [TensorType.of((), "fp32")]).result
-        result = activated(CoreBuilder(ops.append), name, source)
-        steps = [op for op in ops if not isinstance(op, core.Constant)]
-        return _evaluated(steps, {source: _samples(constants)})[result]
+def _candidates(constants: frozenset[float]) -> dict[Step, _Floats]:
+    steps = [Step(name, "fp32") for name in ACTIVATIONS]
+    steps += (Step("leaky_relu", "fp32", number=slope) for slope in sorted(constants) if slope < 1)
+    return {step: _values_of([step], _samples(constants)) for step in steps}
 
-    return {name: values_of(name) for name in ACTIVATIONS}
+
+def _values_of(steps: Sequence[Step], x: _Floats) -> _Floats:
+    ops: list[Operation] = []
+    source: SSAValue = core.Input.of((), [TensorType.of((), "fp32")]).result
+    result = source
+    for step in steps:
+        result = applied(CoreBuilder(ops.append), step, result)
+    with np.errstate(all="ignore"):
+        return _evaluated((op for op in ops if op.operands), {source: x})[result]
 
 
 def _evaluated(ops: Iterable[Operation], values: dict[SSAValue, Any]) -> dict[SSAValue, _Floats]:
     for op in ops:
         exact = EXACT_CONSTANTS.get(type_of(op.results[0]).dtype, {})
         constants = {v: c for v in op.operands if (c := constant_of(v)) is not None}
-        operands = (
+        operands: Any = tuple(
             exact.get(constants[v], constants[v]) if v in constants else values[v]
             for v in op.operands
         )
+        if isinstance(op, core.Select):
+            operands = (_COMPARISONS[op.attrs.holds](*operands[:2]), *operands[2:])
         values[op.results[0]] = _FUNCTIONS[type(op)](*operands)
     return values

@@ -6,6 +6,7 @@ A formula is a sum of at most two signed products, each of at most two channels 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +14,16 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
+from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.types import Shape, static_size, type_of
-from opgraft.passes.values import is_narrowing, is_widening, look_through, producer, unshaped
+from opgraft.passes.values import (
+    either_order,
+    is_narrowing,
+    is_widening,
+    look_through,
+    producer,
+    unshaped,
+)
 
 Formulas = NDArray[np.int64]
 """[*channel axes, term, field]. An absent term has the sign 0, an absent factor the source -1."""
@@ -39,7 +48,9 @@ class Source(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, build: CoreBuilder | None = None) -> None:
+        self.build = build
+        """With it, `moved * signs * table` is read as `moved * (signs * table)`."""
         self.dtype = dtype
         """A sum may be rounded to this on its way, as the result will be."""
         self.sources: list[Source] = []
@@ -90,7 +101,7 @@ class Tracer:
             lhs, rhs = np.broadcast_arrays(lhs, _negated(rhs) if isinstance(op, core.Sub) else rhs)
             return np.stack([lhs[..., 0, :], rhs[..., 0, :]], axis=-2)
         if isinstance(op, core.Mul) and depth == "products":
-            traced = (self.trace(operand, axes, "copies") for operand in op.operands)
+            traced = (self.trace(operand, axes, "copies") for operand in self._factors(op))
             lhs, rhs = np.broadcast_arrays(*traced)
             product = lhs.copy()
             product[..., SIGN] *= rhs[..., SIGN]
@@ -98,6 +109,12 @@ class Tracer:
                 product[..., field.start + 1] = rhs[..., field.start]
             return product
         return None
+
+    def _factors(self, product: core.Mul) -> Sequence[SSAValue]:
+        if not self.build or not (found := moved_factor(product)):
+            return product.operands
+        moved, *others = found
+        return moved, self.build.mul(*(self.build.cast(other, "fp32") for other in others))
 
     def _moved(self, value: SSAValue, axes: int, depth: Depth) -> Formulas | None:
         """Through an op that only moves, repeats or negates channels."""
@@ -134,6 +151,15 @@ class Tracer:
                 base[_index(op.attrs, first)] = update
                 return base
         return None
+
+
+def moved_factor(product: core.Mul) -> tuple[SSAValue, SSAValue, SSAValue] | None:
+    """Its three factors, if the first is a tensor whose channels were moved, as by `roll`."""
+    for inner, last in either_order(product):
+        for moved, other in either_order(producer(inner, core.Mul)):
+            if producer(unshaped(moved), (core.Concat, core.Reverse)):
+                return moved, other, last
+    return None
 
 
 def can_trace(value: SSAValue, axes: int) -> bool:

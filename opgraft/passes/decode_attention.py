@@ -1,6 +1,7 @@
 """Matches an attention over caches of a fixed size, into which its own tokens were just written.
 
-It is one op of the host, or two matmuls with a softmax between them.
+Or it only reads them: they are inputs, or another attention has written them. It is one op of the
+host, or two matmuls with a softmax between them.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.decode_attention import (
     SWAPPED,
+    CrossAttention,
+    CrossAttentionAttrs,
     DecodeAttention,
     DecodeAttentionAttrs,
 )
 from opgraft.ir.fused.linear import Linear
 from opgraft.ir.op import Op
-from opgraft.ir.types import type_of
+from opgraft.ir.types import TensorType, type_of
 from opgraft.passes.axes import source_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
@@ -53,9 +56,15 @@ _LATENTS = (
 
 
 class _Cache(NamedTuple):
-    put: core.Put
+    value: SSAValue
+    axis: int
+    """That of its tokens."""
     copies: int
     """How often the attention's operand repeats each of its heads."""
+
+    @property
+    def put(self) -> core.Put | None:
+        return producer(self.value, core.Put)
 
 
 @dataclass(frozen=True)
@@ -81,40 +90,56 @@ class MatchDecodeAttention(MatchPass):
                 return None
             scores = scores_of(anchor.lhs, build)
             keys = _keys(scores.products.rhs, transposed=True)
-            query, bias = _by_heads(scores.products.lhs, keys, build), scores.bias
+            query, bias = _by_heads(scores.products.lhs, keys, scores.biased, build), scores.bias
             if scores.biased and scores.biased.shape[:-1] != type_of(query).shape[:-1]:
                 raise NearMiss("its mask is not added to [batch, heads, tokens, cache]")
             sinks = scores.sinks and _one_for_each_head(scores.sinks, query, build)
-            softmax = core.Softmax(scores.scale, has_sinks=sinks is not None)
+            softmax = core.Softmax(scores.scale, cap=scores.cap, has_sinks=sinks is not None)
         else:
             return None
 
         require_kernel_dtype(anchor.result)
-        if keys.put is values.put:
-            raise NearMiss("its keys and its values are one cache")
-        if (keys.put.attrs, keys.put.operands[1]) != (values.put.attrs, values.put.operands[1]):
-            raise NearMiss("its keys and its values are not written at the same positions")
         mask, filling = mask_of(bias) if bias else (None, None)
-        attrs = DecodeAttentionAttrs(
-            kernel_dtype(anchor.result),
-            softmax,
-            masked=mask is not None,
-            fill=filling,
-            consecutive=keys.put.attrs.consecutive,
-            tokens_first=keys.put.attrs.axis == 1,
+        others = [*filter(None, (mask, sinks))]
+        named: dict[str, Any] = {"masked": mask is not None, "fill": filling}
+        named |= {"dtype": kernel_dtype(anchor.result), "softmax": softmax}
+        if keys.put or values.put:
+            return _writing(anchor, query, others, (keys, values), named, build)
+        # Read-only caches may each lie in their own way. Views give both one order.
+        caches = (
+            c.value if c.axis == 2 else build.transpose(c.value, SWAPPED) for c in (keys, values)
         )
-        puts = keys.put, values.put
-        rows = [put.operands[2] for put in puts]
-        operands = [
-            query,
-            *(build.transpose(row, SWAPPED) if attrs.tokens_first else row for row in rows),
-            keys.put.operands[1],
-            *filter(None, (mask, sinks)),
-            *(put.operands[0] for put in puts),
-        ]
-        if not readers_of(puts, up_to=anchor).isdisjoint(value.owner for value in operands):
-            raise NearMiss("one of its operands is computed from a cache that it has written")
-        return Match(DecodeAttention, attrs, operands, [anchor.result, *(p.result for p in puts)])
+        operands = [query, *others, *caches]
+        return Match(CrossAttention, CrossAttentionAttrs(**named), operands, [anchor.result])
+
+
+def _writing(
+    anchor: Op[Any],
+    query: SSAValue,
+    others: list[SSAValue],
+    caches: tuple[_Cache, _Cache],
+    named: dict[str, Any],
+    build: CoreBuilder,
+) -> Match:
+    puts = [cache.put for cache in caches if cache.put]
+    if len({(put.attrs, put.operands[1]) for put in puts}) > 1 or len(puts) < 2:
+        raise NearMiss("its keys and its values are not written at the same positions")
+    if puts[0] is puts[1]:
+        raise NearMiss("its keys and its values are one cache")
+    place, rows = puts[0].attrs, [put.operands[2] for put in puts]
+    attrs = DecodeAttentionAttrs(
+        **named, consecutive=place.consecutive, tokens_first=place.axis == 1, by_row=place.by_row
+    )
+    operands = [
+        query,
+        *(build.transpose(row, SWAPPED) if attrs.tokens_first else row for row in rows),
+        puts[0].operands[1],
+        *others,
+        *(put.operands[0] for put in puts),
+    ]
+    if not readers_of(puts, up_to=anchor).isdisjoint(value.owner for value in operands):
+        raise NearMiss("one of its operands is computed from a cache that it has written")
+    return Match(DecodeAttention, attrs, operands, [anchor.result, *(p.result for p in puts)])
 
 
 def _reads_latents(op: core.Attention | core.Matmul) -> bool:
@@ -125,11 +150,16 @@ def _reads_latents(op: core.Attention | core.Matmul) -> bool:
 
 
 def _cache(operand: SSAValue, transposed: bool = False) -> _Cache | None:
-    put = producer(source_of(operand)[0], core.Put)
-    if not put or put.type.rank != 4 or put.attrs.axis not in (1, 2):
-        return None
-    copies = copies_of_heads(operand, put.attrs.axis, transposed)
-    return _Cache(put, copies) if copies else None
+    source = source_of(operand)[0]
+    op = source.owner
+    is_read = isinstance(op, core.Input) or (
+        isinstance(op, DecodeAttention) and source is not op.result
+    )
+    axes = [op.attrs.axis] if isinstance(op, core.Put) else [2, 1] * is_read
+    for axis in axes if type_of(source).rank == 4 else ():
+        if axis in (1, 2) and (copies := copies_of_heads(operand, axis, transposed)):
+            return _Cache(source, axis, copies)
+    return None
 
 
 def _keys(operand: SSAValue, transposed: bool = False) -> _Cache:
@@ -149,12 +179,13 @@ def _explain_other_cache(values: SSAValue) -> None:
         raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
     if isinstance(op, core.Scatter) or _opaque(source, _WRITES):
         raise NearMiss("its cache is not a tensor of its own, written at one tensor of positions")
-    if isinstance(op, core.Put) and is_cast:
+    is_written = isinstance(op, core.Put) or (
+        isinstance(op, DecodeAttention) and source is not op.result
+    )
+    if is_written and is_cast:
         raise NearMiss("it reads its cache in another type than that is stored in")
-    if isinstance(op, core.Put):
+    if is_written:
         raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
-    if isinstance(op, DecodeAttention) and source is not op.result:
-        raise NearMiss("it reads a cache that another attention writes")
 
 
 def _opaque(value: SSAValue, kinds: Sequence[str]) -> core.Opaque | None:
@@ -176,12 +207,15 @@ def _one_for_each_head(sinks: SSAValue, query: SSAValue, build: CoreBuilder) -> 
     )
 
 
-def _by_heads(query: SSAValue, keys: _Cache, build: CoreBuilder) -> SSAValue:
+def _by_heads(
+    query: SSAValue, keys: _Cache, biased: TensorType | None, build: CoreBuilder
+) -> SSAValue:
     """The heads that share their keys may have come as more rows of one matrix."""
-    rows, axis = type_of(query).shape[-2], keys.put.attrs.axis
-    written = type_of(keys.put.operands[2]).shape
-    groups, tokens, width = (written[index] for index in (3 - axis, axis, _CHANNELS))
-    batch = keys.put.type.shape[0]  # torch 2.11 may leave the new keys' batch another name.
+    rows, shape = type_of(query).shape[-2], type_of(keys.value).shape
+    batch, groups, width = (shape[index] for index in (0, 3 - keys.axis, _CHANNELS))
+    tokens = biased.shape[-2] if biased else rows
+    if keys.put:
+        tokens = type_of(keys.put.operands[2]).shape[keys.axis]
     stacked = 1 if rows == tokens else None
     if isinstance(rows, int) and isinstance(tokens, int) and tokens and not rows % tokens:
         stacked = rows // tokens

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -14,8 +14,13 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.op import Remark, host_ids
 
-Veto = Callable[[FusedOp[Any]], str | None]
-"""Why a merged op would not be scheduled. None if it would."""
+
+class Veto(Protocol):
+    def __call__(self, op: FusedOp[Any], /, for_now: bool = False) -> str | None:
+        """Why a merged op would not be scheduled. None if it would.
+
+        One that is only `for_now`, on its way into a larger merge, need not be profitable.
+        """
 
 
 class Match(NamedTuple):

@@ -17,6 +17,7 @@ from opgraft.passes.values import (
     constant_of,
     either_order,
     is_narrowing,
+    is_stored,
     is_widening,
     kernel_dtype,
     only_user,
@@ -37,31 +38,33 @@ class Epilogue(NamedTuple):
     result: SSAValue
 
 
-def epilogue_of(value: SSAValue, axis: int, build: CoreBuilder) -> Epilogue:
-    """`value` has its channels along `axis`.
+def epilogue_of(
+    value: SSAValue, axis: int, build: CoreBuilder, most: int = _MOST_STEPS, of_a_norm: bool = False
+) -> Epilogue:
+    """`value` has its channels along `axis`. A norm takes no activation, but it takes a scalar.
 
     Each value on the way has one reader, so no operand can depend on the sum.
     """
     steps: list[Step] = []
     operands, result = [], value
-    while len(steps) < _MOST_STEPS:
-        cast = only_user(value, core.Cast)
-        if (activation := activation_of(value)) and not _is_inside_a_node(activation.result, value):
-            steps.append(Step(activation.name, kernel_dtype(activation.result)))
+    while True:
+        cast, has_room = only_user(value, core.Cast), len(steps) < most
+        activation = activation_of(value) if has_room and not of_a_norm else None
+        if activation and not _is_inside_a_node(activation.result, value):
+            steps += activation.steps
             result = value = activation.result
         elif cast and is_widening(cast):
             value = cast.result
         elif cast and is_narrowing(cast) and steps and steps[-1].dtype == "fp32":
             steps[-1] = replace(steps[-1], dtype=kernel_dtype(cast.result))
             result = value = cast.result
-        elif found := _arithmetic(value, axis, build):
+        elif has_room and (found := _arithmetic(value, axis, build, of_a_norm)):
             step, operand, value = found
             steps.append(step)
             operands.append(operand)
             result = value
         else:
-            break
-    return Epilogue(tuple(steps), operands, result)
+            return Epilogue(tuple(steps), operands, result)
 
 
 def _is_inside_a_node(result: SSAValue, source: SSAValue) -> bool:
@@ -70,7 +73,7 @@ def _is_inside_a_node(result: SSAValue, source: SSAValue) -> bool:
 
 
 def _arithmetic(
-    value: SSAValue, axis: int, build: CoreBuilder
+    value: SSAValue, axis: int, build: CoreBuilder, of_a_norm: bool
 ) -> tuple[Step, SSAValue, SSAValue] | None:
     """The step that alone reads `value`, with its operand and its result."""
     op = only_user(value, (core.Add, core.Sub, core.Mul))
@@ -81,11 +84,13 @@ def _arithmetic(
     other, step = other_operand(op, value), Step(_KINDS[type(op)], kernel_dtype(op.result))
     if _is_per_channel(type_of(other), op.type.shape, axis):
         vector = unshaped(other)
-        if isinstance(op, core.Mul) and (terms := _variance_and_epsilon(vector)):
+        if isinstance(op, core.Mul) and not of_a_norm and (terms := _variance_and_epsilon(vector)):
             vector, step = terms[0], Step("over_root", step.dtype, terms[1])
         return step, build.reshape(vector, [op.type.shape[axis]]), op.result
     if isinstance(op, core.Add) and type_of(other).shape == op.type.shape:
         return step, unwidened(other), op.result
+    if of_a_norm and type_of(other).is_scalar and is_stored(other):
+        return step, build.reshape(unshaped(other), [1]), op.result
     return None
 
 

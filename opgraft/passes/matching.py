@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -29,6 +30,8 @@ class MatchPass(ModulePass):
     pattern: ClassVar[str]
     last_first: ClassVar[bool] = False
     """For a pattern whose larger forms contain its smaller ones."""
+    repeats: ClassVar[bool] = False
+    """For a pattern whose sites may share their anchor."""
 
     @abstractmethod
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
@@ -39,15 +42,21 @@ class MatchPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for anchor in ops_of(op)[:: -1 if self.last_first else 1]:
-            if anchor.parent is None:
-                continue
             try:
-                with Draft() as draft:
-                    if match := self.match(anchor, draft.build):
-                        _replace(anchor, match, draft)
+                matched = self._matched(anchor)
             except NearMiss as miss:
                 add_remark(anchor, Remark(self.pattern, str(miss), place_of(anchor)))
+                continue
+            with suppress(NearMiss):
+                while matched and self.repeats:
+                    matched = self._matched(anchor)
         restore_order(op)
+
+    def _matched(self, anchor: Op[Any]) -> bool:
+        with Draft() as draft:
+            if match := self.match(anchor, draft.build) if anchor.parent else None:
+                _replace(anchor, match, draft)
+        return match is not None
 
 
 def add_remark(op: Op[Any], remark: Remark) -> None:

@@ -26,6 +26,7 @@ from opgraft.passes.channels import (
     are_products,
     can_trace,
     may_hold_sums,
+    moved_factor,
 )
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype
@@ -74,10 +75,13 @@ class MatchRope(MatchPass):
             return None
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
         miss = None
-        for axes in (2, 1) if 2 in anchor.type.shape[-2:] else (1,):
+        terms = (producer(term, core.Mul) for term in anchor.operands)
+        regroupings = range(1 + any(moved_factor(term) for term in terms if term))
+        axis_counts = (2, 1) if 2 in anchor.type.shape[-2:] else (1,)
+        for regroups, axes in itertools.product(regroupings, axis_counts):
             if axes <= anchor.type.rank and can_trace(anchor.result, axes):
                 try:
-                    if match := _rotation(anchor.result, axes, build):
+                    if match := _rotation(anchor.result, axes, bool(regroups), build):
                         return match
                 except NearMiss as error:
                     miss = error
@@ -88,9 +92,10 @@ class MatchRope(MatchPass):
         return None
 
 
-def _rotation(value: SSAValue, axes: int, build: CoreBuilder) -> Match | None:
+def _rotation(value: SSAValue, axes: int, regroups: bool, build: CoreBuilder) -> Match | None:
     result = _rounded_through_reshape(value)
-    tracer, leading = Tracer(type_of(result).dtype), type_of(value).shape[:-axes]
+    tracer = Tracer(type_of(result).dtype, build if regroups else None)
+    leading = type_of(value).shape[:-axes]
     formulas = tracer.trace(value, axes).reshape(-1, *FORMULA)
     rotated = np.flatnonzero(are_products(formulas))
     if not len(rotated) or rotated[-1] - rotated[0] + 1 != len(rotated):

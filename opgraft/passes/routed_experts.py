@@ -18,7 +18,7 @@ from opgraft.ir.op import Op, host_ids
 from opgraft.ir.quantisation import Read
 from opgraft.ir.types import Shape, static_size, type_of, without_unit_dims
 from opgraft.ir.weights import Quantised
-from opgraft.passes.activations import LONGEST_WALK, Chain, factors_of, sources_of
+from opgraft.passes.activations import KNOWN, LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype, require_no_rounding
 from opgraft.passes.values import (
@@ -340,8 +340,8 @@ def _steps(
         if not reads.isdisjoint(given):
             if chain.swish_slope(factors) == _ANY_SLOPE:
                 return (*before, Step("swish_by", dtype), *after)
-        elif name := chain.identify(factors):
-            return (*before, Step(name, dtype), *after)
+        elif activation := chain.steps(factors, dtype):
+            return (*before, *activation, *after)
         elif slope := chain.swish_slope(factors):
             return (*before, Step("swish", dtype, number=slope), *after)
-    raise NearMiss("its activation is none of SiLU, swish, GELU, ReLU, ReLU6 and hardswish")
+    raise NearMiss(f"its activation is none of swish, {KNOWN}")

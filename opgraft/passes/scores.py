@@ -25,7 +25,9 @@ from opgraft.passes.values import (
 )
 
 _CHANNELS = 3
-_OTHER_SCORES = "its scores are not `constant * query @ keys + mask`, with one mask and no cap"
+_OTHER_SCORES = (
+    "its scores are not `constant * query @ keys + mask`, with one mask and any cap before it"
+)
 _NO_SOFTMAX = "its weights are not a softmax over the cache. It may come from torch's math backend"
 _CONVERSIONS = (core.Reshape, core.Cast)
 
@@ -70,6 +72,7 @@ class _Scores(NamedTuple):
     """The type that the bias is broadcast to."""
     sinks: SSAValue | None = None
     """[batch, heads, tokens, 1], if the softmax has such a last column."""
+    cap: float = 0.0
 
 
 def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
@@ -84,12 +87,17 @@ def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
         value, biased, bias = fill.operands[0], fill.type, _as_bias(fill, build)
     if biased and type_of(value).shape != biased.shape:
         raise NearMiss(_OTHER_SCORES)
+    cap = 0.0
     while scaled := _scaled(value := _inside(value, dtype)):
         value, scale = scaled[0], scale * scaled[1]
+    if (capping := producer(value, core.Tanh)) and scale:
+        value, cap = capping.input, abs(scale)
+        while scaled := _scaled(value := _inside(value, dtype)):
+            value, scale = scaled[0], scale * scaled[1]
     products = producer(value, core.Matmul)
     if not products or not is_plain_product(products):
         raise NearMiss(_OTHER_SCORES)
-    return _Scores(products, scale, bias, biased, sinks)
+    return _Scores(products, scale, bias, biased, sinks, cap)
 
 
 def is_plain_product(op: core.Matmul) -> bool:
@@ -158,6 +166,6 @@ def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
 
 
 def _are_scores(value: SSAValue) -> bool:
-    while scaled := _scaled(value := look_through(value, _CONVERSIONS)):
+    while scaled := _scaled(value := look_through(value, (*_CONVERSIONS, core.Tanh))):
         value = scaled[0]
     return isinstance(value.owner, core.Matmul)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from opgraft.ir import core
@@ -35,6 +37,27 @@ def readers_of(ops: Sequence[Operation], up_to: Operation) -> set[Operation]:
             found.add(op)
             pending += [use.operation for result in op.results for use in result.uses]
     return found
+
+
+Positions = Mapping[object, int]
+
+
+def positions_of(module: ModuleOp) -> Positions:
+    return {op: position for position, op in enumerate(module.ops)}
+
+
+def needs(values: Iterable[SSAValue], earlier: Operation, positions: Positions) -> bool:
+    """Whether any is computed from `earlier`. Ops that came before that are not looked into."""
+    pending, seen = list(values), set()
+    while pending:
+        op = pending.pop().owner
+        if op is earlier:
+            return True
+        is_later = positions.get(op, math.inf) > positions.get(earlier, -1)
+        if op not in seen and is_later and isinstance(op, Operation):
+            seen.add(op)
+            pending += op.operands
+    return False
 
 
 def any_escapes(ops: Iterable[Operation]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,14 @@ def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> N
 
 def veto(target: Target, options: Options, facts: Facts) -> Veto:
     """Tells the fusion pass why `lower` would decline a merged op."""
+    always = dataclasses.replace(options, policy="always")
 
-    def reason_against(op: FusedOp[Any]) -> str | None:
+    def reason_against(op: FusedOp[Any], /, for_now: bool = False) -> str | None:
         # A layer that is turned off may still be a part of a gated MLP that is not.
         neighbours = {remark.pattern for remark in op.site_remarks()} - {"linear"}
         if not neighbours.isdisjoint(options.disable):
             return _TURNED_OFF
-        schedule, reason = _decide(op, target, options, facts)
+        schedule, reason = _decide(op, target, always if for_now else options, facts)
         return None if schedule else reason
 
     return reason_against

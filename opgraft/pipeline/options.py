@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused import site_patterns
 from opgraft.lowering.tuning.file import Tuning, load_tuning
 from opgraft.targets.catalog import own_files
 
@@ -49,7 +49,7 @@ class Options:
         file = Path(given["tuning"]).expanduser().absolute() if is_file else None
         options = cls(**{**given, "disable": patterns, "tuning": tuning, "tuning_file": file})
         require_known("policy", [options.policy], POLICIES)
-        require_known("pattern", options.disable, FUSED_OPS)
+        require_known("pattern", options.disable, site_patterns())
         for name in ("approximate", "verify", "strict", "emulate"):
             if not isinstance(value := getattr(options, name), bool):
                 raise ValueError(f"{name} is {value!r}: use True or False")

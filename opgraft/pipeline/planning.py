@@ -33,8 +33,8 @@ from opgraft.ir.fused.linear import (
     Router,
     RouterAttrs,
 )
+from opgraft.ir.fused.norm import LayerNorm, NormAttrs, RmsNorm
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.routed_experts import RoutedExperts, RoutedExpertsAttrs
 from opgraft.ir.host import Facts
@@ -111,7 +111,7 @@ def plan_on(
 ) -> Plan:
     op, facts = lone_op(pattern, sizes), LoneFacts(cuda_graphs)
     problem, notes = problem_of(op, target, options, facts), options.tuning.notes(target)
-    subject = (op.pattern(), op.describe(), target.name)
+    subject = (pattern, op.describe(), target.name)
     try:
         plan = plan_for(op, problem, target, options.tuning)
     except CannotRun as refusal:
@@ -126,7 +126,7 @@ def plan_on(
         kernel=kernel.name,
         workgroup=kernel.workgroup(target),
         grid=kernel.grid(problem.sizes),
-        params=_params(op.pattern(), kernel, problem, target),
+        params=_params(pattern, kernel, problem, target),
         approximation=kernel.approximation,
         resources=kernel.resources(problem, target),
         roofline=roofline(op, kernel, problem, target),
@@ -148,7 +148,7 @@ def _params(pattern: str, kernel: Kernel, problem: Problem[Any], target: Target)
             common |= {"rows_per_wave": params.get("register_channels", channels), "unroll": loads}
         case "router":
             common = {"tile": (rows, channels, params.get("depth", inputs)), "split_k": 1}
-        case "rms_norm" if "chunk" in params:
+        case "rms_norm" | "layer_norm" if "chunk" in params:
             steps = ceil_div(inputs, params["chunk"])
             common["elements_per_thread"] = ceil_div(rows * params["chunk"] * steps, threads)
         case "gated_mlp":
@@ -324,7 +324,15 @@ def _rms_norm(
     tokens: int, hidden: int, dtype: KernelDType = "bf16", weight_dtype: KernelDType | None = None
 ) -> RmsNorm:
     operands = _inputs(dtype, (tokens, hidden)) + _inputs(weight_dtype or dtype, (hidden,))
-    return RmsNorm.from_operands(RmsNormAttrs(dtype, 1e-6, weight=True), operands)
+    return RmsNorm.from_operands(NormAttrs(dtype, 1e-6, weight=True), operands)
+
+
+def _layer_norm(
+    tokens: int, hidden: int, dtype: KernelDType = "bf16", weight_dtype: KernelDType | None = None
+) -> LayerNorm:
+    vectors = _inputs(weight_dtype or dtype, (hidden,), (hidden,))
+    attrs = NormAttrs("fp32", 1e-5, weight=True, centred=True, epilogue=(Step("add", dtype),))
+    return LayerNorm.from_operands(attrs, _inputs(dtype, (tokens, hidden)) + vectors)
 
 
 def _rope(tokens: int, heads: int, head_size: int, dtype: KernelDType = "bf16") -> Rope:
@@ -365,6 +373,7 @@ _BUILDERS: dict[str, Callable[..., FusedOp[Any]]] = {
     "pointwise_conv": _pointwise_conv,
     "gated_mlp": _gated_mlp,
     "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
     "rope": _rope,
     "decode_attention": _decode_attention,
     "routed_experts": _routed_experts,

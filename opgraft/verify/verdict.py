@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from opgraft.common.messages import as_json, counted, escaped
-from opgraft.ir.fused import FUSED_OPS
+from opgraft.ir.fused import site_patterns
 from opgraft.pipeline.options import require_known
 from opgraft.report import Report
 from opgraft.verify.compare import Comparison
@@ -137,7 +137,7 @@ class Expectation:
     def __init__(self, counts: Mapping[str, int]) -> None:
         if not isinstance(counts, Mapping) or not all(type(n) is int for n in counts.values()):
             raise ValueError(f'expect is {counts!r}: give counts by pattern, as in {{"rope": 4}}')
-        require_known("pattern", counts, FUSED_OPS)
+        require_known("pattern", counts, site_patterns())
         self.counts = counts
 
     def check(self, report: Report) -> None:

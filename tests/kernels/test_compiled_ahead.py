@@ -67,7 +67,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
             kernel == "split_terms" and x == "fp16"
         ), call
         multiplies = kernel in ("matrix_units", "split_terms", "conv_pixels", "attend")
-        multiplies |= kernel == "mma_codes"
+        multiplies |= kernel in ("mma_codes", "mma_dense")
         # AMD's matrix units take fp32 as it is.
         if x != "fp32" or architecture.startswith("sm_"):
             assert bool(MATRIX_INSTRUCTION.search(text)) == (multiplies and x not in ("", "fp32"))
@@ -80,13 +80,13 @@ def assert_compiles_and_fits(call, tensors, architecture):
         early = text.rpartition("griddepcontrol.wait")[0]
         if params.get("early_load"):
             assert re.search(r"ld\.global\S*evict_first", early), call
-        # Scalar loads of an aligned activation cost two thirds of the speed. A bias may use them.
+        # Scalar loads of an aligned activation cost two thirds of the speed. A bias takes two.
         if (
             architecture == "sm_90"
             and kernel not in ("attend", "mma_codes", "choose_experts")
             and all(n % 16 == 0 for t in tensors for n in t.shape[-1:])
         ):
-            assert "ld.global.b16" not in text.partition("shfl")[0].partition("mma")[0], call
+            assert text.partition("shfl")[0].partition("mma")[0].count("ld.global.b16") <= 2, call
 
 
 @pytest.mark.parametrize("architecture", [name for name in TARGETS if name != "sm_90"])

@@ -7,10 +7,11 @@ from attention_cases import Case
 from devices import DTYPES, HAS_GPU, TRITON_DEVICE
 from launching import run_expansion
 
+from opgraft.common.rounding import power_of_two_at_least
 from opgraft.declarations.decode_attention import Cache
 from opgraft.ir.core import Filling
-from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.decode_attention import SWAPPED
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.ir.fused.rope import RopeAttrs, Rotated
 from opgraft.ir.schedule import Schedule, Spec, Variant
 from opgraft.lowering.decode_attention import on_cpu
@@ -35,7 +36,8 @@ def device_of(family):
 def variant_for(family, case, split_k=1, lanes=16):
     if family == "triton":
         params = {"depth": 32, "split_k": split_k, "warps": 4, "stages": 2, "dependent_launch": 1}
-        return Variant("attend", (16, case.width), params)
+        height = min(power_of_two_at_least(case.heads // case.groups * case.tokens), 16)
+        return Variant("attend", (height, case.width), params)
     registers = {"lanes": lanes, "register_tokens": 3, "register_vectors": 3}
     params = {"depth": 32, "cache_line_bytes": 64, "split_k": split_k, "rows_per_task": 1}
     return Variant("attend", (6, case.width), registers | params)
@@ -48,7 +50,7 @@ def spec_for(family, case, variant):
 
 def run_in_place(family, case, operands, variant):
     spec = spec_for(family, case, variant)
-    return launch.run_in_place("decode_attention", list(operands.values()), spec)[0]
+    return launch.run_in_place(case.kind.pattern(), list(operands.values()), spec)[0]
 
 
 def expansion(family, case, operands):
@@ -60,7 +62,7 @@ def expansion(family, case, operands):
         rounds = is_softmax and family == "triton"
         return result.to(DTYPES[case.dtype]).float() if rounds else result
 
-    return run_expansion(DecodeAttention, case.attrs, operands, call)
+    return run_expansion(case.kind, case.attrs, operands, call)
 
 
 def assert_equivalent(name, ours, original, exact, terms):
@@ -73,22 +75,26 @@ def check(family, case, variant=None, **given):
     operands = case.operands(device_of(family), **given)
     before = {name: tensor.to("cpu", copy=True) for name, tensor in operands.items()}
     originals = expansion(family, case, list(before.values()))
-    exact = run_expansion(DecodeAttention, case.attrs, list(before.values()), call_in_float64)
+    exact = run_expansion(case.kind, case.attrs, list(before.values()), call_in_float64)
     out = run_in_place(family, case, operands, variant or variant_for(family, case)).cpu()
     assert_equivalent("out", out, originals[0], exact[0], case.length)
 
     after = {name: tensor.cpu() for name, tensor in operands.items()}
-    assert all(same_bits(after[name], before[name]) for name in before if name not in CACHES)
-    assert same_bits(after["values"], originals[2])
-    keys = [after["keys"], originals[1], exact[1]]
-    keys = [tensor.permute(SWAPPED) if case.tokens_first else tensor for tensor in keys]
-    written = torch.zeros(case.length, dtype=torch.bool)
-    written[case.positions if case.consecutive else before["position"]] = True
+    changed = CACHES * case.writes
+    assert all(same_bits(after[name], before[name]) for name in before if name not in changed)
+    written = torch.zeros(case.batch, case.length, dtype=torch.bool)
+    if case.writes:
+        places = case.positions if case.consecutive else before["position"]
+        written[torch.arange(case.batch)[:, None], places] = True
     # Products of 16-bit values are exact. Other sums depend on their order and on fused steps.
-    if case.key_norm or (case.rope and before["key"].dtype == torch.float32):
-        assert_equivalent("keys", *(tensor[:, :, written] for tensor in keys), case.width)
-        keys = [tensor[:, :, ~written] for tensor in keys]
-    assert same_bits(keys[0], keys[1])
+    inexact = case.key_norm or (case.rope and case.projections == "fp32"), case.value_norm
+    for at, name in enumerate(changed):
+        caches = [after[name], originals[1 + at], exact[1 + at]]
+        caches = [tensor if case.tokens_first else tensor.permute(SWAPPED) for tensor in caches]
+        if inexact[at]:
+            assert_equivalent(name, *(tensor[written] for tensor in caches), case.width)
+            caches = [tensor[~written] for tensor in caches]
+        assert same_bits(caches[0], caches[1])
     return out
 
 
@@ -96,8 +102,8 @@ def rope(dtype, pairs, starts=(0, 0), **named):
     return RopeAttrs(tuple(Rotated(dtype, start) for start in starts), pairs, **named)
 
 
-QWEN3 = RmsNormAttrs("bf16", 1e-6, weight=True, round_normed="bf16")
-GEMMA = RmsNormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32")
+QWEN3 = NormAttrs("bf16", 1e-6, weight=True, round_normed="bf16")
+GEMMA = NormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32")
 FORMS = {
     "llama": Case(rope=rope("bf16", 32), table_width=64, heads=9, groups=3, batch=1),
     "qwen3": Case(width=128, rope=rope("bf16", 64), query_norm=QWEN3, key_norm=QWEN3, tokens=2),
@@ -144,9 +150,24 @@ FORMS = {
         width=7,
         value_width=72,
         mask=None,
-        key_norm=RmsNormAttrs("fp32"),
+        key_norm=NormAttrs("fp32"),
         tokens=3,
         layout="transposed",
+    ),
+    "capped_scores": Case(cap=1.5, mask="bf16", value_norm=NormAttrs("bf16", 1e-6)),
+    "norms_over_all_heads": Case(
+        width=24,
+        tokens=3,
+        rope=rope("bf16", 12),
+        query_norm=QWEN3,
+        key_norm=GEMMA,
+        norms_span_heads=True,
+    ),
+    "a_position_for_each_row": Case(tokens=2, by_row=True, tokens_first=True),
+    "a_first_position_for_each_row": Case(batch=3, tokens=2, by_row=True, consecutive=True),
+    "only_read": Case(writes=False, mask=None, heads=2),
+    "only_read_after_a_norm_and_a_rotation": Case(
+        writes=False, rope=rope("bf16", 32, (0,)), query_norm=QWEN3, tokens=2
     ),
 }
 
@@ -200,8 +221,10 @@ def shared_by_all(case):
 @pytest.mark.parametrize("case", [PLAIN, BIASED], ids=["booleans", "biases"])
 @pytest.mark.parametrize("seen", [left_padded, windowed, with_holes, for_each_head, shared_by_all])
 def test_each_pattern_of_mask(family, case, seen):
+    """With three slices, each of Triton's workgroups has one block."""
     case = replace(case, tokens=2)
-    check(family, case, mask=case.mask_for(seen(case)))
+    variant = variant_for(family, case, 1 if case.mask == "fp32" and seen is windowed else 3)
+    check(family, case, variant, mask=case.mask_for(seen(case)))
 
 
 @families
@@ -221,14 +244,17 @@ def test_a_query_that_sees_nothing(family, empty_is_zero, split):
 
 
 @families
+@pytest.mark.parametrize("split_k", [1, 3])
 @pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -65504.0, -1e4])
-def test_a_finite_bias_hides_keys_only_from_a_query_that_sees_others(family, hidden):
+def test_a_finite_bias_hides_keys_only_from_a_query_that_sees_others(family, hidden, split_k):
     case = replace(BIASED, tokens=2)
     seen = left_padded(case)
     seen[1, :, 0] = False
     # The scores must survive being added to such a bias.
     x = torch.randn(2, 6, 2, 32) * seen.any(-1, keepdim=True)
-    out = check(family, case, x=x, mask=case.mask_for(seen, hidden))
+    out = check(
+        family, case, variant_for(family, case, split_k), x=x, mask=case.mask_for(seen, hidden)
+    )
     assert out.isfinite().all()
 
 
@@ -247,9 +273,10 @@ def test_scores_far_apart_do_not_overflow(family):
 
 
 @families
-def test_what_the_mask_hides_at_either_end_is_not_read(family):
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_what_the_mask_hides_at_either_end_is_not_read(family, split_k):
     operands = PLAIN.operands(device_of(family), mask=windowed(PLAIN))
-    variant = variant_for(family, PLAIN)
+    variant = variant_for(family, PLAIN, split_k)
     expected = run_in_place(family, PLAIN, operands, variant)
     for name in CACHES:
         operands[name].masked_fill_(~operands["mask"].mT, torch.nan)

@@ -1,4 +1,4 @@
-"""The first step that is loaded before the wait, and rows that several workgroups share."""
+"""The steps that are loaded before the wait, and rows that several workgroups share."""
 
 import inspect
 from unittest import mock
@@ -18,11 +18,13 @@ from opgraft.hosts.fx import importer
 from opgraft.integrations.torch_compile import direct_calls
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.targets.catalog import load_target
 
-PLAIN, NORM = Layer("fp32", "out_in"), RmsNormAttrs("bf16", 0.0, weight=True)
+PLAIN, NORM = Layer("fp32", "out_in"), NormAttrs("bf16", 0.0, weight=True)
 ADDING = Layer("fp32", "out_in", epilogue=(Step("add", "fp32"),))
+STREAMED = {"preferences.register_bytes": 0}
+"""Small weights then take the kernels of large ones."""
 
 
 def small_integers(*shape):
@@ -53,18 +55,19 @@ def assert_exact(op, kind, attrs, tensors):
 @pytest.mark.parametrize(
     ("name", "tokens"), [("adding", 1), ("adding", 2), ("normed", 1), ("gated", 1)]
 )
-def test_an_early_first_step_is_counted_once(tmp_path, name, tokens, width):
+def test_early_steps_are_counted_once(tmp_path, name, tokens, width):
     op_case = case(name, tokens, width)
-    op = planned(*op_case, load_target(extending(tmp_path, "h100", {"limits.compute_units": 1})))
-    assert op.schedule.variants[0].params["early_load"] == (tokens * width < 10000)
+    changes = {"limits.compute_units": 1, **STREAMED}
+    op = planned(*op_case, load_target(extending(tmp_path, "h100", changes)))
+    assert bool(op.schedule.variants[0].params["early_load"]) == (tokens * width < 10000)
     assert_exact(op, *op_case)
 
 
 @pytest.mark.parametrize("width", [2100, 4096])
 @pytest.mark.parametrize("name", ["adding", "normed", "gated"])
-def test_long_rows_are_split_and_finished_once(name, width):
+def test_long_rows_are_split_and_finished_once(tmp_path, name, width):
     op_case = case(name, 5, width)
-    op = planned(*op_case, "h100")
+    op = planned(*op_case, load_target(extending(tmp_path, "h100", STREAMED)))
     assert op.schedule.variants[0].params["split_k"] > 1
     assert_exact(op, *op_case)
 

@@ -9,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import dtypes, examples, one_layer, run_kernel
 
+from opgraft.declarations.linear.triton import DenseMma, Gemm, Gemv
 from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, LinearAttrs
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm, kind_of, merged_roles
 
 TORCH_ACTIVATIONS = {name: getattr(F, name, None) for name in ACTIVATIONS}
+TORCH_ACTIVATIONS["relu2"] = lambda x: F.relu(x).square()
 TORCH_ACTIVATIONS["gelu_tanh"] = lambda x: F.gelu(x, approximate="tanh")
 
 
@@ -39,10 +41,10 @@ def draw_layers(data, target, gated):
     return tuple(layers), tensors
 
 
-def op_of(layers, gated, norm=None):
+def op_of(layers, gated, *norms):
     if gated:
-        return GatedMlp, GatedMlpAttrs(layers, norm, dtype="bf16")
-    return Linear, LinearAttrs(layers, norm)
+        return GatedMlp, GatedMlpAttrs(layers, *norms, dtype="bf16")
+    return Linear, LinearAttrs(layers, *norms)
 
 
 @pytest.mark.parametrize("target", [ARM, "x86-avx2", "x86-avx512", "h100", WEBGPU])
@@ -59,10 +61,10 @@ def test_any_shape_layout_type_and_epilogue(target, gated, data):
 @pytest.mark.parametrize(
     ("tokens", "axes", "norm"),
     [
-        (1, "out_in", RmsNormAttrs("bf16", 0.3, weight=True, round_normed="bf16")),
-        (2, "in_out", RmsNormAttrs("fp32", None, weight=True, one_plus_weight="bf16")),
-        (5, "out_in", RmsNormAttrs("bf16", 1e-6, round_root="bf16")),
-        (300, "out_in", RmsNormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32")),
+        (1, "out_in", NormAttrs("bf16", 0.3, weight=True, round_normed="bf16")),
+        (2, "in_out", NormAttrs("fp32", None, weight=True, one_plus_weight="bf16")),
+        (5, "out_in", NormAttrs("bf16", 1e-6, round_root="bf16")),
+        (300, "out_in", NormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32")),
     ],
 )
 def test_a_merged_norm_gives_what_the_separate_one_does(target, gated, tokens, axes, norm):
@@ -81,6 +83,77 @@ def test_a_merged_norm_gives_what_the_separate_one_does(target, gated, tokens, a
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+ADD = Step("add", "bf16")
+LAYER_NORM = NormAttrs("fp32", 1e-5, weight=True, centred=True, epilogue=(ADD,))
+AFTER_A_LAYER = NormAttrs("bf16", None, weight=True, round_normed="bf16", epilogue=(ADD,))
+LAUNCH = {"dependent_launch": True, "chunk": 64}
+WITH_NORMS = {
+    "cpu": "x86-avx2",
+    "row in registers": Gemv((1, 8), block_k=32, fold=8, warps=1, early_load=3, **LAUNCH),
+    "row read again": Gemv((2, 16), block_k=32, fold=1, warps=1, early_load=1, **LAUNCH),
+    "split": Gemm((16, 32), block_k=32, split_k=2, stages=1, warps=2, **LAUNCH),
+    "one round": DenseMma((4, 64), steps=1, warps=4, **LAUNCH),
+    "rounds": DenseMma((16, 64), steps=1, warps=2, **LAUNCH),
+}
+
+
+@pytest.mark.parametrize("kernel", WITH_NORMS)
+@pytest.mark.parametrize(
+    ("gated", "norm", "shared"),
+    [(False, LAYER_NORM, None), (True, LAYER_NORM, AFTER_A_LAYER), (False, None, AFTER_A_LAYER)],
+    ids=["layer norm", "two norms", "shared norm"],
+)
+def test_each_kernel_gives_what_separate_norms_do(kernel, gated, norm, shared):
+    """The rows lie far from 0, and end inside a step. Their sums are exact in any order."""
+    target = WITH_NORMS[kernel]
+    device, tokens = device_of("x86-avx2" if kernel == "cpu" else "h100"), 3
+    kind, attrs = op_of((Layer("fp32", "out_in"),) * (1 + gated), gated, norm, shared)
+    offsets = torch.randint(-8, 9, (tokens, 36))
+    named = {
+        "x": 100 + torch.cat([offsets, -offsets], 1),
+        "shared_norm_epsilon": torch.tensor(0.5),
+        "shared_norm_step0": torch.randn(tokens, 72),
+    }
+    named = {n: named.get(n, torch.randn(72)) for n in merged_roles(attrs.norms)}
+    named = {name: tensor.to(device, torch.bfloat16) for name, tensor in named.items()}
+    picks = torch.eye(72).to(named["x"])[8:]
+    weights = [picks, picks.flip(0)][: 1 + gated]
+
+    out, *stored = run_kernel(kind, attrs, [*named.values(), *weights], target)
+
+    values = [named["x"]]
+    for prefix, own in attrs.norms.items():
+        operands = [values[-1], *map(named.get, [*own.named(prefix).values()][1:])]
+        values += run_kernel(kind_of(own), own, operands, target if kernel == "cpu" else "h100")
+    expected = values[-1][:, 8:].float()
+    expected = (expected * expected.flip(-1)).bfloat16() if gated else expected
+    assert (out != expected).sum() <= 2 * gated  # The second norm's sums are not exact.
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(stored, values[1:2] if shared else [], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["siblings", "gated"])
+@examples(3)
+@given(data=st.data())
+def test_warps_that_share_out_a_row_take_any_shape_and_layout(gated, data):
+    def one_of(*values):
+        return data.draw(st.sampled_from(values))
+
+    tile, dtype = (one_of(8, 1, 2, 16, 32), one_of(16, 8, 32, 64)), one_of("bf16", "fp16")
+    kernel = DenseMma(tile, steps=one_of(1, 2, 3), warps=one_of(2, 1, 4), dependent_launch=True)
+    tokens, inputs = one_of(tile[0], tile[0] + 1, max(tile[0] - 3, 1)), one_of(200, 128, 37, 1)
+    tensors, layers = [draw_tensor(data, "h100", (tokens, inputs), dtype)], []
+    widths = [one_of(72, 64, 5), one_of(16, 67)]
+    for outputs in widths[:1] * 2 if gated else widths:
+        axes = one_of("out_in", "in_out")
+        shape = (outputs, inputs) if axes == "out_in" else (inputs, outputs)
+        tensors.append(draw_tensor(data, "h100", shape, dtype))
+        steps, operands = draw_epilogue(data, "h100", (tokens, outputs), outputs)
+        layers.append(Layer(dtype, axes, epilogue=steps))
+        tensors += operands
+    assert_like_expansion(*op_of(tuple(layers), gated), tensors, kernel)
+
+
 @pytest.mark.parametrize("target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_torchs_over_the_whole_range(target, name):
@@ -90,6 +163,9 @@ def test_an_activation_is_torchs_over_the_whole_range(target, name):
     attrs = one_layer("fp32", "out_in", epilogue=(Step(name, "fp32"),))
     (result,) = run_kernel(Linear, attrs, [values.new_ones(1), values[:, None]], target)
     exact = TORCH_ACTIVATIONS[name](values.double())
+    if name == "relu2":  # One rounding, which may overflow.
+        torch.testing.assert_close(result, exact.float(), rtol=0, atol=0, equal_nan=True)
+        return
     assert torch.equal(result.isnan(), values.isnan())
     assert not ((result - exact).abs() > 3 * 2**-23 * values.abs()).any()
 

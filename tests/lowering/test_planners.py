@@ -5,7 +5,7 @@ from launching import dtypes, one_layer
 from msgspec.structs import replace
 
 from opgraft.declarations.problem import Operand, Problem
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.lowering import linear, rms_norm
 from opgraft.targets.catalog import load_target
 
@@ -42,7 +42,7 @@ gpus = st.builds(
 def test_no_gpu_schedule_exceeds_a_limit(target, out_features, in_features, dtype, dense):
     limits = target.limits
     rows = {"x": Operand(dtype, (out_features, in_features), True, 1)}
-    norm = rms_norm.plan(Problem(RmsNormAttrs(dtype, 0.1), rows, 1, True, 0, True), target)
+    norm = rms_norm.plan(Problem(NormAttrs(dtype, 0.1), rows, 1, True, 0, True), target)
     layer = plan_linear(target, None, out_features, in_features, dtype, dense)
     for variant in (*layer.schedule.variants, *norm.schedule.variants):
         params = variant.params
@@ -107,10 +107,14 @@ def test_short_rows_share_a_workgroup(in_features):
         ((4096, 14336), 1, True, 16),
         ((1024, 4096), 1, True, 16),
         ((64, 16384), 1, True, 16),
-        ((4096, 4096), 0, False, None),
+        ((4096, 4096), 0, True, 16),
         ((32000, 128), 1, False, None),
     ],
 )
 def test_shapes_that_cublas_runs_faster_are_left(shape, dense, profitable, max_tokens):
     plan = plan_linear(load_target("h100"), 1, *shape, dense=dense)
     assert (plan.profitable, plan.max_tokens) == (profitable, max_tokens)
+
+
+def test_a_weight_stored_in_out_is_left_where_it_was_not_measured():
+    assert "stored (in, out)" in plan_linear(load_target("a100"), 1, 4096, 4096, dense=0).reason

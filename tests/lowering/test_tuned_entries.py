@@ -13,7 +13,7 @@ from real_sized_ops import meta
 
 import opgraft
 from opgraft.ir.fused.linear import Layer, Linear, LinearAttrs
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.lowering.planners import spaces
 from opgraft.lowering.tuning.file import load_tuning
 from opgraft.pipeline.lower import problem_of
@@ -133,7 +133,7 @@ def test_entries_for_another_number_of_units_are_not_used(file, tmp_path):
 
 def test_a_dynamic_count_gets_a_row_for_each_entry(file):
     rows = [
-        entry("linear", "h100", SIZES | {"tokens": n}, "matrix_units", warps=8) for n in (5, 40)
+        entry("linear", "h100", SIZES | {"tokens": n}, "matrix_units", warps=2) for n in (5, 40)
     ]
     layer = torch.nn.Linear(1024, 1024, bias=False).bfloat16()
     x = torch.ones(1, 40, 1024).bfloat16()
@@ -144,7 +144,7 @@ def test_a_dynamic_count_gets_a_row_for_each_entry(file):
     )
     for tokens in range(1, 200):
         ours, rules = (table.variant_for(tokens).params["warps"] for table in (tuned, ruled))
-        assert ours == 8 != rules if tokens in (5, 40) else ours == rules
+        assert ours == 2 != rules if tokens in (5, 40) else ours == rules
 
 
 def test_a_norm_that_the_host_would_merge_is_not_grafted_by_its_time_alone(file):
@@ -201,7 +201,7 @@ def test_a_file_of_format_1_still_applies(op, target, sizes, kernel):
 
 @pytest.mark.parametrize(("target", "tried"), [("h100", 6), ("b200", 1), ("mi355x", 1)])
 def test_stages_that_triton_may_not_compile_are_not_tried_and_stay_valid(target, tried):
-    attrs = LinearAttrs((Layer("bf16", "out_in"),), RmsNormAttrs("bf16", 1e-6))
+    attrs = LinearAttrs((Layer("bf16", "out_in"),), NormAttrs("bf16", 1e-6))
     tensors, descriptor = [meta("bf16", 32, 2048), meta("bf16", 8192, 2048)], load_target(target)
     op = planned(Linear, attrs, tensors, descriptor)
     problem = problem_of(op, descriptor, Options(), LoneFacts(True))

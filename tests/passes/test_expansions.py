@@ -11,8 +11,8 @@ from opgraft.ir.activations import ACTIVATIONS
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router, RouterAttrs
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.module import new_context, verify
 from opgraft.ir.types import TensorType
@@ -61,7 +61,7 @@ def test_rms_norm(epsilon, residual):
     weights = [(False, None, "fp32")]
     weights += itertools.product([True], [None, "bf16", "fp32"], ["bf16", "fp32"])
     for out, root, (weight, one_plus, normed) in itertools.product(DTYPES, DTYPES, weights):
-        attrs = RmsNormAttrs(out, epsilon, residual, weight, one_plus, root, normed)
+        attrs = NormAttrs(out, epsilon, residual, weight, one_plus, root, normed)
         rows = (("batch", 8), "bf16")
         types = {"x": rows, "residual": rows, "weight": ((8,), "fp16"), "epsilon": ((), "fp32")}
         assert_matches_back(RmsNorm, attrs, types)

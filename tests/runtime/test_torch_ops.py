@@ -4,13 +4,13 @@ from devices import device_of
 from launching import one_layer, planned
 
 from opgraft.ir.fused.linear import Linear
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm
 
 
 @pytest.mark.parametrize("target", ["x86-avx2", "h100"])
 @pytest.mark.parametrize(
     ("kind", "attrs"),
-    [(Linear, one_layer("fp16", "out_in")), (RmsNorm, RmsNormAttrs("bf16", 1e-6, "fp32"))],
+    [(Linear, one_layer("fp16", "out_in")), (RmsNorm, NormAttrs("bf16", 1e-6, "fp32"))],
 )
 def test_the_fake_kernel_and_the_schema_describe_the_real_one(target, kind, attrs):
     tensors = [torch.randn(5, 3, device=device_of(target)).T for _ in range(2)]

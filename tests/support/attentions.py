@@ -67,7 +67,7 @@ def prefilled(model, ids, length=LENGTH):
     """Token 0 is padding. Returns the cache and a mask for all of its length."""
     cache = StaticCache(model.config, max_cache_len=length)
     mask = F.pad(ids != 0, (0, length - ids.shape[1]), value=True)
-    model(ids, mask, **cache_argument(model, cache))
+    model(ids, attention_mask=mask, **cache_argument(model, cache))
     return cache, mask
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from opgraft.hosts.fx.types import TORCH_DTYPES
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import Layer
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.ir.fused.routed_experts import RoutedExperts, RoutedExpertsAttrs
 from opgraft.ir.quantisation import in_rows
 from opgraft.ir.weights import DENSE, Quantised
@@ -68,7 +68,7 @@ class Case:
         attrs = RoutedExpertsAttrs(
             *(self.experts, tuple(layers), self.dtype, self.dtype, self.outside),
             *(self.interleaved, self.weighs_input),
-            RmsNormAttrs(self.dtype, 1e-6, weight=True) if self.norm else None,
+            NormAttrs(self.dtype, 1e-6, weight=True) if self.norm else None,
             (Step("add", self.dtype),) * self.residual,
         )
         return attrs, [named[name] for name in RoutedExperts.operand_names(attrs)]

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from xdsl.dialects.builtin import ModuleOp
 
 import opgraft.runtime.torch_ops  # noqa: F401 (registers the ops)
+from opgraft.declarations.kernel import Kernel
 from opgraft.hosts.fx import emitter
 from opgraft.hosts.fx.sizes import RealStrides
 from opgraft.hosts.fx.types import dtype_name
 from opgraft.ir import core
 from opgraft.ir.fused.linear import Layer, LinearAttrs
 from opgraft.ir.types import TensorType
+from opgraft.lowering.plan import only
 from opgraft.pipeline.lower import lower
 from opgraft.pipeline.options import Options
 from opgraft.targets.catalog import load_target
@@ -56,7 +58,11 @@ def _op_on(kind, attrs, tensors):
 
 
 def planned(kind, attrs, tensors, target):
+    """A kernel may stand in for the target, and is then taken as it is."""
     module, op = _op_on(kind, attrs, tensors)
+    if isinstance(target, Kernel):
+        op.schedule = only(target)
+        return op
     facts = RealStrides(dict(zip(op.operands, tensors, strict=True)))
     descriptor = load_target(target) if isinstance(target, str) else target
     lower(module, descriptor, Options(policy="always"), facts)

@@ -57,6 +57,10 @@ def _on_a_gpu(limits, pattern, sizes, kernel, tile, params, matrices):
     elif kernel in ("multiply_sum", "wave_split_k"):
         sums *= params["depth"] // params["fold"]
         shared = params.get("stage_elements", 0) * x_bytes
+    elif kernel == "mma_dense":
+        # Each warp has sums for the whole tile, and holds a round of weights and tokens.
+        held = params["steps"] * 16 * (rows + channels * matrices)
+        sums = params["warps"] * (sums + held)
     elif kernel == "norm_rows":
         sums = rows * params["chunk"]
     else:

@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from both_hosts import Model, judged
 
 TWISTS = ("axis", "constant", "order", "user", "write")
+PATTERNS = {"router": "linear", "norm_after_a_layer": "rms_norm"}
+MORE_BLOCKS = 3000
 
 
 class Graph:
     """Each block turns `x`, of shape [batch, tokens, width], into another such `x`."""
 
     def __init__(self, seed, for_onnx):
-        self.random, self.for_onnx = random.Random(seed), for_onnx
+        self.seed, self.random, self.for_onnx = seed, random.Random(seed), for_onnx
         self.generator = torch.Generator().manual_seed(seed)
         self.dtype = self.pick(torch.float32, torch.float32, torch.bfloat16, torch.float16)
         self.width = self.pick(8, 16, 24, 40)
@@ -30,12 +32,16 @@ class Graph:
         """The sites of each pattern, and those of them that have no twist."""
         blocks = [self.linear, self.rms_norm, self.rope, self.gated_mlp, self.pointwise_conv]
         blocks += [self.router] * (self.dtype != torch.float32)
+        # The seeds below this keep the graphs that they are known for.
+        if seed >= MORE_BLOCKS:
+            blocks += [self.layer_norm, self.norm_after_a_layer] * 2
+            blocks += [self.decode_attention] * 3 * (not for_onnx and self.shape[1] <= 16)
         for _ in range(self.pick(1, 2, 3, 4)):
             block, self.twist = self.pick(*blocks), self.pick(*[None] * 5, *TWISTS)
             self.add("r = x")
             block()
             # A router whose result is rounded at once is a linear layer like any other.
-            pattern = block.__name__.replace("router", "linear")
+            pattern = PATTERNS.get(block.__name__, block.__name__)
             self.planted[pattern] += 1
             self.plain[pattern] += not self.twist
             self.add(self.pick("pass", "pass", "x = x + r", "x = r + x", "x = x.tanh()"))
@@ -53,6 +59,9 @@ class Graph:
 
     def pick(self, *choices):
         return self.random.choice(choices)
+
+    def newer(self, *choices):
+        return choices * (self.seed >= MORE_BLOCKS)
 
     def spelled(self, *spellings, **twisted):
         """One of `spellings`, or once in a block, one of those given for its twist."""
@@ -115,12 +124,17 @@ class Graph:
             f"(0.5 * {x} * (1 + torch.tanh(0.7978845608028654 * ({x} + 0.044715 * {x}**3))))",
             f"F.relu({x})",
             f"F.hardswish({x})",
+            *self.newer(
+                f"F.relu({x}).square()",
+                f"torch.where({x} > 0, {x}, 0)",
+                f"torch.where({x} < 0, {x} * 0.125, {x})",
+            ),
             constant=[
                 f"({x} * torch.sigmoid(1.702 * {x}))",
                 f"(0.5 * {x} * (1 + torch.erf({x} * 0.72)))",
                 f"(0.5 * {x} * (1 + torch.tanh(0.7978845608028654 * ({x} + 0.046 * {x}**3))))",
                 f"F.silu({x}.clamp(max=1.5))",
-                f"F.leaky_relu({x}, 0.01)",
+                f"torch.where({x} > 0.25, {x}, 0)",
             ],
         )
 
@@ -194,6 +208,71 @@ class Graph:
             f"{normed}.to(dtype) * {self.weight(1, 1, 1)}",
         )
         self.add(f"x = {scaled}")
+
+    def layer_norm(self):
+        width, eps = self.width, self.pick("1e-4", "0.25")
+        w, b = self.weight(width), self.weight(width)
+        self.add(f"h = {self.pick('x', 'x + x.flip(1)')}")
+        if not self.twist and self.pick(True, False):
+            self.add(f"x = F.layer_norm(h, [{width}], {w}, {self.pick(b, 'None')}, {eps})")
+            return
+        axis = self.spelled(-1, 2, axis=[1, 0])
+        self.add(f"h = h.float(); c = h - h.mean({axis}, keepdim=True)")
+        self.add(f"m = {self.pick('(c * c)', 'c.pow(2)')}.mean({axis}, keepdim=True)")
+        if self.twist == "user":
+            self.meddle("m", "c", "h")
+        normed = self.spelled(
+            self.either_order("c", "*", f"torch.rsqrt(m + {eps})"),
+            f"(c / (m + {eps}).sqrt())",
+            constant=["(c / (m.sqrt() + 0.5))"],
+            order=[f"(h * torch.rsqrt(m + {eps}))"],
+        )
+        scaled = self.either_order(normed, "*", w)
+        self.add(
+            self.pick(f"x = ({scaled} + {b}).to(dtype)", f"x = {normed}.to(dtype) * {w} + {b}")
+        )
+
+    def norm_after_a_layer(self):
+        self.add(f"y = {self.product('x', self.width)}.float()")
+        self.add("y = (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 0.25)).to(dtype)")
+        self.add(f"y = y * {self.weight(self.width)}")
+        self.meddle("y", "x")
+        self.add(f"x = {self.either_order('x', '+', 'y')}")
+        self.add(self.pick("pass", f"x = x * {self.weight(1)}"))
+
+    def decode_attention(self):
+        """Its caches are weights that it does not change, so the check may run it again."""
+        (batch, tokens, width), length = self.shape, self.pick(20, 70)
+        heads, groups = self.pick((1, 1), (2, 1), (2, 2))
+        head = width // heads
+        self.add(f"q = x.contiguous().reshape({batch}, {tokens}, {heads}, {head}).transpose(1, 2)")
+        keys, values = (self.weight(batch, groups, length, head) for _ in "kv")
+        self.add(f"k, v = q[:, :{groups}] * 0.5, q[:, :{groups}].tanh()")
+        self.add(f"p = torch.arange({tokens}, device=x.device) + {self.pick(0, 2)}")
+        self.add(f"rows = torch.arange({batch}, device=x.device)[:, None]")
+        write = self.spelled(
+            "{0}.index_copy(2, p, {1})",
+            "{0}.scatter(2, by_row[:, None, :, None].expand_as({1}), {1})",
+            *["{0}"] * (not self.twist),
+            order=["{0}.index_add(2, p, {1})"],
+        )
+        self.add("by_row = p + rows")
+        self.add(f"k, v = {write.format(keys, 'k')}, {write.format(values, 'v')}")
+        self.add(f"k, v = (c.repeat_interleave({heads // groups}, 1) for c in (k, v))")
+        self.add(f"sees = torch.arange({length}, device=x.device) <= by_row[:, None, :, None] + 1")
+        if self.twist in (None, "spent") and self.pick(True, False):
+            self.add(f"y = F.scaled_dot_product_attention(q, k, v, {self.pick('sees', 'None')})")
+        else:
+            self.add(f"s = {self.pick('q @ k.mT * 0.3', '(q @ k.mT / 8).tanh() * 2')}")
+            weights = self.spelled(
+                "s.masked_fill(~sees, -torch.inf).softmax(-1)",
+                constant=["s.masked_fill(~sees, -2.0).softmax(-1)"],
+                axis=["s.softmax(1)", "s.softmax(2)"],
+            )
+            self.add(f"s = {weights}")
+            self.meddle("s")
+            self.add("y = s @ v")
+        self.add("x = y.transpose(1, 2).flatten(2)")
 
     def rope(self):
         heads = self.pick(1, 2)
@@ -288,6 +367,8 @@ def check(host, seed):
     model, x = graph.model_and_input()
     torch.compiler.reset()
     exporter = {"opset": graph.pick(14, 17, 18, 20), "do_constant_folding": graph.pick(True, False)}
+    if "F.layer_norm" in graph.source:  # Before it had a node, 16 bits went through fp64.
+        exporter["opset"] = max(exporter["opset"], 17)
     dynamic = graph.pick(False, False, True)
     try:
         report = judged(host, model, x, expect=None, dynamic=dynamic, exporter=exporter)

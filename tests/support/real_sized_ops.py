@@ -17,8 +17,8 @@ from opgraft.ir.fused.linear import (
     Router,
     RouterAttrs,
 )
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.ir.fused.routed_experts import RoutedExperts
 from opgraft.ir.fused.routing import GroupLimit, Routing, RoutingAttrs, RoutingStep
@@ -46,7 +46,7 @@ def linear():
 
 
 def merged():
-    norm = RmsNormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32", round_normed="bf16")
+    norm = NormAttrs("bf16", 1e-6, weight=True, one_plus_weight="fp32", round_normed="bf16")
     plain = Layer("bf16", "out_in")
     for tokens, activation in ((1, "silu"), (8, "gelu"), (128, "gelu_tanh")):
         x, scale, weight = meta("bf16", tokens, 2048), meta("fp32", 2048), meta("bf16", 512, 2048)
@@ -60,16 +60,16 @@ def merged():
 def crowded():
     """A weight that is turned around, and a norm that is staged beside one."""
     yield Linear, one_layer("fp32", "in_out"), [meta("fp32", 1, 16384), meta("fp32", 16384, 256)]
-    attrs = LinearAttrs((Layer("fp16", "in_out"),), RmsNormAttrs("fp16", 1e-6, weight=True))
+    attrs = LinearAttrs((Layer("fp16", "in_out"),), NormAttrs("fp16", 1e-6, weight=True))
     yield Linear, attrs, [meta("fp16", 8, 14336), meta("fp16", 14336), meta("fp16", 14336, 4096)]
 
 
 def rms_norm():
     for width in (100, 4096, 50000):
-        attrs = RmsNormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")
+        attrs = NormAttrs("bf16", 1e-6, "bf16", True, "fp32", round_normed="bf16")
         rows = meta("bf16", 5, width)
         yield RmsNorm, attrs, [rows, rows, meta("fp32", width)]
-    yield RmsNorm, RmsNormAttrs("fp16"), [meta("fp16", 5, 64), meta("fp32", 1)]
+    yield RmsNorm, NormAttrs("fp16"), [meta("fp16", 5, 64), meta("fp32", 1)]
 
 
 def rope():
@@ -99,7 +99,7 @@ def decode_attention():
         ("bf16", 1, 1, 4096, 128),
         ("fp32", 64, 5, 900, 256),
     ]:
-        norm, rope = RmsNormAttrs(dtype, 1e-6, weight=True), RopeAttrs((Rotated(dtype),) * 2, 32)
+        norm, rope = NormAttrs(dtype, 1e-6, weight=True), RopeAttrs((Rotated(dtype),) * 2, 32)
         attrs = DecodeAttentionAttrs(
             dtype,
             core.Softmax(0.1, has_sinks=batch == 1),

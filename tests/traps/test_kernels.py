@@ -21,14 +21,14 @@ from opgraft.ir.fused.linear import (
     Router,
     RouterAttrs,
 )
+from opgraft.ir.fused.norm import NormAttrs, RmsNorm
 from opgraft.ir.fused.pointwise_conv import PointwiseConv, PointwiseConvAttrs
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs
 from opgraft.ir.fused.rope import Rope, RopeAttrs, Rotated
 from opgraft.targets.detect_cpu import cpu_features
 from opgraft.verify.compare import compare, site_tolerance
 from opgraft.verify.torch.float64 import array_of, call_in_float64
 
-LAYER, NORM = Layer("bf16", "out_in"), RmsNormAttrs("bf16", 1e-6, weight=True)
+LAYER, NORM = Layer("bf16", "out_in"), NormAttrs("bf16", 1e-6, weight=True)
 GATE = Layer("bf16", "out_in", epilogue=(Step("silu", "bf16"),))
 OPS = {
     "linear": (Linear, LinearAttrs((LAYER,)), lambda x, w: [x, w]),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec import field
 from msgspec.structs import replace
@@ -27,11 +27,21 @@ from opgraft.targets.schema import GpuTarget
 
 _FIRST_WITH_BF16, _FIRST_WITH_FP8 = 80, 89
 """NVIDIA's architectures."""
+_EARLY_LOADS = (0, 1, 2, 3, 4, 6, 8)
 _REDUCED_CHANNELS, _SPLIT_AT_ONCE = 128, 2048
 """The tiles' widths in the launches that add up a router's slices, and that split its weight."""
 
 
-class _Vector(LinearKernel, TritonKernel, frozen=True, kw_only=True):
+class _Linear(LinearKernel, TritonKernel, frozen=True, kw_only=True):
+    def tile_workgroups(self, sizes: Sizes) -> int:
+        return super().grid(sizes)[0]
+
+    def grid(self, sizes: Sizes) -> Extent:
+        """Each token's shared norm is stored by a workgroup of its own."""
+        return self.tile_workgroups(sizes) + sizes.tokens * bool(sizes.attrs.shared_norm), 1, 1
+
+
+class _Vector(_Linear, frozen=True, kw_only=True):
     """Off the matrix units. `fold` neighbouring products share one accumulator."""
 
     if TYPE_CHECKING:
@@ -48,19 +58,19 @@ class Gemv(_Vector, frozen=True, kw_only=True):
     block_k: int = field(name="depth")
     fold: int
     warps: int
-    early_load: bool | None = None
-    """Whether the first block of weights is loaded before the wait, and not just prefetched."""
+    early_load: int | None = None
+    """How many blocks of weights are loaded before the wait. With none, one is prefetched."""
     dependent_launch: bool
     chunk: int | None = None
 
     def knobs(self, problem: Problem[Any], target: GpuTarget) -> dict[str, Knob]:
-        per_load = VECTOR_BYTES // problem.operands["weight"].element_bytes
+        per_load, early = VECTOR_BYTES // problem.operands["weight"].element_bytes, self.early_load
         return {
             "tile_channels": powers(self.tile[1], 1, 32),
             "block_k": powers(self.block_k, 32, 16384),
             "warps": powers(self.warps, 1, 16),
             "fold": one_of(self.fold, (1, per_load)),
-        } | ({} if self.early_load is None else {"early_load": one_of(self.early_load, (0, 1), 0)})
+        } | ({} if early is None else {"early_load": one_of(early, _EARLY_LOADS, 0)})
 
     def tuned(self, values: Knobs, problem: Problem[Any], target: GpuTarget) -> Self:
         fold = min(values["fold"], values["block_k"])
@@ -70,14 +80,62 @@ class Gemv(_Vector, frozen=True, kw_only=True):
         longest, threads = power_of_two_at_least(_inputs(problem.sizes)), self.threads(target)
         loaded = self.block_k * self.tile[1] * problem.attrs.rows_per_channel / threads
         sums = self.accumulators(problem) / threads
-        return self.block_k <= longest and 8 <= loaded <= 128 and sums <= 128
+        early = max(self.early_load or 0, 1)
+        in_use = self.block_k <= longest and (early - 1) * self.block_k < _inputs(problem.sizes)
+        return in_use and 8 <= loaded <= 128 / early and sums <= 128
 
 
-class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
-    """For a quantised weight on NVIDIA's matrix units. Its warps share out the input channels."""
+class InWarps(_Linear, frozen=True, kw_only=True):
+    """It feeds NVIDIA's matrix units from registers. Its warps share out the input channels."""
 
+    on_matrix_units = True
+
+    @staticmethod
+    def architecture(target: GpuTarget) -> int:
+        """NVIDIA's number for it, or 0 if it has no such instructions."""
+        limits = target.limits
+        name, _, number = (limits.architecture or "").partition("_")
+        fits = name == "sm" and limits.matrix_units and limits.lanes == 32
+        return int(number) if fits and int(number) >= _FIRST_WITH_BF16 else 0
+
+    def accumulators(self, problem: Problem[Any]) -> int:
+        return self.warps * max(self.tile[0], 8) * self.tile[1] * _rows_per_channel(problem)
+
+
+class DenseMma(InWarps, frozen=True, kw_only=True):
+    name, rule = "mma_dense", "matrix units, with a workgroup's warps sharing out each row"
+    step: ClassVar[int] = 32
+    """Input channels."""
+    group: ClassVar[int] = 8
+    """The tokens, and the output channels, of one instruction's operand."""
+    steps: int
+    """A warp loads so many at once."""
+    warps: int
+    dependent_launch: bool
+    chunk: int | None = None
+
+    @property
+    def block_k(self) -> int:
+        return self.warps * self.steps * self.step
+
+    def words(self, problem: Problem[Any]) -> int:
+        """Those that a thread loads in one round."""
+        return self.steps * (self.tile[1] * _rows_per_channel(problem) + max(self.tile[0], 8)) // 2
+
+    def knobs(self, problem: Problem[Any], target: GpuTarget) -> dict[str, Knob]:
+        return {
+            "tile_channels": powers(self.tile[1], 8, 64),
+            "steps": one_of(self.steps, _EARLY_LOADS[1:]),
+            "warps": powers(self.warps, 1, 16),
+        }
+
+    def worth_trying(self, problem: Problem[Any], target: GpuTarget) -> bool:
+        return 16 <= self.words(problem) <= 128 and self.block_k < 2 * _inputs(problem.sizes)
+
+
+class Mma(InWarps, frozen=True, kw_only=True):
     name, rule = "mma_codes", "matrix units, on codes that are decoded in registers"
-    formats, on_matrix_units = (Quantised,), True
+    formats = (Quantised,)
     steps: int
     """So many are loaded at once. Each has at most 128 input channels, with one scale."""
     warps: int
@@ -89,21 +147,15 @@ class Mma(LinearKernel, TritonKernel, frozen=True, kw_only=True):
     @staticmethod
     def codes(problem: Problem[Any], target: GpuTarget) -> list[tuple[Codes, ...]] | None:
         """Those of each result's weights. None if it cannot run them."""
-        attrs, limits = problem.attrs, target.limits
-        x_dtype = (attrs.norm or problem.operands["x"]).dtype
-        name, _, number = (limits.architecture or "").partition("_")
-        if name != "sm" or int(number) < _FIRST_WITH_BF16 or not limits.matrix_units:
-            return None
-        if "fp32" in (x_dtype, *(layer.dtype for layer in attrs.layers)) or limits.lanes != 32:
+        attrs, number = problem.attrs, InWarps.architecture(target)
+        x_dtype = attrs.activation_dtype(problem.operands["x"].dtype)
+        if not number or "fp32" in (x_dtype, *(layer.dtype for layer in attrs.layers)):
             return None
         found = [own for scheme in schemes_of(problem) if (own := codes_of(*scheme, x_dtype))]
         needs_fp8 = any(own.decoding == "e4m3" for own in found)
-        if len(found) < len(attrs.layers) or (needs_fp8 and int(number) < _FIRST_WITH_FP8):
+        if len(found) < len(attrs.layers) or (needs_fp8 and number < _FIRST_WITH_FP8):
             return None
         return [*zip(*[iter(found)] * attrs.rows_per_channel, strict=True)]
-
-    def accumulators(self, problem: Problem[Any]) -> int:
-        return self.warps * max(self.tile[0], 8) * self.tile[1] * _rows_per_channel(problem)
 
     def knobs(self, problem: Problem[Any], target: GpuTarget) -> dict[str, Knob]:
         return {
@@ -209,7 +261,7 @@ class MatrixProduct(TritonKernel, frozen=True, kw_only=True):
         return fits and in_use and 2 * _rows_per_channel(problem) <= sums <= 128
 
 
-class Gemm(LinearKernel, MatrixProduct, frozen=True, kw_only=True):
+class Gemm(_Linear, MatrixProduct, frozen=True, kw_only=True):
     name, rule = "matrix_units", "matrix units, within the accumulator budget"
     split_k: int
     stages: int
@@ -222,15 +274,15 @@ class Gemm(LinearKernel, MatrixProduct, frozen=True, kw_only=True):
         length = self.block_k * max(ceil_div(_inputs(sizes), self.block_k * self.split_k), 1)
         return max(ceil_div(_inputs(sizes), length), 1), length
 
-    def grid(self, sizes: Sizes) -> Extent:
-        return super().grid(sizes)[0] * self.slices(sizes)[0], 1, 1
+    def tile_workgroups(self, sizes: Sizes) -> int:
+        return super().tile_workgroups(sizes) * self.slices(sizes)[0]
 
     def launches(self, sizes: Sizes) -> dict[str, Launch]:
-        adding = {"reduce": Launch(super().grid(sizes), self)} if self.slices(sizes)[0] > 1 else {}
-        return super().launches(sizes) | adding
+        adding = Launch((super().tile_workgroups(sizes), 1, 1), self)
+        return super().launches(sizes) | ({"reduce": adding} if self.slices(sizes)[0] > 1 else {})
 
     def scratch(self, sizes: Sizes) -> int:
-        sums = self.grid(sizes)[0] * math.prod(self.tile) * sizes.attrs.rows_per_channel
+        sums = self.tile_workgroups(sizes) * math.prod(self.tile) * sizes.attrs.rows_per_channel
         return sums if self.slices(sizes)[0] > 1 else 0
 
     def staged_dtypes(self, problem: Problem[Any]) -> list[str]:

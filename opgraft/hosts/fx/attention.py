@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
+from xdsl.ir import SSAValue
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.call import Call, NotCore, by_name, finite
+from opgraft.hosts.fx.kinds import Nodes, holds
 from opgraft.hosts.fx.types import ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
-from opgraft.ir.types import Dim, TensorType, may_be_equal, type_of
+from opgraft.ir.types import INDEX_DTYPES, Dim, Shape, TensorType, may_be_equal, type_of
 
 aten = torch.ops.aten
 
 GPU_KERNELS = (internals.sdpa_flash, internals.sdpa_efficient, internals.sdpa_cudnn)
 KERNELS = (internals.sdpa_cpu, *GPU_KERNELS)
 """What `scaled_dot_product_attention` becomes."""
+_NODES = Nodes(())
 
 
 def is_pure(node: Node) -> bool:
@@ -61,9 +65,11 @@ def _unpadded(bias: Node) -> Any:
 
 
 def put(call: Call) -> Op[Any]:
-    """`base[:, :, index] = update`, with one vector of indices."""
+    """`base[:, :, index] = update`, with one vector of indices, or one for each row."""
     base, indices, update, accumulate = map(call.argument, range(4))
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 2 and not accumulate:
+        return _put_by_row(call, *given)
     if accumulate or len(given) != 1 or not _holds_indices(given[0][1], rank=1):
         raise NotCore
     ((axis, index),) = given
@@ -76,6 +82,52 @@ def put(call: Call) -> Op[Any]:
     first = _arange_offset(index)
     operands = call.tensor(base), call.value(first or index), call.build.reshape(rows, padded)
     return call.make(core.Put, *operands, attrs=core.Place(axis, first is not None))
+
+
+def _put_by_row(call: Call, first: tuple[int, Node], second: tuple[int, Node]) -> Op[Any]:
+    """`base[arange(batch)[:, None], :, index] = update`, whose update has its tokens second."""
+    (row_axis, rows), (axis, index), shape = first, second, call.result.shape
+    counts_up = _NODES.counts_up(rows) or (shape[0], _NODES.filled_with(rows)) == (1, 0)
+    if row_axis or len(shape) != 4 or not holds(index, INDEX_DTYPES) or not counts_up:
+        raise NotCore
+    batch, *tokens = shape_of(index) or (0,)
+    if len(tokens) > 1 or not _fit((batch, *shape_of(rows)), (shape[0], batch, *[1] * len(tokens))):
+        raise NotCore
+    others, update = (*shape[1:axis], *shape[axis + 1 :]), call.promoted(call.argument(2))
+    padded = (1,) * (3 + len(tokens) - type_of(update).rank) + type_of(update).shape
+    if not _fit(padded, (batch, *tokens, *others)):
+        raise NotCore
+    update = call.build.reshape(update, padded if tokens else (padded[0], 1, *padded[1:]))
+    update = call.build.transpose(update, [0, *range(2, axis + 1), 1, *range(axis + 1, 4)])
+    return _put(call, axis, index, (batch, *(tokens or [1])), update)
+
+
+def scatter(call: Call) -> Op[Any]:
+    """`base.scatter(axis, index, update)`, if the index is the same for all heads and channels."""
+    if call.node.target is not aten.scatter.src or call.result.rank != 4:
+        raise NotCore
+    _, axis, index, update = map(call.argument, range(4))
+    axis, shape = axis % 4, [*call.result.shape]
+    shape[axis] = shape_of(index)[axis]
+    spread = _NODES.arguments(index, aten.expand)
+    if not (axis and spread and _fit(shape_of(index), shape) and _fit(shape_of(update), shape)):
+        raise NotCore
+    batch, *sizes = (1, 1, 1, *shape_of(spread[0]))[-4:]
+    if not _fit(sizes, [shape[at] if at == axis else 1 for at in (1, 2, 3)]):
+        raise NotCore
+    places = (batch, shape[axis]) if batch != 1 else (shape[axis],)
+    return _put(call, axis, spread[0], places, call.promoted(update))
+
+
+def _put(call: Call, axis: int, index: Node, places: Shape, update: SSAValue) -> Op[Any]:
+    """Each cache may have views of its own of the positions."""
+    positions = call.build.reshape(call.value(_NODES.unshaped(index)), places)
+    place = core.Place(axis, by_row=len(places) == 2)
+    return call.make(core.Put, call.tensor(call.argument(0)), positions, update, attrs=place)
+
+
+def _fit(sizes: Sequence[Dim], places: Sequence[Dim]) -> bool:
+    return len(sizes) == len(places) and all(map(_is_not_broadcast, sizes, places))
 
 
 def _is_not_broadcast(size: Dim, place: Dim) -> bool:
@@ -115,13 +167,13 @@ def fill(call: Call) -> Op[Any]:
     return call.make(core.Fill, *operands, attrs=filling)
 
 
-def number_of(node: Any) -> float | None:
-    """That of a constant scalar, as its type rounds it."""
+def number_of(node: Any, any_shape: bool = False) -> float | None:
+    """That of a constant, as its type rounds it."""
     if not isinstance(node, Node):
         return None
     if node.target is aten.scalar_tensor.default:
         number = node.args[0]
-    elif node.target is aten.full.default and not node.args[0]:
+    elif node.target is aten.full.default and (any_shape or not node.args[0]):
         number = node.args[1]
     else:
         return None

@@ -76,12 +76,7 @@ def emit(
             scatter = aten.slice_scatter.default
             return call(scatter, *operands, part.axis, part.start, part.stop, part.step)
         case core.Put():
-            base, index, update = operands
-            if op.attrs.consecutive:
-                steps = call(aten.new_ones.default, index, [update.shape[op.attrs.axis]])
-                offsets = call(aten.sub.Tensor, call(aten.cumsum.default, steps, 0), 1)
-                index = call(aten.add.Tensor, offsets, index)
-            return call(aten.index_put.default, base, [*[None] * op.attrs.axis, index], update)
+            return _put(op.attrs, call, *operands)
         case core.Fill():
             kept, mask = operands
             filling = -math.inf if op.attrs.number is None else op.attrs.number
@@ -115,6 +110,8 @@ def emit(
             groups = torch.arange(scores.shape[-1], device=scores.device)
             stays = (kept[..., None] == groups // (len(groups) // op.attrs.count)).any(-2)
             return scores.where(stays, -math.inf if op.attrs.number is None else op.attrs.number)
+        case core.NanToZero():
+            return call(aten.nan_to_num.default, *operands, 0.0, math.inf, -math.inf)
         case core.Square():
             return call(aten.mul.Tensor, *operands, *operands)
         case core.Variance():
@@ -131,6 +128,18 @@ def emit(
     return call(_WITHOUT_ATTRIBUTES[type(op)], *operands)
 
 
+def _put(
+    place: core.Place, call: Callable[..., Any], base: Tensor, index: Tensor, update: Tensor
+) -> Any:
+    if place.consecutive:
+        index = index[..., None] + torch.arange(update.shape[place.axis], device=index.device)
+    if not place.by_row:
+        return call(aten.index_put.default, base, [*[None] * place.axis, index], update)
+    rows = torch.arange(len(base), device=index.device)[:, None]
+    indices = [rows, *[None] * (place.axis - 1), index]
+    return call(aten.index_put.default, base, indices, update.movedim(place.axis, 1))
+
+
 def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., Any]) -> Any:
     cast = torch.ops.prims.convert_element_type.default
     query, keys, values, *bias = (call(cast, operand, torch.float32) for operand in operands)
@@ -139,6 +148,8 @@ def _attention(op: core.Attention, operands: Sequence[Any], call: Callable[..., 
     keys, values = (call(aten.repeat_interleave.self_int, t, group_size, 1) for t in (keys, values))
     products = call(aten.matmul.default, query, call(aten.transpose.int, keys, 2, 3))
     scores = call(aten.mul.Tensor, products, op.attrs.scale)
+    if cap := op.attrs.cap:
+        scores = call(aten.mul.Tensor, call(aten.tanh.default, scores / cap), cap)
     scores = call(aten.add.Tensor, scores, *bias) if bias else scores
     softmax = internals.safe_softmax if op.attrs.empty_is_zero else aten.softmax.int
     if sinks is not None:

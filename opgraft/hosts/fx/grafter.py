@@ -45,7 +45,7 @@ def graft(graph: Graph, scheduled: Sequence[FusedOp[Any]], fallback: bool) -> li
 
 
 def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
-    """Whether it is a node of the graph, or a view, cast or gather of one. `known` are inputs."""
+    """Whether it is a node of the graph, or a light op on such. `known` sizes are inputs."""
     if host_ids(value):
         return True
     op = value.owner
@@ -53,7 +53,7 @@ def can_build(value: SSAValue, known: Collection[Dim]) -> bool:
         type_of(op.input).shape, op.type.shape, known
     ):
         return False
-    is_light = isinstance(op, core.ViewOrCast | core.Gather)
+    is_light = isinstance(op, core.ViewOrCast | core.Gather | core.Mul)
     return is_light and all(can_build(own, known) for own in cast(Op[Any], op).operands)
 
 

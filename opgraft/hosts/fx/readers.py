@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.fx import attention
+from opgraft.hosts.fx import attention, selects
 from opgraft.hosts.fx.call import Call, NotCore, Reader, by_name, finite, integers
-from opgraft.hosts.fx.kinds import CASTS, RESHAPES, kind_of
+from opgraft.hosts.fx.kinds import CASTS, RESHAPES, Nodes, kind_of
 from opgraft.hosts.fx.types import dim_of, ir_type, shape_of
 from opgraft.ir import core
 from opgraft.ir.op import Op
@@ -83,6 +83,21 @@ def _concat(call: Call) -> Op[Any]:
     if any(type_of(part).rank != call.result.rank for part in parts):
         raise NotCore
     return call.make(core.Concat, *parts, attrs=core.Axis(call.argument(1) % call.result.rank))
+
+
+def _roll(call: Call) -> Op[Any]:
+    """torch spells it `x[..., (arange(size) + first) % size]`."""
+    nodes, source = Nodes(()), call.tensor(call.argument(0))
+    axis, (*others, index) = len(call.argument(1)) - 1, call.argument(1)
+    shifted, size = nodes.arguments(index, aten.fmod, aten.remainder) or (None, None)
+    steps, first, alpha = nodes.arguments(shifted, aten.add) or (None, None, None)
+    if any(others) or alpha != 1 or not nodes.counts_up(steps):
+        raise NotCore
+    first, size = integers(first, size)
+    if not 0 < first < size or (size,) != shape_of(index) or size != type_of(source).shape[axis]:
+        raise NotCore
+    parts = (call.build.slice(source, axis, part) for part in (range(first, size), range(first)))
+    return call.make(core.Concat, *parts, attrs=core.Axis(axis))
 
 
 def _empty_pad(call: Call) -> Op[Any]:
@@ -212,11 +227,8 @@ def _variance(call: Call, mean: bool = False) -> Op[Any]:
     is_biased = named.get("correction") == 0 or named.get("unbiased") is False
     if last < 0 or not is_biased or list(named.get("dim") or ()) not in ([-1], [last]):
         raise NotCore
-    if not named["keepdim"]:
-        raise NotCore
-    if mean:
-        return call.make(core.Mean, source, attrs=core.Axes((last,)))
-    return call.make(core.Variance, source)
+    kind, attrs = (core.Mean, core.Axes((last,))) if mean else (core.Variance, None)
+    return call.make(core.Reshape, call.build.computed(kind, source, attrs=attrs))
 
 
 def _matmul(call: Call) -> Op[Any]:
@@ -248,7 +260,9 @@ READERS: dict[object, Reader] = {
     **dict.fromkeys((aten.flip, prims.rev), _reverse),
     aten.cat: _concat,
     aten.index_put: attention.put,
-    aten.where: attention.fill,
+    aten.scatter: attention.scatter,
+    aten.index: _roll,
+    aten.where: lambda call: selects.where(call) or attention.fill(call),
     aten.constant_pad_nd: _empty_pad,
     aten.view_as_real: _complex_product,
     aten.convolution: _pointwise_conv,
@@ -271,7 +285,7 @@ READERS: dict[object, Reader] = {
     aten.reciprocal: _reciprocal,
     aten.add: _binary(core.Add),
     aten.sub: _binary(core.Sub),
-    aten.mul: _binary(core.Mul),
+    aten.mul: lambda call: selects.masked_product(call) or _binary(core.Mul)(call),
     aten.div: _binary(core.Div),
     aten.pow: _binary(core.Pow),
     aten.sum: _reduction(core.Sum),

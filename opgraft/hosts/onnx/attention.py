@@ -14,6 +14,7 @@ from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
 from opgraft.hosts.onnx.dims import Count
 from opgraft.hosts.onnx.nodes import CONTRIB, is_read, kind_of
 from opgraft.hosts.onnx.readers import READERS
+from opgraft.hosts.onnx.selects import chooses, select
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
@@ -168,7 +169,9 @@ def _filled(call: Call, mask: SSAValue, filling: core.Filling, dtype: str) -> SS
 
 
 def _where(call: Call) -> SSAValue:
-    """Only as masks and the guard after a softmax use it."""
+    """As masks and the guard after a softmax use it."""
+    if chooses(call.node):
+        return select(call)
     numbers, test = [call.number(call.input(index)) for index in (1, 2)], call.input(0).producer()
     if test and kind_of(test) == "IsNaN" and numbers[0] == 0:
         require(test.inputs[0] is call.input(2))

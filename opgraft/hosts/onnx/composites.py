@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import onnx_ir as ir
 from xdsl.ir import SSAValue
@@ -10,7 +11,7 @@ from xdsl.ir import SSAValue
 from opgraft.hosts.onnx.call import Call, Reader, require
 from opgraft.hosts.onnx.readers import gemm, pointwise_conv, product
 from opgraft.ir import core
-from opgraft.ir.activations import Activation, activated
+from opgraft.ir.activations import Activation, activated, leaky
 from opgraft.ir.fused.rope import Pairing, Rope, RopeAttrs, Rotated
 from opgraft.ir.types import KERNEL_DTYPES, as_kernel_dtype, broadcasts_to, type_of
 
@@ -61,12 +62,13 @@ def _then_relu(reader: Callable[[Call], SSAValue]) -> Reader:
     return read
 
 
-def _normed(call: Call, x: SSAValue, default_epsilon: float) -> SSAValue:
+def _normed(call: Call, x: SSAValue, default_epsilon: float, centred: bool = False) -> SSAValue:
     """In fp32, before any scale."""
     build, rank = call.build, type_of(x).rank
     require(rank and call.attribute("stash_type", 1) == 1 and type_of(x).dtype in KERNEL_DTYPES)
     x = build.cast(x, "fp32")
     axes = range(call.attribute("axis", -1) % rank, rank)
+    x = build.binary(core.Sub, x, build.reduce(core.Mean, x, axes)) if centred else x
     mean = build.reduce(core.Mean, build.unary(core.Square, x), axes)
     total = build.add(mean, call.attribute("epsilon", default_epsilon))
     return build.mul(x, build.unary(core.Rsqrt, total))
@@ -77,24 +79,34 @@ def _rms_normalization(call: Call) -> SSAValue:
     return call.build.mul(call.build.cast(normed, type_of(scale).dtype), scale)
 
 
-def _scaled_in_fp32(call: Call, normed: SSAValue, scale: SSAValue) -> SSAValue:
+def _scaled_in_fp32(call: Call, normed: SSAValue, scale: int, has_bias: bool = False) -> SSAValue:
+    """By that input. A bias is the next."""
     build = call.build
-    return build.cast(build.mul(normed, build.cast(scale, "fp32")), type_of(scale).dtype)
+    result = build.mul(normed, build.cast(call.tensor(scale), "fp32"))
+    if has_bias and call.has(scale + 1):
+        result = build.add(result, build.cast(call.tensor(scale + 1), "fp32"))
+    return build.cast(result, type_of(call.tensor(scale)).dtype)
+
+
+def _layer_normalization(call: Call) -> list[SSAValue | None]:
+    return [_scaled_in_fp32(call, _normed(call, call.tensor(0), 1e-5, True), 1, True), None, None]
 
 
 def _simplified_norm(call: Call) -> list[SSAValue | None]:
-    return [_scaled_in_fp32(call, _normed(call, call.tensor(0), 1e-5), call.tensor(1)), None]
+    return [_scaled_in_fp32(call, _normed(call, call.tensor(0), 1e-5), 1), None]
 
 
-def _skip_simplified_norm(call: Call) -> list[SSAValue | None]:
+def _skip_norm(centred: bool, call: Call) -> list[SSAValue | None]:
     """The norm reads the sum before it is rounded."""
     build, dtype = call.build, call.result.dtype
     require(dtype in KERNEL_DTYPES)
-    x, skip, *bias = (build.cast(call.tensor(i), "fp32") for i in (0, 1, 3) if call.has(i))
+    x, skip, *bias = (
+        build.cast(call.tensor(i), "fp32") for i in (0, 1, 3 + centred) if call.has(i)
+    )
     require(broadcasts_to(type_of(skip).shape, type_of(x).shape))
     # The bias goes first, where the linear layer before it can take it in.
     total = build.add(build.add(x, *bias) if bias else x, skip)
-    normed = _scaled_in_fp32(call, _normed(call, total, 1e-12), call.tensor(2))
+    normed = _scaled_in_fp32(call, _normed(call, total, 1e-12, centred), 2, centred)
     return [normed, None, None, build.cast(total, dtype)]
 
 
@@ -168,7 +180,10 @@ COMPOSITES: dict[str, Reader] = {
     "Gelu": _gelu,
     **dict.fromkeys(("Swish", "SwiGLU"), _swish(1.0)),
     "SimplifiedLayerNormalization": _simplified_norm,
-    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_simplified_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": partial(_skip_norm, False),
+    "LayerNormalization": _layer_normalization,
+    "com.microsoft.SkipLayerNormalization": partial(_skip_norm, True),
+    "LeakyRelu": lambda call: leaky(call.build, call.tensor(0), call.attribute("alpha", 0.01)),
     "com.microsoft.RotaryEmbedding": _contrib_rotary_embedding,
     "com.microsoft.FusedMatMul": _fused_matmul,
     "com.microsoft.FusedGemm": _then_relu(gemm),

@@ -77,6 +77,9 @@ class Emitter:
                 return inputs[0]
             case core.Concat():
                 return writer.node("Concat", *inputs, axis=op.attrs.axis)
+            case core.NanToZero():
+                zero = writer.number(0, op.type.dtype)
+                return writer.node("Where", writer.node("IsNaN", *inputs), zero, *inputs)
             case core.Square():
                 return writer.node("Pow", *inputs, writer.number(2, op.type.dtype))
             case core.Rsqrt():
@@ -105,9 +108,14 @@ class Emitter:
 
     def _as_onnxruntime_fuses(self, op: Operation) -> ir.Value | None:
         """onnxruntime's optimiser knows one spelling of a norm, of a GELU and of a ReLU."""
-        if not isinstance(op, core.Mul | core.Max):
+        if not isinstance(op, core.Mul | core.Max | core.Sub):
             return None
         writer, other = self._writer, op.rhs.owner
+        if isinstance(op, core.Sub):
+            # It would fuse a LayerNorm with the cast before it, into a node that it then refuses.
+            if not (isinstance(other, core.Mean) and isinstance(op.lhs.owner, core.Cast)):
+                return None
+            return writer.node("Add", self.value(op.lhs), writer.node("Neg", self.value(op.rhs)))
         number = other.attrs.value if isinstance(other, core.Constant) else None
         if isinstance(op, core.Max):
             return writer.node("Relu", self.value(op.lhs)) if number == 0 else None

@@ -25,6 +25,7 @@ from opgraft.hosts.onnx.nodes import (
     reads,
 )
 from opgraft.hosts.onnx.quantised import format_of
+from opgraft.hosts.onnx.selects import is_only_selected_by
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Op, Remark, add_host_ids
@@ -38,6 +39,7 @@ _SITES = {
     **dict.fromkeys(("Conv", "com.microsoft.FusedConv", "ConvTranspose"), "pointwise_conv"),
     **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), "rms_norm"),
     "com.microsoft.SkipSimplifiedLayerNormalization": "rms_norm",
+    **dict.fromkeys(("LayerNormalization", "com.microsoft.SkipLayerNormalization"), "layer_norm"),
     **dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), "rope"),
     **dict.fromkeys((GROUP_QUERY, "Attention"), "decode_attention"),
 }
@@ -151,7 +153,7 @@ class Importer:
         node, types = value.producer(), [self.shapes.type_of(value)]
         op: Op[Any]
         if node is None or kind_of(node) == sparse.OP or constant_tensor(value) is not None:
-            op = core.Input.of((), types)
+            op = core.Input.of((), types, core.Given(constant_tensor(value) is not None))
         elif graph_of(value) is not self.graph and _is_view_of_stored(value):
             self._add(node)
             return self.values[value]
@@ -169,7 +171,7 @@ class Importer:
 def _is_no_reader(node: ir.Node) -> bool:
     """`release_shapes` finds a `Shape` another value, and a product reads through its quantiser."""
     if kind_of(node) != "DynamicQuantizeLinear":
-        return kind_of(node) == "Shape" or _is_guard(node)
+        return kind_of(node) == "Shape" or _is_guard(node) or is_only_selected_by(node)
     return all("MatMulInteger" in reader.op_type for reader in node.outputs[0].consumers())
 
 

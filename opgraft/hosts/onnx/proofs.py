@@ -87,7 +87,12 @@ class Proofs:
         kind, groups = kind_of(node), list[Sequence[Size]]()
         if not shapes or not (x := shapes[0]):
             return
-        if kind == "com.microsoft.SkipSimplifiedLayerNormalization" and shapes[1:] and shapes[1]:
+        if (
+            kind.startswith("com.microsoft.Skip")
+            and kind.endswith("LayerNormalization")
+            and shapes[1:]
+            and shapes[1]
+        ):
             groups = [*zip(x[::-1], shapes[1][::-1], strict=False)]
         elif node.op_type == "RotaryEmbedding" and len(x) in (3, 4) and shapes[1:]:
             rows = shapes[3] if not node.domain and input_of(node, 3) else shapes[1]

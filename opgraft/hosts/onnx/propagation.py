@@ -81,6 +81,9 @@ class Propagation:
                 return [np.frompyfunc(_ELEMENTWISE[kind], len(operands), 1)(*operands)]
             case "ConstantOfShape":
                 return [np.full(blanks[0].shape, attribute(node, "value").numpy().item(), object)]
+            case "Range":
+                steps = range(*(operator.index(bound.item()) for bound in operands))
+                return [np.array(steps[:LONGEST], object)]
             case "Expand":
                 return [np.broadcast_to(operands[0], blanks[0].shape)]
             case "Transpose":

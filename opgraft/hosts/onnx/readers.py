@@ -9,10 +9,12 @@ from collections.abc import Sequence
 import ml_dtypes
 from xdsl.ir import SSAValue
 
-from opgraft.hosts.onnx.call import Call, Reader, require
+from opgraft.hosts.onnx.call import Call, NotCore, Reader, require
 from opgraft.hosts.onnx.nodes import ONNX_DTYPES
 from opgraft.hosts.onnx.proofs import takes_all
 from opgraft.hosts.onnx.propagation import indices_of_slice
+from opgraft.hosts.onnx.scatters import slice_assignment
+from opgraft.hosts.onnx.selects import chooses, select
 from opgraft.ir import core
 from opgraft.ir.types import Dim, TensorType, type_of
 
@@ -25,7 +27,12 @@ def _reshape(call: Call) -> SSAValue:
 
 
 def _cast(call: Call) -> SSAValue:
-    return call.make(core.Cast, call.tensor(0))
+    return select(call) if chooses(call.node) else call.make(core.Cast, call.tensor(0))
+
+
+def _where(call: Call) -> SSAValue:
+    require(chooses(call.node))
+    return select(call)
 
 
 def _expand(call: Call) -> SSAValue:
@@ -129,11 +136,16 @@ def product(
     transposes: Sequence[object] = (False, False),
     addend: SSAValue | None = None,
     scales: core.Scales | None = None,
+    order: Sequence[int] = (0, 1),
 ) -> SSAValue:
     """Of the first two inputs. `transposes` says whose last two axes are swapped first."""
+    if [type_of(call.tensor(index)).rank for index in order] == [2, 1] and not any(transposes):
+        lhs, vector = map(call.tensor, order)
+        column = call.build.reshape(vector, (*type_of(vector).shape, 1))
+        return call.make(core.Reshape, call.build.matmul(lhs, column, addend, scales))
     operands = []
     for index, transposed in enumerate(transposes):
-        rank = type_of(value := call.tensor(index)).rank
+        rank = type_of(value := call.tensor(order[index])).rank
         require(rank >= (2 if transposed or index else 1))
         swapped = [*range(rank - 2), rank - 1, rank - 2]
         operands.append(call.build.transpose(value, swapped) if transposed else value)
@@ -151,16 +163,17 @@ def gemm(call: Call) -> SSAValue:
 
 
 def _einsum(call: Call) -> SSAValue:
-    """Only `...i,oi->...o` and `...i,io->...o`."""
-    equation = call.attribute("equation").replace(" ", "")
-    found = _LAST_AXIS_PRODUCT.fullmatch(equation)
-    require(found and found[5] == (found[3] or found[4]))
-    assert found
-    letters = (found[1] + found[2] + found[5]).replace("...", "")
-    require(len(set(letters)) == len(letters) and "," not in letters)
-    lhs, rhs = (type_of(call.tensor(index)).shape for index in (0, 1))
-    require(lhs[-1] == rhs[bool(found[3])])  # Unlike a matmul, it would broadcast a size of 1.
-    return product(call, (False, found[3]))
+    """Only `...i,oi->...o` and `...i,io->...o`, with the operands in either order."""
+    terms, _, result = call.attribute("equation").replace(" ", "").partition("->")
+    for order in ((0, 1), (1, 0)):
+        equation = f"{','.join(terms.split(',')[:: order[1] - order[0]])}->{result}"
+        if (found := _LAST_AXIS_PRODUCT.fullmatch(equation)) and found[5] == (found[3] or found[4]):
+            letters = (found[1] + found[2] + found[5]).replace("...", "")
+            require(len(set(letters)) == len(letters) and "," not in letters)
+            lhs, rhs = (type_of(call.tensor(index)).shape for index in order)
+            require(lhs[-1] == rhs[bool(found[3])])  # A matmul would not broadcast a size of 1.
+            return product(call, (False, found[3]), order=order)
+    raise NotCore
 
 
 def pointwise_conv(call: Call) -> SSAValue:
@@ -208,6 +221,8 @@ READERS: dict[str, Reader] = {
     "Sigmoid": _unary(core.Sigmoid),
     "Reciprocal": _reciprocal,
     "Clip": _clip,
+    "Where": _where,
+    "ScatterND": slice_assignment,
     **dict.fromkeys(("Add", "Sum"), _binary(core.Add)),
     "Sub": _binary(core.Sub),
     "Mul": _binary(core.Mul),

@@ -27,9 +27,19 @@ class _DecompTable(dict[Any, Callable[..., Any]]):
 
 def decomp_table() -> dict[Any, Callable[..., Any]]:
     """Inductor's, without its decompositions of matmuls."""
-    return _DecompTable(
-        {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
-    )
+    table = {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
+    return _DecompTable(table | {torch.ops.aten._softmax.default: _softmax})
+
+
+def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """Inductor takes any softmax between two matmuls for one over the keys, and fuses it wrongly.
+
+    One more axis hides the others from its patterns.
+    """
+    rule = select_decomp_table()[torch.ops.aten._softmax.default]
+    if x.ndim < 3 or dim % x.ndim == x.ndim - 1:
+        return rule(x, dim, half_to_float)
+    return rule(x.unsqueeze(0), dim % x.ndim + 1, half_to_float).squeeze(0)
 
 
 def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -10,10 +10,10 @@ from xdsl.ir import Dialect
 from opgraft.ir.fused.base import FusedOp
 from opgraft.ir.fused.cached_attention import CachedAttention
 from opgraft.ir.fused.custom import CustomOp
-from opgraft.ir.fused.decode_attention import DecodeAttention
+from opgraft.ir.fused.decode_attention import CrossAttention, DecodeAttention
 from opgraft.ir.fused.linear import GatedMlp, Linear, Router
+from opgraft.ir.fused.norm import LayerNorm, RmsNorm
 from opgraft.ir.fused.pointwise_conv import PointwiseConv
-from opgraft.ir.fused.rms_norm import RmsNorm
 from opgraft.ir.fused.rope import Rope
 from opgraft.ir.fused.routed_experts import RoutedExperts
 from opgraft.ir.fused.routing import Routing
@@ -31,13 +31,19 @@ FUSED_OPS: dict[str, type[FusedOp[Any]]] = {
         CachedAttention,
         Routing,
         RoutedExperts,
+        LayerNorm,
+        CrossAttention,
     )
 }
 """Ours, and then those that users have registered."""
 
 FUSED = Dialect("fused", list(FUSED_OPS.values()))
 
-__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "custom_ops", "scheduled_ops"]
+__all__ = ["FUSED", "FUSED_OPS", "FusedOp", "custom_ops", "scheduled_ops", "site_patterns"]
+
+
+def site_patterns() -> list[str]:
+    return [*dict.fromkeys(kind.site_pattern() for kind in FUSED_OPS.values())]
 
 
 def custom_ops() -> list[type[CustomOp]]:

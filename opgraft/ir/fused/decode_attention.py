@@ -1,20 +1,20 @@
 """Writes a few tokens' keys and values into their caches, and attends over the whole caches.
 
-The query and the key may first be normalised, head by head, and then rotated. Tensors are
+The projections may first be normalised, and the query and the key then rotated. Tensors are
 [batch, heads, tokens, channels], and neighbouring query heads share a head of the caches.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused.base import FusedOp, Roles, SizeT
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
+from opgraft.ir.fused.base import FusedOp, Role, Roles, SizeT
+from opgraft.ir.fused.norm import MergedNorms, NormAttrs, after_each, merged_mismatch, merged_roles
 from opgraft.ir.fused.rope import RopeAttrs, rotated
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import (
@@ -46,6 +46,7 @@ def hiding_bias(dtype: str) -> float:
 
 
 class DecodeAttentionAttrs(Attrs, frozen=True):
+    writes: ClassVar[bool] = True
     dtype: KernelDType
     """Of the caches and the result. The softmax's weights may be rounded to it."""
     softmax: core.Softmax
@@ -57,57 +58,72 @@ class DecodeAttentionAttrs(Attrs, frozen=True):
     tokens_first: bool = False
     """Whether the caches are [batch, tokens, heads, channels]."""
     rope: RopeAttrs | None = None
-    query_norm: RmsNormAttrs | None = None
-    key_norm: RmsNormAttrs | None = None
+    query_norm: NormAttrs | None = None
+    key_norm: NormAttrs | None = None
+    value_norm: NormAttrs | None = None
+    norms_span_heads: bool = False
+    """Whether a norm is over the channels of all heads. Otherwise each head has its own."""
+    by_row: bool = False
+    """Whether `position` has a first axis more, for the batch."""
 
     @property
-    def norms(self) -> dict[str, RmsNormAttrs | None]:
-        """By the operand that each scales."""
-        return {"x": self.query_norm, "key": self.key_norm}
+    def projections(self) -> dict[str, NormAttrs | None]:
+        """Those operands, each with its norm."""
+        new = {"key": self.key_norm, "value": self.value_norm} if self.writes else {}
+        return {"x": self.query_norm, **new}
+
+    def norms_of(self, projection: str) -> MergedNorms:
+        return {f"{projection}_norm_": norm} if (norm := self.projections[projection]) else {}
 
     def hidden(self, mask_dtype: str) -> float:
         return hiding_bias(self.dtype if self.fill else mask_dtype)
-
-    def norm_names(self, operand: str) -> dict[str, str]:
-        """The norm's own name for each of its operands, with ours."""
-        names = RmsNorm.operand_names(norm) if (norm := self.norms[operand]) else ("x",)
-        return {name: operand if name == "x" else f"{operand}_norm_{name}" for name in names}
 
     def heads_first(self, sizes: Sequence[SizeT]) -> tuple[SizeT, ...]:
         """A cache's sizes or strides, in the order of all other tensors'."""
         return tuple(sizes[axis] for axis in SWAPPED) if self.tokens_first else tuple(sizes)
 
 
-class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
-    name = "fused.decode_attention"
-    attrs_type = DecodeAttentionAttrs
+class CrossAttentionAttrs(DecodeAttentionAttrs, frozen=True):
+    writes = False
+
+
+AttentionAttrsT = TypeVar("AttentionAttrsT", bound=DecodeAttentionAttrs)
+
+
+class OverCaches(FusedOp[AttentionAttrsT]):
+    """What the two ops below share."""
+
     strided = True
-    updates: ClassVar = {"new_keys": "keys", "new_values": "values"}
+
+    @classmethod
+    def site_pattern(cls) -> str:
+        return "decode_attention"
 
     @staticmethod
-    def operand_roles(attrs: DecodeAttentionAttrs) -> Roles:
+    def operand_roles(attrs: AttentionAttrsT) -> Roles:
+        roles: dict[str, Role] = {}
+        for name in attrs.projections:
+            roles |= merged_roles(attrs.norms_of(name), name)
         return {
-            **norm_roles(attrs.query_norm, attrs.norm_names("x")),
-            **norm_roles(attrs.key_norm, attrs.norm_names("key")),
-            "value": "activation",
-            "position": "index",
+            **roles,
+            **dict.fromkeys(["position"] * attrs.writes, "index"),
             **dict.fromkeys(["mask"] * attrs.masked, "activation"),
             **dict.fromkeys(["sinks"] * attrs.softmax.has_sinks, "weight"),
             **dict.fromkeys(["cos", "sin"] * bool(attrs.rope), "activation"),
-            "keys": "state",
-            "values": "state",
+            **dict.fromkeys(["keys", "values"], "state" if attrs.writes else "activation"),
         }
 
     @staticmethod
-    def other_dtypes(attrs: DecodeAttentionAttrs) -> Mapping[str, Collection[str]]:
+    def other_dtypes(attrs: AttentionAttrsT) -> Mapping[str, Collection[str]]:
         return {"mask": ("bool", *KERNEL_DTYPES)}
 
     @classmethod
     def result_shapes(
-        cls, attrs: DecodeAttentionAttrs, shapes: Sequence[Sequence[SizeT]]
+        cls, attrs: AttentionAttrsT, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         x, *_, keys, values = shapes
-        results = {"out": (*x[:-1], *values[-1:]), "new_keys": keys, "new_values": values}
+        caches = dict(zip(cls.updates, (keys, values), strict=False))
+        results = {"out": (*x[:-1], *values[-1:]), **caches}
         return {name: (shape, attrs.dtype) for name, shape in results.items()}
 
     @property
@@ -120,7 +136,7 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         attrs = self.attrs
-        for name in ("x", "key", "value", "keys", "values"):
+        for name in (*attrs.projections, "keys", "values"):
             self.require(types[name].rank == 4, f"{name} {types[name].text} needs four axes")
         batch, heads, tokens, width = types["x"].shape
         _, groups, length, value_width = attrs.heads_first(types["values"].shape)
@@ -134,11 +150,11 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
             "value": (batch, groups, tokens, value_width),
             "keys": attrs.heads_first((batch, groups, length, width)),
             "values": attrs.heads_first((batch, groups, length, value_width)),
-            "position": () if attrs.consecutive else (tokens,),
-            **({"sinks": (heads,)} if attrs.softmax.has_sinks else {}),
+            "position": (batch,) * attrs.by_row + (tokens,) * (not attrs.consecutive),
+            "sinks": (heads,),
         }
-        for name, shape in expected.items():
-            given = types[name].shape
+        for name in filter(types.__contains__, expected):
+            given, shape = types[name].shape, expected[name]
             fits = len(given) == len(shape) and all(map(may_be_equal, given, shape))
             self.require(fits, f"{name} {types[name].text} does not fit x {types['x'].text}")
         for name in ("keys", "values"):
@@ -152,41 +168,53 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
 
     def _check_prologue(self, types: Mapping[str, TensorType]) -> None:
         attrs, (batch, _, tokens, width) = self.attrs, types["x"].shape
-        for operand, norm in attrs.norms.items():
-            if norm:
-                self.require(not norm.residual, "its norms cannot add a residual")
-                own = {name: types[ours] for name, ours in attrs.norm_names(operand).items()}
-                self.require_no(RmsNorm.mismatch(own, prefix=f"{operand}_norm_"))
+        for name, norm in attrs.projections.items():
+            is_plain = not norm or not (norm.centred or norm.epilogue)
+            self.require(is_plain, "its norms subtract no mean, and have no steps")
+            rows = TensorType.of(self._normed_shape(types[name].shape), types[name].dtype)
+            self.require_no(merged_mismatch(attrs.norms_of(name), {**types, name: rows}, name))
         if rope := attrs.rope:
             stops = [tensor.start + 2 * rope.pairs for tensor in rope.tensors]
-            fits = len(stops) == 2 and max(stops) <= int(width)
-            self.require(fits, "it must rotate channels of both the query and the key")
+            fits = len(stops) == 1 + attrs.writes and max(stops) <= int(width)
+            self.require(fits, "it must rotate channels of the query, and of any new key")
             for name in ("cos", "sin"):
                 shape = types[name].shape
                 fits = shape[-1:] in ((rope.pairs,), (2 * rope.pairs,))
                 fits = fits and broadcasts_to(shape[:-1], (batch, 1, tokens))
                 self.require(fits, f"{name} {types[name].text} is not the same for all heads")
 
+    def _normed_shape(self, shape: Shape) -> Shape:
+        batch, heads, tokens, width = shape
+        return (batch, tokens, int(heads) * int(width)) if self.attrs.norms_span_heads else shape
+
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands
 
-        def scaled(operand: str) -> SSAValue:
-            own = {name: named[ours] for name, ours in attrs.norm_names(operand).items()}
-            return normalised(build, norm, own)[0] if (norm := attrs.norms[operand]) else own["x"]
+        def scaled(name: str) -> SSAValue:
+            norms, shape = attrs.norms_of(name), type_of(named[name]).shape
+            if not (norms and attrs.norms_span_heads):
+                return after_each(build, norms, named, name)[-1]
+            by_token = build.transpose(named[name], SWAPPED)
+            rows = build.reshape(by_token, self._normed_shape(shape))
+            normed = after_each(build, norms, named | {name: rows}, name)[-1]
+            return build.transpose(build.reshape(normed, type_of(by_token).shape), SWAPPED)
 
         def swapped(value: SSAValue) -> SSAValue:
             return build.transpose(value, SWAPPED) if attrs.tokens_first else value
 
-        def written(cache: str, update: SSAValue) -> SSAValue:
-            operands = named[cache], named["position"], swapped(build.cast(update, attrs.dtype))
-            place = core.Place(1 if attrs.tokens_first else 2, attrs.consecutive)
-            return build.add_op(core.Put.of(operands, [named[cache].type], place))
+        def written(cache: SSAValue, update: SSAValue) -> SSAValue:
+            operands = cache, named["position"], swapped(build.cast(update, attrs.dtype))
+            place = core.Place(1 if attrs.tokens_first else 2, attrs.consecutive, attrs.by_row)
+            return build.add_op(core.Put.of(operands, [cache.type], place))
 
-        query, key = scaled("x"), scaled("key")
+        projections = [*map(scaled, attrs.projections)]
         if attrs.rope:
-            query, key = rotated(build, attrs.rope, [query, key, named["cos"], named["sin"]])
-        keys, values = written("keys", key), written("values", named["value"])
-        operands = [build.cast(query, attrs.dtype), swapped(keys), swapped(values)]
+            turning = [*projections[:2], named["cos"], named["sin"]]
+            projections[:2] = rotated(build, attrs.rope, turning)
+        query, *new = projections
+        caches = [named["keys"], named["values"]]
+        caches = [*map(written, caches, new)] or caches
+        operands = [build.cast(query, attrs.dtype), *map(swapped, caches)]
         if attrs.fill:
             bias = TensorType.of(type_of(named["mask"]).shape, "fp32")
             zero = build.constant(0, "fp32")
@@ -194,14 +222,33 @@ class DecodeAttention(FusedOp[DecodeAttentionAttrs]):
         elif attrs.masked:
             operands.append(named["mask"])
         operands += [named["sinks"]] if attrs.softmax.has_sinks else []
-        shape = (*type_of(query).shape[:-1], type_of(values).shape[-1])
+        shape = (*type_of(query).shape[:-1], type_of(caches[1]).shape[-1])
         attention = core.Attention.of(operands, [TensorType.of(shape, attrs.dtype)], attrs.softmax)
-        return [build.add_op(attention), keys, values]
+        return [build.add_op(attention), *caches[: len(new)]]
 
     def describe(self) -> str:
         types = {name: type_of(value).text for name, value in self.named_operands.items()}
-        mask = f", mask {types['mask']}" if self.attrs.masked else ""
-        return f"query {types['x']}, cache {types['keys']}{mask}" + ", sinks" * ("sinks" in types)
+        parts = [
+            f"query {types['x']}",
+            f"cache {types['keys']}" + " that is only read" * (not self.attrs.writes),
+            self.attrs.masked and f"mask {types['mask']}",
+            "sinks" in types and "sinks",
+            self.attrs.softmax.cap and f"scores capped at {self.attrs.softmax.cap:g}",
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+
+class DecodeAttention(OverCaches[DecodeAttentionAttrs]):
+    name = "fused.decode_attention"
+    attrs_type = DecodeAttentionAttrs
+    updates: ClassVar = {"new_keys": "keys", "new_values": "values"}
 
     def extras(self) -> str:
         return "the write to the caches"
+
+
+class CrossAttention(OverCaches[CrossAttentionAttrs]):
+    """It only reads its caches: those of an encoder, or of an earlier layer."""
+
+    name = "fused.decode_cross_attention"
+    attrs_type = CrossAttentionAttrs

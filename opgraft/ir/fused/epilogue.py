@@ -9,7 +9,7 @@ from typing import Literal
 from xdsl.ir import SSAValue
 
 from opgraft.ir import core
-from opgraft.ir.activations import Activation, activated
+from opgraft.ir.activations import Activation, activated, leaky
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import KernelDType, Shape, TensorType, type_of
@@ -17,7 +17,7 @@ from opgraft.ir.types import KernelDType, Shape, TensorType, type_of
 Arithmetic = Literal["add", "sub", "mul", "over_root"]
 """These take an operand: a vector with a value for each channel, or a tensor like the result."""
 
-Constant = Literal["at_least", "at_most", "plus", "swish"]
+Constant = Literal["at_least", "at_most", "plus", "swish", "leaky_relu"]
 """These take a number. `swish` is `x * sigmoid(number * x)`."""
 
 ARITHMETIC: dict[str, type[core.Binary]] = {"add": core.Add, "sub": core.Sub, "mul": core.Mul}
@@ -29,7 +29,7 @@ WITH_NUMBER: dict[Constant, type[core.Binary]] = {
 
 
 class Step(Attrs, frozen=True):
-    kind: Arithmetic | Activation | Constant | Literal["swish_by"]
+    kind: Arithmetic | Activation | Constant | Literal["swish_by", "nan_to_zero"]
     """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does.
 
     `swish_by` takes its number as a scalar operand.
@@ -88,6 +88,10 @@ def applied(build: CoreBuilder, step: Step, value: SSAValue) -> SSAValue:
     """For a step with no operand, before its rounding."""
     if step.kind == "swish":
         return _swish(build, value, step.number)
+    if step.kind == "leaky_relu":
+        return leaky(build, value, step.number)
+    if step.kind == "nan_to_zero":
+        return build.unary(core.NanToZero, value)
     if step.kind in WITH_NUMBER:
         return build.binary(WITH_NUMBER[step.kind], value, step.number)
     return activated(build, step.kind, value)  # type: ignore[arg-type]
@@ -98,6 +102,5 @@ def _swish(build: CoreBuilder, value: SSAValue, slope: SSAValue | float) -> SSAV
 
 
 def describe(steps: Sequence[Step]) -> str:
-    return ", ".join(
-        re.sub("_(root|least|most)", r" \1", step.kind.removesuffix("_by")) for step in steps
-    )
+    kinds = (step.kind.removesuffix("_by").replace("nan_to_", "NaN to ") for step in steps)
+    return ", ".join(re.sub("_(root|least|most)", r" \1", kind) for kind in kinds)

@@ -1,4 +1,4 @@
-"""Linear layers that read one activation, which a norm may scale first.
+"""Linear layers that read one activation, which may pass through norms first.
 
 Each is `alpha * (x @ weight) + beta * addend`, summed in fp32 and rounded once, then an epilogue.
 """
@@ -16,7 +16,7 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
+from opgraft.ir.fused.norm import MergedNorms, NormAttrs, after_each, merged_mismatch, merged_roles
 from opgraft.ir.op import Attrs, AttrsT
 from opgraft.ir.types import Dim, KernelDType, Shape, TensorType, may_be_equal, type_of
 from opgraft.ir.weights import DENSE, Dense, Format, Panels, PartT, Quantised, Weight
@@ -81,7 +81,9 @@ class LinearAttrs(Attrs, frozen=True):
     rows_per_channel: ClassVar[int] = 1
     """How many rows of weights are summed for one channel of a result."""
     layers: tuple[Layer, ...]
-    norm: RmsNormAttrs | None = None
+    norm: NormAttrs | None = None
+    shared_norm: NormAttrs | None = None
+    """It comes before `norm`. Other ops read it too, so it is the last result, `normed`."""
 
     @property
     def names(self) -> list[LayerNames]:
@@ -98,10 +100,13 @@ class LinearAttrs(Attrs, frozen=True):
         ]
 
     @property
-    def norm_names(self) -> dict[str, str]:
-        """The norm's own name for each of its operands, with ours."""
-        names = RmsNorm.operand_names(self.norm) if self.norm else ("x",)
-        return {name: name if name == "x" else f"norm_{name}" for name in names}
+    def norms(self) -> MergedNorms:
+        norms = {"shared_norm_": self.shared_norm, "norm_": self.norm}
+        return {prefix: norm for prefix, norm in norms.items() if norm}
+
+    def activation_dtype(self, x: str) -> str:
+        """Of what the weights multiply, if the first operand has the type `x`."""
+        return norm.result_dtype if (norm := self.norm or self.shared_norm) else x
 
     def weights(self, operands: Mapping[str, PartT]) -> list[Weight[PartT]]:
         return [
@@ -124,7 +129,7 @@ class Layers(FusedOp[LinearAttrsT]):
 
     @staticmethod
     def operand_roles(attrs: LinearAttrsT) -> Roles:
-        roles = dict(norm_roles(attrs.norm, attrs.norm_names))
+        roles = dict(merged_roles(attrs.norms))
         for names in attrs.names:
             roles |= {n: "weight" if n in names.parts else "activation" for n in names.operands}
         return roles
@@ -138,10 +143,13 @@ class Layers(FusedOp[LinearAttrsT]):
         cls, attrs: LinearAttrsT, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
         widths = attrs.out_features(dict(zip(cls.operand_names(attrs), shapes, strict=True)))
-        return {
+        results: dict[str, tuple[Sequence[SizeT], str]] = {
             names.out: ((*shapes[0][:-1], width), layer.result_dtype)
             for layer, names, width in zip(attrs.layers, attrs.names, widths, strict=True)
         }
+        if attrs.shared_norm:
+            results["normed"] = shapes[0], attrs.shared_norm.result_dtype
+        return results
 
     @property
     def terms(self) -> Dim:
@@ -150,10 +158,7 @@ class Layers(FusedOp[LinearAttrsT]):
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         x, attrs = types["x"], self.attrs
         self.require(bool(attrs.layers), "has no layer")
-        if attrs.norm:
-            self.require(not attrs.norm.residual, "its norm cannot add a residual")
-            own = {name: types[ours] for name, ours in attrs.norm_names.items()}
-            self.require_no(RmsNorm.mismatch(own, prefix="norm_"))
+        self.require_no(merged_mismatch(attrs.norms, types))
         for layer in attrs.layers:
             is_quantised = isinstance(layer.format, Quantised)
             self.require(is_quantised or not layer.quantizes_x, "quantises x for a dense layer")
@@ -175,23 +180,21 @@ class Layers(FusedOp[LinearAttrsT]):
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands
-        x, results = named["x"], []
-        if attrs.norm:
-            (x,) = normalised(build, attrs.norm, {k: named[v] for k, v in attrs.norm_names.items()})
+        normed, results = after_each(build, attrs.norms, named), []
         for layer, names in zip(attrs.layers, attrs.names, strict=True):
             weight = layer.format.dequantize(build, [named[name] for name in names.parts])
             if layer.weight_axes == "out_in":
                 weight = build.transpose(weight, (1, 0))
             addend = build.cast(named[names.addend], "fp32") if names.addend else None
             scales = core.Scales(layer.alpha, layer.beta)
-            rows = build.cast(x, "fp32")
+            rows = build.cast(normed[-1], "fp32")
             rows = build.unary(core.DynamicQuantize, rows) if layer.quantizes_x else rows
             if names.token_scale:
                 rows = build.mul(rows, build.cast(named[names.token_scale], "fp32"))
             out = build.cast(build.matmul(rows, weight, addend, scales), layer.dtype)
             operands = [named[name] if name else None for name in names.steps]
             results.append(epilogue.expand(build, out, layer.epilogue, operands, axis=-1))
-        return results
+        return results + (normed[1:2] if attrs.shared_norm else [])
 
     def describe(self) -> str:
         types = {name: type_of(value) for name, value in self.named_operands.items()}
@@ -257,8 +260,9 @@ class GatedMlp(Layers[GatedMlpAttrs]):
     def result_shapes(
         cls, attrs: GatedMlpAttrs, shapes: Sequence[Sequence[SizeT]]
     ) -> dict[str, tuple[Sequence[SizeT], str]]:
-        shape, _ = super().result_shapes(attrs, shapes)["out"]
-        return {"out": (shape, attrs.dtype)}
+        results = super().result_shapes(attrs, shapes)
+        shape, _ = results.pop("layer1_out")
+        return results | {"out": (shape, attrs.dtype)}
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         self.require(len(self.attrs.layers) == 2, "has two layers: the gate and the up projection")
@@ -267,8 +271,9 @@ class GatedMlp(Layers[GatedMlpAttrs]):
         self.require(gate == up, f"weight has {gate} output channels, and layer1_weight {up}")
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
-        gate, up = (build.cast(value, "fp32") for value in super().expand(build))
-        return [build.cast(build.mul(gate, up), self.attrs.dtype)]
+        gate, up, *normed = super().expand(build)
+        product = build.mul(build.cast(gate, "fp32"), build.cast(up, "fp32"))
+        return [build.cast(product, self.attrs.dtype), *normed]
 
 
 class RouterAttrs(LinearAttrs, frozen=True):
@@ -290,7 +295,7 @@ class Router(Layers[RouterAttrs]):
 
     def check_shapes(self, types: Mapping[str, TensorType]) -> None:
         layers = self.attrs.layers
-        plain = len(layers) == 1 and not layers[0].epilogue and not self.attrs.norm
+        plain = len(layers) == 1 and not layers[0].epilogue and not self.attrs.norms
         self.require(plain and layers[0].dtype == "fp32", "is one fp32 layer, with no neighbour")
         self.require(types["x"].dtype != "fp32", "x must be bf16 or fp16, not fp32")
         super().check_shapes(types)

@@ -17,7 +17,7 @@ from opgraft.ir.fused import epilogue
 from opgraft.ir.fused.base import FusedOp, Roles, SizeT
 from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlpAttrs, Layer, LayerNames, LinearAttrs, part_dtypes
-from opgraft.ir.fused.rms_norm import RmsNorm, RmsNormAttrs, norm_roles, normalised
+from opgraft.ir.fused.norm import NormAttrs, after_each, merged_mismatch, merged_roles
 from opgraft.ir.op import Attrs
 from opgraft.ir.types import Dim, KernelDType, TensorType, may_be_equal, type_of
 from opgraft.ir.weights import DENSE, Quantised, Weight
@@ -37,7 +37,7 @@ class RoutedExpertsAttrs(Attrs, frozen=True):
     """Whether the gate and the up projection take turns in the output channels of one stack."""
     weighs_input: bool = False
     """Whether a routing weight scales what its expert reads, and not what that gives."""
-    norm: RmsNormAttrs | None = None
+    norm: NormAttrs | None = None
     epilogue: tuple[Step, ...] = ()
 
     @property
@@ -49,10 +49,6 @@ class RoutedExpertsAttrs(Attrs, frozen=True):
             return LayerNames(parts, bias, epilogue.operand_names(layer.epilogue, f"{role}_"), role)
 
         return [*map(named, ("gate", "up", "down")[-len(self.layers) :], self.layers)]
-
-    @property
-    def norm_names(self) -> dict[str, str]:
-        return LinearAttrs((), self.norm).norm_names
 
     @property
     def first(self) -> LinearAttrs:
@@ -89,7 +85,7 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
 
     @staticmethod
     def operand_roles(attrs: RoutedExpertsAttrs) -> Roles:
-        roles = {**norm_roles(attrs.norm, attrs.norm_names)}
+        roles = {**merged_roles(attrs.first.norms)}
         roles |= {"ids": "index", "routing_weights": "activation"}
         roles |= dict.fromkeys((n for names in attrs.names for n in names.operands), "weight")
         steps = filter(None, epilogue.operand_names(attrs.epilogue))
@@ -132,10 +128,7 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
             self.require(fits, f"{name} {own.text} does not fit x {x.text}")
         chosen = ids.shape[1]
         self.require(isinstance(chosen, int) and chosen > 0, "needs a fixed top k, above zero")
-        if attrs.norm:
-            self.require(not attrs.norm.residual, "its norm cannot add a residual")
-            norm = {name: types[ours] for name, ours in attrs.norm_names.items()}
-            self.require_no(RmsNorm.mismatch(norm, prefix="norm_"))
+        self.require_no(merged_mismatch(attrs.first.norms, types))
         for layer, names in zip(attrs.layers, attrs.names, strict=True):
             self._check_stack(layer, names, types)
         shapes = {name: type_.shape for name, type_ in types.items()}
@@ -168,9 +161,7 @@ class RoutedExperts(FusedOp[RoutedExpertsAttrs]):
 
     def expand(self, build: CoreBuilder) -> Sequence[SSAValue]:
         attrs, named = self.attrs, self.named_operands
-        x, pairs = named["x"], type_of(named["ids"]).shape
-        if attrs.norm:
-            (x,) = normalised(build, attrs.norm, {k: named[v] for k, v in attrs.norm_names.items()})
+        x, pairs = after_each(build, attrs.first.norms, named)[-1], type_of(named["ids"]).shape
         tokens, width = type_of(x).shape
         factors = build.reshape(build.cast(named["routing_weights"], "fp32"), (*pairs, 1))
         rows = build.reshape(build.cast(x, "fp32"), (tokens, 1, width))

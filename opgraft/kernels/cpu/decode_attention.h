@@ -1,4 +1,4 @@
-// Writes the new keys and values into their caches, and then attends over what the mask leaves.
+// Writes any new keys and values into their caches, and then attends over what the mask leaves.
 //
 // A task takes a tile of the queries that share one head of the caches, over a slice of its tokens.
 // The schedule and the mask fix the slices, so results do not depend on the number of threads.
@@ -14,15 +14,17 @@ struct Places {
   Position position;
   int64_t length;
 
-  int64_t given(int64_t token) const { return position.data[token * position.strides[3]]; }
-  int64_t offset(int64_t token) const { return Config::consecutive ? token : 0; }
+  int64_t given(Index at) const {
+    return position.data[at.batch * position.strides[0] + at.token * position.strides[3]];
+  }
+  int64_t offset(Index at) const { return Config::consecutive ? at.token : 0; }
 
-  bool is_inside(int64_t token) const {
-    return given(token) >= -length - offset(token) && given(token) < length - offset(token);
+  bool is_inside(Index at) const {
+    return given(at) >= -length - offset(at) && given(at) < length - offset(at);
   }
 
-  int64_t of(int64_t token) const {
-    const int64_t place = given(token) + offset(token);
+  int64_t of(Index at) const {
+    const int64_t place = given(at) + offset(at);
     return place < 0 ? place + length : place;
   }
 };
@@ -36,10 +38,18 @@ struct Group {
   }
 };
 
+// From products to scores.
+template <bool kCapped>
+auto scores(float scale, float cap) {
+  return [=](Floats products) OPGRAFT_LAMBDA {
+    return kCapped ? cap * tanh(products * scale / cap) : products * scale;
+  };
+}
+
 // `gathered` and `queries` are padded to whole blocks of registers.
-template <class Config, class Mask, class Keys, class Values>
+template <class Config, class Scale, class Mask, class Keys, class Values>
 void gather(const Group group, int64_t first_query, int64_t end_query, const Extent slice,
-            const Query<Config>* queries, float scale, const Mask& mask, const Keys keys,
+            const Query<Config>* queries, Scale scale, const Mask& mask, const Keys keys,
             const Values values, Gathered<Config>* gathered) {
   constexpr int kQueries = Config::register_tokens;
   for (int64_t row = slice.first; row < min(slice.first + kLanes, slice.end); ++row)
@@ -55,7 +65,7 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
         const Index at = group.query(min(query + q, end_query - 1));
         const auto bias = mask.bias(at, keys.rows);
         block.weigh(q, gathered[query + q], [&](Floats products, int64_t first) OPGRAFT_LAMBDA {
-          return biased(products * scale, bias.load(first));
+          return biased(scale(products), bias.load(first));
         });
       }
       block.add_values(gathered + query, keys, values, slice.end - 1);
@@ -64,9 +74,9 @@ void gather(const Group group, int64_t first_query, int64_t end_query, const Ext
 }
 
 template <class Config, class X, class Key, class Value, class Position, class Mask, class Sinks,
-          class Keys, class Values, class Out>
+          class Keys, class Values, class Out, class Scale>
 Status attend(const Config& config, X x, Key key, Value value, Position position, Mask mask,
-              Sinks sinks, Keys keys, Values values, Out out, float scale) {
+              Sinks sinks, Keys keys, Values values, Out out, Scale scale) {
   const ParallelFor parallel_for = config.parallel_for;
   using Element = std::remove_pointer_t<decltype(keys.data)>;
   constexpr int64_t kWidth = Config::width, kQueries = Config::register_tokens;
@@ -79,11 +89,12 @@ Status attend(const Config& config, X x, Key key, Value value, Position position
   };
 
   const Places<Config, Position> places{position, length};
-  for (int64_t token = 0; token < tokens; ++token)
-    if (!places.is_inside(token)) return kOutsideCache;
+  if constexpr (kPresent<Position>)
+    for (int64_t row = 0; row < keys.sizes[0] * tokens; ++row)
+      if (!places.is_inside({row / tokens, 0, row % tokens})) return kOutsideCache;
 
   struct Spare {
-    float for_key[2 * kWidth], for_query[2 * kWidth];
+    float for_key[2 * kWidth], for_value[Config::value_width], for_query[2 * kWidth];
     Element query[kWidth];
   };
   const Buffer<Spare> spares(groups);
@@ -93,11 +104,13 @@ Status attend(const Config& config, X x, Key key, Value value, Position position
   Status status = for_each_row(parallel_for, groups, [&](int64_t number) {
     const Group group = group_of(number);
     Spare& spare = spares.data()[number];
-    for (int64_t token = 0; token < tokens; ++token) {
-      const Index at = {group.batch, group.head, token}, to = {at.batch, at.head, places.of(token)};
-      key.template prepare<Config>(at, spare.for_key, rows_at(keys, to));
-      copy(rows_at(value, at), rows_at(values, to), 0, Config::value_width);
-    }
+    if constexpr (kPresent<Position>)
+      for (int64_t token = 0; token < tokens; ++token) {
+        const Index at = {group.batch, group.head, token}, to = {at.batch, at.head, places.of(at)};
+        key.template prepare<Config>(at, spare.for_key, rows_at(keys, to));
+        value.template prepare<Config, Config::value_width>(at, spare.for_value,
+                                                            rows_at(values, to));
+      }
     const auto rounded = dense_row<Element>(spare.query, kWidth);
     for (int64_t query = 0; query < padded; ++query) {
       if (query < queries) x.template prepare<Config>(group.query(query), spare.for_query, rounded);

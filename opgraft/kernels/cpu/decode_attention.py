@@ -14,12 +14,14 @@ from opgraft.kernels.cpu.rms_norm import norm
 def instantiate(
     attrs: DecodeAttentionAttrs, kernel: CpuAttention, tensors: Mapping[str, Strided]
 ) -> Instance:
-    views = on_four_axes(attrs, tensors)
+    views, softmax = on_four_axes(attrs, tensors), attrs.softmax
     rows = {name: Matrix(v.dtype, 1, v.shape[-1], 0, v.strides[-1]) for name, v in views.items()}
 
-    def projected(which: int, name: str) -> Call:
-        scaling, rotation = attrs.norms[name], None
-        if attrs.rope:
+    def projected(which: int, name: str) -> Call | None:
+        if name not in attrs.projections:
+            return None
+        scaling, rotation = attrs.projections[name], None
+        if attrs.rope and name != "value":
             rotated = attrs.rope.tensors[which]
             cos_sin = [tensor(views, "cos"), tensor(views, "sin")]
             rotation = Call(f"rope<{rotated.dtype}, {rotated.start}>", cos_sin)
@@ -27,17 +29,18 @@ def instantiate(
         return Call("projected", [tensor(views, name), normalising, rotation])
 
     arguments: list[Argument] = [
-        *(projected(which, name) for which, name in enumerate(attrs.norms)),
-        *(tensor(views, name) for name in ("value", "position")),
+        *(projected(which, name) for which, name in enumerate(("x", "key", "value"))),
+        tensor(views, "position"),
         _mask(attrs, views),
         *(tensor(views, name) for name in ("sinks", "keys", "values", "out")),
-        attrs.softmax.scale,
+        Call(f"scores<{int(bool(softmax.cap))}>", [softmax.scale, softmax.cap]),
     ]
     constants = {
         "width": views["keys"].shape[-1],
         "value_width": views["values"].shape[-1],
         "consecutive": int(attrs.consecutive),
-        "empty_is_zero": int(attrs.softmax.empty_is_zero),
+        "empty_is_zero": int(softmax.empty_is_zero),
+        "norms_span_heads": int(attrs.norms_span_heads),
         "nan_is_zero": 0,
         **(rope.constants(attrs.rope) if attrs.rope else {}),
     }

@@ -8,8 +8,8 @@ namespace opgraft {
 
 // clang-format off
 enum class Kind {
-  add, sub, mul, over_root, at_least, at_most, plus,
-  swish, swish_by, relu, relu6, silu, hardswish, gelu, gelu_tanh
+  add, sub, mul, over_root, at_least, at_most, plus, leaky_relu, nan_to_zero,
+  swish, swish_by, relu, relu2, relu6, silu, hardswish, gelu, gelu_tanh
 };
 // clang-format on
 
@@ -29,9 +29,12 @@ auto step(Operand operand, float number) {
     if constexpr (kKind == Kind::at_least) x = x < number ? splat(number) : x;
     if constexpr (kKind == Kind::at_most) x = x > number ? splat(number) : x;
     if constexpr (kKind == Kind::plus) x += number;
+    if constexpr (kKind == Kind::leaky_relu) x = x < 0 ? x * number : x;
+    if constexpr (kKind == Kind::nan_to_zero) x = x == x ? x : Floats{};
     if constexpr (kKind == Kind::swish) x /= 1.0f + exp(-number * x);
     if constexpr (kKind == Kind::swish_by) x /= 1.0f + exp(-operand.load(0, 0, 1)[0] * x);
     if constexpr (kKind == Kind::relu) x = relu(x);
+    if constexpr (kKind == Kind::relu2) x = relu(x) * relu(x);
     if constexpr (kKind == Kind::relu6) x = relu6(x);
     if constexpr (kKind == Kind::silu) x = silu(x);
     if constexpr (kKind == Kind::hardswish) x = hardswish(x);

@@ -48,17 +48,16 @@ Rope<Result, kStart, Cos, Sin> rope(Cos cos, Sin sin) {
   return {cos, sin};
 }
 
-// A query or a key, with its norm and its rotation if it has them.
+// A query, a key or a value, with its norm and its rotation if it has them.
 template <class X, class Norm, class Rope>
 struct Projected {
   X x;
   Norm norm;
   Rope rope;
 
-  // `spare` has room for two rows of fp32.
-  template <class Config, class To>
+  // `spare` has room for a row of fp32, and for a second if it is rotated.
+  template <class Config, int64_t kWidth = Config::width, class To>
   void prepare(Index at, float* spare, const To& to) const {
-    constexpr int64_t kWidth = Config::width;
     auto finish = [&](const auto& row) OPGRAFT_LAMBDA {
       if constexpr (kPresent<Rope>) {
         const auto rotated = dense_row<typename Rope::Element>(spare + kWidth, kWidth);
@@ -70,7 +69,18 @@ struct Projected {
     };
     if constexpr (kPresent<Norm>) {
       const auto normed = dense_row<typename Norm::Element>(spare, kWidth);
-      norm.template run<1>(rows_at(x, at), Absent{}, normed, Absent{}, 0);
+      const int64_t heads = Config::norms_span_heads ? x.sizes[1] : 1;
+      const int64_t first = Config::norms_span_heads ? 0 : at.head;
+      float means = 0;
+      for (int64_t head = first; head < first + heads; ++head) {
+        const auto row = rows_at(x, {at.batch, head, at.token});
+        means += mean_of<1>(kWidth, [&](int64_t col, int64_t count) OPGRAFT_LAMBDA {
+          return row.load(0, col, count) * row.load(0, col, count);
+        });
+      }
+      const auto own = rows_at(x, at);
+      auto read = [&](int64_t col, int64_t count) OPGRAFT_LAMBDA { return own.load(0, col, count); };
+      norm.scale(read, norm.root_of(means / heads), normed, 0, 0, (at.head - first) * kWidth);
       finish(normed);
     } else {
       finish(rows_at(x, at));

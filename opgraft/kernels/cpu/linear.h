@@ -98,7 +98,7 @@ Status run_layers(const Config& config, X x, Norm norm, const Results&... result
       if (!buffer) return kOutOfMemory;
       const Matrix<typename Norm::Element, true> normed{{rows, x.cols, x.cols, 1}, buffer.data()};
       status = for_each_row(config.parallel_for, rows, [&](int64_t row) {
-        norm.template run<Config::accumulators>(part, Absent{}, normed, Absent{}, row);
+        norm.template run<Config::accumulators>(part, Absent{}, normed, Absent{}, row, slab);
       });
       if (!status) status = run_slab<Sums>(config, normed, slab, results...);
     } else {

@@ -49,8 +49,11 @@ def instantiate(attrs: LinearAttrs, kernel: CpuLinear, matrices: Mapping[str, Ma
     else:
         results = [Call("plain", pair) for pair in zip(layers, outs, strict=True)]
     prologue = norm(attrs.norm, matrices, "norm_") if attrs.norm else None
+    if attrs.shared_norm:
+        shared = norm(attrs.shared_norm, matrices, "shared_norm_")
+        prologue = Call("shared_norm", [shared, tensor(matrices, "normed"), prologue])
     dense_bf16 = all((weight.format, weight.dtype) == (DENSE, "bf16") for weight in weights)
-    all_bf16 = dense_bf16 and (attrs.norm or matrices["x"]).dtype == "bf16"
+    all_bf16 = dense_bf16 and attrs.activation_dtype(matrices["x"].dtype) == "bf16"
     arguments = [*leading, tensor(matrices, "x"), prologue, *results]
     return Instance(header, kernel, arguments, {"all_bf16": all_bf16, **constants})
 

@@ -163,15 +163,15 @@ struct Normed<X, Absent> {
 
 // Copies a token, after its norm, into the row of each of its pairs.
 template <class Config, class X, class Norm, class Rows>
-void spread(const X& token, const Norm& norm, const Sorted& sorted, int64_t index, int64_t top_k,
-            const Rows& rows) {
+void spread(const X& token, const Norm& norm, const Sorted& sorted, int64_t slab, int64_t index,
+            int64_t top_k, const Rows& rows) {
   const typename Rows::Element* first = nullptr;
   for (int64_t slot = 0; slot < top_k; ++slot) {
     if (sorted.row(index, slot) < 0) continue;
     const Rows row{{1, rows.cols, 0, 1}, rows.at(sorted.row(index, slot), 0)};
     if (first) std::memcpy(row.data, first, row.cols * sizeof *first);
     else if constexpr (kPresent<Norm>)
-      norm.template run<Config::accumulators>(token, Absent{}, row, Absent{}, 0);
+      norm.template run<Config::accumulators>(token, Absent{}, row, Absent{}, 0, slab + index);
     else
       for (int64_t col = 0; col < row.cols; ++col) row.data[col] = *token.at(0, col);
     first = row.data;
@@ -195,7 +195,7 @@ Status run_experts(const Config& config, Inner, X x, Norm norm, Routing routing,
     if (Config::tile_tokens > 1) rows.clear(), inner.clear();
     Status status = for_each_row(config.parallel_for, tokens, [&](int64_t t) {
       const X token{{1, x.cols, 0, x.col_stride}, x.at(slab + t, 0)};
-      spread<Config>(token, norm, sorted, t, top_k, rows.matrix);
+      spread<Config>(token, norm, sorted, slab, t, top_k, rows.matrix);
       for (int64_t slot = 0; slot < top_k; ++slot)
         if (const int64_t row = sorted.row(t, slot); row >= 0)
           factors.matrix.data[row] = routing.weight(slab + t, slot);

@@ -53,7 +53,7 @@ def instantiate(
         layer(attrs.dtype, None, None, steps),
         tensor(views, "out"),
     ]
-    dtypes = {(attrs.norm or views["x"]).dtype, attrs.inner_dtype}
+    dtypes = {attrs.first.activation_dtype(views["x"].dtype), attrs.inner_dtype}
     dtypes |= {views[names.weight].dtype for names in attrs.names}
     constants = {
         "all_bf16": is_dense and dtypes == {"bf16"},

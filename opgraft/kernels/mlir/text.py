@@ -74,6 +74,12 @@ class Scalars:
                 quotient = build.binary(core.Div, build.constant(1, "fp32"), build.add(exp, 1))
                 self.names[op.result] = self.names[quotient]
                 return
+            case core.Square():
+                text = f"arith.mulf {operands}, {operands} : f32"
+            case core.NanToZero():
+                zero, test = self.names[build.constant(0, "fp32")], f"%n{len(self.names)}"
+                self.lines.append(f"{test} = arith.cmpf uno, {operands}, {operands} : f32")
+                text = f"arith.select {test}, {zero}, {operands} : f32"
             case core.Constant():
                 self.lines.append(
                     f"%n{len(self.names)} = arith.constant {float64(op.attrs.value)} : f64"

@@ -15,6 +15,7 @@ from opgraft.declarations.linear.packing import Stored
 from opgraft.declarations.linear.triton import Mma
 from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import LinearAttrs
+from opgraft.ir.fused.norm import merged_roles
 from opgraft.ir.quantisation import Lookup, Number, Read, Scheme, apply, is_table
 from opgraft.ir.weights import Quantised
 from opgraft.kernels.triton.common import INTERPRETED, narrow_as
@@ -72,9 +73,8 @@ class Plan:
     shared: int
     """So many steps share a set."""
     has_offset: bool
-    x_run: int
-    norm_run: int
-    """How many neighbours of the activation, and of the norm's weight, one load takes."""
+    runs: tuple[int, ...]
+    """How many neighbours of the activation, and of each operand of its norms, one load takes."""
     transposed: bool
     """Whether four threads have pairs in turns. Each then loads eight, and they swap."""
 
@@ -86,15 +86,16 @@ def plans_of(attrs: LinearAttrs, kernel: Mma, matrices: Mapping[str, Matrix]) ->
         if isinstance(own.format, Quantised)
     ]
     results = zip(*[iter(weights)] * attrs.rows_per_channel, strict=True)
-    dtype = (attrs.norm or matrices["x"]).dtype
-    return tuple(_plan_of(own, kernel, dtype, matrices) for own in results)
+    dtype = attrs.activation_dtype(matrices["x"].dtype)
+    inputs = [matrices[name] for name in merged_roles(attrs.norms)]
+    return tuple(_plan_of(own, kernel, dtype, inputs) for own in results)
 
 
 def _plan_of(
     weights: Sequence[tuple[Scheme, Stored]],
     kernel: Mma,
     dtype: str,
-    matrices: Mapping[str, Matrix],
+    vectors: Sequence[Matrix],
 ) -> Plan:
     found = tuple(codes for own in weights if (codes := codes_of(*own, dtype)))
     is_whole = len(found) == len(weights) and dtype != "fp32"
@@ -105,10 +106,10 @@ def _plan_of(
     in_turns = [at // 2 * 8 + at % 2 for at in range(len(cols) // 8 * 8)]
     transposed = fragments.col_bit == 1 and cols == in_turns
 
-    def run(row: Matrix | None) -> int:
-        is_dense = row and row.dtype != "fp32" and row.col_stride == 1
+    def run(row: Matrix) -> int:
+        is_dense = row.dtype != "fp32" and row.col_stride == 1
         longest = min(1 << fragments.col_bit + 2 * transposed, 8) if is_dense else 1
-        return longest if row and not row.row_stride % longest else 1
+        return longest if not row.row_stride % longest else 1
 
     own = tuple(
         _weight(*weight, codes, dtype) for weight, codes in zip(weights, found, strict=True)
@@ -118,7 +119,7 @@ def _plan_of(
         fragments, own, decoding, layout.bits, dtype, outputs, inputs // (step * kernel.steps),
         kernel.warps, kernel.double_buffer, tokens, kernel.tile[0] // tokens,
         min(8 // tokens, kernel.steps), any(weight.offset for weight in own),
-        run(matrices["x"]), run(matrices.get("norm_weight")), transposed,
+        tuple(map(run, vectors)), transposed,
     )  # fmt: skip
 
 
@@ -165,7 +166,7 @@ def load_codes(bases: tl.tuple, round: tl.tensor, plan: tl.constexpr) -> tl.tupl
         starts += (bases[at] + _bytes_along(col, at, plan),)
     for at in tl.static_range(len(plan.fragments.loads)):
         pointers = starts[plan.fragments.loads[at].base] + plan.fragments.loads[at].offset
-        words += load_words(pointers, plan.fragments.loads[at].size, exists)
+        words += load_words(pointers, plan.fragments.loads[at].size, exists, True)
     return words
 
 

@@ -6,16 +6,23 @@ from collections.abc import Iterable
 import triton
 import triton.language as tl
 
+from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import Layer
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.kernels.triton.common import INTERPRETED, load_tile, narrow_as, type_named
 
 
-def allows_fp_fusion(layers: Iterable[Layer]) -> bool:
+def allows_fp_fusion(parts: Iterable[Layer | NormAttrs]) -> bool:
     """The compiler multiplies 16-bit values in 16 bits, and would then fuse the rounding away."""
+
+    def steps(part: Layer | NormAttrs) -> tuple[Step, ...]:
+        is_product = isinstance(part, NormAttrs) and part.round_normed != "fp32"
+        return (Step("mul", part.dtype),) * is_product + part.epilogue
+
     return not any(
-        first.kind == "mul" and first.dtype != "fp32" and second.kind in ("add", "sub")
-        for layer in layers
-        for first, second in itertools.pairwise(layer.epilogue)
+        first.kind in ("mul", "relu2") and first.dtype != "fp32" and second.kind in ("add", "sub")
+        for part in parts
+        for first, second in itertools.pairwise(steps(part))
     )
 
 
@@ -31,6 +38,8 @@ def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
         y = _relu6(x)
     elif kind == "hardswish":
         y = x * (_relu6(x + 3) * (1 / 6))
+    elif kind == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
     elif kind == "silu":
         y = x / (1 + tl.exp(-x))
     elif kind == "gelu":
@@ -43,7 +52,9 @@ def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.tensor) -> tl.tensor:
+def stepped(
+    x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.tensor
+) -> tl.tensor:
     """`x` and the result are as narrow as their rounding: a GPU adds two 16-bit values at once."""
     step: tl.constexpr = layer.epilogue[index]
     kind: tl.constexpr = step.kind
@@ -65,6 +76,10 @@ def _step(x: tl.tensor, layer: tl.constexpr, index: tl.constexpr, operand: tl.te
         y = tl.where(wide < step.number, step.number, wide)
     elif kind == "at_most":
         y = tl.where(wide > step.number, step.number, wide)
+    elif kind == "leaky_relu":
+        y = tl.where(wide < 0, wide * step.number, wide)
+    elif kind == "nan_to_zero":
+        y = tl.where(wide == wide, wide, 0.0)
     elif kind == "plus":
         y = wide + step.number
     elif kind == "swish":
@@ -111,14 +126,9 @@ def per_channel(operands: tl.tuple, strides: tl.tuple, tile: tl.tuple) -> tl.tup
 
 
 @triton.jit
-def finish(
-    sums: tl.tensor,
-    layer: tl.constexpr,
-    operands: tl.tuple,
-    strides: tl.tuple,
-    tile: tl.tuple,
-    early: tl.tuple = None,
-) -> tl.tensor:
+def step_operands(
+    operands: tl.tuple, strides: tl.tuple, tile: tl.tuple, early: tl.tuple = None
+) -> tl.tuple:
     """`operands` and `strides` are the addend's, and then each step's.
 
     All are loaded before the first is used: each use may be a barrier, which no load would pass.
@@ -130,12 +140,29 @@ def finish(
             loaded += (load_tile(operands[index], strides[index], tile),)
         else:
             loaded += (vectors[index],)
+    return loaded
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    layer: tl.constexpr,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    tile: tl.tuple,
+    early: tl.tuple = None,
+) -> tl.tensor:
+    return finish_with(sums, layer, step_operands(operands, strides, tile, early))
+
+
+@triton.jit
+def finish_with(sums: tl.tensor, layer: tl.constexpr, loaded: tl.tuple) -> tl.tensor:
     values = sums * layer.alpha
-    if operands[0] is not None:
+    if layer.addend:
         values += layer.beta * loaded[0].to(tl.float32)
     dtype: tl.constexpr = layer.dtype
     values = narrow_as(values, dtype)
     for index in tl.static_range(len(layer.epilogue)):
         if not _scales_next(layer, index):
-            values = _step(values, layer, index, _operand(loaded, layer, index))
+            values = stepped(values, layer, index, _operand(loaded, layer, index))
     return values.to(tl.float32)

@@ -1,9 +1,9 @@
-"""Linear layers on one activation, which a norm may scale first, in one launch.
+"""Linear layers on one activation, which may pass through norms first, in one launch.
 
 The weights' sizes and strides are compile-time constants. The token count is not.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,18 +11,30 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from opgraft.declarations.linear.triton import Gemm, Gemv, Mma, WaveSplitK
+from opgraft.declarations.linear.triton import DenseMma, Gemm, Gemv, InWarps, Mma, WaveSplitK
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, LayerNames, LinearAttrs
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import merged_roles
 from opgraft.kernels.triton.codes import Plan, plans_of
-from opgraft.kernels.triton.common import Rows, Tile, await_operands, narrow, span
-from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish
+from opgraft.kernels.triton.common import Tile, await_operands, narrow, span
+from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish_with, step_operands
+from opgraft.kernels.triton.fragments import Shares, dense_sums, round_of_weights, shares_of
 from opgraft.kernels.triton.instance import Instance, Pointers
+from opgraft.kernels.triton.norms import (
+    Inputs,
+    Prologue,
+    input_strides,
+    prefetch_vectors,
+    store_normed,
+)
 from opgraft.kernels.triton.quantised import quantised_sums
-from opgraft.kernels.triton.sums import Stored, first_step, sums_of
-from opgraft.kernels.triton.weights import Placed, place, prefetch_weight, weight_rows
+from opgraft.kernels.triton.sums import first_steps, stored_for, sums_of
+from opgraft.kernels.triton.weights import Placed, place, prefetch_weight
+
+AnyKernel = Gemv | Gemm | WaveSplitK | Mma | DenseMma
+_SMALL_TILE = tl.constexpr(1024)
+"""The operands of its epilogue can wait in registers while it is summed."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,7 @@ class Work:
     placed: tuple[Placed, ...]
     gated: bool
     """Whether the one result is the product of the two layers."""
-    norm: RmsNormAttrs | None
-    in_features: int
+    prologue: Prologue
     across: int
     """The channel tiles of all results."""
     workgroups: int | None
@@ -45,29 +56,29 @@ class Work:
     """Off the matrix units: how many neighbouring products share one accumulator."""
     chunk: int | None
     """How much of a row a norm reads at once."""
-    early_load: bool
-    """Whether the first step's weights are loaded before the wait, and not just prefetched."""
+    early_steps: int
+    """The weights of so many are loaded before the wait. With none, the first is prefetched."""
     split_k: int
     length: int
     """Of one slice of the input channels."""
-    plans: tuple[Plan, ...] = ()
+    plans: tuple[Plan, ...]
     """For each result, if quantised weights go to the matrix units."""
-    token_strides: tuple[int, ...] = ()
+    shares: Shares | None
+    """If dense ones go there through registers."""
+    token_strides: tuple[int, ...]
     """Of each layer's token scale, which is the last of its weight's pointers."""
 
 
 @triton.jit(do_not_specialize=["tokens", "immutable"])
 def linear(
-    x: tl.tensor,
-    scale: tl.tensor,
-    epsilon: tl.tensor,
+    tensors: tl.tuple,
     weights: tl.tuple,
     operands: tl.tuple,
     outs: tl.tuple,
+    normed: tl.tensor,
     scratch: tl.tensor,
     tokens: tl.tensor,
-    x_strides: tl.tuple,
-    scale_stride: tl.tensor,
+    strides: tl.tuple,
     operand_strides: tl.tuple,
     immutable: tl.tensor,
     work: tl.constexpr,
@@ -76,20 +87,35 @@ def linear(
     tile_channels: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
-    """A workgroup computes one slice of one tile. A second launch then `adds_slices`."""
+    """A workgroup computes one slice of one tile. A second launch then `adds_slices`.
+
+    If there is a shared norm, the first workgroups each store one of its rows instead.
+    """
+    inputs, number = Inputs(tensors, strides), tl.program_id(0)
+    prologue: tl.constexpr = work.prologue
+    if dependent_launch and not adds_slices:  # noqa: SIM102 (decided when it is compiled)
+        if number == 0:
+            prefetch_vectors(inputs, tl.constexpr(prologue.width))
+    if normed is not None and not adds_slices:
+        if number < tokens:
+            if dependent_launch:
+                _let_next_start(immutable)
+                gdc_wait()
+            token = span(number, 1)
+            chunk: tl.constexpr = work.chunk
+            store_normed(inputs, token, token < tokens, normed, None, prologue, chunk)
+            return
+        number -= tokens
     if work.workgroups is None:
         _tile(
-            tl.program_id(0), x, scale, epsilon, weights, operands, outs, scratch, tokens,
-            x_strides, scale_stride, operand_strides, immutable, work, adds_slices, tile_tokens,
-            tile_channels, dependent_launch,
+            number, inputs, weights, operands, outs, scratch, tokens, operand_strides, immutable,
+            work, adds_slices, tile_tokens, tile_channels, dependent_launch,
         )  # fmt: skip
     else:
-        number = tl.program_id(0)
         while number < tl.cdiv(tokens, tile_tokens) * work.across:
             _tile(
-                number, x, scale, epsilon, weights, operands, outs, scratch, tokens,
-                x_strides, scale_stride, operand_strides, immutable, work, adds_slices, tile_tokens,
-                tile_channels, dependent_launch,
+                number, inputs, weights, operands, outs, scratch, tokens, operand_strides,
+                immutable, work, adds_slices, tile_tokens, tile_channels, dependent_launch,
             )  # fmt: skip
             number += work.workgroups
 
@@ -97,16 +123,12 @@ def linear(
 @triton.jit
 def _tile(
     number: tl.tensor,
-    x: tl.tensor,
-    scale: tl.tensor,
-    epsilon: tl.tensor,
+    inputs: Inputs,
     weights: tl.tuple,
     operands: tl.tuple,
     outs: tl.tuple,
     scratch: tl.tensor,
     tokens: tl.tensor,
-    x_strides: tl.tuple,
-    scale_stride: tl.tensor,
     strides: tl.tuple,
     immutable: tl.tensor,
     work: tl.constexpr,
@@ -116,35 +138,49 @@ def _tile(
     dependent_launch: tl.constexpr,
 ) -> None:
     together: tl.constexpr = 1 if adds_slices else work.split_k
+    is_small: tl.constexpr = tile_tokens * tile_channels <= _SMALL_TILE
+    holds_operands: tl.constexpr = adds_slices or (is_small and not len(work.plans))
     part, number = number % together, number // together
     token, position = span(number // work.across, tile_tokens), number % work.across
-    x_rows = Rows(x + token * x_strides[0], token < tokens, x_strides[1])
-    begin = part * work.length
+    first_token, begin = number // work.across * tile_tokens, part * work.length
     for index in tl.static_range(len(outs)):
         if (position >= work.placed[index].first_tile) & (position < work.placed[index].end_tile):
             tile_number = position - work.placed[index].first_tile
-            channel = span(tile_number, tile_channels)
-            tile = Tile((token,), x_rows.exist, channel, channel < work.placed[index].out_features)
+            channel, first = span(tile_number, tile_channels), tile_number * tile_channels
+            tile = Tile(
+                (token,), token < tokens, channel, channel < work.placed[index].out_features
+            )
             if adds_slices:
                 if dependent_launch:
                     await_operands()
+                loaded = _loaded(operands, strides, index, tile, work)
                 sums, ups = _added_slices(scratch, number, tile, work)
             else:
                 if dependent_launch:
                     _start_early(weights, index, tile_number, begin, immutable, work, tile_channels)
                 if len(work.plans):
                     sums, ups = quantised_sums(
-                        x, x_strides, scale, scale_stride, epsilon,
-                        weights if work.gated else (weights[index],),
-                        number // work.across * tile_tokens, tokens, tile_number * tile_channels,
-                        work, index, dependent_launch,
+                        inputs, weights if work.gated else (weights[index],), first_token, tokens,
+                        first, work, index, dependent_launch,
                     )  # fmt: skip
                 else:
-                    stored = stored_for(weights, scale, scale_stride, index, channel, work)
-                    early = first_step(stored, index, begin, work)
+                    if work.shares is None:
+                        stored = stored_for(weights, index, channel, work)
+                        early = first_steps(stored, index, work)
+                    else:
+                        early = round_of_weights(weights, first, 0, index, work)
                     if dependent_launch:
                         gdc_wait()
-                    sums, ups = sums_of(x_rows, stored, index, early, epsilon, begin, work)
+                    if holds_operands and together == 1:
+                        loaded = _loaded(operands, strides, index, tile, work)
+                    if work.shares is None:
+                        sums, ups = sums_of(
+                            inputs, token, tile.rows_exist, stored, index, early, begin, work
+                        )
+                    else:
+                        sums, ups = dense_sums(
+                            inputs, weights, early, first_token, tokens, first, index, work
+                        )
                 sums = _by_token(sums, weights[index], index, tile, work)
                 if work.gated:
                     ups = _by_token(ups, weights[1], 1, tile, work)
@@ -154,7 +190,9 @@ def _tile(
                 if work.gated:
                     tl.store(_slice(scratch, number, part, 1, tile, work), ups, exist)
             else:
-                _store(sums, ups, operands, strides, outs[index], index, tile, work)
+                if not holds_operands:
+                    loaded = _loaded(operands, strides, index, tile, work)
+                _store(sums, ups, loaded, outs[index], index, tile, work)
 
 
 @triton.jit
@@ -167,18 +205,23 @@ def _start_early(
     work: tl.constexpr,
     channels: tl.constexpr,
 ) -> None:
-    """Weights that are not `immutable` may be the result of a kernel that is still running.
-
-    Then this one waits before it loads them, and before it lets any later kernel start.
-    """
     placed: tl.constexpr = work.placed[index]
     up: tl.constexpr = work.placed[-1]
     if placed.formula is None:  # noqa: SIM102 (this one is decided when it is compiled)
-        if (immutable == 0) | (not work.early_load):
+        if (immutable == 0) | (not work.early_steps):
             first = tile_number.to(tl.int64) * channels
             prefetch_weight(weights[index], placed, first, begin, work, channels)
             if work.gated:
                 prefetch_weight(weights[1], up, first, begin, work, channels)
+    _let_next_start(immutable)
+
+
+@triton.jit
+def _let_next_start(immutable: tl.tensor) -> None:
+    """Weights that are not `immutable` may be the result of a kernel that is still running.
+
+    Then this one waits before it loads them, and before it lets any later kernel start.
+    """
     if immutable == 0:
         gdc_wait()
     gdc_launch_dependents()
@@ -192,25 +235,6 @@ def _by_token(
         scales = parts[len(parts) - 1] + tile.rows[0] * work.token_strides[index]
         sums *= tl.load(scales, tile.rows_exist, 0.0).to(tl.float32)[:, None]
     return sums
-
-
-@triton.jit
-def stored_for(
-    weights: tl.tuple,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
-    index: tl.constexpr,
-    channel: tl.tensor,
-    work: tl.constexpr,
-) -> Stored:
-    placed: tl.constexpr = work.placed[index]
-    up: tl.constexpr = work.placed[-1]
-    rows = weight_rows(weights[index], placed, channel)
-    return Stored(
-        rows,
-        weight_rows(weights[1], up, channel) if work.gated else rows,
-        rows if scale is None else Rows(scale, tl.full((), 1, tl.int1), scale_stride),
-    )
 
 
 @triton.jit
@@ -243,11 +267,19 @@ def _added_slices(
 
 
 @triton.jit
+def _loaded(
+    operands: tl.tuple, strides: tl.tuple, index: tl.constexpr, tile: Tile, work: tl.constexpr
+) -> tl.tuple:
+    """For the epilogues of the layer, and of any up projection."""
+    own = step_operands(operands[index], strides[index], tile)
+    return own, step_operands(operands[1], strides[1], tile) if work.gated else own
+
+
+@triton.jit
 def _store(
     sums: tl.tensor,
     ups: tl.tensor,
-    operands: tl.tuple,
-    strides: tl.tuple,
+    loaded: tl.tuple,
     out: tl.tensor,
     index: tl.constexpr,
     tile: Tile,
@@ -256,9 +288,9 @@ def _store(
     placed: tl.constexpr = work.placed[index]
     layer: tl.constexpr = placed.layer
     up: tl.constexpr = work.placed[-1].layer
-    result = finish(sums, layer, operands[index], strides[index], tile)
+    result = finish_with(sums, layer, loaded[0])
     if work.gated:
-        result *= finish(ups, up, operands[1], strides[1], tile)
+        result *= finish_with(ups, up, loaded[1])
     offsets = tile.rows[0][:, None] * placed.out_features + tile.channels[None, :]
     mask = tile.rows_exist[:, None] & tile.channels_exist[None, :]
     tl.store(out + offsets, narrow(result, out.dtype.element_ty), mask)
@@ -275,64 +307,72 @@ def operand_strides(
     return tuple(strides(matrices[name]) if name else (0,) for name in (names.addend, *names.steps))
 
 
-def work_of(
-    attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK | Mma, matrices: Mapping[str, Matrix]
-) -> Work:
+def work_of(attrs: LinearAttrs, kernel: AnyKernel, matrices: Mapping[str, Matrix]) -> Work:
     x, gated, placed = matrices["x"], isinstance(attrs, GatedMlpAttrs), list[Placed]()
     for layer, names in zip(attrs.layers, attrs.names, strict=True):
         first_tile = placed[-1].end_tile if placed and not gated else 0
         placed.append(place(layer, [matrices[n] for n in names.parts], kernel.tile[1], first_tile))
     block_k = x.cols if isinstance(kernel, Mma) else kernel.block_k
     split_k, length = 1, block_k * max(triton.cdiv(x.cols, block_k), 1)
+    early_steps, shares = 0, None
     if isinstance(kernel, Gemm):
         split_k, length = kernel.slices(Sizes.of(attrs, matrices, x.rows))
+    elif isinstance(kernel, Gemv):
+        early_steps = min(kernel.early_load or 0, length // block_k)
+    elif isinstance(kernel, DenseMma):
+        inputs = {name: matrices[name] for name in merged_roles(attrs.norms)}
+        early_steps, shares = 1, shares_of(kernel, attrs.activation_dtype(x.dtype), inputs, placed)
     return Work(
         tuple(placed),
         gated,
-        attrs.norm,
-        in_features=x.cols,
+        Prologue.of(attrs.norms, x.cols),
         across=placed[-1].end_tile,
         workgroups=kernel.workgroups if isinstance(kernel, WaveSplitK) else None,
         use_matrix_units=isinstance(kernel, Gemm),
         block_k=block_k,
-        fold=None if isinstance(kernel, Gemm | Mma) else kernel.fold,
+        fold=None if isinstance(kernel, Gemm | InWarps) else kernel.fold,
         chunk=None if isinstance(kernel, WaveSplitK) else kernel.chunk,
-        early_load=isinstance(kernel, Gemv) and bool(kernel.early_load),
+        early_steps=early_steps,
         split_k=split_k,
         length=length,
         plans=plans_of(attrs, kernel, matrices) if isinstance(kernel, Mma) else (),
+        shares=shares,
         token_strides=tuple(
             matrices[n.token_scale].row_stride if n.token_scale else 0 for n in attrs.names
         ),
     )
 
 
+def aligned_for(kernel: AnyKernel, attrs: LinearAttrs, weights: Iterable[str]) -> tuple[str, ...]:
+    """Its `Instance.aligned`."""
+    return (*merged_roles(attrs.norms), *weights) if isinstance(kernel, InWarps) else ()
+
+
 def instantiate(
-    attrs: LinearAttrs, kernel: Gemv | Gemm | WaveSplitK | Mma, matrices: Mapping[str, Matrix]
+    attrs: LinearAttrs, kernel: AnyKernel, matrices: Mapping[str, Matrix]
 ) -> list[Instance]:
-    x, scale = matrices["x"], matrices.get("norm_weight")
-    sizes = Sizes.of(attrs, matrices, x.rows)
+    sizes = Sizes.of(attrs, matrices, tokens := matrices["x"].rows)
     pointers: dict[str, Pointers] = {
-        "x": "x",
-        "scale": "norm_weight",
-        "epsilon": "norm_epsilon",
+        "tensors": (*merged_roles(attrs.norms),),
+        "normed": "normed",
         "scratch": "scratch",
         "weights": tuple((*n.parts, *filter(None, [n.token_scale])) for n in attrs.names),
         "operands": tuple((names.addend, *names.steps) for names in attrs.names),
         "outs": tuple(names.out for names in attrs.names if names.out in matrices),
     }
     arguments = {
-        "tokens": x.rows,
-        "x_strides": (x.row_stride, x.col_stride),
-        "scale_stride": scale.col_stride if scale else 0,
+        "tokens": tokens,
+        "strides": input_strides(attrs.norms, matrices),
         "operand_strides": tuple(operand_strides(names, matrices) for names in attrs.names),
         "immutable": 0,
         "work": work_of(attrs, kernel, matrices),
     }
-    fp_fusion = allows_fp_fusion(attrs.layers)
-    instance = partial(Instance, scratch=kernel.scratch(sizes), fp_fusion=fp_fusion)
-    if isinstance(kernel, Mma):
-        instance = partial(instance, aligned=("x", "norm_weight", *(n.weight for n in attrs.names)))
+    instance = partial(
+        Instance,
+        scratch=kernel.scratch(sizes),
+        fp_fusion=allows_fp_fusion([*attrs.norms.values(), *attrs.layers]),
+        aligned=aligned_for(kernel, attrs, (names.weight for names in attrs.names)),
+    )
     return [
         instance(linear, launch, pointers, {**arguments, "adds_slices": step == "reduce"})
         for step, launch in kernel.launches(sizes).items()

@@ -10,9 +10,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from opgraft.kernels.triton.codes import Plan, base_of, decoded, load_codes, table_of
-from opgraft.kernels.triton.common import Rows, narrow_as
-from opgraft.kernels.triton.rms_norm import inverse_root, weighted
-from opgraft.kernels.triton.sums import squares_of
+from opgraft.kernels.triton.common import narrow_as
+from opgraft.kernels.triton.norms import Inputs, normed
+from opgraft.kernels.triton.sums import statistics_by_chunks
 from opgraft.kernels.triton.terms import evaluate
 from opgraft.kernels.triton.warps import (
     half_of,
@@ -21,6 +21,7 @@ from opgraft.kernels.triton.warps import (
     load_words,
     mma,
     pair_of,
+    stacked,
     transposed_in_fours,
 )
 
@@ -74,20 +75,18 @@ def _swapped(values: tl.tuple, plan: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _activation(
-    inputs: tl.tuple, set: tl.constexpr, root: tl.tensor, x: tl.tensor, scale: tl.tensor,
-    norm: tl.constexpr, plan: tl.constexpr,
+    loaded: tl.tuple, set: tl.constexpr, statistics: tl.tuple, tensors: tl.tuple,
+    prologue: tl.constexpr, plan: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The registers of one set, in the order of the codes'. The pointers give the types."""
-    own, scales, values, registers = inputs[set], inputs[len(inputs) - 1], (), ()
+    values, registers = (), ()
     for at in tl.static_range(len(plan.fragments.cols)):
-        value = _value(own[at // min(plan.x_run, 2)], at % 2, x.dtype.element_ty)
-        if norm is not None:
-            normed = value.to(tl.float32) * root
-            if norm.weight:
-                weight = _value(scales[at // min(plan.norm_run, 2)], at % 2, scale.dtype.element_ty)
-                normed = weighted(normed, weight, norm)
-            value = narrow_as(normed, tl.constexpr(norm.dtype))
-        values += (value,)
+        piece = ()
+        for input in tl.static_range(len(tensors)):
+            word = loaded[input][min(set, len(loaded[input]) - 1)][at // min(plan.runs[input], 2)]
+            piece += (_value(word, at % 2, tensors[input].dtype.element_ty),)
+        piece += (tl.full((), 1, tl.int1),)
+        values += (normed(piece, statistics, prologue),)
     if plan.transposed:
         values = _swapped(values, plan)
     # Both terms of a split value meet the same channel.
@@ -105,21 +104,21 @@ def _column_step(column: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _inputs(
-    x: tl.tuple, x_stride: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor,
-    round: tl.tensor, group: tl.constexpr, norm: tl.constexpr, plan: tl.constexpr,
+    tensors: tl.tuple, strides: tl.tuple, token: tl.tuple, round: tl.tensor, group: tl.constexpr,
+    plan: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The loads of each set of tokens, and last those of the norm's weight."""
+    """For each input, the loads of each set of tokens, or those that all sets share."""
     thread = tl.arange(0, 32 * plan.warps)
     step = tl.minimum(round, plan.rounds - 1) * plan.fragments.steps + group * plan.shared
     step += _column_step(thread // 4 % 8, plan)
     col_bit: tl.constexpr = 3 if plan.transposed else plan.fragments.col_bit
     col, loaded = step * plan.fragments.step + (thread % 4 << col_bit), ()
-    x_run: tl.constexpr = plan.x_run
-    norm_run: tl.constexpr = plan.norm_run
-    for set in tl.static_range(tl.constexpr(plan.sets)):
-        loaded += (_raw(x[set], x_stride, col, x_run, plan),)
-    if norm is not None and norm.weight:
-        loaded += (_raw(scale, scale_stride, col, norm_run, plan),)
+    for input in tl.static_range(len(tensors)):
+        own, sets = strides[input], ()
+        for set in tl.static_range(tl.constexpr(plan.sets if len(own) > 1 else 1)):
+            row = tensors[input] + token[set] * own[0] if len(own) > 1 else tensors[input]
+            sets += (_raw(row, own[len(own) - 1], col, tl.constexpr(plan.runs[input]), plan),)
+        loaded += (sets,)
     return loaded
 
 
@@ -227,26 +226,13 @@ def _added(
 
 
 @triton.jit
-def _stacked(values: tl.tuple) -> tl.tensor:
-    """Along new axes of size 2."""
-    if len(values) == 1:
-        stacked = values[0]
-    else:
-        joined = ()
-        for at in tl.static_range(len(values) // 2):
-            joined += (tl.join(values[at], values[at + len(values) // 2]),)
-        stacked = _stacked(joined)
-    return stacked
-
-
-@triton.jit
 def _reduced(totals: tl.tuple, plan: tl.constexpr) -> tl.tensor:
     """[tokens, channels, weights], from the sums of all warps and columns."""
     count: tl.constexpr = len(plan.weights)
     rows: tl.constexpr = len(plan.fragments.rows) // count
     below: tl.constexpr = 1 << plan.fragments.row_bit
     tokens: tl.constexpr = plan.sets * plan.tokens
-    sums = tl.reshape(_stacked(totals), (8 * plan.warps, 4, len(totals) // 2, 2))
+    sums = tl.reshape(stacked(totals), (8 * plan.warps, 4, len(totals) // 2, 2))
     sums = tl.permute(sums, (0, 2, 1, 3))
     sums = tl.reshape(sums, (plan.warps, 4 * len(totals), 8 // plan.tokens, plan.tokens))
     sums = tl.reshape(tl.sum(tl.sum(sums, 2), 0), (8, count, rows // below, below, tokens))
@@ -254,34 +240,34 @@ def _reduced(totals: tl.tuple, plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _roots(
-    x: tl.tensor, x_strides: tl.tuple, epsilon: tl.tensor, first: tl.tensor, tokens: tl.tensor,
-    work: tl.constexpr, plan: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The norm's factor for each thread's token."""
-    norm: tl.constexpr = work.norm
-    width: tl.constexpr = work.in_features
-    roots = tl.zeros((32 * plan.warps,), tl.float32)
-    if norm is not None:
+def _statistics(
+    inputs: Inputs, first: tl.tensor, tokens: tl.tensor, work: tl.constexpr, plan: tl.constexpr
+) -> tl.tuple:
+    """Those of the norms, for each thread's token."""
+    known = ()
+    for _ in tl.static_range(2 * len(work.prologue.norms)):
+        known += (tl.zeros((32 * plan.warps,), tl.float32),)
+    if len(known):
         for at in range(plan.tokens):
-            token = tl.minimum(first + at, tokens - 1).to(tl.int64) + tl.arange(0, 1)
-            rows = Rows(x + token * x_strides[0], token >= 0, x_strides[1])
-            squares = tl.sum(squares_of(rows, width, tl.constexpr(work.chunk)))
+            token = tl.minimum(first + at, tokens - 1) + tl.arange(0, 1)
+            own, kept = statistics_by_chunks(inputs, token, token >= 0, work), ()
             is_own = tl.arange(0, 32 * plan.warps) // 4 % plan.tokens == at
-            roots = tl.where(is_own, inverse_root(squares, epsilon, norm, width), roots)
-    return roots
+            for which in tl.static_range(len(own)):
+                kept += (tl.where(is_own, tl.sum(own[which]), known[which]),)
+            known = kept
+    return known
 
 
 @triton.jit
 def _round(
-    state: tl.tuple, fixed: tl.tuple, done: tl.tensor, norm: tl.constexpr, plan: tl.constexpr
+    state: tl.tuple, fixed: tl.tuple, done: tl.tensor, prologue: tl.constexpr, plan: tl.constexpr
 ) -> tl.tuple:
     """The one after so many that all warps have `done`. It also loads for the warp's next.
 
     ptxas would move those loads to its end. With `double_buffer` a branch holds them back there.
     """
     totals, words, terms, inputs = state
-    weights, bases, tables, starts, x_stride, scale, scale_stride, roots, row = fixed
+    weights, bases, tables, tensors, strides, token, statistics, row = fixed
     groups: tl.constexpr = plan.fragments.steps // plan.shared
     goes_on: tl.constexpr = plan.rounds > plan.warps
     thread = tl.arange(0, 32 * plan.warps)
@@ -296,11 +282,11 @@ def _round(
     for group in tl.static_range(groups):
         x = ()
         for set in tl.static_range(tl.constexpr(plan.sets)):
-            x += (_activation(inputs, set, roots[set], starts[0], scale, norm, plan),)
+            x += (_activation(inputs, set, statistics[set], tensors, prologue, plan),)
         if group + 1 < groups:
-            inputs = _inputs(starts, x_stride, scale, scale_stride, round, group + 1, norm, plan)
+            inputs = _inputs(tensors, strides, token, round, group + 1, plan)
         elif goes_on:
-            inputs = _inputs(starts, x_stride, scale, scale_stride, later, 0, norm, plan)
+            inputs = _inputs(tensors, strides, token, later, 0, plan)
         if goes_on and not plan.double_buffer:
             later_terms += (_terms(weights, row, later, group, plan),)
         sums = _step_sums(words, tables, x, group * plan.shared, plan)
@@ -320,11 +306,7 @@ def _round(
 
 @triton.jit
 def quantised_sums(
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
-    epsilon: tl.tensor,
+    inputs: Inputs,
     weights: tl.tuple,
     first_token: tl.tensor,
     tokens: tl.tensor,
@@ -335,7 +317,7 @@ def quantised_sums(
 ) -> tl.tuple:
     """Those of the weight, and of the up projection if `weights` has one."""
     plan: tl.constexpr = work.plans[index]
-    norm: tl.constexpr = work.norm
+    prologue: tl.constexpr = work.prologue
     groups: tl.constexpr = plan.fragments.steps // plan.shared
     thread = tl.arange(0, 32 * plan.warps)
     round, g, t = thread // 32, thread // 4 % 8, thread % 4
@@ -352,24 +334,22 @@ def quantised_sums(
     if waits:
         gdc_wait()
 
-    starts, roots, totals = (), (), ()
-    scales = x if scale is None else scale
+    token, statistics, totals = (), (), ()
     for set in tl.static_range(tl.constexpr(plan.sets)):
-        token = tl.minimum(first_token + 8 * set + g % plan.tokens, tokens - 1)
-        starts += (x + token.to(tl.int64) * x_strides[0],)
-    inputs = _inputs(starts, x_strides[1], scales, scale_stride, round, 0, norm, plan)
+        token += (tl.minimum(first_token + 8 * set + g % plan.tokens, tokens - 1).to(tl.int64),)
+    loaded = _inputs(inputs.tensors, inputs.strides, token, round, 0, plan)
     for set in tl.static_range(tl.constexpr(plan.sets)):
-        roots += (_roots(x, x_strides, epsilon, first_token + 8 * set, tokens, work, plan),)
+        statistics += (_statistics(inputs, first_token + 8 * set, tokens, work, plan),)
     for _ in tl.static_range(tl.constexpr(2 * plan.sets * len(plan.fragments.rows))):
         totals += (tl.zeros((32 * plan.warps,), tl.float32),)
 
-    state = (totals, words, terms, inputs)
-    fixed = (weights, bases, tables, starts, x_strides[1], scales, scale_stride, roots, row)
+    state = (totals, words, terms, loaded)
+    fixed = (weights, bases, tables, inputs.tensors, inputs.strides, token, statistics, row)
     if plan.rounds <= plan.warps:
-        state = _round(state, fixed, 0, norm, plan)
+        state = _round(state, fixed, 0, prologue, plan)
     else:
         for done in range(0, plan.rounds, plan.warps):
-            state = _round(state, fixed, done, norm, plan)
+            state = _round(state, fixed, done, prologue, plan)
 
     totals, checked = state[0], ()
     for at in tl.static_range(len(totals)):

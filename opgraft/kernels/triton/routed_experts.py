@@ -13,19 +13,21 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from opgraft.declarations.linear.triton import Mma
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.routed_experts import Mixture, TritonExperts
 from opgraft.declarations.views import Matrix, Strided
 from opgraft.ir.fused.epilogue import operand_names
 from opgraft.ir.fused.linear import Layer, LayerNames
+from opgraft.ir.fused.norm import merged_roles
 from opgraft.ir.fused.routed_experts import RoutedExpertsAttrs
 from opgraft.kernels.triton.common import Rows, Tile, await_operands, load, narrow, span, type_named
 from opgraft.kernels.triton.epilogue import allows_fp_fusion, finish, per_channel
+from opgraft.kernels.triton.fragments import dense_sums, round_of_weights
 from opgraft.kernels.triton.instance import Instance, Pointers
-from opgraft.kernels.triton.linear import Work, operand_strides, stored_for, work_of
+from opgraft.kernels.triton.linear import Work, aligned_for, operand_strides, work_of
+from opgraft.kernels.triton.norms import Inputs, input_strides, prefetch_vectors
 from opgraft.kernels.triton.quantised import quantised_sums
-from opgraft.kernels.triton.sums import first_step, sums_of
+from opgraft.kernels.triton.sums import first_steps, stored_for, sums_of
 from opgraft.kernels.triton.weights import prefetch_weight
 
 _NO_PAIR = tl.constexpr(2**31 - 1)
@@ -115,12 +117,11 @@ def _sharing(
 
 @triton.jit
 def _sums(
-    x: tl.tensor, x_strides: tl.tuple, rows: tl.tensor, exist: tl.tensor, first: tl.tensor,
-    end: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor, epsilon: tl.tensor,
+    inputs: Inputs, rows: tl.tensor, exist: tl.tensor, first: tl.tensor, end: tl.tensor,
     weights: tl.tuple, expert: tl.tensor, position: tl.tensor, stacks: tl.constexpr,
     channels: tl.constexpr, waits: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Of one tile of an expert. `Mma` takes x from the row `first` on, and the others at `rows`."""
+    """Of one tile of an expert. Its tokens are the `rows`, but `InWarps` takes all from `first`."""
     work: tl.constexpr = stacks.work
     channel, begin = position * channels, tl.zeros((), tl.int32)
     if len(stacks.strides):
@@ -130,20 +131,22 @@ def _sums(
     else:
         own, channel = weights, channel + expert * stacks.outputs
     if len(work.plans):
-        sums, ups = quantised_sums(
-            x, x_strides, scale, scale_stride, epsilon, own, first, end, channel, work, 0, waits
-        )
+        sums, ups = quantised_sums(inputs, own, first, end, channel, work, 0, waits)
+    elif work.shares is not None:
+        early = round_of_weights(own, channel, 0, 0, work)
+        if waits:
+            gdc_wait()
+        sums, ups = dense_sums(inputs, own, early, first, end, channel, 0, work)
     else:
         placed: tl.constexpr = work.placed[0]
         index = channel.to(tl.int64) + tl.arange(0, channels)
-        stored = stored_for(own, scale, scale_stride, 0, index, work)
-        early = first_step(stored, 0, begin, work)
+        stored = stored_for(own, 0, index, work)
+        early = first_steps(stored, 0, work)
         if waits:
-            if len(stacks.strides) and not work.early_load:
+            if len(stacks.strides) and not work.early_steps:
                 prefetch_weight(own[0], placed, channel.to(tl.int64), begin, work, channels)
             gdc_wait()
-        x_rows = Rows(x + rows.to(tl.int64) * x_strides[0], exist, x_strides[1])
-        sums, ups = sums_of(x_rows, stored, 0, early, epsilon, begin, work)
+        sums, ups = sums_of(inputs, rows, exist, stored, 0, early, begin, work)
     return sums, ups
 
 
@@ -154,9 +157,7 @@ def _inner(scratch: tl.tensor, block: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def first_layers(
-    x: tl.tensor,
-    scale: tl.tensor,
-    epsilon: tl.tensor,
+    tensors: tl.tuple,
     ids: tl.tensor,
     routing_weights: tl.tensor,
     weights: tl.tuple,
@@ -164,8 +165,7 @@ def first_layers(
     up_operands: tl.tuple,
     scratch: tl.tensor,
     tokens: tl.tensor,
-    x_strides: tl.tuple,
-    scale_stride: tl.tensor,
+    strides: tl.tuple,
     route_strides: tl.tuple,
     gate_strides: tl.tuple,
     up_strides: tl.tuple,
@@ -176,7 +176,10 @@ def first_layers(
     dependent_launch: tl.constexpr,
 ) -> None:
     pair, position = tl.program_id(0) // stacks.across, tl.program_id(0) % stacks.across
+    inputs = Inputs(tensors, strides)
     if dependent_launch:
+        if tl.program_id(0) == 0:
+            prefetch_vectors(inputs, tl.constexpr(stacks.work.prologue.width))
         gdc_wait()
         gdc_launch_dependents()
     routes = _Routes(ids, routing_weights, route_strides)
@@ -184,8 +187,8 @@ def first_layers(
     if expert >= 0:
         first, offset = pair // block.top_k // tile_tokens * tile_tokens, tl.arange(0, tile_tokens)
         sums, ups = _sums(
-            x, x_strides, first + offset, pairs >= 0, first, tokens, scale, scale_stride, epsilon,
-            weights, expert, position, stacks, tile_channels, False,
+            inputs, first + offset, pairs >= 0, first, tokens, weights, expert, position, stacks,
+            tile_channels, False,
         )  # fmt: skip
         channels: tl.constexpr = tile_channels // 2 if block.interleaved else tile_channels
         if block.interleaved:
@@ -215,7 +218,7 @@ def down_layer(
     scratch: tl.tensor,
     tokens: tl.tensor,
     inner_size: tl.tensor,
-    x_strides: tl.tuple,
+    strides: tl.tuple,
     route_strides: tl.tuple,
     down_strides: tl.tuple,
     block: tl.constexpr,
@@ -234,8 +237,8 @@ def down_layer(
         first, exist = pair * tile_tokens, pairs >= 0
         count = tl.minimum(tokens - pair // block.top_k // tile_tokens * tile_tokens, tile_tokens)
         sums, _ups = _sums(
-            _inner(scratch, block), x_strides, pairs, exist, first, first + count, None, 0,
-            None, weights, expert, position, stacks, tile_channels, dependent_launch,
+            Inputs((_inner(scratch, block),), strides), pairs, exist, first, first + count,
+            weights, expert, position, stacks, tile_channels, dependent_launch,
         )  # fmt: skip
         channel = span(position, tile_channels)
         tile = Tile((expert + 0 * pairs,), exist, channel, channel < block.width)
@@ -303,7 +306,7 @@ def down_and_add(
     out_operands: tl.tuple,
     scratch: tl.tensor,
     out: tl.tensor,
-    x_strides: tl.tuple,
+    strides: tl.tuple,
     route_strides: tl.tuple,
     down_strides: tl.tuple,
     out_strides: tl.tuple,
@@ -330,7 +333,7 @@ def down_and_add(
     starts += tile.channels[None, :, None] * placed.strides[0][0]
     rows = Rows(starts, reads & tile.channels_exist[None, :, None], stride)
     pairs = (token.to(tl.int64) * block.top_k + slot)[:, None, None]
-    x = Rows(_inner(scratch, block) + pairs * inner, reads, x_strides[1])
+    x = Rows(_inner(scratch, block) + pairs * inner, reads, strides[0][1])
     loaded = ()  # type: tl.tuple
     for step in tl.static_range(early_steps):
         loaded += (load(rows, step * block_k + k, inner, "evict_first"),)
@@ -360,16 +363,16 @@ def _stacks(
     strides = tuple(view.strides[0] for view in dense.values())
     pointers = tuple(tuple(parts[name] for name in names.parts) for names in linear.names)
     stacks = _Stacks(work, outputs, triton.cdiv(outputs, kernel.tile[1]), strides)
-    return pointers, {"stacks": stacks, "x_strides": views["x"][3:]}
+    return pointers, {"stacks": stacks, "strides": input_strides(linear.norms, views)}
 
 
 def instantiate(
     attrs: RoutedExpertsAttrs, kernel: TritonExperts, views: Mapping[str, Any]
 ) -> list[Instance]:
-    x, scale = views["x"], views.get("norm_weight")
+    x, norms = views["x"], attrs.first.norms
     sizes = Sizes.of(attrs, views, x.rows)
     mixture, launches = Mixture.of(sizes), kernel.launches(sizes)
-    layers = [Layer(own.dtype, "out_in", epilogue=own.epilogue) for own in attrs.layers]
+    layers = [Layer(own.dtype, "out_in", own.addend, epilogue=own.epilogue) for own in attrs.layers]
     layers.append(Layer(attrs.dtype, "out_in", epilogue=attrs.epilogue))
     names = {"gate": attrs.names[0]} | {own.out: own for own in attrs.names}
     names["out"] = LayerNames([], None, operand_names(attrs.epilogue), "out")
@@ -379,23 +382,24 @@ def instantiate(
         kernel.rows_per_pair, tuple(layers),
     )  # fmt: skip
     pointers: dict[str, Pointers] = {
-        **{name: name for name in ("x", "ids", "routing_weights", "scratch", "out")},
-        "scale": "norm_weight",
-        "epsilon": "norm_epsilon",
+        **{name: name for name in ("ids", "routing_weights", "scratch", "out")},
+        "tensors": (*merged_roles(norms),),
         **{f"{role}_operands": (own.addend, *own.steps) for role, own in names.items()},
     }
     arguments: dict[str, object] = {
         "tokens": x.rows,
         "inner_size": kernel.inner_size(sizes),
-        "scale_stride": scale.col_stride if scale else 0,
         "route_strides": (*views["ids"][3:], *views["routing_weights"][3:]),
         **{f"{role}_strides": operand_strides(own, views) for role, own in names.items()},
         "block": block,
         "early_steps": kernel.early_steps,
     }
-    instance = partial(Instance, scratch=kernel.scratch(sizes), fp_fusion=allows_fp_fusion(layers))
-    if isinstance(kernel.first, Mma):
-        instance = partial(instance, aligned=("x", "norm_weight", *(n.weight for n in attrs.names)))
+    instance = partial(
+        Instance,
+        scratch=kernel.scratch(sizes),
+        fp_fusion=allows_fp_fusion([*norms.values(), *layers]),
+        aligned=aligned_for(kernel.first, attrs.first, (own.weight for own in attrs.names)),
+    )
     inner = Matrix(attrs.inner_dtype, mixture.pairs, mixture.inner, mixture.inner, 1)
     first = _stacks(attrs, False, kernel.first, mixture.first_outputs, views)
     down = _stacks(attrs, True, kernel.down, mixture.width, {**views, "x": inner})

@@ -5,38 +5,32 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import Rows, dot, load, narrow_as, with_new_axes
-from opgraft.kernels.triton.rms_norm import inverse_root, weighted
-from opgraft.kernels.triton.weights import WeightRows, load_weight
+from opgraft.kernels.triton.common import dot
+from opgraft.kernels.triton.norms import Inputs, Source, normed, piece_at, row_statistics
+from opgraft.kernels.triton.weights import WeightRows, load_weight, weight_rows
 
 
 class Stored(NamedTuple):
-    """What a tile reads beside the activation. The weight stands in for what is absent."""
+    """The weight stands in for an absent up projection."""
 
     weight: WeightRows
     up: WeightRows
-    scale: Rows
 
 
 @triton.jit
-def squares_of(x: Rows, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
-    tokens = with_new_axes(x, 1)
-    squares = tl.zeros((x.starts.numel, chunk), tl.float32)
-    for start in range(0, width, chunk):
-        values = load(tokens, start + tl.arange(0, chunk)[None, :], width, "").to(tl.float32)
-        squares += values * values
-    return tl.sum(squares, 1)
+def stored_for(
+    weights: tl.tuple, index: tl.constexpr, channel: tl.tensor, work: tl.constexpr
+) -> Stored:
+    placed: tl.constexpr = work.placed[index]
+    up: tl.constexpr = work.placed[-1]
+    rows = weight_rows(weights[index], placed, channel)
+    return Stored(rows, weight_rows(weights[1], up, channel) if work.gated else rows)
 
 
 @triton.jit
 def _step_channels(work: tl.constexpr) -> tl.tensor:
-    block_k: tl.constexpr = work.block_k
-    if work.use_matrix_units:
-        k = tl.arange(0, block_k)[None, :]
-    else:
-        fold: tl.constexpr = work.fold
-        k = (tl.arange(0, block_k // fold)[:, None] * fold + tl.arange(0, fold))[None, None, :, :]
-    return k
+    k = tl.arange(0, work.block_k)[None, :]
+    return k if work.use_matrix_units else k[None, :, :]
 
 
 @triton.jit
@@ -45,95 +39,101 @@ def _load_stored(stored: Stored, index: tl.constexpr, k: tl.tensor, work: tl.con
 
     Axes that were added after the load would send them through shared memory, into another layout.
     """
-    end: tl.constexpr = work.in_features
-    axes: tl.constexpr = (1,) if work.use_matrix_units else (0, 2, 3)
+    end: tl.constexpr = work.prologue.width
+    axes: tl.constexpr = (1,) if work.use_matrix_units else (0, 2)
     placed: tl.constexpr = work.placed[index]
     up: tl.constexpr = work.placed[-1]
     w = load_weight(stored.weight, placed, axes, k, end)
-    u = load_weight(stored.up, up, axes, k, end) if work.gated else w
-    s = load(stored.scale, k, end, "") if work.norm is not None and work.norm.weight else w
-    return w, u, s
+    return w, load_weight(stored.up, up, axes, k, end) if work.gated else w
 
 
 @triton.jit
-def first_step(
-    stored: Stored, index: tl.constexpr, begin: tl.tensor, work: tl.constexpr
-) -> tl.tuple:
+def first_steps(stored: Stored, index: tl.constexpr, work: tl.constexpr) -> tl.tuple:
     """What `sums_of` takes as `early`. It reads no activation, so it need not wait for one."""
-    k = (0 if work.split_k == 1 else begin) + _step_channels(work)
-    return _load_stored(stored, index, k, work) if work.early_load else (k,)
+    early = ()  # type: tl.tuple
+    for step in tl.static_range(tl.constexpr(work.early_steps)):
+        early += (_load_stored(stored, index, step * work.block_k + _step_channels(work), work),)
+    return early
+
+
+@triton.jit
+def _added(sums: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Neighbouring products may share a sum, which saves registers."""
+    products = weights.to(tl.float32) * values.to(tl.float32)
+    fold: tl.constexpr = products.shape[2] // sums.shape[2]
+    if fold > 1:
+        folded = tl.reshape(products, (sums.shape[0], sums.shape[1], sums.shape[2], fold))
+        products = tl.sum(folded, 3)
+    return sums + products
 
 
 @triton.jit
 def _step(
-    sums: tl.tensor,
-    ups: tl.tensor,
-    stored: tl.tuple,
-    values: tl.tensor,
-    roots: tl.tensor,
-    work: tl.constexpr,
+    sums: tl.tensor, ups: tl.tensor, stored: tl.tuple, values: tl.tensor, work: tl.constexpr
 ) -> tl.tuple:
-    """Off the matrix units it adds up `fold` neighbouring products, which saves registers."""
-    norm: tl.constexpr = work.norm
-    if norm is not None:
-        normed = values.to(tl.float32) * roots
-        if norm.weight:
-            normed = weighted(normed, stored[2], norm)
-        values = narrow_as(normed, tl.constexpr(norm.dtype))
     if work.use_matrix_units:
         sums = dot(stored[0], values.T, sums)
         if work.gated:
             ups = dot(stored[1], values.T, ups)
     else:
-        sums += tl.sum(stored[0].to(tl.float32) * values.to(tl.float32), 3)
+        sums = _added(sums, stored[0], values)
         if work.gated:
-            ups += tl.sum(stored[1].to(tl.float32) * values.to(tl.float32), 3)
+            ups = _added(ups, stored[1], values)
     return sums, ups
 
 
 @triton.jit
-def sums_of(
-    x: Rows,
-    stored: Stored,
-    index: tl.constexpr,
-    early: tl.tuple,
-    epsilon: tl.tensor,
-    begin: tl.tensor,
-    work: tl.constexpr,
+def statistics_by_chunks(
+    inputs: Inputs, token: tl.tensor, exist: tl.tensor, work: tl.constexpr
 ) -> tl.tuple:
+    """Each is [tokens, 1]."""
+    prologue: tl.constexpr = work.prologue
+    k = tl.arange(0, work.chunk)[None, :]
+    source = Source(inputs.tensors, inputs.strides, token[:, None], exist[:, None], k)
+    return row_statistics((), source, prologue, len(prologue.norms))
+
+
+@triton.jit
+def sums_of(
+    inputs: Inputs, token: tl.tensor, exist: tl.tensor, stored: Stored, index: tl.constexpr,
+    early: tl.tuple, begin: tl.tensor, work: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Over one slice of the input channels."""
     block_k: tl.constexpr = work.block_k
-    end: tl.constexpr = work.in_features
-    norm: tl.constexpr = work.norm
+    prologue: tl.constexpr = work.prologue
+    end: tl.constexpr = prologue.width
     channels: tl.constexpr = stored.weight.exist.numel
     if work.use_matrix_units:
-        sums = tl.zeros((channels, x.starts.numel), tl.float32)
+        sums = tl.zeros((channels, token.numel), tl.float32)
     else:
-        sums = tl.zeros((x.starts.numel, channels, block_k // work.fold), tl.float32)
-    token_axes: tl.constexpr = (1,) if work.use_matrix_units else (1, 2, 3)
-    ups, tokens, step = sums, with_new_axes(x, token_axes), _step_channels(work)
+        sums = tl.zeros((token.numel, channels, block_k // work.fold), tl.float32)
+    axes: tl.constexpr = (1,) if work.use_matrix_units else (1, 2)
+    ups, step = sums, _step_channels(work)
+    source = Source(
+        inputs.tensors, inputs.strides, tl.expand_dims(token, axes), tl.expand_dims(exist, axes),
+        step,
+    )  # fmt: skip
     if work.split_k == 1:
-        begin, stop = 0, end
+        begin, stop = len(early) * block_k, end
     else:
         stop = tl.minimum(begin + work.length, end)
 
-    if work.early_load:
-        values = load(tokens, begin + step, end, "")
-    roots = 1.0
-    if norm is not None:
-        if work.early_load and block_k >= end and not work.use_matrix_units:
-            wide = values.to(tl.float32)
-            roots = inverse_root(tl.sum(tl.sum(wide * wide, 3, True), 2, True), epsilon, norm, end)
-        else:
-            roots = inverse_root(squares_of(x, end, tl.constexpr(work.chunk)), epsilon, norm, end)
-            roots = roots[:, None] if work.use_matrix_units else roots[:, None, None, None]
-    if work.early_load:
-        sums, ups = _step(sums, ups, early, values, roots, work)
-        begin += block_k
-    if work.length > block_k or not work.early_load:
+    held, statistics = (), ()  # type: tl.tuple, tl.tuple
+    for at in tl.static_range(len(early)):
+        held += (piece_at(source, at * block_k, end),)
+    if len(early) * block_k >= end:
+        statistics = row_statistics(held, source, prologue, len(prologue.norms))
+    elif len(prologue.norms):
+        columns = statistics_by_chunks(inputs, token, exist, work)
+        for at in tl.static_range(len(columns)):
+            statistics += (columns[at] if work.use_matrix_units else columns[at][:, :, None],)
+    for at in tl.static_range(len(early)):
+        sums, ups = _step(sums, ups, early[at], normed(held[at], statistics, prologue), work)
+    if len(early) * block_k < end:
         for start in range(begin, stop, block_k):
             later = _load_stored(stored, index, start + step, work)
-            sums, ups = _step(sums, ups, later, load(tokens, start + step, end, ""), roots, work)
+            values = normed(piece_at(source, start, end), statistics, prologue)
+            sums, ups = _step(sums, ups, later, values, work)
     if work.use_matrix_units:
         sums, ups = sums.T, ups.T
     else:

@@ -16,12 +16,12 @@ _OWN_THREAD = tl.constexpr(
 
 
 @triton.constexpr_function
-def _load_text(size: int, is_masked: bool) -> str:
-    """Only codes are masked. If four lanes take a whole sector of them, none is read again."""
+def _load_text(size: int, is_masked: bool, is_weight: bool) -> str:
+    """If four lanes take a whole sector of a weight, none of it is read again."""
     count = max(size // 4, 1)
     results = ", ".join(f"${index}" for index in range(count))
     kind = f"v{count}.b32 {{{results}}}" if count > 1 else f"u{8 * size} $0"
-    load = f"ld.global{'.L1::no_allocate.L2::128B' * (is_masked and size >= 8)}.{kind}, [${count}];"
+    load = f"ld.global{'.L1::no_allocate.L2::128B' * (is_weight and size >= 8)}.{kind}, [${count}];"
     if not is_masked:
         return load
     zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(count))
@@ -29,7 +29,9 @@ def _load_text(size: int, is_masked: bool) -> str:
 
 
 @triton.jit
-def load_words(pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None) -> tl.tuple:
+def load_words(
+    pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None, is_weight: tl.constexpr = False
+) -> tl.tuple:
     """`size` aligned bytes in one instruction, as 32-bit words.
 
     `tl.load` would need `tl.split`, and Triton 3.6 takes a time to compile it that is quadratic.
@@ -40,7 +42,7 @@ def load_words(pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None) 
         for at in tl.static_range(max(size // 4, 1)):
             words += (tl.load(pointers.to(tl.pointer_type(kind)) + at, exist, 0).to(tl.int32),)
     else:
-        text: tl.constexpr = _load_text(size, mask is not None)
+        text: tl.constexpr = _load_text(size, mask is not None, is_weight)
         count: tl.constexpr = max(size // 4, 1)
         given = [
             pointers.to(tl.int64),
@@ -62,6 +64,26 @@ def load_words(pointers: tl.tensor, size: tl.constexpr, mask: tl.tensor = None) 
                 1,
             )
     return words
+
+
+@triton.jit
+def load_run(
+    row: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.constexpr, count: tl.constexpr,
+    run: tl.constexpr, is_weight: tl.constexpr = False, exists: tl.tensor = None,
+) -> tl.tuple:  # fmt: skip
+    """`count` floats from `first` on, `run` of them in each load. Those from any `end` on are 0."""
+    dtype: tl.constexpr = row.dtype.element_ty
+    bits: tl.constexpr = dtype.primitive_bitwidth
+    start, values = row + first.to(tl.int64) * stride, ()
+    for at in tl.static_range(0, count, run):
+        mask = exists
+        if end is not None:
+            mask = first + at < end if exists is None else exists & (first + at < end)
+        words = load_words(start + at * stride, run * bits // 8, mask, is_weight)
+        for value in tl.static_range(run):
+            word = words[value * bits // 32] >> value * bits % 32
+            values += ((word.to(tl.int16) if bits == 16 else word).to(dtype, bitcast=True),)
+    return values
 
 
 @triton.jit
@@ -228,6 +250,19 @@ def mma(
             (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
         )  # fmt: skip
     return added
+
+
+@triton.jit
+def stacked(values: tl.tuple) -> tl.tensor:
+    """Along new axes of size 2."""
+    if len(values) == 1:
+        whole = values[0]
+    else:
+        joined = ()
+        for at in tl.static_range(len(values) // 2):
+            joined += (tl.join(values[at], values[at + len(values) // 2]),)
+        whole = stacked(joined)
+    return whole
 
 
 @triton.jit

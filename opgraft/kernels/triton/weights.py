@@ -92,9 +92,9 @@ def prefetch_weight(
     """One block, from the output channel `first` and the input channel `begin` on."""
     out_stride: tl.constexpr = placed.strides[0][0]
     in_stride: tl.constexpr = placed.strides[0][1]
-    block_k: tl.constexpr = work.block_k
+    block_k: tl.constexpr = triton.next_power_of_2(work.block_k)
     corner = parts[0] + first * out_stride + begin.to(tl.int64) * in_stride
-    rows, cols = placed.out_features - first, work.in_features - begin
+    rows, cols = placed.out_features - first, work.prologue.width - begin
     if in_stride == 1:
         prefetch_block(corner, rows, cols, channels, block_k, out_stride)
     elif out_stride == 1:

@@ -15,6 +15,7 @@ from opgraft.declarations.linear import LaneSplit
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.linear import GatedMlpAttrs, LinearAttrs
+from opgraft.ir.fused.norm import merged_roles
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.kernels.instances import filled
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -83,7 +84,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_id) local: v
 def instantiate(
     attrs: LinearAttrs, kernel: LaneSplit, matrices: Mapping[str, Matrix]
 ) -> list[Dispatch]:
-    tensors = {name: Tensor.of(matrices[name]) for name in attrs.norm_names.values()}
+    tensors = {name: Tensor.of(matrices[name]) for name in merged_roles(attrs.norms)}
     for layer, names in zip(attrs.layers, attrs.names, strict=True):
         tensors |= {name: Tensor.of(matrices[name]) for name in names.operands}
         tensors[names.weight] = Tensor.of(matrices[names.weight], "fixed", layer.in_axis)

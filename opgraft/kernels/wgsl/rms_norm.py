@@ -9,7 +9,7 @@ from functools import partial
 from opgraft.declarations.problem import Sizes
 from opgraft.declarations.rows import WgslNorm
 from opgraft.declarations.views import Matrix
-from opgraft.ir.fused.rms_norm import RmsNormAttrs
+from opgraft.ir.fused.norm import NormAttrs
 from opgraft.ir.schedule import QUAD_BYTES
 from opgraft.kernels.instances import filled
 from opgraft.kernels.wgsl.buffers import Tensor, Tensors
@@ -53,7 +53,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 """
 
 
-def norm_functions(attrs: RmsNormAttrs, width: int, prefix: str = "") -> str:
+def norm_functions(attrs: NormAttrs, width: int, prefix: str = "") -> str:
     """They need `QUADS`, a power of two `THREADS`, and a quad of `staged` for each thread."""
     hidden, normed = "load_x(row, quad)", "hidden(row, quad) * root"
     if attrs.residual:
@@ -80,14 +80,14 @@ def norm_loop_steps(quads: int, threads: int) -> int:
 
 
 def instantiate(
-    attrs: RmsNormAttrs, kernel: WgslNorm, matrices: Mapping[str, Matrix]
+    attrs: NormAttrs, kernel: WgslNorm, matrices: Mapping[str, Matrix]
 ) -> list[Dispatch]:
     roles = {"x": "tokens", "residual": "tokens", "out": "result", "sum": "result"}
     tensors = {name: Tensor.of(m, roles.get(name, "fixed")) for name, m in matrices.items()}
     return dispatches(tensors, kernel, partial(_shader, attrs, kernel))
 
 
-def _shader(attrs: RmsNormAttrs, kernel: WgslNorm, tensors: Tensors) -> Shader:
+def _shader(attrs: NormAttrs, kernel: WgslNorm, tensors: Tensors) -> Shader:
     x, threads = tensors["x"], kernel.workgroup_x
     grid = kernel.grid(Sizes.of(attrs, tensors, x.rows))
     sizes = constants(ROWS=x.rows, ROWS_IN_A_LAYER=grid[0], QUADS=x.quads, THREADS=threads)

@@ -16,6 +16,7 @@ from opgraft.kernels.wgsl.buffers import Tensor, Tensors, pieces
 
 _BINDING_BYTES = 8
 """Of one element of a buffer, as the shaders declare it."""
+_WITH_NUMBER = ("at_least", "leaky_relu")
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 
 
@@ -99,7 +100,7 @@ def _steps(layer: Layer, names: LayerNames, tensors: Tensors) -> Iterator[str]:
     yield f"var x = round_{layer.dtype}({number(layer.alpha)} * sums{addend});"
     for step, name in zip(layer.epilogue, names.steps, strict=True):
         if name is None:
-            value = f"{step.kind}(x)"
+            value = f"{step.kind}(x{f', {number(step.number)}' * (step.kind in _WITH_NUMBER)})"
         elif step.kind == "over_root":
             value = f"x * inverseSqrt({operand(name)} + {number(step.epsilon)})"
         else:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 from opgraft.common.rounding import power_of_two_at_least
+from opgraft.declarations.families import MATRIX_TILE
 from opgraft.declarations.kernel import Kernel
+from opgraft.declarations.linear.triton import DenseMma, Gemv
 from opgraft.declarations.problem import Problem
 from opgraft.lowering.linear import cpu, gpu, quantised, wave_split
 from opgraft.lowering.linear.weight import unknown_gain, weight_of
@@ -35,12 +37,19 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     if reason := unknown_gain(problem):
         return Plan(schedule, False, reason)
     if isinstance(target, GpuTarget):
-        if not weight.k_contiguous:
+        if not (
+            weight.k_contiguous or (weight.fits_matrix_units and target.preferences.in_out_weights)
+        ):
             return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
         if gpu.has_many_short_rows(weight, target):
             return Plan(schedule, False, "the host is faster on so many short weight rows")
-        if weight.normed and problem.tokens != 1:
-            return Plan(schedule, False, "past one token, a norm is faster in a launch of its own")
+        traced = schedule.variant_for(problem.tokens or 1)
+        is_lone_row = problem.tokens == 1 and traced.kernel == Gemv.name
+        if weight.normed and not (is_lone_row or traced.kernel == DenseMma.name):
+            return Plan(schedule, False, "a norm is faster in a launch of its own here")
+        first, *others = problem.attrs.layers
+        if weight.fits_matrix_units and (others or first.epilogue):
+            max_tokens = max(max_tokens, gains.max_merged_tokens)
     megabytes = weight.out_features * weight.row_bytes / 1e6
     has_own_kernel = problem.tokens == 1 and weight.k_contiguous
     rate = gains.one_token_saved_us_per_mb if has_own_kernel else gains.saved_us_per_mb
@@ -59,4 +68,6 @@ def alternatives(problem: Problem[Any], target: CpuTarget | GpuTarget, tokens: i
     found: list[Kernel] = [gpu.gemv(weight, target, rounded)] if tokens <= _MOST_GEMV_TOKENS else []
     if target.limits.matrix_units and weight.fits_matrix_units:
         found.append(gpu.gemm(weight, target, rounded))
+    if tokens <= MATRIX_TILE and gpu.can_mma(weight, target):
+        found.append(gpu.dense_mma(weight, target, rounded))
     return found

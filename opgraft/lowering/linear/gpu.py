@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.families import MATRIX_TILE, VECTOR_BYTES
-from opgraft.declarations.linear.triton import Gemm, Gemv
+from opgraft.declarations.linear.triton import DenseMma, Gemm, Gemv
 from opgraft.lowering.linear.weight import Stacked
 from opgraft.lowering.plan import group_width, warps_within
 from opgraft.targets.schema import GpuTarget
@@ -17,13 +17,50 @@ _MOST_VECTOR_TOKENS = 4
 """Past this, a GEMV is bound by arithmetic, and a taller tile only spills."""
 _MOST_STEPS = 7
 """For one token. A longer loop runs faster whole, with its first step only prefetched."""
+_MOST_PADDING, _MOST_ROWS, _AT_ONCE = 0.35, 8, 4
+"""Of `_in_vectors`: a share of a row, the rows of a workgroup, and the workgroups on a unit."""
+_MOST_SPLIT_TOKENS = 64
 
 
-def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm:
+def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm | DenseMma:
+    if 1 < tokens <= MATRIX_TILE and _waits_in_registers(weight, target):
+        return dense_mma(weight, target, tokens)
     few_tokens = tokens <= target.preferences.vector_tokens and weight.k_contiguous
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
         return gemv(weight, target, tokens)
     return gemm(weight, target, tokens)
+
+
+def _waits_in_registers(weight: Stacked, target: GpuTarget) -> bool:
+    """A larger weight streams faster through shared memory, and a longer row's norm is slow."""
+    preferences = target.preferences
+    is_small = weight.out_features * weight.row_bytes <= preferences.register_bytes
+    is_short = weight.row_bytes <= preferences.workgroup_bytes / (4 if weight.normed else 1)
+    return is_small and is_short and weight.k_contiguous and can_mma(weight, target)
+
+
+def can_mma(weight: Stacked, target: GpuTarget) -> bool:
+    return weight.fits_matrix_units and bool(DenseMma.architecture(target))
+
+
+def dense_mma(weight: Stacked, target: GpuTarget, tokens: int) -> DenseMma:
+    """Its warps load all of a short row at once. Sixteen rows share the work of a norm."""
+    limits, is_tall = target.limits, tokens > DenseMma.group
+    fills_device = weight.out_features > (MATRIX_TILE - 1) * limits.compute_units
+    is_wide = weight.normed or (is_tall and fills_device) or weight.rows_per_channel > 1
+    channels = (MATRIX_TILE if is_wide else DenseMma.group) // weight.rows_per_channel
+    steps = 2 if weight.normed and (is_tall or weight.rows_per_channel == 1) else 4
+    rounds = power_of_two_at_least(ceil_div(weight.in_features, steps * DenseMma.step))
+    warps = warps_within(min(rounds, 4 * target.preferences.warps // (1 + weight.normed)), limits)
+    if weight.rows_per_channel > 1:  # So many tiles hide each other's waits.
+        warps = min(warps, target.preferences.warps)
+    return DenseMma(
+        (max(tokens, DenseMma.group), channels),
+        steps=steps,
+        warps=warps,
+        dependent_launch=limits.dependent_launch,
+        chunk=weight.norm_chunk(target, 1, warps),
+    )
 
 
 def has_many_short_rows(weight: Stacked, target: GpuTarget) -> bool:
@@ -125,13 +162,14 @@ def gemm(weight: Stacked, target: GpuTarget, tokens: int) -> Gemm:
             chunk=weight.norm_chunk(target, tokens, warps),
         )
 
+    split_k = max(limits.compute_units // ceil_div(weight.out_features, wide), 1)
     if tokens > MATRIX_TILE:
         # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
         width = power_of_two_at_most(group_width(budget, tokens // MATRIX_TILE))
-        return tiled(min(width * narrow, wide), preferences.stages, preferences.warps)
+        split_k = split_k if tokens <= _MOST_SPLIT_TOKENS and width * narrow >= wide else 1
+        return tiled(min(width * narrow, wide), preferences.stages, preferences.warps, split_k)
 
     # Few long rows would leave most units idle, so several workgroups share each.
-    split_k = limits.compute_units // ceil_div(weight.out_features, wide)
     if split_k > 1 and weight.row_bytes > preferences.unsplit_row_bytes:
         return tiled(wide, preferences.stages, preferences.warps, split_k)
 
@@ -156,35 +194,59 @@ def _loads_early(weight: Stacked, target: GpuTarget, tokens: int) -> bool:
 
 
 def _early_gemv(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv:
-    """With dependent launch, a workgroup loads its first block while the kernel before it drains.
+    """With dependent launch, a workgroup loads its first blocks while the kernel before it drains.
 
     So small workgroups with long blocks keep the memory busy across the boundary.
     """
     preferences, longest = target.preferences, power_of_two_at_least(weight.in_features)
-    rows = max(tokens, weight.rows_per_channel, 1 + weight.normed)
+    rows, wanted = max(tokens, weight.rows_per_channel), preferences.warps
     stretch = preferences.workgroup_bytes / weight.bytes_of(2 * tokens)
     step = max(power_of_two_at_most(stretch), 2 * VECTOR_BYTES)
-    if weight.normed:
-        # Over many waves, the work of the norm counts for more than the time to the first result.
-        is_narrow = weight.out_features > 4 * _rows_at_once(target)
-        block_k = min(step if is_narrow or weight.in_features % step else step // 2, longest)
-    else:
-        # With fewer warps each, all of its workgroups start before the last kernel ends.
-        all_start = weight.out_features <= _rows_at_once(target)
-        if not all_start and weight.row_bytes < preferences.workgroup_bytes:
-            rows = 2
-        block_k = min(step, max(longest // 2, step // 2))
-        is_narrow = tokens == 1 and all_start and weight.in_features <= 2 * block_k
-    wanted = preferences.narrow_warps if is_narrow else preferences.warps
-    warps = warps_within(wanted, target.limits)
+    # With fewer warps each, all of its workgroups start before the last kernel ends.
+    all_start = weight.out_features <= _rows_at_once(target)
+    is_few = 2 * weight.out_features <= _rows_at_once(target)
+    if tokens == 1 and (weight.normed or is_few or weight.in_features > step):
+        return _in_vectors(weight, target)
+    if not all_start and weight.row_bytes < preferences.workgroup_bytes:
+        rows = 2
+    block_k = min(step, max(longest // 2, step // 2))
+    if tokens == 1 and all_start:
+        wanted = preferences.narrow_warps
     return Gemv(
         (tokens, rows // weight.rows_per_channel),
         block_k=block_k,
-        fold=min(weight.count_in(VECTOR_BYTES), block_k) if weight.normed else 1,
-        warps=warps,
-        early_load=ceil_div(weight.in_features, block_k) <= _MOST_STEPS // tokens,
+        fold=1,
+        warps=warps_within(wanted, target.limits),
+        early_load=int(ceil_div(weight.in_features, block_k) <= _MOST_STEPS // tokens),
         dependent_launch=target.limits.dependent_launch,
-        chunk=weight.norm_chunk(target, tokens, warps),
+    )
+
+
+def _in_vectors(weight: Stacked, target: GpuTarget) -> Gemv:
+    """For one token. In a step, each thread loads one vector of each row."""
+    limits, preferences, inputs = target.limits, target.preferences, weight.in_features
+    vector, warps = weight.count_in(VECTOR_BYTES), warps_within(preferences.warps, limits)
+    while warps > 1 and -inputs % (warps * limits.lanes * vector) > _MOST_PADDING * inputs:
+        warps //= 2
+    block_k, rows = warps * limits.lanes * vector, 2
+    if weight.normed:  # Each workgroup computes the norms anew, so it takes more rows.
+        least = power_of_two_at_most(2 * preferences.workgroup_bytes / weight.row_bytes)
+        rows = max(least, preferences.normed_rows) * power_of_two_at_most(weight.norm_passes)
+        fills_device = power_of_two_at_most(weight.out_features / (2 * limits.compute_units))
+        rows = max(min(rows, fills_device, _MOST_ROWS), 2)
+    steps = ceil_div(inputs, block_k)
+    early = min(max(preferences.values_per_thread // (rows * vector), 1), 2)
+    # Where all workgroups start at once, a third step would be the only one to wait for memory.
+    if steps == 3 and weight.out_features <= _AT_ONCE * rows * limits.compute_units:
+        early = steps
+    return Gemv(
+        (1, rows // weight.rows_per_channel),
+        block_k=block_k,
+        fold=vector,
+        warps=warps,
+        early_load=min(early, steps),
+        dependent_launch=limits.dependent_launch,
+        chunk=weight.norm_chunk(target, 1, warps),
     )
 
 

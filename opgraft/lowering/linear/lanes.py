@@ -6,15 +6,19 @@ from typing import Any
 
 from opgraft.common.rounding import ceil_div, power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.linear import LaneSplit
-from opgraft.declarations.problem import Problem
+from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.schedule import QUAD, QUAD_BYTES
 from opgraft.lowering.linear.weight import weight_of
 from opgraft.lowering.plan import Plan, by_tokens, dispatch_limits, threads_within
+from opgraft.lowering.rms_norm import require_plain
 from opgraft.targets.schema import VulkanTarget
 
 
 def plan(problem: Problem[Any], target: VulkanTarget) -> Plan:
     limits, preferences, weight = target.limits, target.preferences.rows, weight_of(problem)
+    require_plain(problem.attrs.norm)
+    if problem.attrs.shared_norm:
+        raise CannotRun("the shaders store no norm's result")
     quads, room = ceil_div(weight.in_features, QUAD), limits.shared_bytes // QUAD_BYTES
     # At the end, the stage holds each thread's sums.
     threads = threads_within(min(preferences.threads, room // weight.rows_per_channel), limits)

@@ -52,7 +52,7 @@ def _cannot(
         return "needs a bf16 dot instruction, which the target lacks"
     if {layer.dtype, *(operand.dtype for operand in operands.values())} != {"bf16"}:
         return "takes bf16 only"
-    if siblings or attrs.norm or layer.epilogue:
+    if siblings or attrs.norms or layer.epilogue:
         return "takes one layer, with no norm before it and no step after"
     if addend and addend.shape[:-1] != x.shape[:-1]:
         return "takes no bias"

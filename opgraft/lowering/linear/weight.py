@@ -23,7 +23,12 @@ class Stacked(NamedTuple):
     fits_matrix_units: bool
     format: type
     rows_per_channel: int = 1
-    normed: bool = False
+    norm_passes: int = 0
+    """How often its norms sum over the activation: once for an RMSNorm, twice for a LayerNorm."""
+
+    @property
+    def normed(self) -> bool:
+        return self.norm_passes > 0
 
     @property
     def row_bytes(self) -> int:
@@ -55,7 +60,7 @@ class Stacked(NamedTuple):
 
 def weight_of(problem: Problem[Any]) -> Stacked:
     attrs = problem.attrs
-    x_dtype = attrs.norm.dtype if attrs.norm else problem.operands["x"].dtype
+    x_dtype = attrs.activation_dtype(problem.operands["x"].dtype)
     first, *others = (_one(weight, x_dtype) for weight in attrs.weights(problem.operands))
     # The scales of a smaller matrix may be a larger share of it.
     sizes: dict[str, Any] = {"out_features": first.out_features}
@@ -67,7 +72,7 @@ def weight_of(problem: Problem[Any]) -> Stacked:
     return first._replace(
         out_features=sum(weight.out_features for weight in (first, *others)),
         rows_per_channel=attrs.rows_per_channel,
-        normed=attrs.norm is not None,
+        norm_passes=sum(1 + norm.centred for norm in attrs.norms.values()),
     )
 
 

@@ -17,7 +17,8 @@ from opgraft.passes.fusion.attention import (
     merge_transposes,
 )
 from opgraft.passes.fusion.gated_mlp import merge_gate_and_up
-from opgraft.passes.fusion.linear import merge_epilogue, merge_norm, merge_residual, merge_siblings
+from opgraft.passes.fusion.linear import merge_epilogue, merge_siblings
+from opgraft.passes.fusion.norms import merge_norms, merge_residual, merge_steps
 
 _MERGES = (
     merge_rotation,
@@ -27,6 +28,7 @@ _MERGES = (
     merge_residual,
     merge_epilogue,
     merge_residual,
+    merge_steps,
 )
 
 
@@ -34,7 +36,8 @@ def fuse(module: ModuleOp, veto: Veto) -> None:
     for merge in _MERGES:
         _at_each_op(merge, module, veto)
     merge_siblings(ops_of(module), veto)
-    _at_each_op(merge_norm, module, veto)
+    restore_order(module)
+    merge_norms(module, veto)
     restore_order(module)
     merge_rotations(module, veto)
     restore_order(module)

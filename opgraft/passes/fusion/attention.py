@@ -1,8 +1,7 @@
-"""Merges the RoPE and the norms of a query and a key into their attention, or into one RoPE."""
+"""Merges the RoPE and the norms of an attention's projections into it, or RoPEs into one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,18 +15,20 @@ from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.cached_attention import CachedAttention
-from opgraft.ir.fused.decode_attention import SWAPPED, DecodeAttention
-from opgraft.ir.fused.rms_norm import RmsNorm
+from opgraft.ir.fused.decode_attention import SWAPPED, OverCaches
+from opgraft.ir.fused.norm import RmsNorm
 from opgraft.ir.fused.rope import Rope
 from opgraft.ir.op import Op
-from opgraft.ir.types import type_of
+from opgraft.ir.types import type_of, without_unit_dims
 from opgraft.passes.axes import layout_of, source_of
 from opgraft.passes.draft import Draft, Match, Veto, merge
-from opgraft.passes.values import look_through, only_user, producer
+from opgraft.passes.values import look_through, needs, only_user, positions_of, producer
+
+_NORMS = ("query_norm", "key_norm", "value_norm")
 
 
 class _Step(NamedTuple):
-    """The op that makes a query or a key, and nothing else."""
+    """The op that makes a query, a key or a value, and nothing else."""
 
     op: FusedOp[Any]
     swapped: bool
@@ -41,40 +42,65 @@ class _Step(NamedTuple):
 
 
 def merge_rotation(attention: Op[Any], veto: Veto) -> None:
-    if not isinstance(attention, DecodeAttention | CachedAttention) or attention.attrs.rope:
-        return
-    if isinstance(attention, DecodeAttention) and any(attention.attrs.norms.values()):
+    if not isinstance(attention, OverCaches | CachedAttention) or attention.attrs.rope:
         return
     if isinstance(attention, CachedAttention) and attention.attrs.cache == "lengths":
         return
     named = attention.named_operands
-    query, key = _step(named["x"], Rope), _step(named["key"], Rope)
-    if not query or not key or query.swapped != key.swapped:
+    names = [name for name in ("x", "key") if name in named]
+    steps = [step for name in names if (step := _step(named[name], Rope))]
+    ropes: list[Any] = [step.op for step in steps]
+    if len(steps) < len(names) or steps[0].swapped != steps[-1].swapped:
         return
-    assert isinstance(query.op, Rope) and isinstance(key.op, Rope)
-    if _rotate_alike(query.op, key.op):
-        rope = replace(query.op.attrs, tensors=query.op.attrs.tensors + key.op.attrs.tensors)
-        operands = {**query.op.named_operands, "key": key.op.operands[0]}
+    if _rotate_alike(ropes[0], ropes[-1]):
+        rope = replace(ropes[0].attrs, tensors=tuple(op.attrs.tensors[0] for op in ropes))
+        operands = {**ropes[0].named_operands, names[-1]: ropes[-1].operands[0]}
         with Draft() as draft:
-            named |= {name: query.heads_first(v, draft.build) for name, v in operands.items()}
-            attrs = replace(attention.attrs, rope=rope)
-            _merge(draft, attention, attrs, named, [query.op, key.op], veto)
+            named |= {name: steps[0].heads_first(v, draft.build) for name, v in operands.items()}
+            _merge(draft, attention, replace(attention.attrs, rope=rope), named, ropes, veto)
 
 
 def merge_head_norms(attention: Op[Any], veto: Veto) -> None:
-    if not isinstance(attention, DecodeAttention):
+    if not isinstance(attention, OverCaches) or any(attention.attrs.projections.values()):
         return
-    attrs, named, norms = attention.attrs, attention.named_operands, []
+    named, norms = attention.named_operands, []
+    attrs = replace(attention.attrs, norms_span_heads=bool(_spanning_norm(named["x"])))
     with Draft() as draft:
-        for operand, field in (("x", "query_norm"), ("key", "key_norm")):
-            norm = None if attrs.norms[operand] else _step(named[operand], RmsNorm)
-            if norm:
-                attrs, own = replace(attrs, **{field: norm.op.attrs}), norm.op.named_operands
-                own["x"] = norm.heads_first(own["x"], draft.build)
-                named |= {ours: own[name] for name, ours in attrs.norm_names(operand).items()}
-                norms.append(norm.op)
+        for name, field in zip(attrs.projections, _NORMS, strict=False):
+            batch, heads, tokens, width = type_of(named[name]).shape
+            if attrs.norms_span_heads and (spanning := _spanning_norm(named[name])):
+                step = _Step(spanning, swapped=True)
+                x = draft.build.reshape(spanning.operands[0], (batch, tokens, heads, width))
+            elif not attrs.norms_span_heads and (own := _step(named[name], RmsNorm)):
+                step, x = own, own.op.operands[0]
+            else:
+                continue
+            operands = step.op.named_operands | {"x": step.heads_first(x, draft.build)}
+            attrs, ours = (
+                replace(attrs, **{field: step.op.attrs}),
+                step.op.attrs.named(f"{name}_norm_", name),
+            )
+            named |= {ours[operand]: value for operand, value in operands.items()}
+            norms.append(step.op)
         if norms:
             _merge(draft, attention, attrs, named, norms, veto)
+
+
+def _spanning_norm(operand: SSAValue) -> RmsNorm | None:
+    """One over the channels of all heads, which makes this projection and nothing else."""
+    batch, heads, tokens, width = type_of(operand).shape
+    if (turn := producer(operand, core.Transpose)) and turn.attrs.axes == SWAPPED:
+        operand = turn.input if operand.has_one_use() else operand
+    elif 1 not in (heads, tokens):
+        return None
+    while operand.has_one_use() and (reshape := producer(operand, core.Reshape)):
+        operand = reshape.input
+    norm = producer(operand, RmsNorm)
+    if not norm or len(norm.results) > 1 or not operand.has_one_use():
+        return None
+    *rows, channels = norm.type.shape
+    fits = without_unit_dims(tuple(rows)) == without_unit_dims((batch, tokens))
+    return norm if fits and channels == int(heads) * int(width) else None
 
 
 def merge_transposes(attention: Op[Any], veto: Veto) -> None:
@@ -140,9 +166,10 @@ def merge_rotations(module: ModuleOp, veto: Veto) -> None:
 
     Only neighbours in the graph's order merge, so two merges never form a cycle.
     """
-    positions: dict[object, int] = {op: position for position, op in enumerate(module.ops)}
+    positions = positions_of(module)
     for first, second in pairwise([op for op in module.ops if isinstance(op, Rope)]):
-        if first.parent and _rotate_alike(first, second) and not _needs(second, first, positions):
+        is_pair = first.parent and _rotate_alike(first, second)
+        if is_pair and not needs(second.operands, first, positions):
             attrs = replace(first.attrs, tensors=first.attrs.tensors + second.attrs.tensors)
             operands = [first.operands[0], second.operands[0], *first.operands[1:]]
             with Draft() as draft:
@@ -167,15 +194,3 @@ def _are_equal(first: SSAValue, second: SSAValue) -> bool:
         return False
     alike = (one.name, one.attrs, one.type) == (other.name, other.attrs, other.type)
     return alike and _are_equal(one.input, other.input)
-
-
-def _needs(later: Rope, earlier: Rope, positions: Mapping[object, int]) -> bool:
-    pending, seen = list(later.operands), set()
-    while pending:
-        op = pending.pop().owner
-        if op is earlier:
-            return True
-        if op not in seen and isinstance(op, Op) and positions.get(op, -1) > positions[earlier]:
-            seen.add(op)
-            pending += op.operands
-    return False

@@ -17,7 +17,7 @@ from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
-from opgraft.passes.activations import LONGEST_WALK, Chain, factors_of, sources_of
+from opgraft.passes.activations import KNOWN, LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Draft, Match, Veto, first_host_id, sites_of
 from opgraft.passes.matching import NearMiss, add_remark
 from opgraft.passes.values import (
@@ -70,7 +70,7 @@ def merge_gate_and_up(product: Op[Any], veto: Veto) -> None:
             add_remark(product, Remark("gated_mlp", str(miss), at))
 
 
-def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] | None:
+def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, tuple[Step, ...]] | None:
     """The two projections and the gate's activation."""
     projections = sources_of(product.result, _projection)
     if [type_of(p.value).shape for p in projections] != [product.type.shape] * 2:
@@ -91,8 +91,10 @@ def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] 
     gate_index = plain.index(False)
     gate, up, chain = projections[gate_index], projections[1 - gate_index], chains[gate_index]
 
-    if not (name := chain.identify(factors[gate_index])):
-        raise NearMiss("the gate's function is none of SiLU, GELU, ReLU, ReLU6 and hardswish")
+    activated = unwidened(factors[gate_index][0]) if len(factors[gate_index]) == 1 else None
+    dtype = kernel_dtype(activated) if activated else "fp32"
+    if not (activation := chain.steps(factors[gate_index], dtype)):
+        raise NearMiss(f"the gate's function is none of {KNOWN}")
     if gate.linear.operands[0] is not up.linear.operands[0]:
         raise NearMiss("the gate and the up projection read different tensors")
     steps += [op for c, own in zip(chains, factors, strict=True) for op in c.ops_behind(own)]
@@ -100,8 +102,7 @@ def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, Step] 
     inner = [gate.linear.result, up.linear.result, *(op.results[0] for op in steps[1:])]
     if any(use.operation not in steps for value in inner for use in value.uses):
         raise NearMiss("something else reads the gate or the up projection")
-    activated = unwidened(factors[gate_index][0]) if len(factors[gate_index]) == 1 else None
-    return gate, up, Step(name, kernel_dtype(activated) if activated else "fp32")
+    return gate, up, activation
 
 
 def _joins_two_layers(product: core.Binary) -> bool:
@@ -146,18 +147,19 @@ def _continues(product: core.Binary) -> bool:
 
 
 def _merge(
-    product: core.Binary, gate: _Projection, up: _Projection, step: Step, veto: Veto
+    product: core.Binary, gate: _Projection, up: _Projection, steps: tuple[Step, ...], veto: Veto
 ) -> None:
     result, at = rounded_result(product.result), first_host_id(product.results)
     with Draft() as draft:
         (gate_layer, gate_operands), (up_layer, up_operands) = (
             projection.layer(draft.build) for projection in (gate, up)
         )
-        layers = replace(gate_layer, epilogue=(step,)), up_layer
+        layers = replace(gate_layer, epilogue=steps), up_layer
         operands = [gate.linear.operands[0], *gate_operands, *up_operands]
         attrs = GatedMlpAttrs(layers, dtype=kernel_dtype(result))
         merged = draft.add(Match(GatedMlp, attrs, operands, [result]))
-        site = Remark("gated_mlp", at=at, problem=f"{step.kind}(gate) * up: {merged.describe()}")
+        kind = next(step.kind for step in steps if step.kind != "at_least")
+        site = Remark("gated_mlp", at=at, problem=f"{kind}(gate) * up: {merged.describe()}")
         merged.remarks = (*sites_of(dict.fromkeys((gate.linear, up.linear))), site)
         if reason := veto(merged):
             add_remark(product, replace(site, reason=reason))

@@ -1,24 +1,23 @@
-"""Merges what surrounds a linear layer into it: a norm before, steps after, siblings beside."""
+"""Merges the steps after a linear layer into it, and the layers beside it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
-from xdsl.ir import SSAValue, Use
+from xdsl.ir import SSAValue
 
 from opgraft.ir import core
 from opgraft.ir.builder import CoreBuilder
-from opgraft.ir.fused import FusedOp
 from opgraft.ir.fused.epilogue import Step
-from opgraft.ir.fused.linear import GatedMlp, Linear, LinearAttrs, Router
-from opgraft.ir.fused.rms_norm import RmsNorm
+from opgraft.ir.fused.linear import Linear, LinearAttrs
+from opgraft.ir.fused.norm import Norm
 from opgraft.ir.fused.routed_experts import RoutedExperts
 from opgraft.ir.op import Op
 from opgraft.ir.types import type_of, without_unit_dims
-from opgraft.passes.draft import Draft, Match, Veto, merge, sites_of
+from opgraft.passes.draft import Draft, Match, Veto, merge
 from opgraft.passes.epilogue import epilogue_of
 from opgraft.passes.values import is_stored, look_through, only_user
 
@@ -28,43 +27,18 @@ _MOST_OPEN = 8
 """How many launches with room a layer is offered to. Without a bound, time would be quadratic."""
 
 
-def merge_residual(norm: Op[Any], veto: Veto) -> None:
-    """norm(layer(x) + r): the layer takes over the addition, which frees the norm to merge."""
-    if not isinstance(norm, RmsNorm) or not norm.attrs.residual:
-        return
-    first, second, *others = norm.operands
-    for summand, residual in ((first, second), (second, first)):
-        layer = look_through(summand, core.Reshape).owner
-        if not isinstance(layer, Linear | RoutedExperts) or len(layer.results) > 1:
-            continue
-        if _as_read(layer) is not summand or not summand.has_one_use():
-            continue
-        with Draft() as draft:
-            steps = (Step("add", norm.attrs.residual),)
-            adding = draft.add(_with_steps(layer, steps, [residual], norm.results[1], draft.build))
-            adding.remarks = layer.remarks
-            if veto(adding):
-                continue
-            plain = replace(norm.attrs, residual=None)
-            total = draft.build.reshape(adding.result, type_of(summand).shape)
-            rest = draft.add(Match(RmsNorm, plain, [total, *others], [norm.result]))
-            rest.remarks = norm.remarks
-            draft.commit([adding.result, rest.result], [norm.results[1], norm.result])
-            return
-
-
 def merge_epilogue(layer: Op[Any] | None, veto: Veto) -> None:
     while isinstance(layer, Linear | RoutedExperts) and len(layer.results) == 1:
         with Draft() as draft:
-            steps, operands, result = epilogue_of(_as_read(layer), -1, draft.build)
-            match = _with_steps(layer, steps, operands, result, draft.build)
+            steps, operands, result = epilogue_of(as_read(layer), -1, draft.build)
+            match = with_steps(layer, steps, operands, result, draft.build)
             merged = merge(draft, match, [layer], veto) if steps else None
         # A shared expert may be added in one shape, and the residual in another.
-        if not isinstance(layer := merged, RoutedExperts) or _as_read(layer) is layer.result:
+        if not isinstance(layer := merged, RoutedExperts) or as_read(layer) is layer.result:
             break
 
 
-def _as_read(layer: Linear | RoutedExperts) -> SSAValue:
+def as_read(layer: Linear | RoutedExperts | Norm) -> SSAValue:
     """Its result. That of experts has one axis of tokens, which its reader may have split."""
     reshape = only_user(layer.result, core.Reshape) if isinstance(layer, RoutedExperts) else None
     while reshape and (later := only_user(reshape.result, core.Reshape)):
@@ -73,8 +47,8 @@ def _as_read(layer: Linear | RoutedExperts) -> SSAValue:
     return reshape.result if reshape and keeps_rows else layer.result
 
 
-def _with_steps(
-    op: Linear | RoutedExperts,
+def with_steps(
+    op: Linear | RoutedExperts | Norm,
     steps: tuple[Step, ...],
     operands: list[SSAValue],
     result: SSAValue,
@@ -84,6 +58,9 @@ def _with_steps(
         rows = (build.reshape(v, op.type.shape) if type_of(v).rank > 1 else v for v in operands)
         longer = replace(op.attrs, epilogue=op.attrs.epilogue + steps)
         return Match(RoutedExperts, longer, [*op.operands, *rows], [result])
+    if isinstance(op, Norm):
+        finished = replace(op.attrs, epilogue=op.attrs.epilogue + steps)
+        return Match(type(op), finished, [*op.operands, *operands], [result])
     (layer,) = op.attrs.layers
     attrs = replace(op.attrs, layers=(replace(layer, epilogue=layer.epilogue + steps),))
     return Match(Linear, attrs, [*op.operands, *operands], [result])
@@ -133,45 +110,3 @@ def _merge_pair(first: Linear, other: Linear, veto: Veto) -> Linear | None:
 def _has_rows(linear: Linear) -> bool:
     roles, (_, *others) = linear.operand_roles(linear.attrs), linear.named_operands.items()
     return any(roles[name] != "weight" and type_of(value).rank > 1 for name, value in others)
-
-
-def merge_norm(norm: Op[Any], veto: Veto) -> None:
-    """A norm that one launch alone reads is computed inside it, and never stored.
-
-    So is that of a mixture of experts, in each of its router, its experts and its shared expert.
-    """
-    if not isinstance(norm, RmsNorm) or norm.attrs.residual:
-        return
-    uses = [*_uses_of_any_shape(norm.result)]
-    readers: list[Any] = [use.operation for use in uses]
-    is_mixture = any(isinstance(reader, RoutedExperts) for reader in readers)
-    kinds = Linear | GatedMlp | RoutedExperts | Router if is_mixture else Linear | GatedMlp
-    if not (is_mixture or len(readers) == 1) or any(use.index for use in uses):
-        return
-    if not all(isinstance(reader, kinds) and not reader.attrs.norm for reader in readers):
-        return
-    if any(type_of(reader.operands[0]).shape[-1:] != norm.type.shape[-1:] for reader in readers):
-        return  # Each head has its own norm, and the layer reads them all.
-    with Draft() as draft:
-        merged = [draft.add(_with_norm(reader, norm, draft.build)) for reader in readers]
-        for op, reader in zip(merged, readers, strict=True):
-            op.remarks = sites_of([norm, reader] if op is merged[0] else [reader])
-        if not any(map(veto, merged)):
-            results = [[value for op in ops for value in op.results] for ops in (merged, readers)]
-            draft.commit(*results)
-
-
-def _uses_of_any_shape(value: SSAValue) -> Iterator[Use]:
-    for use in value.uses:
-        is_reshape = isinstance(use.operation, core.Reshape)
-        yield from _uses_of_any_shape(use.operation.results[0]) if is_reshape else [use]
-
-
-def _with_norm(reader: FusedOp[Any], norm: RmsNorm, build: CoreBuilder) -> Match:
-    shape = type_of(reader.operands[0]).shape
-    shapes = {"x": shape, "weight": shape[-1:], "epsilon": ()}
-    operands = [build.reshape(value, shapes[name]) for name, value in norm.named_operands.items()]
-    kind, attrs = type(reader), replace(reader.attrs, norm=norm.attrs)
-    if isinstance(reader, Router):  # Its own kernels take no norm.
-        kind, attrs = Linear, LinearAttrs(attrs.layers, attrs.norm)
-    return Match(kind, attrs, [*operands, *reader.operands[1:]], reader.results)

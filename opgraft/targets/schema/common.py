@@ -69,6 +69,8 @@ class LinearGains(Section, frozen=True):
     saved_us_per_mb: ByDType[Amount]
     one_token_saved_us_per_mb: ByDType[Amount]
     """Hosts have a kernel of their own for one token, which is harder to beat."""
+    max_merged_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """For 16-bit layers with a gate, siblings or an epilogue, which cost the host more launches."""
 
 
 class ByHostKernel(Section, frozen=True):
@@ -129,3 +131,4 @@ class NodeGains(Section, frozen=True):
     pointwise_conv: bool
     quantised: bool = False
     decode_attention: bool = False
+    layer_norm: bool = False

@@ -169,6 +169,10 @@ class GpuPreferences(Section, frozen=True):
     early_loads: bool = False
     """Whether to tile for dependent launch. Turning that limit off then changes no bit."""
     routed_experts: CallGains = NO_GAINS
+    in_out_weights: bool = False
+    """Whether our matrix product beats the host's on a 16-bit weight that is stored (in, out)."""
+    register_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """Up to so many bytes of weights wait in registers for a few tokens. 0 turns that off."""
 
 
 class GpuTarget(Descriptor, frozen=True, tag="triton"):

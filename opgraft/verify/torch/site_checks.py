@@ -58,8 +58,12 @@ def install(before: Mapping[str, Node], host: FxHost, options: Options) -> None:
         remarks = graft.op.site_remarks()
         names = [f"{r.pattern} at {host.locate(r.at) if r.at else Location()}" for r in remarks]
         # Sites of the op's own pattern come in the order of its results.
-        own = [n for n, r in zip(names, remarks, strict=True) if r.pattern == graft.op.pattern()]
-        results = [(index, own[min(index, len(own) - 1)]) for index in part.indices]
+        pattern, outs = graft.op.site_pattern(), [*graft.op.named_results]
+        own = [name for name, r in zip(names, remarks, strict=True) if r.pattern == pattern]
+        sites = [
+            names[0] if o == "normed" else own[min(i, len(own) - 1)] for i, o in enumerate(outs)
+        ]
+        results = [(index, sites[index]) for index in part.indices]
         number = next(_numbers)
         _unchecked[number] = _Site(names, part.original, part.grafted, results, options)
         graft.call.target = torch.ops.opgraft.checked.default

@@ -79,9 +79,47 @@ def with_sinks(query, key, value, keys, values, position, sees, axis=1):
     return weights[..., :-1] @ repeated(values, query)
 
 
+def capped(query, key, value, keys, values, position, sees):
+    write(key, value, keys, values, position)
+    scores = (scores_of(query, keys) / -0.7).tanh() * -0.9
+    return (scores + torch.where(sees, 0, -1e38)).to(query.dtype).softmax(-1) @ repeated(
+        values, query
+    )
+
+
+def by_row(position, cache):
+    return position + 3 * torch.arange(len(cache), device=cache.device)[:, None]
+
+
+def at_each_rows_position(query, key, value, keys, values, position, sees):
+    rows, places = torch.arange(len(keys))[:, None], by_row(position, keys)
+    if len(position) == 1:
+        rows, places = torch.arange(len(keys)), places[:, 0]
+        keys[rows, :, places], values[rows, :, places] = key[:, :, 0], value[:, :, 0]
+    else:
+        keys[rows, :, places], values[rows, :, places] = key.transpose(1, 2), value.transpose(1, 2)
+    return F.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+
+
+def scattered(query, key, value, keys, values, position, sees):
+    places = by_row(position, keys)
+    for cache, new in ((keys, key), (values, value)):
+        cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
+    return scores_of(query, keys).softmax(-1) @ repeated(values, query)
+
+
+def only_read(query, key, value, keys, values, position, sees):
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
+def only_read_and_written_out(query, key, value, keys, values, position, sees):
+    return scores_of(query, keys).softmax(-1) @ repeated(values, query)
+
+
 SPELLINGS = [
     *(sdpa, written_out, shared_by_torch, from_a_counter),
     *(unmasked, biased, tokens_first, stacked_rows, with_sinks),
+    *(capped, at_each_rows_position, scattered, only_read, only_read_and_written_out),
 ]
 
 
@@ -91,7 +129,34 @@ def test_each_spelling_is_grafted(attention, sizes):
     assert grafted(attention, operands(**sizes)).fused == {"decode_attention": 1}
 
 
-@pytest.mark.parametrize("attention", [sdpa, written_out, shared_by_torch])
+def test_one_token_at_each_rows_own_position():
+    assert grafted(at_each_rows_position, operands(batch=3)).fused == {"decode_attention": 1}
+
+
+@pytest.mark.parametrize("target", ["host", "h100"])
+def test_a_later_layer_reads_the_cache_that_an_earlier_one_wrote(target):
+    def layers(query, *rest):
+        return only_read(query + sdpa(query, *rest), *rest)
+
+    report = grafted(layers, operands(device=device_of(target)), target=target)
+    assert ["only read" in site.problem for site in report.sites if site.fused] == [False, True]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_norms_over_all_heads_join_the_launch(tokens, groups):
+    def attention(query, key, *rest):
+        def normed(x):
+            rows = x.transpose(1, 2).flatten(2)
+            return _normed(rows, rest[-1][: rows.shape[-1]]).unflatten(2, (-1, 16)).transpose(1, 2)
+
+        return sdpa(normed(query), normed(key), *rest[:-1])
+
+    report = grafted(attention, [*operands(tokens=tokens, groups=groups), torch.randn(64)])
+    assert (report.fused, report.launches) == ({"decode_attention": 1, "rms_norm": 2}, 1)
+
+
+@pytest.mark.parametrize("attention", [sdpa, written_out, shared_by_torch, only_read, scattered])
 def test_dynamic_batch_tokens_and_length(attention):
     def function(query, key, *rest):
         torch._check(query.shape[2] == key.shape[2])
@@ -218,10 +283,22 @@ def tiled_heads(query, key, value, keys, values, position, sees):
     return F.scaled_dot_product_attention(query, keys, values, sees)
 
 
-def capped(query, key, value, keys, values, position, sees):
+def capped_after_the_mask(query, key, value, keys, values, position, sees):
     write(key, value, keys, values, position)
-    scores = (scores_of(query, keys).tanh() * 5).masked_fill(~sees, -math.inf)
+    scores = scores_of(query, keys).masked_fill(~sees, -math.inf).tanh() * 5
     return scores.softmax(-1) @ repeated(values, query)
+
+
+def rows_in_another_order(query, key, value, keys, values, position, sees):
+    rows, places = torch.arange(len(keys)).flip(0)[:, None], by_row(position, keys)
+    keys[rows, :, places], values[rows, :, places] = key.transpose(1, 2), value.transpose(1, 2)
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+
+
+def a_position_for_each_head(query, key, value, keys, values, position, sees):
+    places = (position[:, None] + torch.arange(keys.shape[1])[:, None, None]).expand_as(key)
+    keys, values = keys.scatter_(2, places, key), values.scatter_(2, places, value)
+    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
 
 
 def softly_hidden(query, key, value, keys, values, position, sees):
@@ -259,7 +336,9 @@ def query_from_the_cache(query, key, value, keys, values, position, sees):
         (added_to_the_cache, "one tensor of positions"),
         (rounded_scores, "rounds to bf16"),
         (tiled_heads, "neighbouring heads"),
-        (capped, "no cap"),
+        (capped_after_the_mask, "any cap before it"),
+        (rows_in_another_order, "one tensor of positions"),
+        (a_position_for_each_head, "one tensor of positions"),
         (softly_hidden, "puts -2 in the place"),
         (across_heads, "not a softmax"),
         (weights_kept, "another reader"),
@@ -279,7 +358,7 @@ def causal(query, key, value, keys, values, position, sees):
 
 
 def uncached(query, key, value, keys, values, position, sees):
-    return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True)
+    return F.scaled_dot_product_attention(query, 2 * keys, 3 * values, sees, enable_gqa=True)
 
 
 @pytest.mark.parametrize("attention", [causal, uncached])

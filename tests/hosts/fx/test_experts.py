@@ -134,7 +134,7 @@ def with_hidden(run, *inputs, **weights):
 
 
 LEFT = {
-    "none of SiLU": partial(batched, inner=halves(lambda gate, up: gate.tanh() * up)),
+    "none of swish, SiLU": partial(batched, inner=halves(lambda gate, up: gate.tanh() * up)),
     "times one of its up": partial(grouped, inner=halves(lambda gate, up: F.silu(gate) + up)),
     "its rows go through": partial(grouped, inner=lambda h: swiglu(h).flip(0)),
     "something else reads": partial(with_hidden, batched),

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from attentions import cache_argument, decoder, prefilled
 from devices import DEVICES
 from grafting import assert_as_accurate_as_eager, run_compiled, run_grafted
 from zoo import ZOO
@@ -28,8 +29,31 @@ LAUNCHES = {
         lambda x, v, w: F.linear(norm(x).flatten(0, 1), w),
     ),
     "a norm that is also a result": (
-        ["rms_norm", "linear"],
+        ["rms_norm + linear"],
         lambda x, v, w: (n := norm(x), F.linear(n, w)),
+    ),
+    "a norm that parallel branches share": (
+        ["layer_norm + linear", "2 linear + gated_mlp, with silu"],
+        lambda x, v, w: (
+            F.linear(n := F.layer_norm(x, [40], v[0], v[1]), w),
+            F.silu(F.linear(n, v)) * F.linear(n, v[:, :].T.T),
+        ),
+    ),
+    "norms after a layer and before the next": (
+        ["linear", "2 rms_norm + linear"],
+        lambda x, v, w: (h := x + norm(F.linear(x, v)), F.linear(norm(h), w)),
+    ),
+    "a norm after a layer, and a scale": (
+        ["linear", "rms_norm + linear"],
+        lambda x, v, w: (h := (x + norm(F.linear(x, v))) * v[0, :1], F.linear(h, w)),
+    ),
+    "a last norm after a layer": (
+        ["linear", "rms_norm, with add"],
+        lambda x, v, w: x + norm(F.linear(x, v)),
+    ),
+    "three norms in a row": (
+        ["rms_norm", "2 rms_norm + linear"],
+        lambda x, v, w: F.linear(norm(norm(norm(x))), w),
     ),
     "a norm for each head": (
         ["rms_norm", "linear"],
@@ -145,3 +169,19 @@ def test_the_report_marks_the_routers_split_and_an_option_turns_it_off():
     assert split.fused == exact.fused == {"router": 1, "linear": 1}
     assert "approximate: the weight is split into two bf16 terms" in str(split)
     assert "approximate" not in str(exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "launches"),
+    [("gpt_neox", 5), ("phi", 4), ("starcoder2", 5), ("gemma2", 5), ("olmo2", 5), ("glm4", 5)],
+)
+def test_no_family_takes_more_launches_for_a_layer_than_llama(family, launches):
+    model = decoder(family, torch.bfloat16, attention="eager" if family == "gemma2" else "sdpa")
+    cache, mask = prefilled(model, ids := torch.randint(1, 99, (1, 6)))
+
+    def step(ids, mask, cache):
+        return model(ids, attention_mask=mask, **cache_argument(model, cache)).logits
+
+    report = opgraft.explain(step, ids[:, :1], mask, cache, target="h100", mode="reduce-overhead")
+    assert report.launches == 2 * launches + 1
+    assert not [site for site in report.sites if not site.fused]

@@ -34,7 +34,7 @@ SPELLINGS = {
     "along the width": ("", lambda x, w, v: F.conv2d(x, w) + v[0]),
     "subtracted from": ("", lambda x, w, v: v[0, :, None, None] - F.conv2d(x, w)),
     "read twice": ("", lambda x, w, v: ((y := F.conv2d(x, w)), y.relu())),
-    "leaky": ("", lambda x, w, v: F.leaky_relu(F.conv2d(x, w))),
+    "leaky": ("leaky_relu", lambda x, w, v: F.leaky_relu(F.conv2d(x, w))),
 }
 
 

@@ -56,7 +56,6 @@ NEAR_MISSES = {
     "passes through clamp": lambda x: x * mean_square(x).clamp(min=0.9).rsqrt(),
     "not one number": lambda x: x * torch.rsqrt(mean_square(x) + x[0, 0].float().abs()),
     "does not multiply": lambda x: x.flip(0) * torch.rsqrt(mean_square(x) + EPSILON),
-    "LayerNorm": lambda x: normed(x.float() - x.float().mean(-1, keepdim=True)),
 }
 
 

@@ -141,7 +141,7 @@ COMPUTED = {
     "a split": "m = Sub(eight, n) s = Concat<axis = 0>(n, m) v, u = Split(x, s)",
     "a slice to a negative end": "e = Neg(n) v = Slice(x, zero, e, zero)",
     "a slice from a negative start": "s = Neg(n) v = Slice(x, s, eight, zero)",
-    "a squeeze": """t = Range(start, stop, stop) axes = Mul(t, t) d = Unsqueeze(x, pair)
+    "a squeeze": """c = Squeeze(n) t = Range(start, c, c) axes = Mul(t, t) d = Unsqueeze(x, pair)
         s = Squeeze(d, axes) v = Flatten<axis = -1>(s)""",
     "a reversed shape": """s = Shape(x) t = Slice(s, before_last, least, zero, back)
         u = Concat<axis = 0>(t, eight, stop_vector) e = Expand(x, u) v = Flatten<axis = 2>(e)""",

@@ -202,3 +202,13 @@ def test_dependent_launch_changes_no_bit(tmp_path):
             result, report = run_compiled(chain, x, weights, target="h100", mode="reduce-overhead")
             assert torch.equal(result, expected)
         assert report.fused == {"linear": 12, "rms_norm": 4}
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_a_softmax_over_another_axis_is_not_taken_for_an_attention(axis):
+    def slots(query, keys, values):
+        return (query @ keys.mT * 0.3).softmax(axis) @ values
+
+    inputs = torch.randn(3, 1, 2, 20, 8).unbind()
+    torch.testing.assert_close(torch.compile(slots, backend="opgraft")(*inputs), slots(*inputs))
+    assert not opgraft.reports()[-1].fused

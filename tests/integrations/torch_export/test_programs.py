@@ -94,7 +94,7 @@ def test_what_is_not_grafted_keeps_its_spelling():
         return F.gelu(normed @ normed.T), F.silu(F.linear(x, weight)), x.chunk(2)[1].sum()
 
     program = export(Model(block, weight=torch.randn(8, 32)), (torch.randn(4, 32),))
-    fast = opgraft.rewrite(program, policy="always")
+    fast = opgraft.rewrite(program, policy="always", disable=["layer_norm"])
     left = [op.split(".")[1] for op in ops_of(fast) if op.startswith("aten")]
     assert {"layer_norm", "softmax", "matmul", "gelu"} <= set(left)
     assert not {"linear", "silu", "exp", "erf", "var_mean", "mm"} & set(left)

@@ -216,7 +216,7 @@ def test_whisper_whose_own_generate_calls_the_usual_one(device):
     model.generation_config.eos_token_id = 2
     given = {"attention_mask": torch.ones(2, 20, device=device), "repetition_penalty": 2.0}
     result = Pair(model).agree(torch.randn(2, 8, 20, device=device), **given)
-    assert result.shape == (2, 12) and opgraft.reports()[-1].fused["decode_attention"] == 2
+    assert result.shape == (2, 12) and opgraft.reports()[-1].fused["decode_attention"] == 4
 
 
 def branching(self, x):

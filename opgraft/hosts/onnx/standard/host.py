@@ -15,7 +15,7 @@ from opgraft.hosts.onnx.readers import READERS
 from opgraft.hosts.onnx.standard.columns import Columns
 from opgraft.hosts.onnx.writer import Writer
 from opgraft.ir.fused import FusedOp
-from opgraft.ir.fused.rms_norm import RmsNorm
+from opgraft.ir.fused.norm import RmsNorm
 from opgraft.ir.fused.rope import Rope, members
 from opgraft.ir.types import Shape, type_of
 
@@ -47,6 +47,8 @@ class StandardHost(OnnxHost):
 def _norm_obstacle(op: RmsNorm) -> str | None:
     if op.attrs.epsilon is None:
         return "RMSNormalization needs a constant epsilon"
+    if op.attrs.epilogue:
+        return "RMSNormalization takes in no steps"
     if op.attrs.round_root != "fp32":
         return f"it rounds its root to {op.attrs.round_root}, and RMSNormalization does not"
     if not isinstance(type_of(op.operands[0]).shape[-1], int):
