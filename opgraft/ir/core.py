@@ -70,6 +70,8 @@ class Place(Attrs, frozen=True):
     """Whether one index stands for as many as are needed from it on."""
     by_row: bool = False
     """Whether the index has a first axis more, which runs along that of the tensor."""
+    wraps: bool = True
+    """Whether a negative index counts from the end. Otherwise it is an error."""
 
 
 class Filling(Attrs, frozen=True):

@@ -18,7 +18,7 @@ from opgraft.ir.activations import ACTIVATIONS, Activation
 from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.epilogue import Step, applied
 from opgraft.ir.types import KERNEL_DTYPES, KernelDType, TensorType, type_of
-from opgraft.passes.values import constant_of, is_widening, kernel_dtype, producer
+from opgraft.passes.values import constant_of, is_widening, kernel_dtype, look_through, producer
 
 _Floats = NDArray[np.float64]
 _T = TypeVar("_T")
@@ -43,11 +43,11 @@ _FUNCTIONS: dict[type, Callable[..., _Floats]] = {
     core.NanToZero: lambda x: np.where(np.isnan(x), 0, x),
     core.Select: np.where,
 }
-KNOWN = "SiLU, GELU, hardswish, ReLU, and its squared, leaky and ReLU6 forms"
+ACTIVATION_NAMES = "SiLU, GELU, hardswish, ReLU, and its squared, leaky and ReLU6 forms"
 _COMPARISONS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
 _NOT_FINITE = np.array([np.nan, np.inf, -np.inf])
-_FAR_BELOW = -1024.0
-"""From here down, each activation but the leaky ReLU is 0."""
+_BEFORE = (), (Step("at_least", "fp32", number=-1024.0),), (Step("minus_inf_to_nan", "fp32"),)
+"""A `where` may keep minus infinity from an activation, and `x * (x > 0)` makes NaN of it."""
 _LONGEST_CHAIN, LONGEST_WALK = 32, 16
 _MAGNITUDES = np.concatenate([np.arange(0.0625, 8, 0.0625), 2.0 ** np.arange(-40, 128, 2.1)])
 _TOLERANCE = 2.0**-22
@@ -85,13 +85,15 @@ class Chain:
     ) -> None:
         """Scalars that are `given` count as constants, and `dtype` as the source's own."""
         self.source, self.values, self.given = source, [source], given or {}
-        dtypes = ("fp32", dtype or type_of(source).dtype)
+        dtypes, uncast = ("fp32", dtype or type_of(source).dtype), look_through(source, core.Cast)
         for value in self.values:
             for op in (use.operation for use in value.uses):
                 if type(op) not in _FUNCTIONS or len(self.values) > _LONGEST_CHAIN:
                     continue
                 known = all(v in self.values or self.number(v) is not None for v in op.operands)
                 result = op.results[0]
+                if isinstance(op, core.Select):  # We only know where the source meets a bound.
+                    known &= look_through(op.operands[0], core.Cast) is uncast
                 if known and type_of(result).dtype in dtypes and result not in self.values:
                     self.values.append(result)
 
@@ -115,25 +117,17 @@ class Chain:
     def steps(self, factors: Sequence[SSAValue], dtype: KernelDType) -> tuple[Step, ...]:
         """Those that compute their product, if it is an activation.
 
-        A `where` may stop a NaN or an infinity that the activation would turn into NaN.
+        Spellings differ in what they make of a NaN and of minus infinity, and so do the steps.
         """
         if not (step := self._equal_to(factors, _candidates)):
             return ()
         ops, main = self.ops_behind(factors), replace(step, dtype=dtype)
-        if not any(isinstance(op, core.Select) for op in ops):
-            return (main,)
         with np.errstate(all="ignore"):
             values = _evaluated(ops, {**self.given, self.source: _NOT_FINITE})
             theirs = np.prod([values[factor] for factor in factors], axis=0)
-        extras = Step("at_least", "fp32", number=_FAR_BELOW), Step("nan_to_zero", dtype)
-        for before, after in itertools.product((0, 1), repeat=2):
-            steps = (*extras[:before], main, *extras[1 : 1 + after])
-            ours = _values_of(steps, _NOT_FINITE)
-            # `x * (x > 0)` makes NaN of minus infinity, which nothing relies on.
-            same = np.isclose(ours, theirs, equal_nan=True) | (
-                np.isnan(theirs) & [False, True, True]
-            )
-            if same.all():
+        for before, after in itertools.product(_BEFORE, [(), (Step("nan_to_zero", dtype),)]):
+            steps = (*before, main, *after)
+            if np.allclose(_values_of(steps, _NOT_FINITE), theirs, equal_nan=True):
                 return steps
         return ()
 
@@ -222,8 +216,10 @@ def factors_of(
 
 
 def _samples(constants: frozenset[float]) -> _Floats:
-    """The whole range of fp32, and both sides of every constant, where a clamp would show."""
-    near = np.outer(sorted(constants), [0.5, 0.999, 1, 1.001, 2, 16]).ravel()
+    """All of fp32's range, and around and between the constants, where a clamp would show."""
+    bounds = np.array(sorted(constants))
+    near = np.outer(bounds, [0.5, 0.999, 1, 1.001, 2, 16]).ravel()
+    near = np.concatenate([near, (bounds[1:] + bounds[:-1]) / 2])
     return np.concatenate([[0.0], _MAGNITUDES, -_MAGNITUDES, near, -near])
 
 

@@ -84,9 +84,10 @@ class MatchDecodeAttention(MatchPass):
                 return None
             keys, softmax = _keys(read_keys), anchor.attrs
         elif isinstance(anchor, core.Matmul) and is_plain_product(anchor):
-            if not (values := _cache(anchor.rhs)):
-                if is_like_a_softmax(with_last_column(anchor.lhs)):
-                    _explain_other_cache(anchor.rhs)
+            values, is_weighed = _cache(anchor.rhs), is_like_a_softmax(with_last_column(anchor.lhs))
+            if not values and is_weighed:
+                _explain_other_cache(anchor.rhs)
+            if not values or not (is_weighed or _is_written(values.value)):
                 return None
             scores = scores_of(anchor.lhs, build)
             keys = _keys(scores.products.rhs, transposed=True)
@@ -127,9 +128,8 @@ def _writing(
     if puts[0] is puts[1]:
         raise NearMiss("its keys and its values are one cache")
     place, rows = puts[0].attrs, [put.operands[2] for put in puts]
-    attrs = DecodeAttentionAttrs(
-        **named, consecutive=place.consecutive, tokens_first=place.axis == 1, by_row=place.by_row
-    )
+    named |= {"consecutive": place.consecutive, "by_row": place.by_row, "wraps": place.wraps}
+    attrs = DecodeAttentionAttrs(**named, tokens_first=place.axis == 1)
     operands = [
         query,
         *(build.transpose(row, SWAPPED) if attrs.tokens_first else row for row in rows),
@@ -152,14 +152,17 @@ def _reads_latents(op: core.Attention | core.Matmul) -> bool:
 def _cache(operand: SSAValue, transposed: bool = False) -> _Cache | None:
     source = source_of(operand)[0]
     op = source.owner
-    is_read = isinstance(op, core.Input) or (
-        isinstance(op, DecodeAttention) and source is not op.result
-    )
-    axes = [op.attrs.axis] if isinstance(op, core.Put) else [2, 1] * is_read
-    for axis in axes if type_of(source).rank == 4 else ():
+    if type_of(source).rank != 4 or not (isinstance(op, core.Input) or _is_written(source)):
+        return None
+    for axis in [op.attrs.axis] if isinstance(op, core.Put) else [2, 1]:
         if axis in (1, 2) and (copies := copies_of_heads(operand, axis, transposed)):
             return _Cache(source, axis, copies)
     return None
+
+
+def _is_written(cache: SSAValue) -> bool:
+    op = cache.owner
+    return isinstance(op, core.Put) or (isinstance(op, DecodeAttention) and cache is not op.result)
 
 
 def _keys(operand: SSAValue, transposed: bool = False) -> _Cache:
@@ -179,12 +182,10 @@ def _explain_other_cache(values: SSAValue) -> None:
         raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
     if isinstance(op, core.Scatter) or _opaque(source, _WRITES):
         raise NearMiss("its cache is not a tensor of its own, written at one tensor of positions")
-    is_written = isinstance(op, core.Put) or (
-        isinstance(op, DecodeAttention) and source is not op.result
-    )
-    if is_written and is_cast:
+    is_input = isinstance(op, core.Input) and type_of(source).rank == 4
+    if (_is_written(source) or is_input) and is_cast:
         raise NearMiss("it reads its cache in another type than that is stored in")
-    if is_written:
+    if _is_written(source) or is_input:
         raise NearMiss("it does not read its cache whole, with neighbouring heads sharing theirs")
 
 

@@ -55,12 +55,10 @@ class MatchLinear(MatchPass):
             # quantised weight that it could not read, the importer has said why.
             if type_of(anchor.rhs).shape[0] == 1 or _has_remark(_stored_matrix(anchor.rhs)[0]):
                 return None
-            if _is_taller(anchor):
-                raise NearMiss(
-                    "its weight is on the left, which puts the tokens on the last axis of its "
-                    "result. Write `x @ weight.T`"
-                )
-            raise NearMiss("its right operand is computed in the graph, not a stored weight")
+            reason = "its right operand is computed in the graph, not a stored weight"
+            if _left_looks_like_a_weight(anchor):
+                reason += ". If the left one is the weight, write `x @ weight.T`"
+            raise NearMiss(reason)
         return _layer(anchor, anchor.result, build)
 
 
@@ -98,7 +96,7 @@ def _weight_on_the_left(anchor: Op[Any], build: CoreBuilder) -> tuple[core.Matmu
             fits = len(shape) == 2 and type_of(x).shape == shape[1:] and anchor.attrs.axes == (1,)
             if reshape and fits and is_stored(weight) and reshape.type.shape == shape[:1]:
                 return _turned(weight, x, None, core.Scales(), build), reshape.result
-    if not isinstance(anchor, core.Matmul) or not _is_taller(anchor):
+    if not isinstance(anchor, core.Matmul) or not _left_looks_like_a_weight(anchor):
         return None
     product: SSAValue = anchor.result
     bias, scales = anchor.addend, anchor.attrs
@@ -117,7 +115,7 @@ def _weight_on_the_left(anchor: Op[Any], build: CoreBuilder) -> tuple[core.Matmu
     return _turned(anchor.lhs, x, bias, scales, build), back.result if back else product
 
 
-def _is_taller(matmul: core.Matmul) -> bool:
+def _left_looks_like_a_weight(matmul: core.Matmul) -> bool:
     """Whether its left operand is stored, and is more like a weight than its right."""
     if matmul.type.rank != 2 or not is_stored(matmul.lhs) or dequantized(matmul):
         return False

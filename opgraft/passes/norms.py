@@ -51,7 +51,7 @@ class _MatchNorm(MatchPass):
     centred: ClassVar[bool]
 
     def match(self, anchor: Op[Any], build: CoreBuilder) -> Match | None:
-        if isinstance(anchor, core.Pow) and not self.centred and _holds_mean_square(anchor.lhs, 2):
+        if isinstance(anchor, core.Pow) and _holds_mean_square(anchor.lhs, 2, self.centred):
             raise NearMiss("the power of its mean square is not the inverse square root")
         if not isinstance(anchor, core.Rsqrt | core.Sqrt):
             return None
@@ -59,8 +59,13 @@ class _MatchNorm(MatchPass):
         if not moment:
             _explain_radicand(anchor.input, self.centred)
             return None
-        if bool(deviations := _deviations(moment)) != self.centred:
+        deviations, is_variance = _deviations(moment), not isinstance(moment, core.Reduction)
+        if (is_variance or bool(deviations)) != self.centred:
             return None
+        if is_variance and not deviations:
+            if isinstance(anchor, core.Sqrt):
+                return None
+            raise NearMiss("the tensor whose variance it takes is not first less its own mean")
         scaled = _normalised_tensor(moment) if isinstance(moment, core.Reduction) else None
         if isinstance(anchor, core.Sqrt):
             raise NearMiss("the root is changed before it divides; epsilon must be inside it")
@@ -125,9 +130,9 @@ def _explain_radicand(value: SSAValue, centred: bool) -> None:
     for term, _ in _terms(value):
         step = producer(term, (core.Opaque, core.Computation))
         what = step.attrs.op if isinstance(step, core.Opaque) else step.name if step else ""
-        if centred and what.startswith("var."):
+        if step and centred and what.startswith("var.") and users(step.operands[0], core.Sub):
             raise NearMiss(_UNBIASED + ", or is over another axis than the last")
-        if step and not centred and any(_holds_mean_square(v, 3) for v in step.operands):
+        if step and any(_holds_mean_square(v, 3, centred) for v in step.operands):
             what = "clamping" if isinstance(step, core.Max | core.Min) else what
             raise NearMiss(f"the mean passes through {what} on its way to the root")
 
@@ -148,7 +153,8 @@ def _variance_input(op: Op[Any]) -> SSAValue | None:
     each = producer(unwidened(squares.input), core.Square) if squares else None
     if not (squares and mean and each) or unwidened(each.input) is not unwidened(mean.input):
         return None
-    return unwidened(mean.input) if squares.attrs.axes == (op.type.rank - 1,) else None
+    over_rows = squares.attrs.axes == mean.attrs.axes == (op.type.rank - 1,)
+    return unwidened(mean.input) if over_rows else None
 
 
 def _deviations(moment: Op[Any]) -> core.Sub | None:
@@ -177,12 +183,13 @@ def _bias(value: SSAValue, build: CoreBuilder) -> Epilogue:
     return found if adds else Epilogue((), [], value)
 
 
-def _holds_mean_square(value: SSAValue, steps: int) -> bool:
-    """Whether a few steps lead to it from a mean or a sum of squares."""
+def _holds_mean_square(value: SSAValue, steps: int, centred: bool) -> bool:
+    """Whether a few steps lead to it from a mean or a sum of squares: of deviations, or not."""
     if mean := producer(unshaped(value), core.Reduction):
-        return bool(producer(unwidened(mean.input), core.Square))
-    step = producer(unshaped(value), _NEAR_THE_MEAN)
-    return bool(step and steps and any(_holds_mean_square(v, steps - 1) for v in step.operands))
+        is_square = bool(producer(unwidened(mean.input), core.Square))
+        return is_square and bool(_deviations(mean)) == centred
+    step = producer(unshaped(value), _NEAR_THE_MEAN) if steps else None
+    return bool(step and any(_holds_mean_square(v, steps - 1, centred) for v in step.operands))
 
 
 def _normalised_tensor(mean: core.Reduction) -> SSAValue:

@@ -76,12 +76,13 @@ class MatchRope(MatchPass):
         # The members of a pair lie along the last axis, or are stacked along one of the last two.
         miss = None
         terms = (producer(term, core.Mul) for term in anchor.operands)
-        regroupings = range(1 + any(moved_factor(term) for term in terms if term))
+        can_regroup = any(moved_factor(term) for term in terms if term)
+        regroupings = (False, True) if can_regroup else (False,)
         axis_counts = (2, 1) if 2 in anchor.type.shape[-2:] else (1,)
         for regroups, axes in itertools.product(regroupings, axis_counts):
             if axes <= anchor.type.rank and can_trace(anchor.result, axes):
                 try:
-                    if match := _rotation(anchor.result, axes, bool(regroups), build):
+                    if match := _rotation(anchor.result, axes, regroups, build):
                         return match
                 except NearMiss as error:
                     miss = error

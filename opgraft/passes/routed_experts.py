@@ -18,7 +18,7 @@ from opgraft.ir.op import Op, host_ids
 from opgraft.ir.quantisation import Read
 from opgraft.ir.types import Shape, static_size, type_of, without_unit_dims
 from opgraft.ir.weights import Quantised
-from opgraft.passes.activations import KNOWN, LONGEST_WALK, Chain, factors_of, sources_of
+from opgraft.passes.activations import ACTIVATION_NAMES, LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Match
 from opgraft.passes.matching import MatchPass, NearMiss, require_kernel_dtype, require_no_rounding
 from opgraft.passes.values import (
@@ -344,4 +344,4 @@ def _steps(
             return (*before, *activation, *after)
         elif slope := chain.swish_slope(factors):
             return (*before, Step("swish", dtype, number=slope), *after)
-    raise NearMiss(f"its activation is none of swish, {KNOWN}")
+    raise NearMiss(f"its activation is none of swish, {ACTIVATION_NAMES}")

@@ -84,6 +84,30 @@ def test_near_misses(host, because):
     assert_left(host, *left, pattern="layer_norm", because=because)
 
 
+@on_each_host
+def test_moments_over_different_axes_are_no_variance(host):
+    def normed(x, w, b):
+        return (x - mean(x)) * torch.rsqrt(mean(x * x) - mean(x, (0, 1, 2)) ** 2 + 1) * w
+
+    judged(host, *model(normed), expect={})
+
+
+@on_each_host
+@pytest.mark.parametrize(
+    "normed",
+    [lambda x, root: x * root, lambda x, root: x * root - mean(x) * root],
+    ids=["not centred", "as Keras has it"],
+)
+def test_a_variance_with_no_deviations_beside_it_is_a_near_miss(host, normed):
+    left = model(lambda x, w, b: normed(x, torch.rsqrt(mean(x * x) - mean(x) ** 2 + 1) * w))
+    assert_left(host, *left, pattern="layer_norm", because="less its own mean")
+
+
+@pytest.mark.parametrize("spread", [lambda x: x.std(0), lambda x: (x.var(-1, False) + 1).sqrt()])
+def test_a_standard_deviation_alone_is_no_site(spread):
+    assert not judged("fx", *model(lambda x, w, b: spread(x)), expect={}).sites
+
+
 def test_the_unbiased_variance_is_a_near_miss():
     left = model(lambda x, w, b: (x - mean(x)) / (x.std(-1, keepdim=True) + EPSILON) * w)
     assert_left("fx", *left, pattern="layer_norm", because="one less than the width")

@@ -32,7 +32,7 @@ def test_a_weight_on_the_left_is_the_weight(host, name):
 @on_each_host
 def test_tokens_that_stay_on_the_last_axis_are_a_near_miss(host):
     left = on_the_left(lambda x, w, b: w @ x.tanh().T)
-    assert_left(host, *left, pattern="linear", because="Write `x @ weight.T`")
+    assert_left(host, *left, pattern="linear", because="write `x @ weight.T`")
 
 
 def test_many_tokens_of_a_file_are_not_taken_for_the_weight_of_one_output():
@@ -94,6 +94,8 @@ ACTIVATIONS = {
     "relu, NaN to zero": lambda y: torch.where(y > 0, y, torch.zeros_like(y)),
     "relu2": lambda y: F.relu(y).square(),
     "relu2, NaN to zero": lambda y: torch.where(y >= 0, y * y, 0),
+    "-inf to NaN, relu": lambda y: y * (y > 0),
+    "-inf to NaN, relu2": lambda y: y * F.relu(y),
     "leaky_relu": lambda y: torch.where(y > 0, y, 0.25 * y),
     "at least, hardswish": lambda y: torch.where(
         y <= -3, 0, torch.where(y >= 3, y, y * (y + 3) / 6)
@@ -105,6 +107,8 @@ ACTIVATIONS = {
 OTHERS = {
     "another threshold": lambda y: torch.where(y > 0.5, y, 0),
     "a gap": lambda y: torch.where((y < 0) | (y > 5000), 0, y),
+    "a narrow gap": lambda y: torch.where((y < 0) | (y > 100) & (y < 100.01), 0, y),
+    "a gap in the square": lambda y: F.relu(y) * torch.where((y * y > 100) & (y * y < 200), 0, 1.0),
     "another tensor's sign": lambda y: torch.where(y.flip(0) < 0, 0, y),
 }
 

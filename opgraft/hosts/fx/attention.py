@@ -99,7 +99,7 @@ def _put_by_row(call: Call, first: tuple[int, Node], second: tuple[int, Node]) -
         raise NotCore
     update = call.build.reshape(update, padded if tokens else (padded[0], 1, *padded[1:]))
     update = call.build.transpose(update, [0, *range(2, axis + 1), 1, *range(axis + 1, 4)])
-    return _put(call, axis, index, (batch, *(tokens or [1])), update)
+    return _put(call, axis, index, (batch, *(tokens or [1])), update, wraps=True)
 
 
 def scatter(call: Call) -> Op[Any]:
@@ -116,13 +116,15 @@ def scatter(call: Call) -> Op[Any]:
     if not _fit(sizes, [shape[at] if at == axis else 1 for at in (1, 2, 3)]):
         raise NotCore
     places = (batch, shape[axis]) if batch != 1 else (shape[axis],)
-    return _put(call, axis, spread[0], places, call.promoted(update))
+    return _put(call, axis, spread[0], places, call.promoted(update), wraps=False)
 
 
-def _put(call: Call, axis: int, index: Node, places: Shape, update: SSAValue) -> Op[Any]:
+def _put(
+    call: Call, axis: int, index: Node, places: Shape, update: SSAValue, wraps: bool
+) -> Op[Any]:
     """Each cache may have views of its own of the positions."""
     positions = call.build.reshape(call.value(_NODES.unshaped(index)), places)
-    place = core.Place(axis, by_row=len(places) == 2)
+    place = core.Place(axis, by_row=len(places) == 2, wraps=wraps)
     return call.make(core.Put, call.tensor(call.argument(0)), positions, update, attrs=place)
 
 

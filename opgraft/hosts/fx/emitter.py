@@ -133,6 +133,8 @@ def _put(
 ) -> Any:
     if place.consecutive:
         index = index[..., None] + torch.arange(update.shape[place.axis], device=index.device)
+    if not place.wraps:
+        index = torch.where(index < 0, base.shape[place.axis], index)
     if not place.by_row:
         return call(aten.index_put.default, base, [*[None] * place.axis, index], update)
     rows = torch.arange(len(base), device=index.device)[:, None]

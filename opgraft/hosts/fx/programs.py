@@ -148,14 +148,20 @@ def _traced(node: Node, table: Mapping[Any, Any]) -> Graph | None:
         # The tracer would take two nodes that share a fake tensor for one.
         detached = [value.detach() if torch.is_tensor(value) else value for value in values]
         try:
-            graph: Graph = make_fx(call, table)(*detached).graph
+            module = make_fx(call, table)(*detached)
+            if not all(is_pure(step) for step in _steps_of(module.graph)):
+                module = make_fx(torch.func.functionalize(module), table)(*detached)
         except RuntimeError:
             return None  # A decomposition that asks about a size which depends on data.
+    graph: Graph = module.graph
     graph.eliminate_dead_code()
     ours = map_arg(graph.output_node().args[0], lambda result: result.meta.get("val"))
-    steps = [step for step in graph.nodes if step.op not in ("placeholder", "output")]
-    is_plain = all(step.op == "call_function" and is_pure(step) for step in steps)
+    is_plain = all(step.op == "call_function" and is_pure(step) for step in _steps_of(graph))
     return graph if is_plain and _layouts(ours) == _layouts(node.meta["val"]) else None
+
+
+def _steps_of(graph: Graph) -> list[Node]:
+    return [step for step in graph.nodes if step.op not in ("placeholder", "output")]
 
 
 def _layouts(values: Any) -> list[Any]:

@@ -20,12 +20,13 @@ aten = torch.ops.aten
 
 _COMPARISONS: dict[object, Any] = {aten.gt: "gt", aten.ge: "ge", aten.lt: "lt", aten.le: "le"}
 _BOTH, _EITHER = (aten.bitwise_and, aten.logical_and), (aten.bitwise_or, aten.logical_or)
+_WHERES = (aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
 _NEARBY = 6
 _NODES = Nodes(())
 
 
 def where(call: Call) -> Op[Any] | None:
-    if call.node.target is not aten.where.self:
+    if call.node.target not in _WHERES:
         return None
     test, *sides = map(call.argument, range(3))
     if not _is_own_test(test, sides, call):
@@ -60,8 +61,9 @@ def _is_own_test(test: Any, sides: list[Any], call: Call) -> bool:
     compared = _compared(test)
     if not all(tensor and shape_of(tensor) == call.result.shape for tensor in compared):
         return False
-    if all((number := number_of(side)) is not None and number >= 0 for side in sides):
-        return True
+    numbers = (side if isinstance(side, int | float) else number_of(side) for side in sides)
+    if all(number is not None and number >= 0 for number in numbers):
+        return True  # A factor or a clamp's end, where an attention's mask has a negative number.
     level = near = {side for side in sides if isinstance(side, Node)}
     for _ in range(_NEARBY):
         level = {source for node in level for source in node.all_input_nodes}

@@ -100,9 +100,8 @@ def _skip_norm(centred: bool, call: Call) -> list[SSAValue | None]:
     """The norm reads the sum before it is rounded."""
     build, dtype = call.build, call.result.dtype
     require(dtype in KERNEL_DTYPES)
-    x, skip, *bias = (
-        build.cast(call.tensor(i), "fp32") for i in (0, 1, 3 + centred) if call.has(i)
-    )
+    places = (0, 1, 4 if centred else 3)
+    x, skip, *bias = (build.cast(call.tensor(i), "fp32") for i in places if call.has(i))
     require(broadcasts_to(type_of(skip).shape, type_of(x).shape))
     # The bias goes first, where the linear layer before it can take it in.
     total = build.add(build.add(x, *bias) if bias else x, skip)

@@ -165,8 +165,8 @@ def gemm(call: Call) -> SSAValue:
 def _einsum(call: Call) -> SSAValue:
     """Only `...i,oi->...o` and `...i,io->...o`, with the operands in either order."""
     terms, _, result = call.attribute("equation").replace(" ", "").partition("->")
-    for order in ((0, 1), (1, 0)):
-        equation = f"{','.join(terms.split(',')[:: order[1] - order[0]])}->{result}"
+    first, _, second = terms.partition(",")
+    for order, equation in ((0, 1), f"{terms}->{result}"), ((1, 0), f"{second},{first}->{result}"):
         if (found := _LAST_AXIS_PRODUCT.fullmatch(equation)) and found[5] == (found[3] or found[4]):
             letters = (found[1] + found[2] + found[5]).replace("...", "")
             require(len(set(letters)) == len(letters) and "," not in letters)

@@ -33,7 +33,7 @@ def chooses(node: ir.Node) -> bool:
     if not (compared := _compared(node.inputs[0])) or None in compared:
         return False
     if sides and all((number := _filling(side)) is not None and number >= 0 for side in sides):
-        return True
+        return True  # A factor or a clamp's end, where an attention's mask has a negative number.
     level = near = {*sides}
     for _ in range(_NEARBY):
         level = {v for value in level if (own := value.producer()) for v in own.inputs if v}

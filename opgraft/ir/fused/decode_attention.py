@@ -65,6 +65,12 @@ class DecodeAttentionAttrs(Attrs, frozen=True):
     """Whether a norm is over the channels of all heads. Otherwise each head has its own."""
     by_row: bool = False
     """Whether `position` has a first axis more, for the batch."""
+    wraps: bool = True
+    """Whether a negative position counts from the end. Otherwise it is outside the cache."""
+
+    @property
+    def place(self) -> core.Place:
+        return core.Place(1 if self.tokens_first else 2, self.consecutive, self.by_row, self.wraps)
 
     @property
     def projections(self) -> dict[str, NormAttrs | None]:
@@ -204,8 +210,7 @@ class OverCaches(FusedOp[AttentionAttrsT]):
 
         def written(cache: SSAValue, update: SSAValue) -> SSAValue:
             operands = cache, named["position"], swapped(build.cast(update, attrs.dtype))
-            place = core.Place(1 if attrs.tokens_first else 2, attrs.consecutive, attrs.by_row)
-            return build.add_op(core.Put.of(operands, [cache.type], place))
+            return build.add_op(core.Put.of(operands, [cache.type], attrs.place))
 
         projections = [*map(scaled, attrs.projections)]
         if attrs.rope:

@@ -29,7 +29,9 @@ WITH_NUMBER: dict[Constant, type[core.Binary]] = {
 
 
 class Step(Attrs, frozen=True):
-    kind: Arithmetic | Activation | Constant | Literal["swish_by", "nan_to_zero"]
+    kind: (
+        Arithmetic | Activation | Constant | Literal["swish_by", "nan_to_zero", "minus_inf_to_nan"]
+    )
     """`over_root` divides by `sqrt(operand + epsilon)`, as BatchNorm does.
 
     `swish_by` takes its number as a scalar operand.
@@ -92,6 +94,8 @@ def applied(build: CoreBuilder, step: Step, value: SSAValue) -> SSAValue:
         return leaky(build, value, step.number)
     if step.kind == "nan_to_zero":
         return build.unary(core.NanToZero, value)
+    if step.kind == "minus_inf_to_nan":
+        return build.add(value, build.mul(build.binary(core.Min, value, 0), 0))
     if step.kind in WITH_NUMBER:
         return build.binary(WITH_NUMBER[step.kind], value, step.number)
     return activated(build, step.kind, value)  # type: ignore[arg-type]
@@ -102,5 +106,6 @@ def _swish(build: CoreBuilder, value: SSAValue, slope: SSAValue | float) -> SSAV
 
 
 def describe(steps: Sequence[Step]) -> str:
-    kinds = (step.kind.removesuffix("_by").replace("nan_to_", "NaN to ") for step in steps)
+    words = {"swish_by": "swish", "nan_to_zero": "NaN to zero", "minus_inf_to_nan": "-inf to NaN"}
+    kinds = (words.get(step.kind, step.kind) for step in steps)
     return ", ".join(re.sub("_(root|least|most)", r" \1", kind) for kind in kinds)

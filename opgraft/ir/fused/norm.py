@@ -111,15 +111,15 @@ class Norm(FusedOp[NormAttrs]):
             weight = f"(1 + {types['weight']})" if attrs.one_plus_weight else types["weight"]
             rounding = "" if attrs.round_normed == "fp32" else f".to({attrs.round_normed})"
             text = f"{text}{rounding} * {weight}"
-        return text + (f" + {types['step0']}" if attrs.centred and self._has_bias else "")
+        return text + (f" + {types['step0']}" if self._has_bias else "")
 
     def extras(self) -> str:
-        return epilogue.describe(self.attrs.epilogue[self.attrs.centred and self._has_bias :])
+        return epilogue.describe(self.attrs.epilogue[1:] if self._has_bias else self.attrs.epilogue)
 
     @property
     def _has_bias(self) -> bool:
         adds = bool(self.attrs.epilogue) and self.attrs.epilogue[0].kind == "add"
-        return adds and type_of(self.named_operands["step0"]).rank == 1
+        return self.centred and adds and type_of(self.named_operands["step0"]).rank == 1
 
 
 class RmsNorm(Norm):

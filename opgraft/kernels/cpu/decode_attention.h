@@ -8,7 +8,7 @@
 
 namespace opgraft {
 
-// Where in the cache each new token goes. A negative position counts from the end.
+// Where in the cache each new token goes. A negative position may count from the end.
 template <class Config, class Position>
 struct Places {
   Position position;
@@ -20,7 +20,8 @@ struct Places {
   int64_t offset(Index at) const { return Config::consecutive ? at.token : 0; }
 
   bool is_inside(Index at) const {
-    return given(at) >= -length - offset(at) && given(at) < length - offset(at);
+    const int64_t least = Config::wraps ? -length : 0;
+    return given(at) >= least - offset(at) && given(at) < length - offset(at);
   }
 
   int64_t of(Index at) const {

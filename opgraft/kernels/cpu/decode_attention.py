@@ -39,6 +39,7 @@ def instantiate(
         "width": views["keys"].shape[-1],
         "value_width": views["values"].shape[-1],
         "consecutive": int(attrs.consecutive),
+        "wraps": int(attrs.wraps),
         "empty_is_zero": int(softmax.empty_is_zero),
         "norms_span_heads": int(attrs.norms_span_heads),
         "nan_is_zero": 0,

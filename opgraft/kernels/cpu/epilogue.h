@@ -8,7 +8,7 @@ namespace opgraft {
 
 // clang-format off
 enum class Kind {
-  add, sub, mul, over_root, at_least, at_most, plus, leaky_relu, nan_to_zero,
+  add, sub, mul, over_root, at_least, at_most, plus, leaky_relu, nan_to_zero, minus_inf_to_nan,
   swish, swish_by, relu, relu2, relu6, silu, hardswish, gelu, gelu_tanh
 };
 // clang-format on
@@ -31,6 +31,7 @@ auto step(Operand operand, float number) {
     if constexpr (kKind == Kind::plus) x += number;
     if constexpr (kKind == Kind::leaky_relu) x = x < 0 ? x * number : x;
     if constexpr (kKind == Kind::nan_to_zero) x = x == x ? x : Floats{};
+    if constexpr (kKind == Kind::minus_inf_to_nan) x = x < 0 ? x + x * 0.0f : x;
     if constexpr (kKind == Kind::swish) x /= 1.0f + exp(-number * x);
     if constexpr (kKind == Kind::swish_by) x /= 1.0f + exp(-operand.load(0, 0, 1)[0] * x);
     if constexpr (kKind == Kind::relu) x = relu(x);

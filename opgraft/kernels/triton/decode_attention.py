@@ -126,7 +126,8 @@ def _write(
     key_part: tl.constexpr = shape.parts[1]
     value_part: tl.constexpr = shape.parts[2]
     place = new[0][0].to(tl.int64) + at.token * shape.attrs.consecutive
-    place = tl.where(place < 0, place + length, place)
+    if shape.attrs.wraps:
+        place = tl.where(place < 0, place + length, place)
     inside = (place >= 0) & (place < length)
     tl.device_assert(inside | ~at.exist, "a token's position is outside the cache")
     slots = Index(at.batch, at.head, place, at.exist & inside)

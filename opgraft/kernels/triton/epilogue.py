@@ -80,6 +80,8 @@ def stepped(
         y = tl.where(wide < 0, wide * step.number, wide)
     elif kind == "nan_to_zero":
         y = tl.where(wide == wide, wide, 0.0)
+    elif kind == "minus_inf_to_nan":
+        y = tl.where(wide < 0, wide + wide * 0.0, wide)
     elif kind == "plus":
         y = wide + step.number
     elif kind == "swish":

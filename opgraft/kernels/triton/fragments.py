@@ -68,10 +68,10 @@ def shares_of(
             return run(min(groups, 8), placed.out_features, across, along)
         return run(8, width, along, across)
 
-    runs = [
-        0 if name.endswith("epsilon") else run(128 // own.bits, width, own.col_stride, own[3])
-        for name, own in inputs.items()
-    ]
+    def input_run(own: Matrix) -> int:
+        return run(128 // own.bits, width, own.col_stride, own.row_stride)
+
+    runs = [0 if name.endswith("epsilon") else input_run(own) for name, own in inputs.items()]
     return Shares(
         dtype, width, kernel.warps, kernel.steps, triton.cdiv(width, kernel.block_k),
         width % kernel.block_k != 0, tokens, kernel.tile[0] // tokens, groups, tuple(runs),

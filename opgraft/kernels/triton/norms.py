@@ -52,7 +52,9 @@ class Prologue:
 def input_strides(norms: MergedNorms, views: Mapping[str, Matrix]) -> tuple[tuple[int, ...], ...]:
     """What is the same for all tokens has only a stride for the channels."""
     x, *others = (views[name] for name in merged_roles(norms))
-    return x[3:], *(other[3:][not other.row_stride :] for other in others)
+    return (x.row_stride, x.col_stride), *(
+        (own.row_stride, own.col_stride) if own.row_stride else (own.col_stride,) for own in others
+    )
 
 
 class Inputs(NamedTuple):

@@ -4,6 +4,7 @@ fn relu6(x: vec4f) -> vec4f { return select(clamp(x, vec4f(0), vec4f(6)), x, is_
 fn at_least(x: vec4f, n: f32) -> vec4f { return select(max(x, vec4f(n)), x, is_nan(x)); }
 fn leaky_relu(x: vec4f, slope: f32) -> vec4f { return select(x, x * slope, x < vec4f(0)); }
 fn nan_to_zero(x: vec4f) -> vec4f { return select(x, vec4f(0), is_nan(x)); }
+fn minus_inf_to_nan(x: vec4f) -> vec4f { return select(x, x + x * 0, x < vec4f(0)); }
 fn hardswish(x: vec4f) -> vec4f { return x * (relu6(x + 3) / 6); }
 
 // The exponential never overflows, which WGSL leaves undefined.

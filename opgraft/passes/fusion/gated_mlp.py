@@ -17,7 +17,7 @@ from opgraft.ir.fused.epilogue import Step
 from opgraft.ir.fused.linear import GatedMlp, GatedMlpAttrs, Layer, Linear, Router
 from opgraft.ir.op import Op, Remark
 from opgraft.ir.types import type_of
-from opgraft.passes.activations import KNOWN, LONGEST_WALK, Chain, factors_of, sources_of
+from opgraft.passes.activations import ACTIVATION_NAMES, LONGEST_WALK, Chain, factors_of, sources_of
 from opgraft.passes.draft import Draft, Match, Veto, first_host_id, sites_of
 from opgraft.passes.matching import NearMiss, add_remark
 from opgraft.passes.values import (
@@ -94,7 +94,7 @@ def _gate_and_up(product: core.Binary) -> tuple[_Projection, _Projection, tuple[
     activated = unwidened(factors[gate_index][0]) if len(factors[gate_index]) == 1 else None
     dtype = kernel_dtype(activated) if activated else "fp32"
     if not (activation := chain.steps(factors[gate_index], dtype)):
-        raise NearMiss(f"the gate's function is none of {KNOWN}")
+        raise NearMiss(f"the gate's function is none of {ACTIVATION_NAMES}")
     if gate.linear.operands[0] is not up.linear.operands[0]:
         raise NearMiss("the gate and the up projection read different tensors")
     steps += [op for c, own in zip(chains, factors, strict=True) for op in c.ops_behind(own)]

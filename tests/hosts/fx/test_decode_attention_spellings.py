@@ -373,3 +373,16 @@ def test_a_prefill_is_found_and_left():
         False,
         "it has 17 tokens, and the kernels are for up to 16",
     )
+
+
+def test_scatter_takes_no_negative_position():
+    query, key, value, keys, values, position, sees = operands()
+    compiled = torch.compile(scattered, backend="opgraft", options={"policy": "always"})
+    before = keys.clone()
+    with pytest.raises(RuntimeError, match="outside the cache"):
+        compiled(query, key, value, keys, values, position * 0 - 1, sees)
+    assert keys.equal(before)
+
+
+def test_a_product_of_two_inputs_is_no_site():
+    assert not opgraft.explain(torch.matmul, torch.ones(2, 4, 2, 9), torch.ones(2, 4, 9, 8)).sites

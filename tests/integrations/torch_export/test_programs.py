@@ -259,3 +259,12 @@ def test_an_example_of_nans_verifies_nothing(tmp_path):
     with pytest.raises(CannotJudge, match="no finite element"):
         opgraft.rewrite(program, tmp_path / "fast.pt2", policy="always", verify=True)
     assert not [*tmp_path.iterdir()]
+
+
+def test_torchs_rms_norm_and_a_where_with_a_number_merge():
+    def block(x, weight):
+        return torch.where((y := F.linear(F.rms_norm(x, [32], weight[0]), weight)) < 0, 0.0, y)
+
+    program = export(Model(block, weight=torch.randn(8, 32)), (torch.randn(4, 32),))
+    report = assert_equivalent(program, expect={"rms_norm": 1, "linear": 1})
+    assert {site.launch for site in report.sites} == {"rms_norm + linear, with relu"}
