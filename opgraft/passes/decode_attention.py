@@ -182,6 +182,8 @@ def _explain_other_cache(values: SSAValue) -> None:
         raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
     if isinstance(op, core.Scatter) or _opaque(source, _WRITES):
         raise NearMiss("its cache is not a tensor of its own, written at one tensor of positions")
+    if (padding := _opaque(source, ["constant_pad_nd"])) and _cache(padding.operands[0]):
+        raise NearMiss("its cache is padded first, as torch does for an odd width of head on a GPU")
     is_input = isinstance(op, core.Input) and type_of(source).rank == 4
     if (_is_written(source) or is_input) and is_cast:
         raise NearMiss("it reads its cache in another type than that is stored in")

@@ -11,7 +11,7 @@ from opgraft.ir.builder import CoreBuilder
 from opgraft.ir.fused.decode_attention import (
     ABSORBING,
 )
-from opgraft.ir.types import TensorType, static_size, type_of
+from opgraft.ir.types import TensorType, static_size, type_of, without_unit_dims
 from opgraft.passes.axes import layout_of, parts_of, source_of
 from opgraft.passes.matching import NearMiss, require_no_rounding
 from opgraft.passes.values import (
@@ -102,7 +102,9 @@ def scores_of(weights: SSAValue, build: CoreBuilder) -> _Scores:
 
 def is_plain_product(op: core.Matmul) -> bool:
     """Whether it multiplies two batches of matrices, neither of which is broadcast."""
-    alike = type_of(op.lhs).shape[:-2] == type_of(op.rhs).shape[:-2]
+    left, right = (type_of(side).shape[:-2] for side in (op.lhs, op.rhs))
+    # On a GPU, Inductor squeezes a batch of one.
+    alike = left == right or not without_unit_dims((*left, *right))
     return alike and not op.addend and op.attrs.alpha == 1
 
 

@@ -1,5 +1,6 @@
 """Ops at the sizes of real models, on the meta device. Each is (kind, attrs, tensors)."""
 
+import attention_cases
 import torch
 from expert_cases import Case
 from launching import one_layer
@@ -117,6 +118,13 @@ def decode_attention():
         tensors = [query, scale, new, scale, new, meta("int64"), mask]
         tensors += [*[meta(dtype, 32)] * (batch == 1), table, table, cache, cache]
         yield DecodeAttention, attrs, tensors
+    norm = NormAttrs("bf16", 1e-6, weight=True)
+    norms = dict.fromkeys(["query_norm", "key_norm", "value_norm"], norm)
+    for case in [
+        attention_cases.Case(tokens=3, cap=50.0, by_row=True, norms_span_heads=True, **norms),
+        attention_cases.Case(writes=False, mask=None, length=1500, query_norm=norm),
+    ]:
+        yield case.kind, case.attrs, [tensor.to("meta") for tensor in case.operands("cpu").values()]
 
 
 def pointwise_conv():

@@ -145,10 +145,11 @@ def prefetch_scale(found: tl.tuple, part: tl.constexpr) -> None:
 
 @triton.jit
 def _squares_of_heads(x: View, at: Index, part: tl.constexpr) -> tl.tensor:
-    count: tl.constexpr = max(_ROWS_AT_ONCE // at.token.numel, 1)
+    height: tl.constexpr = at.token.shape[0]
+    count: tl.constexpr = max(_ROWS_AT_ONCE // height, 1)
     rows = _rows_at(x, Index(at.batch, tl.zeros((), tl.int32), at.token, at.exist))
     head, channel = tl.arange(0, count)[None, :, None], tl.arange(0, part.padded)[None, None, :]
-    squares = tl.zeros((at.token.numel, count, part.padded), tl.float32)
+    squares = tl.zeros((height, count, tl.constexpr(part.padded)), tl.float32)
     for first in range(0, part.heads, count):
         offsets = (first + head).to(tl.int64) * x.strides[1] + channel.to(tl.int64) * rows.stride
         exist = rows.exist[:, :, None] & (first + head < part.heads) & (channel < part.width)

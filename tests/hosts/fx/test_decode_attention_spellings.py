@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from attentions import LENGTH, operands, repeated, scores_of, sdpa, write, written_out
 from devices import device_of
 from grafting import assert_as_accurate_as_eager, run_grafted
+from torch._inductor.fx_passes import joint_graph
 
 import opgraft
 
@@ -138,7 +139,8 @@ def test_a_later_layer_reads_the_cache_that_an_earlier_one_wrote(target):
     def layers(query, *rest):
         return only_read(query + sdpa(query, *rest), *rest)
 
-    report = grafted(layers, operands(device=device_of(target)), target=target)
+    # With fewer groups than heads in fp32, a GPU would take torch's math backend.
+    report = grafted(layers, operands(groups=4, device=device_of(target)), target=target)
     assert ["only read" in site.problem for site in report.sites if site.fused] == [False, True]
 
 
@@ -386,3 +388,23 @@ def test_scatter_takes_no_negative_position():
 
 def test_a_product_of_two_inputs_is_no_site():
     assert not opgraft.explain(torch.matmul, torch.ones(2, 4, 2, 9), torch.ones(2, 4, 9, 8)).sites
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("attention", [written_out, only_read_and_written_out])
+def test_one_head_of_one_row_as_a_gpu_gets_it(monkeypatch, attention, tokens):
+    """Only there does Inductor turn a batch of one into a plain matmul."""
+    monkeypatch.setattr(joint_graph, "check_device", lambda *_: True)
+    with torch._inductor.config.patch(pattern_matcher=True, fx_graph_cache=False):
+        report = grafted(attention, operands(batch=1, heads=1, groups=1, tokens=tokens))
+    assert report.fused == report.found == {"decode_attention": 1}
+
+
+def test_heads_that_are_padded_as_for_flash_attention_are_a_near_miss():
+    def attention(query, key, value, keys, values, position, sees):
+        write(key, value, keys, values, position)
+        padded = (F.pad(tensor, (0, 4)) for tensor in (query, keys, values))
+        return F.scaled_dot_product_attention(*padded)[..., :20]
+
+    (site,) = grafted(attention, operands(groups=4, width=20)).sites
+    assert "padded" in site.reason
