@@ -117,6 +117,7 @@ MEMBERS = {
     "GuardManagerWrapper": "root",
     "MultiOutput": "skip_size_stride_alignment_checks",
     "OptimizedModule": "_orig_mod",
+    "PatternMatcherPass": "apply patterns",
     "StatelessSymbolicContext": "constraint_sizes",
     "TracingContext": "guards_context try_get",
 }

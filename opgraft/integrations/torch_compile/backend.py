@@ -31,6 +31,7 @@ _missing: Unavailable | None = None
 try:
     from opgraft.hosts.fx.internals import BackendCompilerFailed, CppCompileError, inductor_config
     from opgraft.integrations.torch_compile import direct_calls, graft_pass
+    from opgraft.integrations.torch_compile.attention_patterns import checking_attention
     from opgraft.integrations.torch_compile.whole_matmuls import decomp_table
     from opgraft.runtime.launch import device_type_for
 
@@ -135,7 +136,8 @@ def _with_our_pass(
     settings["post_grad_custom_pre_pass"] = graft_pass.PassChain(passes)
 
     graft_pass.take_outcomes()  # A compile that failed may have left one.
-    compiled = inductor(config_patches=settings, decompositions=decomp_table())
+    with checking_attention():
+        compiled = inductor(config_patches=settings, decompositions=decomp_table())
     outcomes = graft_pass.take_outcomes()
     calls = [call for outcome in outcomes for call in outcome.calls]
     graft_pass.build_kernels(calls, any(outcome.runs.found for outcome in outcomes))

@@ -15,6 +15,10 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import V, inductor_config, select_decomp_table
+from opgraft.integrations.torch_compile.attention_patterns import (
+    checked_patterns,
+    checking_attention,
+)
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -27,19 +31,7 @@ class _DecompTable(dict[Any, Callable[..., Any]]):
 
 def decomp_table() -> dict[Any, Callable[..., Any]]:
     """Inductor's, without its decompositions of matmuls."""
-    table = {op: rule for op, rule in select_decomp_table().items() if op not in _MATMULS}
-    return _DecompTable(table | {torch.ops.aten._softmax.default: _softmax})
-
-
-def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
-    """Inductor takes any softmax between two matmuls for one over the keys, and fuses it wrongly.
-
-    One more axis hides the others from its patterns.
-    """
-    rule = select_decomp_table()[torch.ops.aten._softmax.default]
-    if x.ndim < 3 or dim % x.ndim == x.ndim - 1:
-        return rule(x, dim, half_to_float)
-    return rule(x.unsqueeze(0), dim % x.ndim + 1, half_to_float).squeeze(0)
+    return _DecompTable({op: f for op, f in select_decomp_table().items() if op not in _MATMULS})
 
 
 def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -56,6 +48,7 @@ def trace_for(compiler: Callable[..., Any], graph: GraphModule, inputs: Sequence
     with (
         internals.functorch_config.patch(enable_autograd_cache=False),
         inductor_config.patch(fx_graph_cache=False, shape_padding=False),
+        checking_attention(),
     ):
         return internals.compile_fx(
             graph, inputs, inner_compile=after_first_passes, decompositions=decomp_table()
@@ -75,9 +68,7 @@ def decompose_matmuls(graph: Graph) -> None:
 
 def pad_matmuls(graph: Graph) -> None:
     """Inductor's shape padding, which is among its joint-graph patterns that end in a matmul."""
-    padding = internals.PatternMatcherPass()
-    for key in (("call_function", op) for op in _MATMULS):
-        padding[key].extend(internals.joint_graph.patterns[key])
+    padding = checked_patterns(("call_function", op) for op in _MATMULS)
     with inductor_config.patch(shape_padding=True):
         padding.apply(graph)
 

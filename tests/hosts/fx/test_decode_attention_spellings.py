@@ -15,7 +15,7 @@ import opgraft
 
 @pytest.fixture(autouse=True)
 def _as_written():
-    """Inductor would turn some into its own attention, even with a softmax along another axis."""
+    """Inductor would turn some into its own attention."""
     with torch._inductor.config.patch(pattern_matcher=False):
         yield
 
