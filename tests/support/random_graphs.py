@@ -260,7 +260,8 @@ class Graph:
         self.add(f"k, v = {write.format(keys, 'k')}, {write.format(values, 'v')}")
         self.add(f"k, v = (c.repeat_interleave({heads // groups}, 1) for c in (k, v))")
         self.add(f"sees = torch.arange({length}, device=x.device) <= by_row[:, None, :, None] + 1")
-        if self.twist in (None, "spent") and self.pick(True, False):
+        # On a GPU, torch pads other widths for flash attention, which is a near miss.
+        if self.twist in (None, "spent") and self.pick(True, False) and head % 8 == 0:
             self.add(f"y = F.scaled_dot_product_attention(q, k, v, {self.pick('sees', 'None')})")
         else:
             self.add(f"s = {self.pick('q @ k.mT * 0.3', '(q @ k.mT / 8).tanh() * 2')}")
