@@ -1,4 +1,4 @@
-"""Random models made of six of the patterns and their near misses, in random spellings.
+"""Random models made of the dense patterns and their near misses, in random spellings.
 
 A model is Python source, so that a failure can be read. `python tests/support/random_graphs.py
 FIRST LAST HOST...` checks a range of seeds on the hosts of both_hosts.py.

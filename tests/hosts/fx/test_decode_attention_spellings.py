@@ -140,7 +140,8 @@ def test_a_later_layer_reads_the_cache_that_an_earlier_one_wrote(target):
         return only_read(query + sdpa(query, *rest), *rest)
 
     # With fewer groups than heads in fp32, a GPU would take torch's math backend.
-    report = grafted(layers, operands(groups=4, device=device_of(target)), target=target)
+    groups = 4 if device_of(target) == "cuda" else 2
+    report = grafted(layers, operands(groups=groups, device=device_of(target)), target=target)
     assert ["only read" in site.problem for site in report.sites if site.fused] == [False, True]
 
 
