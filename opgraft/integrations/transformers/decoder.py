@@ -48,6 +48,8 @@ class _Replays:
     tensors: list[Tensor]
     most: int
     is_unchanged: Callable[[], bool] | None
+    weights: list[Tensor]
+    """A CUDA graph has only their addresses, and a model may drop one, as LongRoPE does."""
     fed: list[Tensor] = field(default_factory=list)
     stored: int = 0
     """How many of them the stock loop's state has."""
@@ -152,7 +154,8 @@ class Decoder:
         def ready(step: Step) -> Callable[[], Tensor]:
             if inputs.device.type != "cuda":
                 return loaded(step)
-            key, addresses = (step, *sizes.values()), step.addresses(state)
+            key = step, *sizes.values()
+            addresses = [tensor.data_ptr() for tensor in step.tensors_read(state)]
             if not (captured := self._workspace.captured(key, addresses)):
                 captured = self._workspace.capture(key, addresses, loaded(step))
             self._load(inputs, tensors)
@@ -161,7 +164,9 @@ class Decoder:
         step = self._steps.find(state, inputs, sizes)
         step = step or self._steps.add(stock, state, inputs, sizes, ready, min(most, 2))
         is_unchanged = state.watch() if self._watches else None
-        return _Replays(ready(step), inputs, tensors, most, is_unchanged)
+        # An alias keeps the memory even if a parameter's `data` is replaced.
+        weights = [tensor.detach() for tensor in step.tensors_read(state)]
+        return _Replays(ready(step), inputs, tensors, most, is_unchanged, weights)
 
     def _load(self, inputs: StepInputs, tensors: list[Tensor]) -> None:
         self._workspace.zero()

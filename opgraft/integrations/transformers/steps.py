@@ -53,9 +53,8 @@ class Step:
             return run
         return torch.autocast(device.type, enabled=False)(run)  # type: ignore[no-any-return]
 
-    def addresses(self, state: ModelState) -> list[int]:
-        read = (*map(state.tensors.__getitem__, self.weights.values()), *self.constants.values())
-        return [tensor.data_ptr() for tensor in read]
+    def tensors_read(self, state: ModelState) -> list[Tensor]:
+        return [*map(state.tensors.__getitem__, self.weights.values()), *self.constants.values()]
 
 
 class Steps:

@@ -50,6 +50,23 @@ def test_new_weights_take_effect_and_compile_nothing(pair):
     assert len(opgraft.reports()) == known and old() is None
 
 
+def test_weights_that_the_model_drops_during_a_call_are_not_read_from_freed_memory(pair):
+    class Mover:
+        def __init__(self):
+            self.fillers = []
+
+        def put(self, tokens):
+            for weight in pair.fast.parameters():
+                weight.data = weight.data.clone()
+                self.fillers.append(torch.full_like(weight, torch.nan))
+
+        def end(self):
+            pass
+
+    given = prompts(pair.fast, 1) | {"max_new_tokens": 12}
+    assert pair.run(**given, streamer=Mover()).equal(pair.stock.generate(**given))
+
+
 def set_activation(model, slope):
     mlp = model.model.layers[0].mlp
     del mlp.act_fn
