@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
+import json
+import math
 import os
+import tempfile
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import workers
 from checks import require_cuda_graphs, require_grafted
 from results import Recorder, Row
-from timing import device_seconds, medians, seconds, seconds_between_events
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from timing import GPU_CYCLES_A_SECOND, device_seconds, medians, seconds, seconds_between_events
+from torch.profiler import ProfilerActivity, profile
 
 import opgraft
 
 ROUNDS = 9
 USABLE_MEMORY = 0.92
+_HEAD_START_SECONDS = 0.05
 METHOD = (
     f"{workers.METHOD} Times are medians of {ROUNDS} rounds in which the backends take turns. "
     "`ms` is over calls made back to back, includes any wait for the host, and decides the "
@@ -75,7 +81,9 @@ class Contender:
         return self.facts
 
     def ms(self) -> float:
-        self.run()  # The GPU idles during the first launch, which a long run would not notice.
+        # After a pause the first launches are slow and the GPU idles, which a long run would hide.
+        for _ in range(max(self.calls // 4, 1)):
+            self.run()
         clock = seconds_between_events if self.device == "cuda" else partial(seconds, device="cpu")
         return clock(self._repeat) / self.calls * 1e3
 
@@ -87,13 +95,23 @@ class Contender:
             self.run()
 
     def kernels(self) -> list[tuple[str, float]]:
-        """The name and microseconds of each that one call launches."""
+        """The grid and name of each that one call launches, and the microseconds that it adds.
+
+        With dependent launch a kernel starts long before its turn, so its own span says little.
+        """
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            torch.cuda._sleep(int(_HEAD_START_SECONDS * GPU_CYCLES_A_SECOND))
             self.run()
             torch.cuda.synchronize()
-        events = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
-        spans = ((event.name, event.time_range.elapsed_us()) for event in events)
-        return [span for span in spans if not span[0].startswith(("Memcpy", "Memset"))]
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            events = json.loads(path.read_bytes())["traceEvents"]
+        ends = sorted(
+            (event["ts"] + event["dur"], f"{math.prod(event['args']['grid']):7}  {event['name']}")
+            for event in events
+            if event.get("cat") == "kernel"
+        )
+        return [(name, end - before) for (before, _), (end, name) in itertools.pairwise(ends)]
 
 
 @dataclass
@@ -194,7 +212,7 @@ def _count_kernels(teams: Sequence[tuple[Row, Mapping[str, workers.Remote]]], sh
             kernels = future.result(workers.SECONDS_TO_ANSWER)
             row.contenders[backend]["kernels"] = len(kernels)
             if show and backend == "opgraft":
-                print(f"\n{row.name}: launches, their mean in us, and the kernel")
+                print(f"\n{row.name}: launches, the us that each adds, workgroups and the kernel")
                 for name, count in Counter(name for name, _ in kernels).items():
                     mean = sum(time for other, time in kernels if other == name) / count
                     print(f"{count:5} {mean:8.1f}  {name[:70]}")
