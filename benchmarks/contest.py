@@ -180,9 +180,11 @@ def hold(
                     if on_gpu:
                         profiled.append((row, team))
             # Last, since launches stay slower once a profiler has been attached.
-            _count_kernels(profiled, profiles)
-            for row, _ in profiled:
+            _count_kernels(profiled)
+            for row, team in profiled:
                 recorder.add(row)
+                if profiles:
+                    _show_kernels(row.name, team["opgraft"])
     _show_backends([row for row in recorder.table.rows if row.name in {c.name for c in cases}])
     recorder.finish()
 
@@ -201,7 +203,7 @@ def _measure(team: Mapping[str, workers.Remote], detailed: bool) -> Figures:
     return figures
 
 
-def _count_kernels(teams: Sequence[tuple[Row, Mapping[str, workers.Remote]]], show: bool) -> None:
+def _count_kernels(teams: Sequence[tuple[Row, Mapping[str, workers.Remote]]]) -> None:
     started = []
     for row, team in teams:
         for backend, remote in team.items():
@@ -209,13 +211,17 @@ def _count_kernels(teams: Sequence[tuple[Row, Mapping[str, workers.Remote]]], sh
                 started.append((row, backend, remote.start("kernels")))
     for row, backend, future in started:
         with _only_reported():
-            kernels = future.result(workers.SECONDS_TO_ANSWER)
-            row.contenders[backend]["kernels"] = len(kernels)
-            if show and backend == "opgraft":
-                print(f"\n{row.name}: launches, the us that each adds, workgroups and the kernel")
-                for name, count in Counter(name for name, _ in kernels).items():
-                    mean = sum(time for other, time in kernels if other == name) / count
-                    print(f"{count:5} {mean:8.1f}  {name[:70]}")
+            row.contenders[backend]["kernels"] = len(future.result(workers.SECONDS_TO_ANSWER))
+
+
+def _show_kernels(title: str, remote: workers.Remote) -> None:
+    """No other worker may run meanwhile: its turns on the GPU would count for our kernels."""
+    with _only_reported():
+        kernels = remote.call("kernels")
+        print(f"\n{title}: launches, the us that each adds, workgroups and the kernel")
+        for name, count in Counter(name for name, _ in kernels).items():
+            mean = sum(time for other, time in kernels if other == name) / count
+            print(f"{count:5} {mean:8.1f}  {name[:70]}")
 
 
 @contextlib.contextmanager
