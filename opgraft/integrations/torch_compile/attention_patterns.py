@@ -86,22 +86,29 @@ def _is_as_in_attention(node: Node, match: Match, transposes_keys: bool) -> bool
         case aten.div.Tensor if getattr(args[1], "target", None) is not aten.sum.dim_IntList:
             return _keeps_scale(args[1], match)
         case aten.add.Tensor:
-            return all(
-                getattr(n.meta["val"], "dtype", None) != torch.bool for n in node.all_input_nodes
-            )
+            masks = (n for n in args if n not in match.nodes)
+            return not node.kwargs and all(_keeps_mask(mask, query.dtype) for mask in masks)
         case torch.ops.prims.convert_element_type.default:
             return result.dtype in (query.dtype, torch.float32)
     return True
 
 
+def _keeps_mask(mask: Any, dtype: torch.dtype) -> bool:
+    """It is cast to the queries' type, and needs an axis for them."""
+    value = mask.meta["val"] if isinstance(mask, Node) else mask
+    is_numbers = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return is_numbers and value.ndim > 1 and torch.promote_types(value.dtype, dtype) == dtype
+
+
 def _keeps_scale(divisor: Any, match: Match) -> bool:
     """In torch 2.11, some patterns put the root of the width in its place."""
     is_full = divisor in match.nodes and divisor.target is aten.full.default
-    if (number := divisor.args[1] if is_full else divisor) in match.kwargs.values():
+    if not isinstance(number := divisor.args[1] if is_full else divisor, int | float):
+        return False
+    if number in match.kwargs.values():
         return True
     width = match.kwargs["value" if is_full else "query"].meta["val"].shape[-1]
-    is_known = isinstance(number, int | float) and isinstance(width, int)
-    return is_known and math.isclose(number, math.sqrt(width))
+    return isinstance(width, int) and math.isclose(number, math.sqrt(width))
 
 
 def _has_one_batch(nodes: Iterable[Node]) -> bool:

@@ -1,6 +1,7 @@
 """Inductor still fuses attention that is written out, and nothing that only looks like it."""
 
 import inspect
+import math
 from functools import partial
 
 import pytest
@@ -44,6 +45,10 @@ def biased(q, k, v, mask, root):
 def added(q, k, v, mask):
     scores = heads(q) @ heads(k).mT + mask[:, None, None]
     return scores.softmax(-1) @ heads(v), heads(k), heads(v)
+
+
+def with_bias(q, k, v, mask, bias=lambda q: q[:, :1], alpha=1):
+    return torch.add(q @ k.mT / SIZE**0.5, bias(q), alpha=alpha).softmax(-1) @ v
 
 
 def flat(q, k, v, mask, axis=-1):
@@ -96,6 +101,9 @@ LOOKALIKES = {
     "a finite fill": (partial(masked, fill=-2.0), torch.bool),
     "a finite fill in a where": (partial(causal, fill=-2.0), torch.bool),
     "a bool that is added": (added, torch.bool),
+    "a multiple of a bias": (partial(with_bias, alpha=-3), torch.bool),
+    "a bias of one axis": (partial(with_bias, bias=lambda q: q[0, 0, 0]), torch.bool),
+    "a bias of integers": (partial(with_bias, bias=lambda q: q[:, :1].long()), torch.bool),
     "another batch": (with_the_batch_last, torch.float32),
 }
 
@@ -103,6 +111,29 @@ LOOKALIKES = {
 @pytest.mark.parametrize(("function", "mask"), LOOKALIKES.values(), ids=LOOKALIKES)
 def test_a_lookalike_is_left(function, mask):
     assert times_fused(function, operands(mask)) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_bias_is_never_rounded_to_the_queries_type(dtype):
+    def attention(q, k, v, bias):
+        weights = (heads(q) @ heads(k).mT / 4 + bias).softmax(-1)
+        return weights.to(q.dtype) @ heads(v)
+
+    q, k, v = (x.bfloat16() for x in operands()[:3])
+    bias = (1000 + torch.randn(2, 1, SIZE, SIZE)).to(dtype)
+    counters.clear()
+    result, _ = run_grafted(attention, q, k, v, bias)
+    assert counters["inductor"]["fuse_attention"] == (dtype == q.dtype)
+    exact = attention(*(x.double() for x in (q, k, v, bias)))
+    assert (result - exact).norm() <= 2 * (attention(q, k, v, bias) - exact).norm()
+
+
+@pytest.mark.parametrize("scaled", [torch.div, lambda scores, root: scores * (1 / root)])
+def test_a_scale_from_a_dynamic_width_is_left(scaled):
+    def attention(q, k, v, mask):
+        return (scaled(q @ k.mT, math.sqrt(q.size(-1))) + q[:, :1]).softmax(-1) @ v
+
+    assert times_fused(attention, operands(), dynamic=True) == 0
 
 
 def test_the_backend_checks_too_and_leaves_inductor_as_it_was():
