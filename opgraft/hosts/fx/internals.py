@@ -76,7 +76,9 @@ if TYPE_CHECKING:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     after_autograd_keyset = torch._C._after_autograd_keyset
-    cuda_end_pool = torch._C._cuda_endAllocateToPool  # These three only in builds for CUDA or ROCm.
+    # These four only in builds for CUDA or ROCm.
+    cuda_clear_blas_workspaces = torch._C._cuda_clearCublasWorkspaces
+    cuda_end_pool = torch._C._cuda_endAllocateToPool
     cuda_get_device = torch._C._cuda_getDevice
     cuda_get_raw_stream = torch._C._cuda_getCurrentRawStream
     dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -85,7 +85,9 @@ class Decoder:
         if not self._replays or len(self._replays.fed) == self._replays.most:
             self.update_cache()
             self._stock.append(tokens[:, None])
-            self._replays = None if self._is_stock else self._try_replays()
+            self._replays = None  # It would keep the old buffers alive beside larger ones.
+            if not self._is_stock:
+                self._replays = self._try_replays()
         self._left -= 1
         if not (replays := self._replays):
             return self._stock.step(may_compile=self._is_stock)

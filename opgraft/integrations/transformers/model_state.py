@@ -64,12 +64,16 @@ class ModelState:
         every = (*self._containers, *owners, *dicts)
         views = [each.values() if isinstance(each, dict) else each for each in every]
         plain = [t for t in self.tensors if type(t) in (Tensor, nn.Parameter) and not t.is_sparse]
-        members, addresses = [*chain.from_iterable(views)], [*map(Tensor.data_ptr, plain)]
+
+        def places() -> list[object]:
+            return [(t.data_ptr(), t.shape, t.stride()) for t in plain]
+
+        members, known = [*chain.from_iterable(views)], places()
 
         def is_unchanged() -> bool:
             now = [*chain.from_iterable(views)]
             is_same = len(now) == len(members) and all(map(operator.is_, now, members))
-            return is_same and [*map(Tensor.data_ptr, plain)] == addresses
+            return is_same and places() == known
 
         return is_unchanged
 

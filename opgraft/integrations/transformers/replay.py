@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,9 +94,20 @@ class Workspace:
             with torch.cuda.stream(stream):
                 run()
                 stream.synchronize()
-                graph, result = _capture(run, pool or torch.cuda.graph_pool_handle())
+                with _own_blas_workspace():
+                    graph, result = _capture(run, pool or torch.cuda.graph_pool_handle())
         self._graphs[key] = _Captured(graph, result, addresses)
         return self._graphs[key]
+
+
+@contextlib.contextmanager
+def _own_blas_workspace() -> Iterator[None]:
+    """cuBLAS then takes one from the graph's pool. Inductor may free torch's at any time."""
+    internals.cuda_clear_blas_workspaces()
+    try:
+        yield
+    finally:
+        internals.cuda_clear_blas_workspaces()
 
 
 def _capture(run: Callable[[], Tensor], pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:

@@ -16,7 +16,12 @@ import opgraft
 from opgraft.common.extras import Unavailable
 from opgraft.hosts.fx import internals
 
-GPU_BUILDS_ONLY = ("cuda_end_pool", "cuda_get_device", "cuda_get_raw_stream")
+GPU_BUILDS_ONLY = (
+    "cuda_clear_blas_workspaces",
+    "cuda_end_pool",
+    "cuda_get_device",
+    "cuda_get_raw_stream",
+)
 VERSIONS = rf", which torch {re.escape(torch.__version__)} lacks\. Use torch 2\.11 to 2\.14"
 
 

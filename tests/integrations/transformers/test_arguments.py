@@ -10,11 +10,13 @@ import transformers
 from devices import DEVICES
 from generating import CACHE, IDS, Pair, built, codegen_on, counting_steps, prompts
 from tokenizers import Tokenizer, decoders, models
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from zoo import VOCAB
 
 import opgraft
 from opgraft.integrations.transformers import loop
+from opgraft.integrations.transformers.replay import Workspace
 
 pytestmark = pytest.mark.filterwarnings("error:opgraft")
 
@@ -276,6 +278,26 @@ def test_a_callback_may_change_the_model_in_the_middle(pair, plain, kind):
     assert [row[6:] for row in result] != plain
 
 
+def test_a_processor_may_transpose_a_weight_where_it_lies(pair, plain):
+    def changed(generate, model):
+        weight = model.model.layers[0].self_attn.o_proj.weight
+        data = weight.data
+
+        def transpose(ids, scores):
+            weight.data = data.t() if ids.shape[1] >= 10 else data
+            return scores
+
+        try:
+            given = prompts(model) | {"max_new_tokens": 12, "logits_processor": [transpose]}
+            return generate(**given).tolist()
+        finally:
+            weight.data = data
+
+    result = changed(pair.run, pair.fast)
+    assert result == changed(pair.stock.generate, pair.stock)
+    assert [row[6:] for row in result] != plain
+
+
 def test_a_criterion_may_read_the_callers_cache(pair):
     def stopped(generate):
         cache = transformers.DynamicCache()
@@ -306,7 +328,18 @@ def test_longer_texts_other_values_and_nearby_batches_compile_nothing(device, mo
 def test_the_cache_grows_in_the_middle_of_a_call(pair, monkeypatch):
     monkeypatch.setattr("opgraft.integrations.transformers.decoder._LEAST_CAPACITY", 16)
     monkeypatch.setattr("opgraft.integrations.transformers.decoder._MOST_RESERVED", 2)
+    memories, lay_out = [], Workspace._laid_out
+
+    def watched(workspace, *arguments):
+        tensors = lay_out(workspace, *arguments)
+        assert all(memory.expired() for memory in memories)
+        memories.append(StorageWeakRef(tensors[0].untyped_storage()))
+        return tensors
+
+    monkeypatch.setattr(Workspace, "_laid_out", watched)
+    opgraft.release(pair.fast)
     pair.agree(max_new_tokens=60, repetition_penalty=1.2)
+    assert len(memories) > 2
 
 
 def test_under_inference_mode_and_with_a_static_cache(pair):

@@ -17,6 +17,7 @@ from transformers import DynamicLayer, StaticCache
 from transformers.models.llama import modeling_llama
 
 import opgraft
+from opgraft.integrations.transformers.replay import Workspace
 from opgraft.integrations.transformers.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("error:opgraft")
@@ -287,6 +288,19 @@ def test_another_thread_may_draw_random_numbers_during_a_capture():
     model.model.norm = torch.nn.Sequential(model.model.norm, odd)
     Pair(model).agree()
     assert len(draws) == 1
+
+
+@needs_gpu
+def test_a_captured_step_outlives_torchs_workspaces_for_cublas():
+    x = torch.randn(16, 1 << 16, device="cuda")  # So long that cuBLAS splits the sums.
+    step = Workspace(x.device).capture("key", [], lambda: x @ x.T)
+    expected = step().clone()
+    held = torch.cuda.memory_allocated()
+    torch._C._cuda_clearCublasWorkspaces()
+    assert torch.cuda.memory_allocated() == held
+    torch.cuda.empty_cache()
+    filler = torch.zeros(64 << 20, dtype=torch.uint8, device="cuda")
+    assert step().equal(expected) and not filler.any()
 
 
 @needs_gpu
