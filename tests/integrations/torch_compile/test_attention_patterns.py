@@ -38,17 +38,13 @@ def causal(q, k, v, mask, fill=-torch.inf, root=SIZE**0.5):
     return (scores + q[:, :1]).softmax(-1) @ v
 
 
-def biased(q, k, v, mask, root):
-    return (q @ k.mT / root + q[:, :1]).softmax(-1) @ v
+def biased(q, k, v, mask, root=SIZE**0.5, bias=lambda q: q[:, :1], alpha=1):
+    return torch.add(q @ k.mT / root, bias(q), alpha=alpha).softmax(-1) @ v
 
 
 def added(q, k, v, mask):
     scores = heads(q) @ heads(k).mT + mask[:, None, None]
     return scores.softmax(-1) @ heads(v), heads(k), heads(v)
-
-
-def with_bias(q, k, v, mask, bias=lambda q: q[:, :1], alpha=1):
-    return torch.add(q @ k.mT / SIZE**0.5, bias(q), alpha=alpha).softmax(-1) @ v
 
 
 def flat(q, k, v, mask, axis=-1):
@@ -101,9 +97,9 @@ LOOKALIKES = {
     "a finite fill": (partial(masked, fill=-2.0), torch.bool),
     "a finite fill in a where": (partial(causal, fill=-2.0), torch.bool),
     "a bool that is added": (added, torch.bool),
-    "a multiple of a bias": (partial(with_bias, alpha=-3), torch.bool),
-    "a bias of one axis": (partial(with_bias, bias=lambda q: q[0, 0, 0]), torch.bool),
-    "a bias of integers": (partial(with_bias, bias=lambda q: q[:, :1].long()), torch.bool),
+    "a multiple of a bias": (partial(biased, alpha=-3), torch.bool),
+    "a bias of one axis": (partial(biased, bias=lambda q: q[0, 0, 0]), torch.bool),
+    "a bias of integers": (partial(biased, bias=lambda q: q[:, :1].long()), torch.bool),
     "another batch": (with_the_batch_last, torch.float32),
 }
 
