@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.internals import V, inductor_config, select_decomp_table
@@ -64,6 +65,13 @@ def decompose_matmuls(graph: Graph) -> None:
                 applies = table[op](*args, **kwargs) is not NotImplemented
             if applies:
                 _decompose(node, op)
+            elif op is torch.ops.aten.bmm.default and _is_outer_product(args[0]):
+                _decompose(node, op, lambda column, row: (column * row).contiguous())
+
+
+def _is_outer_product(column: torch.Tensor) -> bool:
+    """As RoPE's angles are. torch 2.11 gives one to cuBLAS, which splits a kernel in three."""
+    return statically_known_true(column.shape[2] == 1)
 
 
 def pad_matmuls(graph: Graph) -> None:
@@ -97,7 +105,7 @@ def _tensors_of(node: Node) -> list[Node]:
     return [n for n in node.all_input_nodes if isinstance(n.meta.get("val"), torch.Tensor)]
 
 
-def _decompose(node: Node, op: Callable[..., Any]) -> None:
+def _decompose(node: Node, op: Callable[..., Any], into: Callable[..., Any] | None = None) -> None:
     match = internals.CallFunctionVarArgs(op).match(node)
     assert isinstance(match, internals.Match)
-    match.replace_by_example(lambda *args: op(*args, **node.kwargs), node.args)
+    match.replace_by_example(lambda *args: (into or op)(*args, **node.kwargs), node.args)

@@ -49,6 +49,17 @@ def test_a_matmul_that_we_leave_still_gets_inductors_own_decomposition(device, l
     assert_as_accurate_as_eager(result, F.linear, x, weight)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_ropes_angles_are_no_matmul_and_so_fuse_with_their_neighbours(device, lowered_graphs):
+    def cosines(frequencies, positions):
+        return (frequencies @ positions).transpose(1, 2).cos()
+
+    operands = torch.rand(2, 8, 1, device=device), torch.rand(2, 1, 3, device=device)
+    result, _ = run_compiled(cosines, *operands)
+    assert "aten.bmm" not in lowered_graphs[0]
+    assert_as_accurate_as_eager(result, cosines, *operands)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_padding_does_not_hide_a_weight(bias, eager_padding, lowered_graphs):
     operands = unaligned_operands(bias)
