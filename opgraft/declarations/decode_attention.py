@@ -16,7 +16,7 @@ from opgraft.declarations.families import (
     CpuKernel,
     TritonKernel,
 )
-from opgraft.declarations.kernel import Extent, Kernel, Knob, Launch, any_size, powers
+from opgraft.declarations.kernel import Extent, Kernel, Knob, Launch, any_size, one_of, powers
 from opgraft.declarations.problem import Problem, Sizes
 from opgraft.targets.schema import CpuTarget, GpuTarget
 from opgraft.targets.schema.common import Count
@@ -142,6 +142,7 @@ class TritonAttention(_Attention, TritonKernel, frozen=True, kw_only=True):
         return {
             "block_k": powers(self.block_k, MATRIX_TILE, 256),
             "warps": powers(self.warps, 2, 8),
+            "stages": one_of(self.stages, (1, 3), off=1),
             "split_k": any_size(self.split_k, SPLITS, MOST_SPLITS),
         }
 

@@ -39,8 +39,9 @@ _MOST_CHANNELS, _KEY_VECTORS = 1 << 13, 4
 _BUSY = 0.9
 """The share of the cores' time that is filled well enough. Each further slice has its own cost."""
 _CPU_BLOCK, _LEAST_GPU_BLOCK, _GPU_BLOCK, _MOST_SPLITS = 64, 32, 128, 32
-_FEW_SPLITS, _NARROW_HEADS = 8, 256
+_FEW_SPLITS, _MEDIUM_HEADS = 8, 256
 """Past so many slices, longer ones gain more in their sum than they cost with such heads."""
+_STAGES = 3
 _MASK_BLOCK = 2048
 _UNSPLIT = 64
 """A cache this short takes no longer than a second launch, which adds up the slices."""
@@ -151,9 +152,9 @@ def _on_gpu(
     height = min(power_of_two_at_least(cache.sharing * tokens), MATRIX_TILE)
     if cache.query_tiles(tokens, height) * _FEW_SPLITS <= limits.compute_units:
         height = min(height, MATRIX_TILE // 2)  # More workgroups share the queries' prologue.
-    tiles, is_narrow = cache.query_tiles(tokens, height), sum(cache.padded_widths) <= _NARROW_HEADS
+    tiles, width = cache.query_tiles(tokens, height), sum(cache.padded_widths)
     is_long = cache.length >= 2 * _FEW_SPLITS * _LEAST_GPU_BLOCK
-    least = _LEAST_GPU_BLOCK * (1 + (is_narrow and is_long))
+    least = _LEAST_GPU_BLOCK * (1 + (_MEDIUM_HEADS / 2 < width <= _MEDIUM_HEADS and is_long))
     split_k = min(2 * limits.compute_units // tiles, ceil_div(cache.length, least))
     split_k = min(max(split_k, 1), _MOST_SPLITS) if cache.length > _UNSPLIT else 1
     warps, are_short = preferences.warps, cache.length <= split_k * _LEAST_GPU_BLOCK
@@ -162,13 +163,18 @@ def _on_gpu(
         split_k, warps = ceil_div(split_k, 2), 2 * warps
     # Half of the shared memory is left to the queries and the weights.
     room = min(2 * preferences.stage_bytes, limits.shared_bytes / 2)
-    rows = room / (sum(cache.padded_widths) * element_bytes)
-    whole_slice = power_of_two_at_least(ceil_div(cache.length, split_k))
+    row_bytes, whole_slice = width * element_bytes, ceil_div(cache.length, split_k)
+    rows, stages = min(room / row_bytes, power_of_two_at_least(whole_slice), _GPU_BLOCK), 1
+    # A long slice is pipelined, in blocks that leave room for two workgroups on a unit.
+    staged_rows = limits.shared_bytes / (2 * _STAGES * row_bytes)
+    if whole_slice >= _STAGES * rows and staged_rows >= _LEAST_GPU_BLOCK:
+        rows, stages = min(rows, staged_rows), min(preferences.stages, _STAGES)
+    block_k = max(power_of_two_at_most(rows), MATRIX_TILE)
     return TritonAttention(
         (height, cache.value_width),
-        block_k=max(power_of_two_at_most(min(rows, whole_slice, _GPU_BLOCK)), MATRIX_TILE),
-        split_k=split_k,
-        stages=1,
+        block_k=block_k,
+        split_k=min(split_k, ceil_div(cache.length, block_k)) if static else split_k,
+        stages=stages,
         warps=warps_within(warps, limits),
         dependent_launch=limits.dependent_launch,
         mask_block=None if static else _MASK_BLOCK,

@@ -33,11 +33,11 @@ def device_of(family):
     return TRITON_DEVICE if family == "triton" else "cpu"
 
 
-def variant_for(family, case, split_k=1, lanes=16):
+def variant_for(family, case, split_k=1, lanes=16, stages=1):
     if family == "triton":
-        params = {"depth": 32, "split_k": split_k, "warps": 4, "stages": 2, "dependent_launch": 1}
+        params = {"depth": 32, "split_k": split_k, "warps": 4, "dependent_launch": 1}
         height = min(power_of_two_at_least(case.heads // case.groups * case.tokens), 16)
-        return Variant("attend", (height, case.width), params)
+        return Variant("attend", (height, case.width), params | {"stages": stages})
     registers = {"lanes": lanes, "register_tokens": 3, "register_vectors": 3}
     params = {"depth": 32, "cache_line_bytes": 64, "split_k": split_k, "rows_per_task": 1}
     return Variant("attend", (6, case.width), registers | params)
@@ -288,6 +288,13 @@ def test_what_the_mask_hides_at_either_end_is_not_read(family, split_k):
 def test_slices_of_a_long_cache_of_which_some_may_be_empty(family, length, first_position):
     case = Case(batch=1, heads=3, groups=1, tokens=2, length=length, first_position=first_position)
     check(family, case, variant_for(family, case, SPLITS[family]))
+
+
+@pytest.mark.parametrize("case", [PLAIN, BIASED], ids=["booleans", "biases"])
+@pytest.mark.parametrize(("first_position", "split_k"), [(0, 1), (150, 3), (290, 1)])
+def test_a_pipelined_loop_reads_the_keys_that_were_just_written(case, first_position, split_k):
+    case = replace(case, batch=1, tokens=2, length=300, first_position=first_position)
+    check("triton", case, variant_for("triton", case, split_k, stages=3))
 
 
 @families

@@ -205,6 +205,7 @@ def attend(
     tile_tokens: tl.constexpr,
     block_k: tl.constexpr,
     split_k: tl.constexpr,
+    stages: tl.constexpr,
     dependent_launch: tl.constexpr,
 ) -> None:
     """With `split_k` slices of the cache, `out` is scratch memory for `add_slices`."""
@@ -280,16 +281,19 @@ def attend(
             loaded = fetched(more[0]), fetched(more[1]), fetched(more[2])
             _write(heads, head_strides, keys, values, later, loaded, length, shape)
         tl.debug_barrier()
-    block = _block(corners, steps, first, end)
+    # Loaded inside a loop that has no stages, the values would wait for the keys.
+    if stages == 1:
+        block = _block(corners, steps, first, end)
     query = narrow(prepared(query, x, at, query_part), dtype)
 
     nothing = tl.full((tile_tokens, 1), NOTHING, tl.float32)
     zeros = tl.zeros((tile_tokens, value_channel.numel), tl.float32)
     gathered = zeros, nothing, tl.zeros((tile_tokens, 1), tl.float32)
-    # Loaded inside the loop, the values would wait until the keys are in shared memory.
     for start in range(first, end, block_k):
+        if stages > 1:
+            block = _block(corners, steps, start, end)
         gathered = _gathered(gathered, query, block, start + cached < end, shape)
-        if start + block_k < end:
+        if stages == 1 and start + block_k < end:
             block = _block(corners, steps, start + block_k, end)
     sums, top, total = gathered
 
