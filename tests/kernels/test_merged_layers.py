@@ -90,6 +90,7 @@ LAUNCH = {"dependent_launch": True, "chunk": 64}
 WITH_NORMS = {
     "cpu": "x86-avx2",
     "row in registers": Gemv((1, 8), block_k=32, fold=8, warps=1, early_load=3, **LAUNCH),
+    "short last step": Gemv((1, 8), block_k=64, fold=8, warps=1, early_load=2, **LAUNCH),
     "row read again": Gemv((2, 16), block_k=32, fold=1, warps=1, early_load=1, **LAUNCH),
     "split": Gemm((16, 32), block_k=32, split_k=2, stages=1, warps=2, **LAUNCH),
     "one round": DenseMma((4, 64), steps=1, warps=4, **LAUNCH),

@@ -28,6 +28,8 @@ from opgraft.targets.schema import GpuTarget
 _FIRST_WITH_BF16, _FIRST_WITH_FP8 = 80, 89
 """NVIDIA's architectures."""
 _EARLY_LOADS = (0, 1, 2, 3, 4, 6, 8)
+_ADDED_AT_ONCE = 256
+"""Of each slice: a vector for each thread of two warps, so that no load waits for another."""
 _REDUCED_CHANNELS, _SPLIT_AT_ONCE = 128, 2048
 """The tiles' widths in the launches that add up a router's slices, and that split its weight."""
 
@@ -278,8 +280,10 @@ class Gemm(_Linear, MatrixProduct, frozen=True, kw_only=True):
         return super().tile_workgroups(sizes) * self.slices(sizes)[0]
 
     def launches(self, sizes: Sizes) -> dict[str, Launch]:
-        adding = Launch((super().tile_workgroups(sizes), 1, 1), self)
-        return super().launches(sizes) | ({"reduce": adding} if self.slices(sizes)[0] > 1 else {})
+        height = min(max(_ADDED_AT_ONCE // self.tile[1], 1), self.tile[0])
+        adding = replace(self, tile=(height, self.tile[1]), stages=1, warps=min(self.warps, 2))
+        reduce = Launch((_Linear.tile_workgroups(adding, sizes), 1, 1), adding)
+        return super().launches(sizes) | ({"reduce": reduce} if self.slices(sizes)[0] > 1 else {})
 
     def scratch(self, sizes: Sizes) -> int:
         sums = self.tile_workgroups(sizes) * math.prod(self.tile) * sizes.attrs.rows_per_channel

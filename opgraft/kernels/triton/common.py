@@ -71,6 +71,15 @@ def dot(lhs: tl.tensor, rhs: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def folded(values: tl.tensor, length: tl.constexpr) -> tl.tensor:
+    """With neighbours on the last of three axes added up, so that `length` sums remain."""
+    fold: tl.constexpr = values.shape[2] // length
+    if fold > 1:
+        values = tl.sum(tl.reshape(values, (values.shape[0], values.shape[1], length, fold)), 3)
+    return values
+
+
+@triton.jit
 def unravel(row: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """The index along each axis of the rows with these numbers."""
     index = ()  # type: tl.tuple

@@ -58,6 +58,8 @@ class Work:
     """How much of a row a norm reads at once."""
     early_steps: int
     """The weights of so many are loaded before the wait. With none, the first is prefetched."""
+    last_k: int
+    """The input channels of the last of those, which are fewer if the row ends early in it."""
     split_k: int
     length: int
     """Of one slice of the input channels."""
@@ -154,7 +156,7 @@ def _tile(
                 if dependent_launch:
                     await_operands()
                 loaded = _loaded(operands, strides, index, tile, work)
-                sums, ups = _added_slices(scratch, number, tile, work)
+                sums, ups = _added_slices(scratch, position, tile, work)
             else:
                 if dependent_launch:
                     _start_early(weights, index, tile_number, begin, immutable, work, tile_channels)
@@ -186,9 +188,9 @@ def _tile(
                     ups = _by_token(ups, weights[1], 1, tile, work)
             if together > 1:
                 exist = tile.rows_exist[:, None]
-                tl.store(_slice(scratch, number, part, 0, tile, work), sums, exist)
+                tl.store(_slice(scratch, position, part, 0, tile, work), sums, exist)
                 if work.gated:
-                    tl.store(_slice(scratch, number, part, 1, tile, work), ups, exist)
+                    tl.store(_slice(scratch, position, part, 1, tile, work), ups, exist)
             else:
                 if not holds_operands:
                     loaded = _loaded(operands, strides, index, tile, work)
@@ -240,29 +242,29 @@ def _by_token(
 @triton.jit
 def _slice(
     scratch: tl.tensor,
-    number: tl.tensor,
+    position: tl.tensor,
     part: tl.tensor,
     which: tl.constexpr,
     tile: Tile,
     work: tl.constexpr,
 ) -> tl.tensor:
-    rows: tl.constexpr = tile.rows_exist.numel
+    """Tokens are outermost, so the two launches need not agree on a tile's height."""
     cols: tl.constexpr = tile.channels.numel
-    block = (number.to(tl.int64) * work.split_k + part) * (1 + work.gated) + which
-    return scratch + (block * rows + tl.arange(0, rows)[:, None]) * cols + tl.arange(0, cols)
+    own = (tile.rows[0][:, None] * work.across + position) * work.split_k + part
+    return scratch + (own * (1 + work.gated) + which) * cols + tl.arange(0, cols)
 
 
 @triton.jit
 def _added_slices(
-    scratch: tl.tensor, number: tl.tensor, tile: Tile, work: tl.constexpr
+    scratch: tl.tensor, position: tl.tensor, tile: Tile, work: tl.constexpr
 ) -> tl.tuple:
     """In the order of the slices, so that a call repeats bit for bit."""
     sums = tl.zeros((tile.rows_exist.numel, tile.channels.numel), tl.float32)
     ups, exist = sums, tile.rows_exist[:, None]
     for part in tl.static_range(tl.constexpr(work.split_k)):
-        sums += tl.load(_slice(scratch, number, part, 0, tile, work), exist, 0.0)
+        sums += tl.load(_slice(scratch, position, part, 0, tile, work), exist, 0.0)
         if work.gated:
-            ups += tl.load(_slice(scratch, number, part, 1, tile, work), exist, 0.0)
+            ups += tl.load(_slice(scratch, position, part, 1, tile, work), exist, 0.0)
     return sums, ups
 
 
@@ -314,18 +316,22 @@ def work_of(attrs: LinearAttrs, kernel: AnyKernel, matrices: Mapping[str, Matrix
         placed.append(place(layer, [matrices[n] for n in names.parts], kernel.tile[1], first_tile))
     block_k = x.cols if isinstance(kernel, Mma) else kernel.block_k
     split_k, length = 1, block_k * max(triton.cdiv(x.cols, block_k), 1)
-    early_steps, shares = 0, None
+    early_steps, last_k, row_sums, shares = 0, block_k, None, None
     if isinstance(kernel, Gemm):
         split_k, length = kernel.slices(Sizes.of(attrs, matrices, x.rows))
     elif isinstance(kernel, Gemv):
         early_steps = min(kernel.early_load or 0, length // block_k)
+        if attrs.norms and kernel.tile[0] == 1 and early_steps:
+            # With less than a pair for each sum, Triton would change layouts in shared memory.
+            row_sums, rest = block_k // kernel.fold, x.cols - (early_steps - 1) * block_k
+            last_k = min(max(triton.next_power_of_2(rest), 2 * row_sums), block_k)
     elif isinstance(kernel, DenseMma):
         inputs = {name: matrices[name] for name in merged_roles(attrs.norms)}
         early_steps, shares = 1, shares_of(kernel, attrs.activation_dtype(x.dtype), inputs, placed)
     return Work(
         tuple(placed),
         gated,
-        Prologue.of(attrs.norms, x.cols),
+        Prologue.of(attrs.norms, x.cols, row_sums),
         across=placed[-1].end_tile,
         workgroups=kernel.workgroups if isinstance(kernel, WaveSplitK) else None,
         use_matrix_units=isinstance(kernel, Gemm),
@@ -333,6 +339,7 @@ def work_of(attrs: LinearAttrs, kernel: AnyKernel, matrices: Mapping[str, Matrix
         fold=None if isinstance(kernel, Gemm | InWarps) else kernel.fold,
         chunk=None if isinstance(kernel, WaveSplitK) else kernel.chunk,
         early_steps=early_steps,
+        last_k=last_k,
         split_k=split_k,
         length=length,
         plans=plans_of(attrs, kernel, matrices) if isinstance(kernel, Mma) else (),

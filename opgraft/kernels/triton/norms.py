@@ -15,6 +15,7 @@ from opgraft.declarations.views import Matrix
 from opgraft.ir.fused.norm import MergedNorms, NormAttrs, merged_roles
 from opgraft.kernels.triton.common import (
     Rows,
+    folded,
     load,
     narrow,
     narrow_as,
@@ -40,13 +41,15 @@ class Norm:
 class Prologue:
     norms: tuple[Norm, ...]
     width: int
+    row_sums: int | None
+    """If the last piece of a row is shorter, all are folded into so many sums."""
 
     @classmethod
-    def of(cls, norms: MergedNorms, width: int) -> "Prologue":
+    def of(cls, norms: MergedNorms, width: int, row_sums: int | None = None) -> "Prologue":
         places = {name: at for at, name in enumerate(merged_roles(norms))}
         own = "residual", "weight", "epsilon", "step0"
         placed = (Norm(norm, *(places.get(p + name) for name in own)) for p, norm in norms.items())
-        return cls(tuple(placed), width)
+        return cls(tuple(placed), width, row_sums)
 
 
 def input_strides(norms: MergedNorms, views: Mapping[str, Matrix]) -> tuple[tuple[int, ...], ...]:
@@ -169,7 +172,11 @@ def _moment(
         values = _summed(normed(pieces[at], known, prologue), pieces[at], norm)
         if squares and norm.attrs.centred:
             values = _centred(values, known[len(known) - 1], pieces[at])
-        sums += values * values if squares else values
+        values = values * values if squares else values
+        if values.numel < pieces[0][0].numel:
+            count: tl.constexpr = prologue.row_sums
+            sums, values = folded(sums, count), folded(values, count)
+        sums += values
     return sums
 
 
@@ -223,8 +230,12 @@ def _chunk(source: Source, round: tl.tensor, width: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _by_token(sums: tl.tensor) -> tl.tensor:
-    for axis in tl.static_range(len(sums.shape) - 1, 0, -1):
-        sums = tl.sum(sums, axis, keep_dims=True)
+    """One token's is a scalar, whose layout cannot clash with that of any piece."""
+    if sums.shape[0] == 1:
+        sums = tl.sum(sums)
+    else:
+        for axis in tl.static_range(len(sums.shape) - 1, 0, -1):
+            sums = tl.sum(sums, axis, keep_dims=True)
     return sums
 
 

@@ -253,7 +253,7 @@ def _statistics(
             own, kept = statistics_by_chunks(inputs, token, token >= 0, work), ()
             is_own = tl.arange(0, 32 * plan.warps) // 4 % plan.tokens == at
             for which in tl.static_range(len(own)):
-                kept += (tl.where(is_own, tl.sum(own[which]), known[which]),)
+                kept += (tl.where(is_own, own[which], known[which]),)
             known = kept
     return known
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opgraft.kernels.triton.common import dot
+from opgraft.kernels.triton.common import dot, folded
 from opgraft.kernels.triton.norms import Inputs, Source, normed, piece_at, row_statistics
 from opgraft.kernels.triton.weights import WeightRows, load_weight, weight_rows
 
@@ -34,6 +34,17 @@ def _step_channels(work: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _early_channels(step: tl.constexpr, work: tl.constexpr) -> tl.tensor:
+    """In a shorter step each thread takes fewer, which saves it registers and work on padding."""
+    if step + 1 < work.early_steps or work.last_k == work.block_k:
+        k = step * work.block_k + _step_channels(work)
+    else:
+        k = step * work.block_k + tl.arange(0, work.last_k)[None, None, :]
+        k = tl.max_contiguous(k, (1, 1, tl.constexpr(work.last_k // work.prologue.row_sums)))
+    return k
+
+
+@triton.jit
 def _load_stored(stored: Stored, index: tl.constexpr, k: tl.tensor, work: tl.constexpr) -> tl.tuple:
     """Both sides are loaded at the product's rank.
 
@@ -52,19 +63,14 @@ def first_steps(stored: Stored, index: tl.constexpr, work: tl.constexpr) -> tl.t
     """What `sums_of` takes as `early`. It reads no activation, so it need not wait for one."""
     early = ()  # type: tl.tuple
     for step in tl.static_range(tl.constexpr(work.early_steps)):
-        early += (_load_stored(stored, index, step * work.block_k + _step_channels(work), work),)
+        early += (_load_stored(stored, index, _early_channels(step, work), work),)
     return early
 
 
 @triton.jit
 def _added(sums: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
     """Neighbouring products may share a sum, which saves registers."""
-    products = weights.to(tl.float32) * values.to(tl.float32)
-    fold: tl.constexpr = products.shape[2] // sums.shape[2]
-    if fold > 1:
-        folded = tl.reshape(products, (sums.shape[0], sums.shape[1], sums.shape[2], fold))
-        products = tl.sum(folded, 3)
-    return sums + products
+    return sums + folded(weights.to(tl.float32) * values.to(tl.float32), sums.shape[2])
 
 
 @triton.jit
@@ -86,7 +92,7 @@ def _step(
 def statistics_by_chunks(
     inputs: Inputs, token: tl.tensor, exist: tl.tensor, work: tl.constexpr
 ) -> tl.tuple:
-    """Each is [tokens, 1]."""
+    """Each is [tokens, 1], or a scalar for one token."""
     prologue: tl.constexpr = work.prologue
     k = tl.arange(0, work.chunk)[None, :]
     source = Source(inputs.tensors, inputs.strides, token[:, None], exist[:, None], k)
@@ -120,13 +126,16 @@ def sums_of(
 
     held, statistics = (), ()  # type: tl.tuple, tl.tuple
     for at in tl.static_range(len(early)):
-        held += (piece_at(source, at * block_k, end),)
+        k = _early_channels(at, work)
+        own = Source(inputs.tensors, inputs.strides, source.token, source.exist, k)
+        held += (piece_at(own, 0, end),)
     if len(early) * block_k >= end:
         statistics = row_statistics(held, source, prologue, len(prologue.norms))
     elif len(prologue.norms):
+        fits: tl.constexpr = work.use_matrix_units or token.numel == 1
         columns = statistics_by_chunks(inputs, token, exist, work)
         for at in tl.static_range(len(columns)):
-            statistics += (columns[at] if work.use_matrix_units else columns[at][:, :, None],)
+            statistics += (columns[at] if fits else columns[at][:, :, None],)
     for at in tl.static_range(len(early)):
         sums, ups = _step(sums, ups, early[at], normed(held[at], statistics, prologue), work)
     if len(early) * block_k < end:
