@@ -51,7 +51,7 @@ def assert_exact(op, kind, attrs, tensors):
     torch.testing.assert_close(run_planned(op, tensors), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("width", [1024, 1152, 5000])
+@pytest.mark.parametrize("width", [1024, 1152, 2304, 5000, 6912])
 @pytest.mark.parametrize(
     ("name", "tokens"), [("adding", 1), ("adding", 2), ("normed", 1), ("gated", 1)]
 )
@@ -63,10 +63,10 @@ def test_early_steps_are_counted_once(tmp_path, name, tokens, width):
     assert_exact(op, *op_case)
 
 
-@pytest.mark.parametrize("width", [2100, 4096])
+@pytest.mark.parametrize(("tokens", "width"), [(5, 2100), (5, 4096), (37, 2100)])
 @pytest.mark.parametrize("name", ["adding", "normed", "gated"])
-def test_long_rows_are_split_and_finished_once(tmp_path, name, width):
-    op_case = case(name, 5, width)
+def test_long_rows_are_split_and_finished_once(tmp_path, name, tokens, width):
+    op_case = case(name, tokens, width)
     op = planned(*op_case, load_target(extending(tmp_path, "h100", STREAMED)))
     assert op.schedule.variants[0].params["split_k"] > 1
     assert_exact(op, *op_case)

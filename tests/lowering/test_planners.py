@@ -73,9 +73,16 @@ def test_tiles_follow_the_descriptor_and_not_its_name():
     assert variant(replace(h100, name="other"), 8) == variant(h100, 8)
     smaller = variant(with_limits("h100", compute_units=40), 8)
     assert (smaller.params["split_k"], variant(h100, 8).params["split_k"]) == (1, 4)
-    larger = variant(with_limits("h100", compute_units=1200), 1)
-    assert larger.params["warps"] > variant(h100, 1).params["warps"]
+    smaller = variant(with_limits("h100", compute_units=40), 1)
+    assert smaller.params["warps"] < variant(h100, 1).params["warps"]
     assert variant(with_limits("h100", matrix_units=False), 8).kernel == "multiply_sum"
+
+
+@pytest.mark.parametrize(("waves", "warps"), [(0.5, 8), (1, 8), (1.1, 4), (1.9, 8), (3, 4)])
+def test_long_rows_get_large_workgroups_unless_a_wave_would_be_nearly_empty(waves, warps):
+    target = load_target("h100")
+    rows = int(waves * target.limits.compute_units * target.preferences.warps_per_unit)
+    assert plan_linear(target, 1, rows, 8192).schedule.variants[0].params["warps"] == warps
 
 
 @pytest.mark.parametrize("name", ["h100", "x86-avx2", "x86-avx512"])

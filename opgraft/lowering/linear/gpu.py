@@ -20,6 +20,11 @@ _MOST_STEPS = 7
 _MOST_PADDING, _MOST_ROWS, _AT_ONCE = 0.35, 8, 4
 """Of `_in_vectors`: a share of a row, the rows of a workgroup, and the workgroups on a unit."""
 _MOST_SPLIT_TOKENS = 64
+_FULL = 0.8
+"""The share of the compute units that is filled well enough."""
+_MOST_HELD_STEPS, _LONG_STEPS = 3, 6
+_MANY_WAVES = 16
+"""With so many, as an output layer has, the work of each workgroup counts more than its start."""
 
 
 def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm | DenseMma:
@@ -54,6 +59,9 @@ def dense_mma(weight: Stacked, target: GpuTarget, tokens: int) -> DenseMma:
     warps = warps_within(min(rounds, 4 * target.preferences.warps // (1 + weight.normed)), limits)
     if weight.rows_per_channel > 1:  # So many tiles hide each other's waits.
         warps = min(warps, target.preferences.warps)
+    elif not is_wide and weight.out_features * warps > 2 * channels * _rows_at_once(target):
+        # With more weights to a thread, all workgroups load before the last kernel ends.
+        channels, steps, warps = 2 * channels, 2 * steps, max(warps // 2, 1)
     return DenseMma(
         (max(tokens, DenseMma.group), channels),
         steps=steps,
@@ -150,6 +158,12 @@ def gemm(weight: Stacked, target: GpuTarget, tokens: int) -> Gemm:
     def tiled(channels: int, stages: int, warps: int, split_k: int = 1) -> Gemm:
         step_bytes = weight.bytes_of(channels + tokens)
         block_k, _ = pipeline(step_bytes, weight.in_features, target)
+        # Two small workgroups may start on one unit, and leave another idle.
+        is_alone = 1 < split_k <= limits.compute_units / ceil_div(weight.out_features, channels)
+        is_long = weight.in_features >= 2 * block_k * stages * split_k
+        has_room = (2 * stages + 1) * block_k * step_bytes <= limits.shared_bytes
+        if is_alone and is_long and has_room:
+            block_k *= 2
         stages = 1 if weight.normed and not preferences.pipelines_norm else stages
         steps, warps = ceil_div(weight.in_features, block_k), warps_within(warps, limits)
         return Gemm(
@@ -162,8 +176,11 @@ def gemm(weight: Stacked, target: GpuTarget, tokens: int) -> Gemm:
             chunk=weight.norm_chunk(target, tokens, warps),
         )
 
-    split_k = max(limits.compute_units // ceil_div(weight.out_features, wide), 1)
+    tiles = ceil_div(weight.out_features, wide)
+    split_k = max(limits.compute_units // tiles, 1)
     if tokens > MATRIX_TILE:
+        if split_k > 1 and tiles * split_k < _FULL * limits.compute_units:
+            split_k *= 2
         # All token subtiles stay live, and as many channel tiles as the accumulators then allow.
         width = power_of_two_at_most(group_width(budget, tokens // MATRIX_TILE))
         split_k = split_k if tokens <= _MOST_SPLIT_TOKENS and width * narrow >= wide else 1
@@ -226,19 +243,26 @@ def _in_vectors(weight: Stacked, target: GpuTarget) -> Gemv:
     """For one token. In a step, each thread loads one vector of each row."""
     limits, preferences, inputs = target.limits, target.preferences, weight.in_features
     vector, warps = weight.count_in(VECTOR_BYTES), warps_within(preferences.warps, limits)
-    while warps > 1 and -inputs % (warps * limits.lanes * vector) > _MOST_PADDING * inputs:
-        warps //= 2
     block_k, rows = warps * limits.lanes * vector, 2
-    if weight.normed:  # Each workgroup computes the norms anew, so it takes more rows.
-        least = power_of_two_at_most(2 * preferences.workgroup_bytes / weight.row_bytes)
-        rows = max(least, preferences.normed_rows) * power_of_two_at_most(weight.norm_passes)
-        fills_device = power_of_two_at_most(weight.out_features / (2 * limits.compute_units))
-        rows = max(min(rows, fills_device, _MOST_ROWS), 2)
+    ends_short = weight.normed and inputs > block_k  # The kernel shortens such a last step.
+    while warps > 1 and not ends_short and -inputs % block_k > _MOST_PADDING * inputs:
+        warps, block_k = warps // 2, block_k // 2
+    waves = weight.out_features / _rows_at_once(target)
+    if weight.normed:
+        rows = _normed_rows(weight, target)
+    elif inputs >= _LONG_STEPS * block_k and (waves <= 1 or _FULL <= waves / 2 <= 1):
+        # Twice as much of each row loads early, and no wave of workgroups is left nearly empty.
+        block_k, rows, warps = 2 * block_k, 2 * rows, warps_within(2 * warps, limits)
     steps = ceil_div(inputs, block_k)
     early = min(max(preferences.values_per_thread // (rows * vector), 1), 2)
-    # Where all workgroups start at once, a third step would be the only one to wait for memory.
-    if steps == 3 and weight.out_features <= _AT_ONCE * rows * limits.compute_units:
+    if ends_short and inputs <= block_k + block_k // 4:
         early = steps
+    elif steps == _MOST_HELD_STEPS and warps <= preferences.warps:
+        # Where all workgroups start at once, a third step would be the only one to wait for memory.
+        if weight.out_features <= _AT_ONCE * rows * limits.compute_units:
+            early = steps
+        elif weight.norm_passes > 1:  # A row that is not held whole goes through its norms twice.
+            early, rows = steps, rows if waves > _MANY_WAVES else min(rows, preferences.normed_rows)
     return Gemv(
         (1, rows // weight.rows_per_channel),
         block_k=block_k,
@@ -248,6 +272,18 @@ def _in_vectors(weight: Stacked, target: GpuTarget) -> Gemv:
         dependent_launch=limits.dependent_launch,
         chunk=weight.norm_chunk(target, 1, warps),
     )
+
+
+def _normed_rows(weight: Stacked, target: GpuTarget) -> int:
+    """Each workgroup computes the norms anew, so it takes more rows."""
+    preferences = target.preferences
+    least = power_of_two_at_most(2 * preferences.workgroup_bytes / weight.row_bytes)
+    rows = max(least, preferences.normed_rows) * power_of_two_at_most(weight.norm_passes)
+    is_light = weight.norm_passes == weight.rows_per_channel == 1
+    if is_light and weight.out_features <= _AT_ONCE * _rows_at_once(target):
+        rows = min(rows, _MOST_ROWS) // 2
+    fills_device = power_of_two_at_most(weight.out_features / (2 * target.limits.compute_units))
+    return max(min(rows, fills_device, _MOST_ROWS), 2)
 
 
 def _rows_at_once(target: GpuTarget) -> int:
