@@ -86,5 +86,6 @@ def test_only_slices_that_hold_a_block_are_launched(split_k, slices):
     sizes = Sizes(attrs, {"x": (20, 300), "weight": (100, 300)}, 20)
     gemm = Gemm((16, 32), block_k=64, split_k=split_k, stages=2, warps=4, dependent_launch=False)
     grids = {step: launch.grid[0] for step, launch in gemm.launches(sizes).items()}
-    assert grids == ({"main": 8 * slices, "reduce": 8} if slices > 1 else {"main": 8})
+    # The sums are added in tiles of 8 tokens.
+    assert grids == ({"main": 8 * slices, "reduce": 12} if slices > 1 else {"main": 8})
     assert gemm.scratch(sizes) == (8 * slices * 16 * 32 if slices > 1 else 0)
