@@ -63,6 +63,7 @@ def assert_compiles_and_fits(call, tensors, architecture):
         assert launch["workgroup"][0] <= target.limits.threads_per_workgroup
 
         x = "" if index != main else call.views["x" if "x" in call.views else "out"].dtype
+        x = x and getattr(call.attrs, "activation_dtype", str)(x)
         assert (bool(re.search("[.:_][tx]f32", text))) == (
             kernel == "split_terms" and x == "fp16"
         ), call
@@ -114,7 +115,7 @@ def test_at_every_size_and_type(group, architecture):
         assert_compiles_and_fits(call, tensors, architecture)
 
 
-@pytest.mark.parametrize("architecture", ["sm_89", "gfx942", "gfx950"])
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx942", "gfx950"])
 def test_the_hardest_cases_for_shared_memory(architecture):
     for call, tensors in calls_of("crowded", TARGETS[architecture]):
         assert_compiles_and_fits(call, tensors, architecture)

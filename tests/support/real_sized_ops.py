@@ -59,10 +59,14 @@ def merged():
 
 
 def crowded():
-    """A weight that is turned around, and a norm that is staged beside one."""
+    """A weight that is turned around, and a norm's operands that are staged beside one."""
     yield Linear, one_layer("fp32", "in_out"), [meta("fp32", 1, 16384), meta("fp32", 16384, 256)]
     attrs = LinearAttrs((Layer("fp16", "in_out"),), NormAttrs("fp16", 1e-6, weight=True))
     yield Linear, attrs, [meta("fp16", 8, 14336), meta("fp16", 14336), meta("fp16", 14336, 4096)]
+    for dtype, tokens in [("bf16", 32), ("fp32", 16)]:
+        after_a_layer = NormAttrs(dtype, 1e-6, epilogue=(Step("add", dtype),))
+        attrs = LinearAttrs((Layer("bf16", "out_in"),), NormAttrs("bf16", 1e-6), after_a_layer)
+        yield Linear, attrs, [*[meta(dtype, tokens, 8192)] * 2, meta("bf16", 2048, 8192)]
 
 
 def rms_norm():

@@ -156,13 +156,14 @@ def gemm(weight: Stacked, target: GpuTarget, tokens: int) -> Gemm:
     tokens = MATRIX_TILE * power_of_two_at_most(min(tokens // MATRIX_TILE, budget))
 
     def tiled(channels: int, stages: int, warps: int, split_k: int = 1) -> Gemm:
-        step_bytes = weight.bytes_of(channels + tokens)
+        step_bytes = weight.bytes_of(channels)
+        step_bytes += max(weight.bytes_of(tokens), tokens * weight.norm_input_bytes)
         block_k, _ = pipeline(step_bytes, weight.in_features, target)
         # Two small workgroups may start on one unit, and leave another idle.
         is_alone = 1 < split_k <= limits.compute_units / ceil_div(weight.out_features, channels)
         is_long = weight.in_features >= 2 * block_k * stages * split_k
         has_room = (2 * stages + 1) * block_k * step_bytes <= limits.shared_bytes
-        if is_alone and is_long and has_room:
+        if is_alone and is_long and has_room and not weight.normed:
             block_k *= 2
         stages = 1 if weight.normed and not preferences.pipelines_norm else stages
         steps, warps = ceil_div(weight.in_features, block_k), warps_within(warps, limits)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from opgraft.common.rounding import power_of_two_at_least, power_of_two_at_most
 from opgraft.declarations.problem import CannotRun, Operand, Problem
+from opgraft.ir.fused.norm import merged_roles
 from opgraft.ir.weights import Weight
 from opgraft.lowering.rms_norm import cpu_accumulators
 from opgraft.targets.schema import CpuTarget, GpuTarget
@@ -25,6 +26,8 @@ class Stacked(NamedTuple):
     rows_per_channel: int = 1
     norm_passes: int = 0
     """How often its norms sum over the activation: once for an RMSNorm, twice for a LayerNorm."""
+    norm_input_bytes: int = 0
+    """What its norms read for each channel of a token: the activation, and any residual."""
 
     @property
     def normed(self) -> bool:
@@ -69,10 +72,12 @@ def weight_of(problem: Problem[Any]) -> Stacked:
         for o in others
     ):
         raise CannotRun("its weights differ in their types or layouts")
+    read = [problem.operands[name] for name in merged_roles(attrs.norms) if attrs.norms]
     return first._replace(
         out_features=sum(weight.out_features for weight in (first, *others)),
         rows_per_channel=attrs.rows_per_channel,
         norm_passes=sum(1 + norm.centred for norm in attrs.norms.values()),
+        norm_input_bytes=sum(one.element_bytes for one in read if len(one.shape) > 1),
     )
 
 
