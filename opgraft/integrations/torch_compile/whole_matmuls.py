@@ -65,13 +65,13 @@ def decompose_matmuls(graph: Graph) -> None:
                 applies = table[op](*args, **kwargs) is not NotImplemented
             if applies:
                 _decompose(node, op)
-            elif op is torch.ops.aten.bmm.default and _is_outer_product(args[0]):
+            elif op is not torch.ops.aten.addmm.default and _is_outer_product(args[0]):
                 _decompose(node, op, lambda column, row: (column * row).contiguous())
 
 
 def _is_outer_product(column: torch.Tensor) -> bool:
     """As RoPE's angles are. torch 2.11 gives one to cuBLAS, which splits a kernel in three."""
-    return statically_known_true(column.shape[2] == 1)
+    return statically_known_true(column.shape[-1] == 1)
 
 
 def pad_matmuls(graph: Graph) -> None:

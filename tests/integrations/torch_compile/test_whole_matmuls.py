@@ -50,13 +50,15 @@ def test_a_matmul_that_we_leave_still_gets_inductors_own_decomposition(device, l
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_ropes_angles_are_no_matmul_and_so_fuse_with_their_neighbours(device, lowered_graphs):
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_ropes_angles_are_no_matmul_and_so_fuse(device, batch, lowered_graphs):
     def cosines(frequencies, positions):
-        return (frequencies @ positions).transpose(1, 2).cos()
+        return (frequencies @ positions).mT.cos()
 
-    operands = torch.rand(2, 8, 1, device=device), torch.rand(2, 1, 3, device=device)
+    operands = torch.rand(*batch, 8, 1, device=device), torch.rand(*batch, 1, 3, device=device)
     result, _ = run_compiled(cosines, *operands)
     assert "aten.bmm" not in lowered_graphs[0]
+    assert "aten.mm" not in lowered_graphs[0]
     assert_as_accurate_as_eager(result, cosines, *operands)
 
 
