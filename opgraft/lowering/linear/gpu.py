@@ -29,7 +29,10 @@ _MANY_WAVES = 16
 
 def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm | DenseMma:
     if 1 < tokens <= MATRIX_TILE and _waits_in_registers(weight, target):
-        return dense_mma(weight, target, tokens)
+        # Tall tiles stream faster, unless that takes a launch for the norm or for the slices.
+        streamed = gemm(weight, target, MATRIX_TILE)
+        if tokens <= DenseMma.group or weight.normed or streamed.split_k > 1:
+            return dense_mma(weight, target, tokens)
     few_tokens = tokens <= target.preferences.vector_tokens and weight.k_contiguous
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
         return gemv(weight, target, tokens)
@@ -223,7 +226,9 @@ def _early_gemv(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv:
     # With fewer warps each, all of its workgroups start before the last kernel ends.
     all_start = weight.out_features <= _rows_at_once(target)
     is_few = 2 * weight.out_features <= _rows_at_once(target)
-    if tokens == 1 and (weight.normed or is_few or weight.in_features > step):
+    # Over more waves, a row for each workgroup streams up to 7% faster.
+    is_long = weight.in_features > step and weight.out_features <= 2 * _rows_at_once(target)
+    if tokens == 1 and (weight.normed or is_few or is_long):
         return _in_vectors(weight, target)
     if not all_start and weight.row_bytes < preferences.workgroup_bytes:
         rows = 2
