@@ -129,6 +129,8 @@ struct Lanes {
     constexpr int kAhead = 512;
     if constexpr (are_dense<T>(std::integer_sequence<int, kLane...>{})) {
       prefetch(first, kAhead);
+      // GCC 12 crashes on the shuffle of one element, if the CPU has fewer lanes than we.
+      if constexpr (Offsets::kAt[kLanes - 1] == 0) return Words{} + word_of(first);
       constexpr bool kTouch = Offsets::kAt[kLanes - 1] == kLanes - 1;
       const Floats words = (Floats)words_of<T>(first, kTouch ? count : Offsets::kAt[count - 1] + 1);
       return (Words)shuffle<Offsets::kAt[kLane]...>(words, words);
