@@ -28,23 +28,24 @@ _MANY_WAVES = 16
 
 
 def kernel(weight: Stacked, target: GpuTarget, tokens: int) -> Gemv | Gemm | DenseMma:
-    if 1 < tokens <= MATRIX_TILE and _waits_in_registers(weight, target):
-        # Tall tiles stream faster, unless that takes a launch for the norm or for the slices.
-        streamed = gemm(weight, target, MATRIX_TILE)
-        if tokens <= DenseMma.group or weight.normed or streamed.split_k > 1:
-            return dense_mma(weight, target, tokens)
+    if 1 < tokens <= MATRIX_TILE and _waits_in_registers(weight, target, tokens):
+        return dense_mma(weight, target, tokens)
     few_tokens = tokens <= target.preferences.vector_tokens and weight.k_contiguous
     if few_tokens or not (target.limits.matrix_units and weight.fits_matrix_units):
         return gemv(weight, target, tokens)
     return gemm(weight, target, tokens)
 
 
-def _waits_in_registers(weight: Stacked, target: GpuTarget) -> bool:
+def _waits_in_registers(weight: Stacked, target: GpuTarget, tokens: int) -> bool:
     """A larger weight streams faster through shared memory, and a longer row's norm is slow."""
     preferences = target.preferences
     is_small = weight.out_features * weight.row_bytes <= preferences.register_bytes
     is_short = weight.row_bytes <= preferences.workgroup_bytes / (4 if weight.normed else 1)
-    return is_small and is_short and weight.k_contiguous and can_mma(weight, target)
+    if not (is_small and is_short and weight.k_contiguous and can_mma(weight, target)):
+        return False
+    # Tall tiles stream faster, unless that takes a launch for the norm or for the slices.
+    is_tall = tokens > DenseMma.group
+    return not is_tall or weight.normed or gemm(weight, target, MATRIX_TILE).split_k > 1
 
 
 def can_mma(weight: Stacked, target: GpuTarget) -> bool:
