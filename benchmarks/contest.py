@@ -75,7 +75,7 @@ class Contender:
         if self.backend == "opgraft":
             report = opgraft.reports()[-1]
             require_grafted(report, grafted)
-            self.facts["report"] = str(report).splitlines()[0]
+            self.facts["report"] = str(report).splitlines()[1]
 
     def described(self) -> dict[str, Any]:
         return self.facts

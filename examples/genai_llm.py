@@ -51,7 +51,7 @@ def main() -> None:
 
     source = built(arguments.model, arguments.folder)
     rewritten = source.with_name(f"{source.name}-opgraft")
-    print(str(opgraft.rewrite(source, rewritten, verify=True)).splitlines()[0])
+    print(opgraft.rewrite(source, rewritten, verify=True))
 
     for name, folder in (("onnxruntime", source), ("opgraft", rewritten)):
         model = genai.Model(str(folder))

@@ -63,7 +63,7 @@ def main() -> None:
 
     source = exported(arguments.model, arguments.folder)
     rewritten = source.with_suffix(".opgraft.onnx")
-    print(str(opgraft.rewrite(source, rewritten)).splitlines()[0])
+    print(opgraft.rewrite(source, rewritten))
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     prompt = tokenizer(arguments.prompt).input_ids

@@ -10,20 +10,33 @@ from opgraft.integrations.torch_export.loading import register_ops_when_needed
 if TYPE_CHECKING:
     from opgraft import extend, functional, testing
     from opgraft.aot.folder import Emitted
-    from opgraft.api import accelerate, emit, explain, plan, release, restore, rewrite, tune
+    from opgraft.api import (
+        accelerate,
+        benchmark,
+        emit,
+        explain,
+        plan,
+        release,
+        restore,
+        rewrite,
+        tune,
+    )
     from opgraft.autotune.summary import TuningReport
     from opgraft.integrations.onnxruntime.sessions import inference_session, write_library
     from opgraft.integrations.torch_compile.backend import reports
     from opgraft.pipeline.planning import Plan
     from opgraft.report import Report, Site
+    from opgraft.report.benchmark import Benchmark
 
 __all__ = [
+    "Benchmark",
     "Emitted",
     "Plan",
     "Report",
     "Site",
     "TuningReport",
     "accelerate",
+    "benchmark",
     "emit",
     "explain",
     "extend",
@@ -43,9 +56,10 @@ __all__ = [
 _SUBMODULES = ("extend", "functional", "testing")
 _HOMES = {
     **dict.fromkeys(("accelerate", "release", "restore"), "api"),
-    **dict.fromkeys(("emit", "explain", "plan", "rewrite", "tune"), "api"),
+    **dict.fromkeys(("benchmark", "emit", "explain", "plan", "rewrite", "tune"), "api"),
     **dict.fromkeys(("inference_session", "write_library"), "integrations.onnxruntime.sessions"),
     **dict.fromkeys(("Report", "Site"), "report"),
+    "Benchmark": "report.benchmark",
     "Emitted": "aot.folder",
     "Plan": "pipeline.planning",
     "TuningReport": "autotune.summary",

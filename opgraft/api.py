@@ -1,4 +1,4 @@
-"""The public functions. Each imports only the host of the model that it is given."""
+"""The public functions. Each imports only the framework of the model that it is given."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from opgraft.aot.folder import Emitted
 from opgraft.autotune.summary import TuningReport
 from opgraft.common.extras import require
 from opgraft.common.garbage import uncollected
+from opgraft.common.messages import say_on_a_terminal
 from opgraft.pipeline.options import Options, refuse_unless_for
 from opgraft.pipeline.planning import Plan, plan_on
 from opgraft.report import Report
+from opgraft.report.benchmark import Benchmark
 from opgraft.targets.adapter import named_or_adapter
 from opgraft.targets.schema import Target
 
@@ -56,6 +58,62 @@ def release(model: nn.Module, /) -> None:
     from opgraft.integrations.transformers import accelerate
 
     accelerate.release(model)
+
+
+def benchmark(
+    model: Callable[..., Any] | str | os.PathLike[str],
+    /,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    new_tokens: int = 64,
+    budget: float = 10,
+    target: str | Path = "host",
+    policy: str = "profitable",
+    disable: Iterable[str] = (),
+    approximate: bool = True,
+    tuning: str | os.PathLike[str] | None = None,
+    max_compute_units: int | None = None,
+    mode: str | None = "reduce-overhead",
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Callable[[str], object] = say_on_a_terminal,
+) -> Benchmark:
+    """Times a model with opgraft and without, in turns, after a check that the results agree.
+
+    A module or a function is called as `model(*inputs, **kwargs)`: eagerly, under torch.compile
+    with `mode`, and under our backend. A transformers model also generates `new_tokens` from those
+    inputs, with and without `accelerate`, unless that is 0. It changes no model and no input.
+
+    For the path of an ONNX file, onnxruntime runs it and its rewrite on `threads`. Inputs that are
+    not given are made up from `dims` and `seed`.
+
+    The timing takes about `budget` seconds, and at least 7 rounds. Results that differ raise
+    `opgraft.testing.NotEquivalent`. `progress` gets the name of each step.
+    """
+    options = options_among(locals(), strict=True)
+    for name, count, least in (("new_tokens", new_tokens, 0), ("threads", threads, 1)):
+        if count is not None and (type(count) is not int or count < least):
+            raise ValueError(f"{name} is {count!r}: use an integer from {least} on")
+    if not budget >= 0:
+        raise ValueError(f"budget is {budget!r}: use a number of seconds")
+    if is_program(model):
+        raise ValueError("for an exported program, give its module(), with inputs, in Python")
+    if isinstance(model, str | os.PathLike):
+        from opgraft.bench import onnx_files
+        from opgraft.verify.onnx.feeds import given_inputs
+
+        feeds = given_inputs(inputs, kwargs or {})
+        how = options, threads, budget, progress
+        return onnx_files.benchmark(Path(model), feeds, dims or {}, seed, *how)
+    if not callable(model):
+        kind = type(model).__name__
+        raise TypeError(f"benchmark takes a module, a function or an ONNX file's path, not {kind}")
+    refuse_unless_for("ONNX files", dims=dims, seed=seed, threads=threads)
+    from opgraft.bench import torch_models
+
+    call = model, inputs, dict(kwargs or {})
+    return torch_models.benchmark(*call, options, new_tokens, budget, progress)
 
 
 def explain(
@@ -261,9 +319,9 @@ def plan(
     | `rms_norm`       | tokens, hidden, dtype                            |
     | `rope`           | tokens, heads, head_size, dtype                  |
 
-    `host` is the current GPU, or else the CPU. Without `cuda_graphs`, a GPU kernel must also repay
-    the cost of its call. docs/targets.md has the optional parts of a problem, such as a
-    `weight_format`.
+    The default target is the current GPU, or else the CPU. Without `cuda_graphs`, a GPU kernel must
+    also repay the cost of its call. The manual's page on targets has the optional parts of a
+    problem, such as a `weight_format`.
     """
     given = {"policy": policy, "tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "approximate": approximate})

@@ -11,6 +11,7 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import browsers
 import emulation
 import torch
 from hypothesis import HealthCheck, settings
@@ -74,6 +75,7 @@ _NEEDS = {
     "mlir": lambda: require("torch_mlir.ir"),
     "qemu": emulation.require_tools,
     "arm": emulation.require_tools,
+    "browser": browsers.chromium,
 }
 _TO_INSTALL = "Not installed: "
 
@@ -93,7 +95,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-missing-extras",
         action="store_true",
-        help="fail, and do not skip, a test that lacks a Vulkan adapter, torch-mlir or qemu",
+        help="fail a test that lacks a Vulkan adapter, torch-mlir, qemu or Chromium",
     )
 
 

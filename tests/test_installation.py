@@ -19,6 +19,13 @@ with torch.no_grad():
 import opgraft
 print(opgraft.__file__, opgraft.reports()[-1])
 """
+ACCELERATES = """
+import opgraft, torch, transformers
+sizes = dict(hidden_size=128, intermediate_size=256, num_attention_heads=2, vocab_size=64)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+opgraft.accelerate(model.eval(), strict=True).generate(torch.tensor([[5]]), min_new_tokens=4)
+print(opgraft.reports()[-1])
+"""
 
 
 def output_of(*command, folder):
@@ -50,7 +57,7 @@ def test_help_loads_nothing_slow():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_environment_with_no_extras(source, tmp_path, monkeypatch):
+def test_a_fresh_environment(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("OPGRAFT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
@@ -67,3 +74,11 @@ def test_a_fresh_environment_with_no_extras(source, tmp_path, monkeypatch):
     arguments = ["rewrite", "model.onnx", "-o", "fast.onnx", "--verify", "--html", "page.html"]
     assert "Verified" in output_of(opgraft, *arguments, folder=tmp_path)
     assert "linear" in (tmp_path / "page.html").read_text("utf-8")
+    timed = output_of(opgraft, "bench", "model.onnx", "--html", "times.html", folder=tmp_path)
+    assert "grafted linear" in timed and "Measured" in (tmp_path / "times.html").read_text("utf-8")
+
+    extra = (
+        f"{package}[transformers]" if source == "wheel" else f"opgraft[transformers] @ {package}"
+    )
+    output_of(python, "-m", "pip", "install", same_torch, extra, folder=tmp_path)
+    assert "1 of 1 decode_attention" in output_of(python, "-c", ACCELERATES, folder=tmp_path)

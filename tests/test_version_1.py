@@ -1,4 +1,4 @@
-"""What the first release wrote as JSON. Today's has each of its fields, with the same type."""
+"""Version 1 of each JSON format. Today's has each of its fields, with the same type."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,7 @@ WRITERS = {
         "router", target="h100", tokens=64, in_features=4096, out_features=192
     ),
     "report": lambda model: opgraft.explain(model, target=TARGET),
+    "benchmark": lambda model: opgraft.benchmark(model, policy="always", budget=0),
     "launch": lambda model: opgraft.emit(
         model, target="webgpu", dims={"N": 2}, output=model.with_name("emitted")
     ),

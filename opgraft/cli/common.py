@@ -10,7 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-Target = Annotated[str, typer.Option(help="host, vulkan, a built-in name, or a TOML file.")]
+Target = Annotated[
+    str, typer.Option(help="`host` for this machine, vulkan, a built-in name, or a TOML file.")
+]
 Policy = Annotated[str, typer.Option(help="profitable, or always: graft whatever is legal.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Tuning = Annotated[Path | None, typer.Option(help="A file that `tune` wrote.")]

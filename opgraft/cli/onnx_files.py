@@ -41,6 +41,55 @@ Dims = Annotated[
     typer.Option(metavar="NAME=SIZE", help="The size of a dynamic axis. May be given again."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")]
+Sites = Annotated[bool, typer.Option("--sites", help="List every site, not one screen of them.")]
+Kernels = Annotated[
+    bool, typer.Option("--kernels", help="List every site with its kernel's parameters.")
+]
+
+
+def bench(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, or a folder of onnxruntime-genai.")],
+    inputs: Inputs = None,
+    dim: Dims = None,
+    seed: Seed = 0,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="For both sessions. By default, one for each core.")
+    ] = None,
+    budget: Annotated[float, typer.Option(min=0, help="About how many seconds to time.")] = 10,
+    target: Target = "host",
+    policy: Policy = "profitable",
+    disable: Disable = None,
+    tuning: Tuning = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Time a model beside its rewrite in onnxruntime, after a check that they agree.
+
+    A model with a cache gets one new token, unless you give sizes. Exit status 1 says that the
+    results differ. For a torch model, call opgraft.benchmark from Python.
+
+    \b
+    Example:
+      opgraft bench model.onnx --dim past_sequence_length=500 --html bench.html
+    """
+    _check_page_path("bench", html, model)
+    with _working("bench") as progress:
+        result = opgraft.benchmark(
+            model,
+            *filter(None, [inputs]),
+            dims=_parse_dims("bench", dim),
+            seed=seed,
+            threads=threads,
+            budget=budget,
+            target=target,
+            policy=policy,
+            disable=disable or (),
+            tuning=tuning,
+            progress=progress,
+        )
+        if html:
+            result.to_html(html)
+    typer.echo(result.to_json() if json else result)
 
 
 def explain(
@@ -50,6 +99,8 @@ def explain(
     disable: Disable = None,
     tuning: Tuning = None,
     standard_ops: StandardOps = False,
+    sites: Sites = False,
+    kernels: Kernels = False,
     json: Json = False,
     html: Html = None,
 ) -> None:
@@ -71,7 +122,7 @@ def explain(
         )
         if html:
             report.to_html(html)
-    typer.echo(report.to_json() if json else report)
+    typer.echo(report.to_json() if json else report.to_text(sites=sites, kernels=kernels))
 
 
 def rewrite(
@@ -90,6 +141,8 @@ def rewrite(
     inputs: InputSets = None,
     dim: Dims = None,
     seed: Seed = 0,
+    sites: Sites = False,
+    kernels: Kernels = False,
     json: Json = False,
     html: Html = None,
 ) -> None:
@@ -118,9 +171,14 @@ def rewrite(
         )
         if html:
             report.to_html(html)
-    typer.echo(report.to_json() if json else report)
-    if verify and not json:  # A long report has scrolled its own note away.
-        typer.echo(f"\nVerified, and written to {output}.")
+    if json or report.fused or sites or kernels:
+        typer.echo(report.to_json() if json else report.to_text(sites=sites, kernels=kernels))
+    if not json:
+        from opgraft.report.text import why_nothing
+
+        done = "Verified, and written" if verify else "Written"
+        nothing = f"Nothing to graft, so {output} is no faster than {model}: {why_nothing(report)}."
+        typer.echo(f"{done} to {output}." if report.fused else nothing)
 
 
 def verify(
@@ -154,7 +212,7 @@ def library(
     target: Annotated[
         list[str] | None,
         typer.Option(
-            help="host (the default), a built-in name, or a TOML file. It may be repeated."
+            help="A built-in name or a TOML file, if not this machine. It may be repeated."
         ),
     ] = None,
     tuning: Tuning = None,

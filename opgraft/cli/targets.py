@@ -18,7 +18,7 @@ _TESTED = {
 
 def targets(
     name: Annotated[
-        str | None, typer.Argument(help="Print this descriptor: host, a name or a TOML file.")
+        str | None, typer.Argument(help="Print one: `host` for this machine, a name or a file.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -69,7 +69,9 @@ def _table(rows: list[dict[str, Any]]) -> str:
         for row in rows
     ]
     head = f"  {'target':{names}}  {'device':{devices}}  its kernels"
-    return "\n".join([head, *lines, "", "* detected here: `host` starts from it"])
+    return "\n".join(
+        [head, *lines, "", "* detected on this machine: the default target starts from it"]
+    )
 
 
 def _size(ops: str) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import warnings
 
 import msgspec
 
+_PREFIXES = dict(enumerate(("p", "n", "µ", "m", "", "k", "M", "G", "T", "P", "E"), start=-4))
 _given: set[object] = set()
 
 
@@ -18,9 +21,39 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{plural * (count != 1)}"
 
 
+def figure(number: float) -> str:
+    """Three digits, with no exponent."""
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 1000 else f"{rounded:g}"
+
+
+def scaled(number: float, unit: str) -> str:
+    """`1.25 MB`."""
+    rounded = float(f"{number:.3g}")
+    power = math.floor(math.log10(rounded) / 3) if rounded else 0
+    power = min(max(power, min(_PREFIXES)), max(_PREFIXES))
+    return f"{figure(rounded / 1000**power)} {_PREFIXES[power]}{unit}"
+
+
+def duration(ms: float) -> str:
+    return scaled(ms / 1e3, "s")
+
+
+def roughly(microseconds: float) -> str:
+    """For an estimate, which is known to one digit at best."""
+    if microseconds < 1:
+        return "under 1 µs"
+    return f"about {scaled(float(f'{microseconds:.1g}') / 1e6, 's')}"
+
+
 def escaped(text: str) -> str:
     """A model's own names must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say_on_a_terminal(step: str) -> None:
+    if sys.stderr.isatty():
+        print(f"opgraft: {step}", file=sys.stderr, flush=True)
 
 
 def warn_once(message: str, key: object = None) -> None:

@@ -60,6 +60,8 @@ class Problem(Generic[AttrsT]):
     max_compute_units: int | None = None
     """The caller's cap on a persistent grid."""
     copies_to_update: bool = False
+    framework: str = "torch"
+    """What a reason calls the host."""
 
     @property
     def sizes(self) -> Sizes:

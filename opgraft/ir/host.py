@@ -39,6 +39,8 @@ class Constant(NamedTuple):
 class Facts:
     """Questions whose answers are not in the IR. These defaults are for IR with no host."""
 
+    framework: str = "torch"
+    """What users call the host."""
     cuda_graphs: bool = False
     """Whether launches are recorded once and replayed, so that a call costs the host nothing."""
     node_by_node: bool = False
@@ -75,6 +77,13 @@ class Facts:
 
     def copies_to_update(self, op: FusedOp[Any]) -> bool:
         """Whether the operands that it updates would have to be copied for it."""
+        return False
+
+    def node_type(self, op: FusedOp[Any]) -> str | None:
+        """That of a grafted op's node, if the host's profiles go by it."""
+        return None
+
+    def is_from_transformers(self) -> bool:
         return False
 
     def obstacle(self, op: FusedOp[Any]) -> str | None:

@@ -36,6 +36,8 @@ class Plan(NamedTuple):
     """For a dynamic count: at each count with a tuned entry, whether it is profitable and why."""
     caveat: str = ""
     """To be added to any reason that is given for it."""
+    saved_us: float = 0
+    """The estimate that made it profitable, less the cost of its call."""
 
     def is_profitable_at(self, tokens: int) -> bool:
         return self.profitable and (self.max_tokens is None or tokens <= self.max_tokens)
@@ -45,12 +47,13 @@ def cost_benefit(schedule: Schedule, saved_us: float, what: str, call_overhead_u
     """A plan that is profitable if `what` saves more time than its call costs."""
     gains = saved_us > call_overhead_us
     cost = f"{'more' if gains else 'no more'} than the {call_overhead_us:g} us that a call costs"
-    saving = f"about {float(f'{saved_us:.2g}'):g} us saved" if saved_us else "no time saved"
-    return Plan(schedule, gains, f"{saving} on {what}" + (f", {cost}" if call_overhead_us else ""))
+    saving = f"estimated to save {f'{cost},' if call_overhead_us else 'time'}"
+    reason = f"{saving if saved_us else 'no time saved'} on {what}"
+    return Plan(schedule, gains, reason, saved_us=max(saved_us - call_overhead_us, 0))
 
 
-def left_to_merge(schedule: Schedule) -> Plan:
-    reason = "the host can merge it with its neighbours into one kernel"
+def left_to_merge(schedule: Schedule, problem: Problem[Any]) -> Plan:
+    reason = f"{problem.framework} can merge it with its neighbours into one kernel"
     return Plan(schedule, False, reason, can_be_timed=False)
 
 
@@ -58,7 +61,7 @@ def against_nodes(
     schedule: Schedule, profitable: bool, gain: str = "one node and one pass over memory do it all"
 ) -> Plan:
     """For a host that runs node by node. The descriptor says which ops are profitable."""
-    reason = gain if profitable else "the host's own nodes are as fast on this target"
+    reason = gain if profitable else "onnxruntime's own nodes are as fast on this target"
     return Plan(schedule, profitable, reason)
 
 

@@ -36,7 +36,7 @@ def plan(problem: Problem[NormAttrs], target: CpuTarget | GpuTarget) -> Plan:
         schedule = only(_on_gpu(width, x.element_bytes, target))
 
     if not problem.stands_alone:
-        return left_to_merge(schedule)
+        return left_to_merge(schedule, problem)
     if x.contiguous_axis != len(x.shape) - 1:
         return Plan(schedule, False, "its rows are not contiguous in memory")
     if problem.tokens is None:

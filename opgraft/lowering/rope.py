@@ -47,7 +47,7 @@ def plan(problem: Problem[RopeAttrs], target: CpuTarget | GpuTarget) -> Plan:
         return cost_benefit(
             schedule, saved_us, f"a complex product of {what}", problem.call_overhead_us
         )
-    return left_to_merge(schedule)._replace(can_be_timed=problem.stands_alone)
+    return left_to_merge(schedule, problem)._replace(can_be_timed=problem.stands_alone)
 
 
 def plan_shader(problem: Problem[RopeAttrs], target: VulkanTarget) -> Plan:

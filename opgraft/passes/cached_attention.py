@@ -27,6 +27,7 @@ from opgraft.passes.scores import (
 from opgraft.passes.values import kernel_dtype, look_through, producer, readers_of
 
 _TOKENS = 2
+_VIEWS = ("Reshape", "Expand")
 _Write = core.Concat | core.Put
 
 
@@ -44,15 +45,17 @@ class MatchCachedAttention(MatchPass):
             named = {"lengths": rest.pop()} if softmax.has_lengths else {}
             bias, is_turned = next(iter(rest), None), False
         elif isinstance(anchor, core.Matmul) and _write(anchor.rhs) and is_plain_product(anchor):
-            guard = producer(look_through(anchor.lhs, core.Cast), core.NanToZero)
-            if not is_like_a_softmax(weights := guard.input if guard else anchor.lhs):
+            weights, guard = _unguarded(anchor.lhs)
+            if not is_like_a_softmax(weights):
                 return None
             scores, values, is_turned = scores_of(weights, build), anchor.rhs, True
             (query, first), (keys, second) = map(unscaled, scores.products.operands)
             softmax, bias = (
-                core.Softmax(scores.scale * first * second, nan_is_zero=bool(guard)),
+                core.Softmax(scores.scale * first * second, nan_is_zero=guard),
                 scores.bias,
             )
+        elif isinstance(anchor, core.Matmul) and _is_behind_unknown_sizes(anchor):
+            raise NearMiss("its cache is reshaped to computed sizes, which may not be its own")
         else:
             return None
 
@@ -85,6 +88,21 @@ class MatchCachedAttention(MatchPass):
         if not readers_of(writes, up_to=anchor).isdisjoint(value.owner for value in operands):
             raise NearMiss("one of its operands is computed from a cache that it has written")
         return Match(CachedAttention, attrs, operands, [anchor.result, *(w.result for w in writes)])
+
+
+def _unguarded(weights: SSAValue) -> tuple[SSAValue, bool]:
+    """And whether they had a guard against NaN."""
+    guard = producer(look_through(weights, core.Cast), core.NanToZero)
+    return guard.input if guard else weights, bool(guard)
+
+
+def _is_behind_unknown_sizes(product: core.Matmul) -> bool:
+    """Whether it weighs a cache through views that the importer could not prove to be such."""
+    values = product.rhs
+    while (view := producer(source_of(values)[0], core.Opaque)) and view.attrs.op in _VIEWS:
+        values = view.operands[0]
+    is_hidden = values is not product.rhs and _write(values) is not None
+    return is_hidden and is_like_a_softmax(_unguarded(product.lhs)[0])
 
 
 def _write(operand: SSAValue) -> _Write | None:

@@ -49,9 +49,10 @@ _WRITES = ("index_put", "scatter", "select_scatter", "slice_scatter")
 """Host ops that the IR does not know. They only ever explain why a site is left."""
 
 
+GROWING_CACHE = "its cache grows by concatenation. Use one of a fixed size: `StaticCache`"
 _LATENTS = (
     "its cache holds latents, from which a layer makes all keys and values again in each step. "
-    "The cache's write and the attention are left to the host"
+    "The cache's write and the attention are left as they are"
 )
 
 
@@ -179,7 +180,7 @@ def _explain_other_cache(values: SSAValue) -> None:
         source, is_cast = view.operands[0], is_cast or isinstance(view, core.Cast)
     op = source.owner
     if isinstance(op, core.Concat) and is_stored(op.operands[0]):
-        raise NearMiss("its cache grows by concatenation. Use one of a fixed size: `StaticCache`")
+        raise NearMiss(GROWING_CACHE)
     if isinstance(op, core.Scatter) or _opaque(source, _WRITES):
         raise NearMiss("its cache is not a tensor of its own, written at one tensor of positions")
     if (padding := _opaque(source, ["constant_pad_nd"])) and _cache(padding.operands[0]):

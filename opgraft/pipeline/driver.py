@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from opgraft.ir.fused import custom_ops, scheduled_ops
+from opgraft.ir.fused import FusedOp, custom_ops, scheduled_ops
 from opgraft.ir.host import Host
 from opgraft.ir.module import new_context, verify
 from opgraft.passes import NODE_PASSES, PASSES
@@ -26,8 +27,8 @@ _log = logging.getLogger(__package__)
 def run(host: Host, target: Target, options: Options, every_legal_op: bool = False) -> Report:
     module, recorder = host.import_graph(), Recorder(host, target)
     recorder.imported(module)
-    _transform(module, host, target, options, every_legal_op)
-    recorder.lowered(module)
+    savings = _transform(module, host, target, options, every_legal_op)
+    recorder.lowered(module, savings)
     host.graft(module)
     sites = sites_of(module, host, options.disable)
     notes = options.tuning.notes(target, host.node_by_node)
@@ -48,7 +49,7 @@ def lowered(host: Host, target: Target, options: Options, every_legal_op: bool) 
 
 def _transform(
     module: ModuleOp, host: Host, target: Target, options: Options, every_legal_op: bool
-) -> None:
+) -> dict[FusedOp[Any], float]:
     _checkpoint("import", module)
     for graph_pass in NODE_PASSES if host.node_by_node else PASSES:
         graph_pass().apply(new_context(), module)
@@ -58,8 +59,10 @@ def _transform(
             _checkpoint("match-custom", module)
     fuse(module, veto(target, options, host))
     _checkpoint("fuse", module)
-    lower(module, target, replace(options, policy="always") if every_legal_op else options, host)
+    chosen = replace(options, policy="always") if every_legal_op else options
+    savings = lower(module, target, chosen, host)
     _checkpoint("lower", module)
+    return savings
 
 
 def _checkpoint(step: str, module: ModuleOp) -> None:

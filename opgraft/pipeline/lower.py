@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from xdsl.context import Context
@@ -34,10 +34,20 @@ _HOST_MERGES_NOTHING = (core.Input, core.Output, core.Matmul, core.Conv, FusedOp
 _TURNED_OFF = "turned off by the option `disable`"
 
 
-def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> None:
+class _Decision(NamedTuple):
+    schedule: Schedule | None
+    reason: str
+    saved_us: float = 0
+
+
+def lower(
+    module: ModuleOp, target: Target, options: Options, facts: Facts
+) -> dict[FusedOp[Any], float]:
+    """Returns the microseconds that each op is estimated to save."""
+    savings = {}
     for op in module.ops:
         if isinstance(op, FusedOp):
-            op.schedule, reason = _decide(op, target, options, facts)
+            op.schedule, reason, savings[op] = _decide(op, target, options, facts)
             inside = f"{_TURNED_OFF}, but it is a part of a {op.site_pattern()}, which is not"
             op.remarks = tuple(
                 replace(
@@ -45,6 +55,7 @@ def lower(module: ModuleOp, target: Target, options: Options, facts: Facts) -> N
                 )
                 for r in op.site_remarks()
             )
+    return savings
 
 
 def veto(target: Target, options: Options, facts: Facts) -> Veto:
@@ -56,7 +67,7 @@ def veto(target: Target, options: Options, facts: Facts) -> Veto:
         neighbours = {remark.pattern for remark in op.site_remarks()} - {"linear"}
         if not neighbours.isdisjoint(options.disable):
             return _TURNED_OFF
-        schedule, reason = _decide(op, target, always if for_now else options, facts)
+        schedule, reason, _ = _decide(op, target, always if for_now else options, facts)
         return None if schedule else reason
 
     return reason_against
@@ -96,21 +107,20 @@ def plan_for(op: FusedOp[Any], problem: Problem[Any], target: Target, tuning: Tu
     return tuned(op.pattern(), problem, target, plan_by_rule(op.pattern(), problem, target), tuning)
 
 
-def _decide(
-    op: FusedOp[Any], target: Target, options: Options, facts: Facts
-) -> tuple[Schedule | None, str]:
+def _decide(op: FusedOp[Any], target: Target, options: Options, facts: Facts) -> _Decision:
     if op.site_pattern() in options.disable:
-        return None, _TURNED_OFF
+        return _Decision(None, _TURNED_OFF)
     if obstacle := facts.obstacle(op):
-        return None, obstacle
+        return _Decision(None, obstacle)
     if facts.own_ops:
-        return Schedule("host", ()), "the host has a standard op for it"
+        return _Decision(Schedule("host", ()), "ONNX has a standard op for it")
     try:
         plan = plan_for(op, problem_of(op, target, options, facts), target, options.tuning)
     except CannotRun as refusal:
-        return None, str(refusal)
+        return _Decision(None, str(refusal))
     selected, reason = select(op, plan, options, facts)
-    return plan.schedule if selected else None, reason
+    is_by_estimate = selected and reason.startswith(plan.reason)
+    return _Decision(plan.schedule if selected else None, reason, plan.saved_us * is_by_estimate)
 
 
 def select(op: FusedOp[Any], plan: Plan, options: Options, facts: Facts) -> tuple[bool, str]:
@@ -140,7 +150,8 @@ def _by_rule(op: FusedOp[Any], plan: Plan, tokens: int | None, facts: Facts) -> 
     # Asked last, and only of a profitable op, since the answer may cost the graph a guard.
     within = bound is None or (plan.profitable and facts.assume_at_most(op.token_dims, bound))
     if bound is not None and tokens is not None and tokens > bound:
-        return False, f"it has {tokens} tokens, and the host's own kernel is used past {bound}"
+        theirs = f"{facts.framework}'s own kernel"
+        return False, f"it has {tokens} tokens, and {theirs} is used past {bound}"
     if plan.profitable and not within:
         return False, f"the token count is dynamic, and cannot be held to {bound} by a guard"
     return plan.profitable, plan.reason
@@ -165,6 +176,7 @@ def problem_of(op: FusedOp[Any], target: Target, options: Options, facts: Facts)
         node_by_node=facts.node_by_node,
         max_compute_units=options.max_compute_units,
         copies_to_update=facts.copies_to_update(op),
+        framework=facts.framework,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import zlib
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +14,11 @@ from xdsl.ir import Operation
 from xdsl.printer import Printer
 
 from opgraft.lowering.roofline import Roofline, floor_of
+
+Phase = Literal["decode", "prompt", "tokens", "images", ""]
+"""With `tokens` the graph does not show which of the first two it is."""
+Change = Literal["accelerate", "cuda graphs", "16-bit weights", "static cache"]
+"""What a user could do for more speed, in the order of the usual gain."""
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -33,6 +38,8 @@ class Work(msgspec.Struct, frozen=True):
     bytes: int
     operations: int
     suits_matrix_units: bool
+    weights: int = 0
+    """Those of the bytes that are read from weights."""
 
     @property
     def intensity(self) -> float:
@@ -48,6 +55,10 @@ class Call(msgspec.Struct, frozen=True):
     before: Traffic
     after: Traffic
     work: Work
+    saved_us: float = 0
+    """The planner's estimate for the whole call, if it grafted on one."""
+    id: str = ""
+    """What profiles call it. Layers that are alike share one."""
 
 
 class Roof(msgspec.Struct, frozen=True):
@@ -74,6 +85,12 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why figures or IR are missing."""
     ir: bytes = b""
     """A packed `Listing`."""
+    phase: Phase = ""
+    tokens: int | None = None
+    """Of all rows, in the layers that do most of the arithmetic. None if it is not known."""
+    bytes_read: int = 0
+    """The least that one run reads of the graph's weights, caches and other inputs."""
+    changes: tuple[Change, ...] = ()
 
     def shifted(self, sites: int) -> Self:
         """For a report in which so many sites come before its own."""

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -16,18 +16,21 @@ from opgraft.declarations.kernel import kernel_for
 from opgraft.declarations.problem import Sizes as CallSizes
 from opgraft.ir import core
 from opgraft.ir.fused import FusedOp
+from opgraft.ir.fused.base import Role
 from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
 from opgraft.ir.op import HostIds, Op, host_ids
 from opgraft.ir.schedule import Storage
-from opgraft.ir.types import KERNEL_DTYPES, Dim, element_bytes, type_of
+from opgraft.ir.types import KERNEL_DTYPES, Dim, TensorType, element_bytes, type_of
 from opgraft.ir.weights import Panels
 from opgraft.lowering.roofline import Arithmetic, arithmetic_of, suits_matrix_units
+from opgraft.report import workload
 from opgraft.report.figures import Call, Graph, IrPrinter, Listing, Roof, Traffic, Work
 from opgraft.targets.schema import Target
 
 _log = logging.getLogger(__name__)
 _FREE = (*core.VIEWS, core.Parts, core.Constant, core.Size)
+_LOOKUPS = ("embedding", "index", "index_select", "gather", "Gather", "GatherBlockQuantized")
 
 
 class _Counted(NamedTuple):
@@ -35,6 +38,8 @@ class _Counted(NamedTuple):
     before: Traffic
     launches: int
     work: Work
+    saved_us: float
+    id: str
 
 
 class Recorder:
@@ -44,22 +49,29 @@ class Recorder:
         self._facts, self._target, self._sizes = facts, target, Sizes(facts)
         self._imported: Snapshot | None = None
         self._printer, self._lines = IrPrinter(), list[str]()
-        self._counted: dict[Op[Any], _Counted] = {}
+        self._counted: dict[FusedOp[Any], _Counted] = {}
         self._failures: dict[str, None] = {}
+        self._whole: dict[str, Any] = {}
 
     def imported(self, module: ModuleOp) -> None:
         with self._noting_failure("The graph could not be recorded"):
             self._imported, self._lines = Snapshot(module), self._printer.lines(module)
 
-    def lowered(self, module: ModuleOp) -> None:
+    def lowered(self, module: ModuleOp, savings: Mapping[FusedOp[Any], float]) -> None:
         """It asks the host questions, so it comes before the graft."""
         with self._noting_failure("The graph could not be counted"):
             if self._imported:
-                self._count(module, self._imported, Snapshot(module))
+                self._count(module, self._imported, Snapshot(module), savings)
 
-    def _count(self, module: ModuleOp, imported: Snapshot, lowered: Snapshot) -> None:
+    def _count(
+        self,
+        module: ModuleOp,
+        imported: Snapshot,
+        lowered: Snapshot,
+        savings: Mapping[FusedOp[Any], float],
+    ) -> None:
         nodes = HostNodes(imported, lowered, self._facts, self._sizes)
-        calls = FusedCalls(lowered, self._target, self._sizes)
+        calls = FusedCalls(lowered, self._facts, self._target, self._sizes)
         fused = (op for op in module.ops if isinstance(op, FusedOp))
         # A node that both need stays in the host's graph, so it belongs to the op that is left.
         for op in sorted(fused, key=lambda op: op.schedule is not None):
@@ -67,7 +79,16 @@ class Recorder:
                 replaced = nodes.take(op)
                 lines = [imported.position[node] for node in replaced]
                 traffic = nodes.traffic(replaced)
-                self._counted[op] = _Counted(lines, traffic, calls.launches(op), calls.work(op))
+                figures = calls.launches(op), calls.work(op), savings[op], calls.id(op)
+                self._counted[op] = _Counted(lines, traffic, *figures)
+        works = {op: counted.work for op, counted in self._counted.items()}
+        phase, tokens = workload.phase_of(works, self._facts)
+        self._whole = {
+            "phase": phase,
+            "tokens": tokens,
+            "bytes_read": calls.least_read(works),
+            "changes": workload.changes_for(module, works, phase, self._facts, self._target),
+        }
 
     def grafted(self, module: ModuleOp) -> Graph:
         """Its calls refer to the sites in the order of `sites_of`."""
@@ -75,9 +96,10 @@ class Recorder:
         for line, op in enumerate(ops_of(module)):
             sites = range(first, first := first + len(op.remarks or ()))
             if isinstance(op, FusedOp) and sites and (counted := self._counted.get(op)):
-                _, before, launches, work = counted
+                _, before, launches, work, saved_us, id_ = counted
                 after = Traffic(launches, work.bytes) if op.schedule else before
-                calls.append(Call(op.site_pattern(), tuple(sites), before, after, work))
+                figures = before, after, work, saved_us, self._facts.node_type(op) or id_
+                calls.append(Call(op.site_pattern(), tuple(sites), *figures))
                 replaced.append(counted.lines)
                 lines.append(line)
         with self._noting_failure("The IR could not be printed"):
@@ -93,6 +115,7 @@ class Recorder:
             [dim for dim, size in dynamic.items() if size is None],
             list(self._failures),
             ir,
+            **self._whole,
         )
 
     @contextlib.contextmanager
@@ -250,21 +273,41 @@ def bytes_read(value: SSAValue, graph: Snapshot, sizes: Sizes) -> int:
 
 
 class FusedCalls:
-    def __init__(self, lowered: Snapshot, target: Target, sizes: Sizes) -> None:
-        self._lowered, self._target, self._sizes = lowered, target, sizes
+    def __init__(self, lowered: Snapshot, facts: Facts, target: Target, sizes: Sizes) -> None:
+        self._lowered, self._facts, self._target, self._sizes = lowered, facts, target, sizes
         self._expansions: dict[object, tuple[Arithmetic, int]] = {}
 
     def work(self, op: FusedOp[Any]) -> Work:
         (products, elementwise), written = self._from_expansion(op)
+        moved = written + round(sum(self._reads(op).values()))
+        weights = round(sum(self._reads(op, "weight").values()))
+        on_matrix_units = bool(products) and suits_matrix_units(op, self._target)
+        return Work(moved, products or elementwise, on_matrix_units, weights)
+
+    def id(self, op: FusedOp[Any]) -> str:
+        return op.call_id(
+            op.attrs, [[*map(self._sizes.of, t.shape)] for t in map(type_of, op.operands)]
+        )
+
+    def least_read(self, works: Mapping[FusedOp[Any], Work]) -> int:
+        """Each input is read once, and a weight by each call. A lookup reads next to nothing."""
+        weights = [value for op in works for value in self._reads(op, "weight")]
+        counted = set(self._lowered.leading_to(weights, lambda value: False))
+        inputs = (op for op in self._lowered.position if isinstance(op, core.Input))
+        others = (op.result for op in inputs if op not in counted and _is_read_whole(op.result))
+        # Not `Sizes.bytes`, which would list each input's dynamic dims among those assumed.
+        types = [type_ for value in others if isinstance(type_ := value.type, TensorType)]
+        sizes = ((self._facts.typical_size(t.shape) or 0) * element_bytes(t.dtype) for t in types)
+        return sum(work.weights for work in works.values()) + sum(sizes)
+
+    def _reads(self, op: FusedOp[Any], role: Role | None = None) -> dict[SSAValue, float]:
         stored = {s.operand: s for s in op.schedule.storage} if op.schedule else {}
-        tokens = math.prod(map(self._sizes.of, op.token_dims))
-        reads = {
+        tokens, roles = math.prod(map(self._sizes.of, op.token_dims)), op.operand_roles(op.attrs)
+        return {
             value: self._read(value, stored.get(name)) * op.share_read(name, tokens)
             for name, value in op.named_operands.items()
+            if role in (None, roles[name])
         }
-        moved = written + round(sum(reads.values()))
-        on_matrix_units = bool(products) and suits_matrix_units(op, self._target)
-        return Work(moved, products or elementwise, on_matrix_units)
 
     def launches(self, op: FusedOp[Any]) -> int:
         if not op.schedule or not op.schedule.variants:
@@ -291,6 +334,14 @@ class FusedCalls:
                 written = sum(map(self._sizes.bytes, parts))
                 self._expansions[key] = arithmetic_of(ops, self._sizes.of), written
         return self._expansions[key]
+
+
+def _is_read_whole(value: SSAValue) -> bool:
+    def is_lookup(op: object) -> bool:
+        is_named = isinstance(op, core.Opaque) and op.attrs.op.partition(".")[0] in _LOOKUPS
+        return is_named or isinstance(op, core.Take | core.Gather)
+
+    return any(use.index or not is_lookup(use.operation) for use in value.uses)
 
 
 def _updated_part(result: SSAValue) -> SSAValue:

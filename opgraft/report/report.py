@@ -5,23 +5,29 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from opgraft.common.messages import as_json, counted, escaped
+from opgraft.common.messages import as_json
 from opgraft.common.staging import write_files
+from opgraft.report import text
 from opgraft.report.figures import Graph
-from opgraft.report.sites import Site, site_lines
+from opgraft.report.sites import Site
 
 
 class Report(msgspec.Struct, frozen=True, dict=True):
+    """What was grafted in a model, what was left, and why. Printed, it fits one screen."""
+
     target: str
+    """The name of the device that it was planned for."""
     policy: str
+    """`profitable` or `always`."""
     sites: list[Site]
+    """Each place where a pattern was found, and each near miss."""
     notes: list[str] = []
     """What holds for the graph as a whole."""
     launches: int = 0
@@ -32,10 +38,12 @@ class Report(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def found(self) -> Counter[str]:
+        """How many sites of each pattern were recognised."""
         return Counter(site.pattern for site in self.sites if site.problem)
 
     @property
     def fused(self) -> Counter[str]:
+        """How many of each were grafted."""
         return Counter(site.pattern for site in self.sites if site.fused)
 
     @functools.cached_property
@@ -47,7 +55,12 @@ class Report(msgspec.Struct, frozen=True, dict=True):
         """For stored formats, since the IR has no stable one."""
         return replace(self, graphs=[replace(graph, ir=b"") for graph in self.graphs])
 
+    def to_text(self, *, sites: bool = False, kernels: bool = False) -> str:
+        """What `print` shows. `sites` lists every site, and `kernels` adds their parameters."""
+        return text.listing(self, kernels) if sites or kernels else text.summary(self)
+
     def to_json(self) -> str:
+        """All members, but not the IR."""
         fields = msgspec.structs.asdict(self.without_ir())
         fields |= {"found": self.found, "fused": self.fused}
         return as_json(fields)
@@ -56,12 +69,7 @@ class Report(msgspec.Struct, frozen=True, dict=True):
         """One page that needs no other file and no network. With a `path` it is also written."""
         from opgraft.report.page import page_of
 
-        page = page_of(self)
-        if path is not None:
-            # Through a link, as any editor would.
-            place = Path(path).resolve() if Path(path).is_symlink() else Path(path)
-            write_files({place: page.encode()}, self.files)
-        return page
+        return written(page_of(self), path, self.files)
 
     def _repr_html_(self) -> str:
         from opgraft.report.page import framed
@@ -69,14 +77,15 @@ class Report(msgspec.Struct, frozen=True, dict=True):
         return framed(self.to_html())
 
     def __str__(self) -> str:
-        fused = self.fused
-        counts = [f"{fused[name]} of {found} {name}" for name, found in sorted(self.found.items())]
-        summary = f"grafted {', '.join(counts)}" if counts else "found no pattern"
-        if 0 < self.launches < fused.total():
-            summary += f", in {counted(self.launches, 'launch')}"
-        head = f"opgraft: {summary} (target {self.target}, policy {self.policy})"
-        notes = (line for note in self.notes for line in note.splitlines())
-        return "\n".join(map(escaped, [head, *notes, *site_lines(self.sites)]))
+        return self.to_text()
+
+
+def written(page: str, path: str | os.PathLike[str] | None, inputs: Mapping[Path, str]) -> str:
+    if path is not None:
+        # Through a link, as any editor would.
+        place = Path(path).resolve() if Path(path).is_symlink() else Path(path)
+        write_files({place: page.encode()}, inputs)
+    return page
 
 
 def merged(reports: Iterable[Report], target: str, policy: str, notes: Iterable[str]) -> Report:

@@ -1,10 +1,10 @@
-"""The places where a pattern was found, or nearly, grouped by layer and put into words."""
+"""The places where a pattern was found, or nearly, and their names in alike layers."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,12 +21,18 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Site(msgspec.Struct, frozen=True):
+    """One place in a graph where a pattern was found, or nearly."""
+
     pattern: str
+    """Its name, such as `linear`."""
     location: str
     """The module path and the source line: `layers.0.mlp.up_proj (modeling_llama.py:184)`."""
     fused: bool
+    """Whether it was grafted."""
     reason: str
+    """Why it was or was not."""
     schedule: Schedule | None
+    """The kernels that run it, with their parameters."""
     problem: str | None
     """Its operands. None for a near miss, which is listed but not counted as found."""
     launch: str = ""
@@ -54,11 +60,16 @@ def sites_of(module: ModuleOp, host: Host, disabled: Collection[str]) -> list[Si
 
 
 def _launch(op: FusedOp[Any]) -> str:
-    counts = Counter(remark.pattern for remark in op.site_remarks())
-    sites = " + ".join(f"{count} {name}".removeprefix("1 ") for name, count in counts.items())
+    sites = added_up(remark.pattern for remark in op.site_remarks())
     if extras := op.extras():
         return f"{sites}, with {extras}"
-    return sites if counts.total() > 1 else ""
+    return sites if op.site_remarks()[1:] else ""
+
+
+def added_up(patterns: Iterable[str]) -> str:
+    """`rms_norm + 3 linear`."""
+    counts = Counter(patterns).items()
+    return " + ".join(f"{count} {name}".removeprefix("1 ") for name, count in counts)
 
 
 def any_layer(location: str) -> str:
@@ -94,25 +105,20 @@ def folded(locations: Sequence[str]) -> str:
     return _LAYER_NUMBER.sub(lambda number: next(texts, number.group()), path) + space + source
 
 
-def site_lines(sites: Sequence[Site]) -> Iterator[str]:
-    groups = defaultdict(list)
-    for site in sites:
-        groups[grouping_key(site)].append(site)
-    for group in groups.values():
-        site = group[0]
-        several = len({member.location for member in group}) > 1
-        place = any_layer(site.location) if several else site.location
-        yield ""
-        yield f"{len(group)} x {site.pattern} at {place}"
-        if site.problem:
-            yield f"    {site.problem}"
-        yield f"    {site.verdict}: {site.reason}"
-        yield from (f"    {line}" for line in schedule_lines(site))
+def braced(given: Iterable[str]) -> str:
+    """Module paths, with what they share written once: `mlp.{gate, up}`."""
+    paths = list(dict.fromkeys(given))
+    paths = [path for path in paths if not any(p.startswith(f"{path}.") for p in paths)]
+    if len(paths) == 1:
+        return paths[0]
+    parts, shared = [path.split(".") for path in paths], 0
+    while len({tuple(part[: shared + 1]) for part in parts}) == 1:
+        shared += 1
+    rests = ", ".join(".".join(part[shared:]) for part in parts)
+    return f"{'.'.join(parts[0][:shared])}.{{{rests}}}" if shared else rests
 
 
 def schedule_lines(site: Site) -> Iterator[str]:
-    if site.launch:
-        yield f"in one launch: {site.launch}"
     if site.schedule and site.schedule.storage:
         yield f"weights stored as {'; '.join(dict.fromkeys(map(str, site.schedule.storage)))}"
     for variant in site.schedule.variants if site.schedule else ():

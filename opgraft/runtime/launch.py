@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,7 @@ from opgraft.runtime.specs import (
 from opgraft.targets.detect import GPUS
 
 _LAUNCHERS = {"cpu": cpu, "triton": triton, "wgsl": wgsl, "mlir": mlir, "custom": custom}
+_range = functools.cache(functools.partial(internals.resolve, "RecordFunctionFast"))
 
 
 def run(pattern: str, operands: Tensors, spec: str) -> Tensors:
@@ -94,6 +96,18 @@ def launcher_for(
 ) -> Callable[[Tensors], Tensors]:
     """Weights are `immutable` if no kernel that may still run writes them."""
     return _bound(pattern, spec, immutable, *layouts)
+
+
+def recorded(pattern: str, operands: Tensors, spec: str) -> AbstractContextManager[None]:
+    """A call's range in a profile."""
+    call_id = _call_id(pattern, spec, *(operand.shape for operand in operands))
+    return _range()(f"opgraft::{pattern}", (), {"call_id": call_id})  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4096)
+def _call_id(pattern: str, spec: str, *shapes: torch.Size) -> str:
+    kind = FUSED_OPS[pattern]
+    return kind.call_id(decode(kind, spec)[0], shapes)
 
 
 def device_type_for(kernels: str, present: Collection[str] = (), emulate: bool = False) -> str:

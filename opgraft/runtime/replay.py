@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opgraft.common.rounding import ceil_div
 from opgraft.hosts.fx import internals
-from opgraft.hosts.fx.internals import RecordFunctionFast, profiler, storage_address
+from opgraft.hosts.fx.internals import profiler, storage_address
 from opgraft.runtime import launch
 from opgraft.runtime.launchers import cpu
 from opgraft.runtime.runs import Run, decode
@@ -79,6 +79,8 @@ class _NotPlain(Exception):
 
 class _Launch(NamedTuple):
     pattern: str
+    spec: str
+    operands: Tensors
     kernel: cpu.Kernel
     tensors: Tensors
     """Its operands and then its results, on the meta device."""
@@ -98,7 +100,7 @@ def _bind(run: Run, *given: Layout | int) -> Callable[[Inputs], Tensors]:
             raise _NotPlain
         results = [*map(_meta, layouts_of(bound.like))]
         roots.update((_root(result), result) for result in results)
-        launches.append(_Launch(pattern, bound.launch, [*operands, *results]))
+        launches.append(_Launch(pattern, spec, operands, bound.launch, [*operands, *results]))
         return results
 
     try:
@@ -111,7 +113,7 @@ def _bind(run: Run, *given: Layout | int) -> Callable[[Inputs], Tensors]:
 
 
 def _separately(pattern: str, operands: Tensors, spec: str) -> Tensors:
-    with RecordFunctionFast(f"opgraft::{pattern}"):
+    with launch.recorded(pattern, operands, spec):
         return launch.run_in_place(pattern, operands, spec)
 
 
@@ -136,7 +138,7 @@ class _Binding:
 
         team = ctypes.cast(library().team_parallel_for, c_void_p).value or 0
         self._kernels = (_Kernel * len(launches))()
-        for index, (_, kernel, tensors) in enumerate(launches):
+        for index, (*_, kernel, tensors) in enumerate(launches):
             streams = [_Stream(address(tensors[n]), tensors[n].nbytes) for n in kernel.streams]
             self._kernels[index] = _Kernel(
                 kernel.entry,
@@ -147,7 +149,7 @@ class _Binding:
                 len(streams),
                 kernel.tasks,
             )
-        self._names = [(one.pattern, one.kernel.name) for one in launches]
+        self._launches = launches
         scratch = torch.empty(size, dtype=torch.uint8, device="meta")
         self._allocate = launch.allocator([scratch, *fresh], _CPU)
         self._views = [
@@ -161,10 +163,10 @@ class _Binding:
         tensors = (*fresh, *map(inputs.__getitem__, self._tensors))
         bases = self._pack(*map(Tensor.data_ptr, tensors))
         if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
-            self._run(0, len(self._names), bases)
+            self._run(0, len(self._launches), bases)
         else:
-            for index, (pattern, _) in enumerate(self._names):
-                with RecordFunctionFast(f"opgraft::{pattern}"):
+            for index, one in enumerate(self._launches):
+                with launch.recorded(one.pattern, one.operands, one.spec):
                     self._run(index, 1, bases)
         views = zip(fresh[1:], self._views, strict=True)
         return [whole.as_strided(*view) if view else whole for whole, view in views]
@@ -174,7 +176,7 @@ class _Binding:
         pool, threads = internals.parallel_for_address(), torch.get_num_threads()
         if outcome := library().replay(kernels, count, bases, pool, threads):
             index, status = divmod(outcome, 256)
-            raise cpu.failure(self._names[first + index][1], status)
+            raise cpu.failure(self._launches[first + index].kernel.name, status)
 
 
 def _lay_out(launches: Sequence[_Launch], placed: set[int]) -> tuple[dict[int, int], int]:

@@ -11,7 +11,14 @@ from opgraft.api import is_program, options_among
 from opgraft.common.staging import Inputs, write_files
 from opgraft.pipeline.options import refuse_unless_for
 from opgraft.report import Report
-from opgraft.verify.verdict import CannotJudge, Expectation, NotEquivalent, Verdict, WrongSite
+from opgraft.verify.verdict import (
+    CannotJudge,
+    Expectation,
+    NotEquivalent,
+    Verdict,
+    WrongSite,
+    warn_of,
+)
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -58,11 +65,11 @@ def assert_equivalent(
     expected = Expectation(expect or {})
     try:
         if is_program(model):
-            from opgraft.testing import torch_models
+            from opgraft.testing import programs
 
             refuse_unless_for("modules and functions", mode=mode, dynamic=dynamic)
             refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
-            return torch_models.check_program(model, inputs, kwargs or {}, options, expected)
+            return programs.check(model, inputs, kwargs or {}, options, expected)
         if isinstance(model, str | os.PathLike):
             from opgraft.targets.detect_cpu import target_or_this_cpu
             from opgraft.testing import onnx_files
@@ -80,10 +87,13 @@ def assert_equivalent(
         if not callable(model):
             kind = type(model).__name__
             raise TypeError(f"give a module, a function, a program or a file's path, not {kind}")
-        from opgraft.testing import torch_models
+        from opgraft.integrations.torch_compile import equivalence
 
         refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
-        return torch_models.check(model, inputs, kwargs or {}, options, dynamic, expected)
+        arguments = inputs, kwargs or {}
+        report, caveats = equivalence.check(model, *arguments, options, dynamic, expected.check)
+        warn_of(caveats, stacklevel=3)
+        return report
     except WrongSite as wrong:
         advice = "Pass reproducer=FOLDER for a case that needs no model"
         if reproducer is not None:

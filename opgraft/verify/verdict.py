@@ -152,6 +152,6 @@ class Expectation:
             raise NotEquivalent(f"{'; '.join(wrong) or 'nothing was grafted'}\n{report}")
 
 
-def warn_of(blind_spots: Iterable[str]) -> None:
+def warn_of(blind_spots: Iterable[str], stacklevel: int = 4) -> None:
     for blind_spot in blind_spots:
-        warnings.warn(f"opgraft: {blind_spot}", stacklevel=4)
+        warnings.warn(f"opgraft: {blind_spot}", stacklevel=stacklevel)

@@ -20,7 +20,8 @@ def source(tmp_path, monkeypatch):
 def test_explain_says_what_rewrite_does_and_writes_nothing(source):
     explained = invoke("explain", source)
     assert len(list(source.parent.iterdir())) == 2
-    assert "grafted 1 of 1 linear" in explained.stdout and "weights stored as" in explained.stdout
+    assert "grafted 1 of 1 linear" in explained.stdout
+    assert "weights stored as" in invoke("explain", source, "--kernels").stdout
     assert invoke("rewrite", source, "-o", "out.onnx").stdout == explained.stdout
     assert explained.stdout.strip() == str(opgraft.explain(source))
     assert invoke("library", "out.onnx", "-o", "lib.so").stdout == "wrote lib.so, with 1 op\n"

@@ -15,7 +15,7 @@
 // CHECK-NOT: schedule
 %c = fused.linear %many, %weight {layers = [{dtype = "bf16", weight_axes = "out_in"}]} : bf16[17, 6144]
 
-// CHECK:     fused.rms_norm %relu {{.*}} reason = "the host can merge it with its neighbours
+// CHECK:     fused.rms_norm %relu {{.*}} reason = "torch can merge it with its neighbours
 // CHECK-NOT: schedule
 %relu = core.opaque %one {op = "relu"} : bf16[1, 2048]
 %d = fused.rms_norm %relu {dtype = "bf16", epsilon = 0.5} : bf16[1, 2048]

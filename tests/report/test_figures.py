@@ -1,6 +1,7 @@
 """Each expected figure is worked out by hand, node by node."""
 
 import json
+from collections import defaultdict
 
 import msgspec
 import pytest
@@ -72,7 +73,7 @@ def test_views_are_free_and_a_site_that_is_left_saves_nothing(disable):
     call, moved = only_call(report), 2 * (2 * 64 + 32 * 64 + 2 * 32)
     assert report.fused.total() == (not disable)
     assert call.before == call.after == Traffic(1, moved)
-    assert call.work == Work(moved, 2 * 2 * 64 * 32, suits_matrix_units=True)
+    assert call.work == Work(moved, 2 * 2 * 64 * 32, suits_matrix_units=True, weights=2 * 64 * 32)
     assert report.graphs[0].roof.floor(call.work).least_us == pytest.approx(moved / 3352e3)
 
 
@@ -149,7 +150,7 @@ def recorded_blend():
         draft.commit(blend.results, [total.result])
     blend.remarks = blend.site_remarks()
     blend.schedule = Schedule("host", ())
-    recording.lowered(module)
+    recording.lowered(module, defaultdict(float))
     assert [use.operation for use in signal.result.uses] == [blend] == ops_of(module)[2:3]
     return recording.grafted(module)
 
@@ -158,7 +159,7 @@ def test_an_unknown_pattern_is_counted_from_its_expansion():
     (call,), matrix, vector = recorded_blend().calls, 4 * 8 * 4, 8 * 4
     assert call.before == Traffic(2, (2 * matrix + vector) + 3 * matrix)
     assert call.after == Traffic(1, 2 * matrix + vector)
-    assert call.work == Work(2 * matrix + vector, 2 * 4 * 8, suits_matrix_units=False)
+    assert call.work == Work(2 * matrix + vector, 2 * 4 * 8, False, weights=vector)
 
 
 def test_an_expansion_that_fails_leaves_the_graph_as_it_was(monkeypatch):

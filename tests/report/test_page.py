@@ -8,8 +8,8 @@ from commands import assert_refused, invoke
 from onnx_graphs import layer, model_of, saved, weight
 
 import opgraft
+from opgraft.common.messages import scaled
 from opgraft.report import Report, Site, merged
-from opgraft.report.page import scaled
 from opgraft.report.sites import folded
 
 

@@ -51,6 +51,9 @@ class FxHost(TracedSizes, Host):
     def locate(self, host_id: str) -> Location:
         return locations.locate(self._origins[host_id])
 
+    def is_from_transformers(self) -> bool:
+        return "transformers" in locations.packages_of(self.nodes.values())
+
     def contiguous_axis(self, value: SSAValue) -> int | None:
         ids, op = host_ids(value), value.owner
         if ids and shape_of(self.nodes[ids[0]]) == type_of(value).shape:

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
     from torch._inductor import list_mode_options
+    from torch._inductor.codecache import PyCodeCache
     from torch._inductor.codegen.wrapper import ExternKernelAllocLine
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -106,7 +107,7 @@ MEMBERS = {
     "functorch_config": "enable_autograd_cache fake_tensor_allow_unsafe_data_ptr_access",
     "inductor_config": "cpp_wrapper fallback_random freezing fx_graph_cache pattern_matcher "
     "post_grad_custom_pre_pass reorder_for_locality shape_padding triton.cudagraphs "
-    "use_post_grad_passes",
+    "triton.force_cudagraphs_warmup use_post_grad_passes",
     "extern_codegen": "CUSTOM_EXTERN_KERNEL_CODEGEN CustomCodegen",
     "joint_graph": "patterns",
     "profiler": "_is_profiler_enabled",
@@ -120,6 +121,7 @@ MEMBERS = {
     "MultiOutput": "skip_size_stride_alignment_checks",
     "OptimizedModule": "_orig_mod",
     "PatternMatcherPass": "apply patterns",
+    "PyCodeCache": "modules",
     "StatelessSymbolicContext": "constraint_sizes",
     "TracingContext": "guards_context try_get",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -29,6 +30,14 @@ def origin_of(node: Node) -> Node:
 
 def locate(node: Node) -> Location:
     return Location(_module_path(node), _source_line(node))
+
+
+def packages_of(nodes: Iterable[Node]) -> set[str]:
+    """Those that define the modules that they came from. An exported program has only names."""
+    kinds = {
+        kind for node in nodes for _, kind in (node.meta.get("nn_module_stack") or {}).values()
+    }
+    return {str(getattr(kind, "__module__", kind)).partition(".")[0] for kind in kinds}
 
 
 def input_name(placeholder: Node) -> str:

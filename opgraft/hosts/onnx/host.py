@@ -33,7 +33,7 @@ _INSIDE_A_NODE = "its result exists only inside a node that stays"
 
 
 class OnnxHost(Host):
-    node_by_node = True
+    framework, node_by_node = "onnxruntime", True
     readers: Mapping[str, Reader] = {**READERS, **COMPOSITES, **STANDARD, **QUANTISED}
 
     def __init__(self, scope: Scope, kernels: str) -> None:
@@ -45,6 +45,9 @@ class OnnxHost(Host):
         self.grafts: dict[FusedOp[Any], ir.Node] = {}
         self._origins: dict[str, ir.Node | None] = {}
         self._imported: set[ir.Node] = set()
+
+    def node_type(self, op: FusedOp[Any]) -> str | None:
+        return self.grafts[op].op_type if op in self.grafts else None
 
     def import_graph(self) -> ModuleOp:
         scope = self.scope
@@ -161,7 +164,7 @@ class OnnxHost(Host):
 class ExportHost(OnnxHost):
     """For a graph that is bound for another runtime, so its weights stay as they are."""
 
-    node_by_node, cuda_graphs = False, True
+    framework, node_by_node, cuda_graphs = "the runtime", False, True
 
     def constant(self, value: SSAValue) -> None:
         return None

@@ -16,10 +16,10 @@ import torch
 
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.importer import has_streams
-from opgraft.hosts.fx.internals import FallbackKernel, RecordFunctionFast, V, profiler
+from opgraft.hosts.fx.internals import FallbackKernel, V, profiler
 from opgraft.ir.fused import FUSED_OPS
 from opgraft.runtime import replay, runs, torch_ops
-from opgraft.runtime.launch import launcher_for, run
+from opgraft.runtime.launch import launcher_for, recorded, run
 from opgraft.runtime.specs import Tensors, decode, layouts_of
 
 _ANY_LAYOUTS = "dynamic"
@@ -92,7 +92,7 @@ def _caller(pattern: str, immutable: bool, fixed: bool) -> Callable[[Tensors, st
             launch = launcher if fixed else None
         if not profiler._is_profiler_enabled:  # `internals` has checked that it exists.
             return launcher(operands)
-        with RecordFunctionFast(f"opgraft::{pattern}"):
+        with recorded(pattern, operands, spec):
             return launcher(operands)
 
     return call

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -101,12 +102,23 @@ def call_once(
     dynamic: bool,
 ) -> Any:
     """One call through torch.compile, which leaves nothing behind in Dynamo."""
+    with compiling_for_now():
+        return compiled(model, backend=backend, dynamic=dynamic)(inputs, kwargs)
+
+
+def compiled(model: Callable[..., Any], **how: Any) -> Callable[[Sequence[Any], Any], Any]:
+    """It takes the inputs and the keywords. `how` is for torch.compile."""
+    return partial(torch.compile(_call, **how), internals.uncompiled(model))
+
+
+@contextlib.contextmanager
+def compiling_for_now() -> Iterator[None]:
+    """Without gradients. What torch.compile makes meanwhile is dropped afterwards."""
     # Dynamo's limits on recompiling a function would hide graphs from us.
     no_limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     with torch.no_grad(), _leaving_no_compiled_code(), internals.dynamo_config.patch(no_limits):
-        compiled = torch.compile(_call, backend=backend, dynamic=dynamic)
         try:
-            return compiled(internals.uncompiled(model), inputs, kwargs)
+            yield
         except internals.BackendCompilerFailed as error:
             # These are for the user, who never named the backend that Dynamo would blame.
             if isinstance(cause := error.inner_exception, PatternError | Unavailable):

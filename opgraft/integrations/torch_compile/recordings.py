@@ -17,6 +17,7 @@ from opgraft.integrations.torch_compile import graphs
 from opgraft.integrations.torch_compile.backend import compile_graph
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
+from opgraft.report.workload import as_decode_step
 from opgraft.runtime.replay import Replay
 from opgraft.runtime.runs import Call, Run, View
 
@@ -124,7 +125,8 @@ def _report_for(stage: Stage, compiled: _Compiled) -> Report:
     for site in compiled.report.sites:
         path, bracket, line = site.location.rpartition(" (")
         sites.append(replace(site, location=paths.get(path, path) + bracket + line))
-    report = replace(compiled.report, sites=sites)
+    graphs = [as_decode_step(graph) for graph in compiled.report.graphs]
+    report = replace(compiled.report, sites=sites, graphs=graphs)
     report.files.update(compiled.report.files)
     return report
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opgraft.common.garbage import uncollected
-from opgraft.common.messages import counted
+from opgraft.common.messages import counted, say_on_a_terminal
 from opgraft.hosts.fx import internals
 from opgraft.hosts.fx.recording import CannotRecord, Recorder, Recording, last_line
 from opgraft.hosts.fx.subgraphs import DynamicSizes
@@ -29,7 +28,7 @@ _TYPICAL_SIZE = 1024
 """Kernels are planned for it whatever the first prompt is, since they serve all lengths."""
 _MOST_KEPT = 32
 _TO_RAISE = ". Pass strict=True to raise instead"
-_HIDDEN = 1e4
+HIDDEN = 1e4
 """Some models rule tokens out with the lowest number."""
 _FP32_ERROR, _NARROW_ERROR = 0.02, 0.3
 """Far above rounding, TF32's included. The trial is for a step that computes something else."""
@@ -121,10 +120,10 @@ class Steps:
         typical = {name: _TYPICAL_SIZE if size > 1 else size for name, size in sizes.items()}
         if not (recording := _record(stock, inputs, typical)).holds_at(sizes):
             recording = _record(stock, inputs, sizes)
-        if (is_new := self.compiler.lacks(recording, sizes)) and sys.stderr.isatty():
+        if is_new := self.compiler.lacks(recording, sizes):
             batch = counted(int(inputs.buffers[0].shape[0]), "row")
             notice = f"compiling the decode step of {type(stock.model).__name__} for {batch}"
-            print(f"opgraft: {notice}. Later calls reuse it.", file=sys.stderr, flush=True)
+            say_on_a_terminal(f"{notice}. Later calls reuse it.")
         with torch.autocast(inputs.device.type, enabled=False):  # Its casts are recorded.
             program = self.compiler.program(recording, sizes, typical)
         places = {id(tensor): index for index, tensor in enumerate(state.tensors)}
@@ -167,15 +166,20 @@ def _logits_in_stock(stock: StockDecoder, count: int) -> list[Tensor]:
     return logits
 
 
+def allowed_error(model: Any) -> float:
+    """In its logits, over their deviation."""
+    is_narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    return _NARROW_ERROR if is_narrow else _FP32_ERROR
+
+
 def _check_against(expected: list[Tensor], step: Callable[[], Tensor], model: Any) -> None:
     """A second step shows a state or a position that the first did not move on."""
-    is_narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
     for theirs in expected:
-        allowed = theirs.abs() < _HIDDEN
+        allowed = theirs.abs() < HIDDEN
         difference = torch.where(allowed, step()[: len(theirs), -1] - theirs, 0).norm()
         # A large offset that all tokens share would hide any difference.
         theirs = torch.where(allowed, theirs, torch.nan)
         spread = (theirs - theirs.nanmean(-1, keepdim=True)).nan_to_num().norm()
-        if not difference <= (_NARROW_ERROR if is_narrow else _FP32_ERROR) * spread:
+        if not difference <= allowed_error(model) * spread:
             off = f"{difference / spread:.0%}"
             raise CannotRecord(f"on a cache of fixed size, the model's logits are off by {off}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -158,6 +159,14 @@ class FusedOp(Op[AttrsT]):
         attrs = msgspec.to_builtins(self.attrs)
         spec = Spec(attrs, self.schedule, tuple(map(tuple, orders)), fallback)
         return msgspec.json.encode(spec).decode()
+
+    @classmethod
+    def call_id(cls, attrs: AttrsT, shapes: Sequence[Sequence[int]]) -> str:
+        """Tells a profile's calls apart. It is the same in all layers, and at any token count."""
+        roles = cls.operand_roles(attrs).values()
+        weights = [[*shape] for shape, role in zip(shapes, roles, strict=True) if role == "weight"]
+        stored = msgspec.convert(msgspec.to_builtins(attrs), cls.attrs_type)  # As a spec gives it.
+        return hashlib.sha256(msgspec.json.encode([cls.name, stored, weights])).hexdigest()[:12]
 
     def require_no(self, fault: str | None) -> None:
         self.require(fault is None, str(fault))

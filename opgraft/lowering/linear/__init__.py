@@ -40,9 +40,11 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
         if not (
             weight.k_contiguous or (weight.fits_matrix_units and target.preferences.in_out_weights)
         ):
-            return Plan(schedule, False, "the host is about as fast on a weight stored (in, out)")
+            reason = f"{problem.framework} is about as fast on a weight stored (in, out)"
+            return Plan(schedule, False, reason)
         if gpu.has_many_short_rows(weight, target):
-            return Plan(schedule, False, "the host is faster on so many short weight rows")
+            reason = f"{problem.framework} is faster on so many short weight rows"
+            return Plan(schedule, False, reason)
         traced = schedule.variant_for(problem.tokens or 1)
         is_lone_row = problem.tokens == 1 and traced.kernel == Gemv.name
         if weight.normed and not (is_lone_row or traced.kernel == DenseMma.name):

@@ -108,7 +108,7 @@ def plan_node(problem: Problem[Any], target: CpuTarget) -> Plan:
         return Plan(schedule, False, "its weight can be fed at run time, so it cannot be repacked")
     gains = all(target.preferences.onnx.linear[constant.dtype] for constant in constants)
     if not gains and (wide := [constant for constant in constants if constant.dtype == "fp32"]):
-        reason = f"the host is as fast on an fp32 weight, and {wide[0].why_wide}"
+        reason = f"onnxruntime is as fast on an fp32 weight, and {wide[0].why_wide}"
         return Plan(schedule, False, reason)
     megabytes = weight.out_features * weight.row_bytes / 1e6
     return against_nodes(schedule, gains, f"it reads {megabytes:.3g} MB of weights as {widest}")

@@ -76,7 +76,7 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
         most = min(getattr(gains.max_tokens_against_kernel, kernel) for kernel in kernels)
         rate = gains.saved_us_per_mb_against_kernel
         if not (in_vectors and most):
-            return Plan(schedule, False, "the host's own kernel for this format is as fast here")
+            return Plan(schedule, False, "torch's own kernel for this format is as fast here")
     megabytes = weight.out_features * weight.row_bytes / 1e6
     what = f"{megabytes:.3g} MB of quantised weights" + ", read code by code" * (not in_vectors)
     verdict = cost_benefit(schedule, megabytes * rate, what, problem.call_overhead_us)
@@ -119,7 +119,9 @@ def _plan_node(problem: Problem[Any], weight: Stacked, target: CpuTarget) -> Pla
         )
         if rows.bits == 8 and not limits.int8_dot:
             return Plan(
-                schedule, False, "without an int8 dot product, the host is as fast on 8-bit codes"
+                schedule,
+                False,
+                "without an int8 dot product, onnxruntime is as fast on 8-bit codes",
             )
         return against_nodes(
             schedule,

@@ -71,7 +71,9 @@ def _cannot(
 def _should_not(weight: Stacked, rule: WaveSplit) -> str | None:
     """Why it is not the default for a problem that it can run."""
     if weight.in_features > rule.max_in_features:
-        return f"can run it, but the host is faster past {rule.max_in_features} input channels"
+        return (
+            f"can run it, but the BLAS library is faster past {rule.max_in_features} input channels"
+        )
     return None
 
 

@@ -38,16 +38,17 @@ def plan(problem: Problem[PointwiseConvAttrs], target: CpuTarget | GpuTarget) ->
         storage = (Storage("weight", weight.constant.dtype),) if weight.constant else ()
         schedule = Schedule("cpu", schedule.variants, storage)
         profitable = target.preferences.onnx.pointwise_conv
-        against = "the host is faster: it keeps convolutions in one layout"
+        against = "onnxruntime is faster: it keeps convolutions in one layout"
         reason = "the target's descriptor says that it pays" if profitable else against
         return Plan(schedule, profitable, reason, can_be_timed=False)
     gains = target.preferences.pointwise_conv
     if problem.tokens is None:
         return Plan(schedule, False, "the pixel count is not known in advance")
     if x.contiguous_axis != 1:
-        return Plan(schedule, False, "the host is faster unless the input is channels-last")
+        reason = f"{problem.framework} is faster unless the input is channels-last"
+        return Plan(schedule, False, reason)
     if inputs > gains.max_in_channels:
-        reason = f"the host can be faster past {gains.max_in_channels} input channels"
+        reason = f"{problem.framework} can be faster past {gains.max_in_channels} input channels"
         return Plan(schedule, False, reason)
     if not problem.attrs.epilogue:
         return Plan(schedule, False, "no step follows it, so there is no pass over memory to save")

@@ -48,7 +48,7 @@ def tuned(pattern: str, problem: Problem[Any], target: Target, ruled: Plan, tuni
         return plan
     if problem.static_tokens or problem.node_by_node:
         profitable, reason = _verdict(valid, problem, target)
-        return plan._replace(profitable=profitable, reason=reason, max_tokens=None)
+        return plan._replace(profitable=profitable, reason=reason, max_tokens=None, saved_us=0)
     return plan._replace(timed={e.tokens: _verdict([e], problem, target) for e in valid})
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opgraft.report.figures import Call, Roof
-from opgraft.report.page.rows import Row
+from opgraft.report.rows import Row
 
 _PLOT_HEIGHT, _LANE_HEIGHT = 230, 36
 _MOST_TICKS = 7

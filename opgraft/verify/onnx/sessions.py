@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -49,6 +50,8 @@ def open_session(
     one_node: bool = False,
     takes_turns: bool = False,
     data_folder: Path | None = None,
+    threads: int | None = None,
+    profile_to: Path | None = None,
 ) -> Any:
     """As users open it. One of many sessions of `one_node` each holds no threads and no memory.
 
@@ -56,6 +59,9 @@ def open_session(
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
+    options.intra_op_num_threads = threads or 0
+    if profile_to:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
     if one_node:
         options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -115,13 +121,18 @@ def _edited(path: Path, sampled: Mapping[str, Any], exposed: Sequence[str]) -> t
 
 def run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:
     """Unlike its own `run`, it takes bf16 and fp8 arrays, and skips feeds that are no input."""
+    return bound(session, feeds)()
+
+
+def bound(session: Any, feeds: Mapping[str, Any]) -> Callable[[], list[Any]]:
+    """As `run`, for many runs on the same feeds."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
     feeds = {value.name: feeds[value.name] for value in inputs if value.name in feeds}
     types = " ".join(value.type for value in (*inputs, *session.get_outputs()))
     if "bfloat16" not in types and "float8" not in types:
-        return list(session.run(None, feeds))
+        return partial(session.run, None, feeds)
     values = {name: _given(np.asarray(array, order="C")) for name, array in feeds.items()}
-    return [_taken(value) for value in session.run_with_ort_values(None, values)]
+    return lambda: [_taken(value) for value in session.run_with_ort_values(None, values)]
 
 
 def _given(array: Any) -> Any:

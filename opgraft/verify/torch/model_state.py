@@ -37,6 +37,11 @@ class ModelState:
             if isinstance(leaf, torch.Tensor) and self.names.get(id(leaf)) != name
         }
 
+    def narrow_to_changes(self) -> bool:
+        """From now on it watches only what has changed so far. Says whether anything has."""
+        self._earlier = self._changed()
+        return bool(self._earlier)
+
     def restore(self) -> None:
         for _, container, earlier in self._changed():
             container.clear()

@@ -64,9 +64,7 @@ class ModelUnderTest:
 
     def observe(self, invoke: Invoke) -> Observed:
         """Gives `invoke` its own copy of the inputs, and undoes what it does to the model."""
-        tensors = _tensors_of(self.arguments).values()
-        detached = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
-        arguments = copy.deepcopy(self.arguments, detached | self._modules_among_inputs())
+        arguments = self._copied_arguments()
         devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         with torch.no_grad(), torch.random.fork_rng(devices), self._restoring():
             results = dict(leaves(invoke(arguments["inputs"], arguments["kwargs"]), "output"))
@@ -76,6 +74,44 @@ class ModelUnderTest:
             dense = {name: t for name, t in results.items() if _is_dense(t)}
             orders = {name: memory_order(tensor) for name, tensor in dense.items()}
             return Observed(_arrays(results), orders, _arrays(given))
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[Callable[[Invoke], Callable[[], None]]]:
+        """Gives a function that makes a call repeatable, at little cost for each repetition.
+
+        A cache then neither grows nor moves on. Numbers that are overwritten stay so until the end.
+        """
+        inputs, kwargs = self._copied_arguments().values()
+        states = [*map(ModelState, (self.model, *inputs, *kwargs.values()))]
+        with self._restoring():
+            with torch.compiler.set_stance("force_eager"), _Eager(False, None) as mode:
+                self.model(*inputs, **kwargs)
+            first = {id(tensor): (tensor, earlier) for tensor, earlier in reversed(mode.undo_log)}
+            counters = [pair for pair in first.values() if not pair[0].is_floating_point()]
+            tensors, values = ([pair[side] for pair in counters] for side in range(2))
+            changed = [state for state in states if state.narrow_to_changes()]
+            del mode, first
+
+            def rewind() -> None:
+                for state in changed:
+                    state.restore()
+                if tensors:
+                    internals.foreach_copy_(tensors, values)
+
+            def repeatable(invoke: Invoke) -> Callable[[], None]:
+                def call() -> None:
+                    invoke(inputs, kwargs)
+                    rewind()
+
+                return call
+
+            rewind()
+            yield repeatable
+
+    def _copied_arguments(self) -> dict[str, Any]:
+        tensors = _tensors_of(self.arguments).values()
+        detached = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
+        return copy.deepcopy(self.arguments, detached | self._modules_among_inputs())
 
     def _modules_among_inputs(self) -> dict[int, Any]:
         parts = tree_leaves(self.arguments)

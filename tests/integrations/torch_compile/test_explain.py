@@ -27,7 +27,8 @@ def test_a_site_has_its_module_and_line_and_repeated_layers_share_a_row(llama):
     report = opgraft.explain(*llama)
     places = [site.location for site in report.sites]
     assert any(p.startswith("model.model.layers.1.mlp.up_proj (modeling_llama.py:") for p in places)
-    assert "2 x linear at model.model.layers.*.mlp.up_proj (modeling_llama.py:" in str(report)
+    listing = report.to_text(sites=True)
+    assert "linear at model.model.layers.[0-1].mlp.up_proj (modeling_llama.py:" in listing
 
 
 def test_it_agrees_with_the_backend():

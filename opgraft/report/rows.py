@@ -1,19 +1,24 @@
-"""The page's table, with a row for each call or near miss, and the IR lines that rows point to."""
+"""A report as a table, with a row for each call or near miss. Alike layers share one."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opgraft.ir import core
 from opgraft.lowering.roofline import Roofline
-from opgraft.report.figures import Call, Graph, Listing, Roof, Traffic
-from opgraft.report.sites import Site, folded, grouping_key, ranges, stack_of
-
-_NOTES = re.compile(r" (?:host \[\[|remarks \[\{|schedule \{)")
+from opgraft.report.figures import Call, Graph, Roof, Traffic
+from opgraft.report.sites import (
+    Site,
+    added_up,
+    any_layer,
+    braced,
+    folded,
+    grouping_key,
+    ranges,
+    stack_of,
+)
 
 
 class Member(NamedTuple):
@@ -46,8 +51,7 @@ class Row:
 
     @property
     def title(self) -> str:
-        counts = Counter(site.pattern for site in self.first.sites)
-        return " + ".join(f"{count} {name}".removeprefix("1 ") for name, count in counts.items())
+        return added_up(site.pattern for site in self.first.sites)
 
     @property
     def extras(self) -> str:
@@ -69,15 +73,7 @@ class Row:
         """The module paths, with what they share written once: `mlp.{gate, up}`."""
         pairs = zip(self.first.sites, self.locations, strict=True)
         near = (text for site, text in pairs if _stack(site) == _stack(self.first.lead))
-        paths = list(dict.fromkeys(location.partition(" (")[0] for location in near))
-        paths = [path for path in paths if not any(p.startswith(f"{path}.") for p in paths)]
-        if len(paths) == 1:
-            return paths[0]
-        parts, shared = [path.split(".") for path in paths], 0
-        while len({tuple(part[: shared + 1]) for part in parts}) == 1:
-            shared += 1
-        rests = ", ".join(".".join(part[shared:]) for part in parts)
-        return f"{'.'.join(parts[0][:shared])}.{{{rests}}}" if shared else rests
+        return braced(location.partition(" (")[0] for location in near)
 
     @property
     def before(self) -> Traffic:
@@ -86,6 +82,14 @@ class Row:
     @property
     def after(self) -> Traffic:
         return Traffic.total(member.call.after for member in self.members if member.call)
+
+    @property
+    def weights(self) -> int:
+        return sum(member.call.work.weights for member in self.members if member.call)
+
+    @property
+    def saved_us(self) -> float:
+        return sum(member.call.saved_us for member in self.members if member.call)
 
     @property
     def takes_steps(self) -> bool:
@@ -100,6 +104,16 @@ class Row:
     @property
     def floor_us(self) -> float | None:
         return floor.least_us * len(self.members) if (floor := self.floor) else None
+
+
+def places_of(rows: Iterable[Row]) -> str:
+    """Shorter than their `place`: without what is merged into their layers."""
+    paths = defaultdict(list)
+    for member in (member for row in rows for member in row.members):
+        for site in (site for site in member.sites if site.pattern == member.lead.pattern):
+            path = site.location.partition(" (")[0]
+            paths[any_layer(path)].append(path)
+    return braced(map(folded, paths.values())) if paths else ""
 
 
 class Section(NamedTuple):
@@ -148,38 +162,3 @@ def sections_of(rows: Sequence[Row]) -> list[Section]:
 
 def _stack(site: Site) -> str | None:
     return place[0] if (place := stack_of(site.location)) else None
-
-
-class Line(NamedTuple):
-    verdict: str
-    """That of the call that it belongs to, if any."""
-    op: str
-    notes: str
-
-    @property
-    def is_input(self) -> bool:
-        return self.op.partition(" = ")[2].startswith(f"{core.Input.name} ")
-
-
-class GraphIr:
-    def __init__(self, graph: Graph, sites: Sequence[Site]) -> None:
-        self._listing = listing = Listing.unpacked(graph.ir)
-        grafted = (any(sites[index].fused for index in call.sites) for call in graph.calls)
-        verdicts = ["grafted" if is_grafted else "left" for is_grafted in grafted]
-        pairs = zip(listing.replaced, verdicts, strict=True)
-        self.before = _marked(listing.before, {n: verdict for ns, verdict in pairs for n in ns})
-        self.after = _marked(listing.after, dict(zip(listing.calls, verdicts, strict=True)))
-
-    def replaced_by(self, call: int) -> list[Line]:
-        return [self.before[line] for line in self._listing.replaced[call]]
-
-    def line_of(self, call: int) -> Line:
-        return self.after[self._listing.calls[call]]
-
-
-def _marked(lines: Sequence[str], verdicts: dict[int, str]) -> list[Line]:
-    def line(index: int, text: str) -> Line:
-        end = notes.start() if (notes := _NOTES.search(text)) else len(text)
-        return Line(verdicts.get(index, ""), text[:end], text[end:])
-
-    return [line(*pair) for pair in enumerate(lines)]

@@ -1,0 +1,1 @@
+"""Times a model with opgraft and without, for `opgraft.benchmark`."""
