@@ -29,6 +29,7 @@ from results import Recorder, Row, Table, argument_parser, at_least, at_most
 from timing import medians
 
 import opgraft
+from opgraft.targets.detect_cpu import cpu_features
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 MODELS = ("SmolLM2-135M", "Llama-3.2-1B")
@@ -217,7 +218,8 @@ def rows(files: Files, key: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=files.folder) as scratch, contextlib.ExitStack() as stack:
         fast = Path(scratch, source.name)
         fused = opgraft.rewrite(source, fast).fused
-        if fused.get("linear", 0) <= 4 * fused.get("decode_attention", 1 << 20):
+        layers = 4 * (key != "int8" or "avx512_vnni" in cpu_features())  # The policy leaves those.
+        if fused["linear"] < layers * fused["decode_attention"] or not fused["decode_attention"]:
             raise AssertionError(f"too little was grafted: {fused}")
         stock = _without_library(fast) if fast.is_dir() else fast
         loads = {"source": (source, False), "opgraft": (fast, True), "stock": (stock, False)}

@@ -58,6 +58,24 @@ OPGRAFT_INLINE Vector first_bytes(const void* bytes, int64_t count) {
     std::memcpy(&vector, &masked, sizeof vector);
     return vector;
   }
+#else
+  // A short copy goes through the stack, where the vector's load then waits for it to retire.
+  if constexpr (sizeof vector > sizeof(uint64_t)) {
+    if (__builtin_constant_p(count) && count <= int64_t(sizeof(uint64_t))) {
+      typedef uint64_t Longs __attribute__((vector_size(sizeof(Vector))));
+      uint64_t first = 0;
+      std::memcpy(&first, bytes, count);
+      return (Vector)Longs{first};
+    }
+  }
+#if OPGRAFT_LANES == 8 && defined(__AVX2__)
+  if constexpr (sizeof vector == sizeof(Words)) {
+    if (count < int64_t(sizeof vector) && count % 4 == 0) {
+      const auto wanted = Words{0, 4, 8, 12, 16, 20, 24, 28} < uint32_t(count);
+      return (Vector)_mm256_maskload_epi32(static_cast<const int*>(bytes), (__m256i)wanted);
+    }
+  }
+#endif
 #endif
   std::memcpy(&vector, bytes, count);
   return vector;
