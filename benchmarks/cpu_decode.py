@@ -192,7 +192,7 @@ def judge(work: Work, name: str, figures: contest.Figures) -> Row:
     ours, read = figures["accelerate"], figures["read"]
     share = read["ms"] / ours["ms"]
     rate = f"{ours['gb_s']:.1f} of {read['gb_s']:.1f} GB/s"
-    row = Row(name, share, f"{ours['ms']:.3g} ms, {rate}", contenders=figures)
+    row = Row(name, share, f"{ours['ms']:.3g} ms, {rate}", contenders=figures, share=share)
     if peer := figures.get("llama.cpp"):
         row.ratio = peer["ms"] / ours["ms"]
         row.note = f"{ours['ms']:.3g} ms against {peer['ms']:.3g}, {rate}"

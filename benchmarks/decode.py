@@ -83,6 +83,7 @@ def judge_step(work: Work, device: str, name: str, figures: contest.Figures) -> 
     if device == "cuda" and (nominal := decoders.nominal_bytes_a_second()):
         for one in figures.values():
             one["bandwidth_share"] = one["bytes_read"] / (one["ms"] / 1e3) / nominal
+        row.share = ours["bandwidth_share"]
         if work.bandwidth:
             row.targets.append(at_least("bandwidth", ours["bandwidth_share"], work.bandwidth))
     return row

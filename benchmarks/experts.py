@@ -185,7 +185,7 @@ def judge_block(work: Work, name: str, figures: contest.Figures) -> Row:
     seconds = ours["gpu_ms"] / 1e3 / ours["blocks"]
     share = ours["bytes_a_block"] / seconds / (decoders.nominal_bytes_a_second() or float("nan"))
     targets = [at_least("of the bandwidth", share, work.target)]
-    return Row(name, share, f"{seconds * 1e6:.3g} us a block", targets, figures)
+    return Row(name, share, f"{seconds * 1e6:.3g} us a block", targets, figures, share=share)
 
 
 def case(key: str, arguments: Any) -> contest.Case:

@@ -172,7 +172,7 @@ def alone(work: Work, name: str, figures: dict[str, dict[str, Any]]) -> Iterator
     ours = figures["accelerate"]
     share = ours["weight_bytes"] / ours["ms"] * 1e3 / (nominal_bytes_a_second() or float("nan"))
     targets = [at_most("ms", ours["ms"], work.ms), at_most("peak memory", ours["peak_share"], 1.05)]
-    yield Row(name, share, f"{ours['ms']:.3f} ms a token", targets, figures)
+    yield Row(name, share, f"{ours['ms']:.3f} ms a token", targets, figures, share=share)
 
 
 def beside(least: float, name: str, figures: dict[str, dict[str, Any]]) -> Iterator[Row]:

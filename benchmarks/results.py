@@ -1,7 +1,4 @@
-"""A table's rows: merged into its JSON file, printed, and drawn.
-
-python benchmarks/results.py docs/figures/*.json  # prints and draws them again
-"""
+"""A table's rows: merged into its JSON file, printed, and drawn."""
 
 from __future__ import annotations
 
@@ -57,6 +54,13 @@ class Row(msgspec.Struct, omit_defaults=True):
     facts: dict[str, Any] = {}
     failure: str = ""
     machine: dict[str, str] = {}
+    share: float | None = None
+    """Of the device's bandwidth."""
+
+    @property
+    def has_peer(self) -> bool:
+        """Without one, `ratio` is no speed-up."""
+        return len(self.contenders.keys() - {"read"}) != 1
 
 
 class Table(msgspec.Struct):
@@ -68,7 +72,11 @@ class Table(msgspec.Struct):
 
     @property
     def machines(self) -> str:
-        names = (f"{row.machine['device']}, torch {row.machine['torch']}" for row in self.rows)
+        names = (
+            f"{row.machine['device']}, torch {row.machine['torch']}"
+            for row in self.rows
+            if row.machine
+        )
         return "; ".join(dict.fromkeys(names))
 
 
@@ -166,9 +174,3 @@ def show(table: Table) -> None:
     for row in rows:
         outcome = "FAILED" if row.ratio is None else f"{row.ratio:5.2f}x  {row.note}"
         print(f"{row.name:{width}}  {outcome}", *row.targets, sep=" | ", flush=True)
-
-
-if __name__ == "__main__":
-    for file in map(Path, sys.argv[1:]):
-        show(load(file))
-        draw(load(file), file.with_suffix(".svg"))

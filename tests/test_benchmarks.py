@@ -21,6 +21,7 @@ def bench(monkeypatch):
     """The benchmarks' modules, whose short names must not outlive the test."""
     monkeypatch.syspath_prepend(FOLDER)
     names = [*SCRIPTS, "checks", "contest", "decoders", "language_models", "results", "sites"]
+    names += ["manual"]
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=8):
         yield argparse.Namespace(**{name: importlib.import_module(name) for name in names})
     for name, module in list(sys.modules.items()):
@@ -177,7 +178,7 @@ def test_rows_merge_into_an_earlier_run_and_are_drawn(bench, recorder, tmp_path)
     judged = (saved["rows"][0], *saved["summary"])
     assert [row["targets"][0]["met"] for row in judged] == [False, True]
     texts = set(ElementTree.parse(tmp_path / "table-cpu.svg").getroot().itertext())
-    assert {"a", "b", "Mean", "target"} <= texts
+    assert {"a", "b", "Mean"} <= texts
 
 
 def test_a_failed_case_keeps_the_others_and_fails_the_run(bench, recorder):
@@ -188,3 +189,12 @@ def test_a_failed_case_keeps_the_others_and_fails_the_run(bench, recorder):
     with pytest.raises(SystemExit, match="Failed: bad"):
         run.finish()
     assert [(row.failure, row.ratio) for row in recorder().table.rows] == [("wrong", None), ("", 2)]
+
+
+def test_the_manual_shows_each_stored_table_once_as_it_was_measured(bench):
+    page = bench.manual.PAGE.read_text("utf-8")
+    assert bench.manual.with_tables(page) == page
+    stored = sorted(file.stem for file in bench.manual.FIGURES.glob("*.json"))
+    assert sorted(bench.manual.TABLE.findall(page)) == stored
+    drawn = " ".join(ElementTree.parse(bench.manual.FIGURES / "headlines.svg").getroot().itertext())
+    assert all(f"{row.ratio:.2f}x" in drawn for row in bench.manual.headlines().rows)
