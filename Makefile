@@ -9,10 +9,13 @@ BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/traps/test_kernels.py
 REPLAY_TESTS := tests/runtime/test_replay.py
 
-.PHONY: demo test exhaustive sanitize-cpu sanitize-threads sanitize-gpu
+.PHONY: demo site test exhaustive sanitize-cpu sanitize-threads sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+
+site: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build --quiet --site-dir build/site
 
 test: $(INSTALLED)
 	$(BIN)/ruff check

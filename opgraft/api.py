@@ -311,17 +311,11 @@ def plan(
 ) -> Plan:
     """The schedule that `target` has for one op, its rule, what it uses, and its roofline.
 
-    | `op`             | `problem`                                        |
-    | `linear`         | tokens, in_features, out_features, dtype         |
-    | `router`         | tokens, in_features, out_features                |
-    | `pointwise_conv` | in_channels, out_channels, height, width, dtype  |
-    | `gated_mlp`      | tokens, hidden, intermediate, dtype              |
-    | `rms_norm`       | tokens, hidden, dtype                            |
-    | `rope`           | tokens, heads, head_size, dtype                  |
+    `op` is a pattern, and `problem` its sizes, such as `tokens`, `in_features` and `out_features`.
+    The manual's page on targets lists them.
 
     The default target is the current GPU, or else the CPU. Without `cuda_graphs`, a GPU kernel must
-    also repay the cost of its call. The manual's page on targets has the optional parts of a
-    problem, such as a `weight_format`.
+    also repay the cost of its call.
     """
     given = {"policy": policy, "tuning": tuning, "max_compute_units": max_compute_units}
     options = Options.parse({**given, "approximate": approximate})

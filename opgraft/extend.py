@@ -1,4 +1,4 @@
-"""Adds a pattern, its planner and its kernels from outside the package. See docs/extending.md."""
+"""Adds a pattern, its planner and its kernels from outside the package."""
 
 from __future__ import annotations
 

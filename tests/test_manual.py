@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -22,18 +23,26 @@ from opgraft.ir.fused import custom_ops
 
 ROOT = Path(__file__).parents[1]
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in ROOT.glob("*.md")}
+PAGES |= {
+    p.relative_to(ROOT / "docs").as_posix()[:-3]: p for p in sorted(ROOT.glob("docs/**/*.md"))
+}
 PRINTS = {
-    "README": "The models agree",
+    "README": "The capital",
     "architecture": "multiply_sum",
     "emit": "launch.json",
     "equivalence": "The models agree",
     "experts": "2 of 2 routed_experts, 2 of 2 routing",
     "export": "grafted 1 of 1 linear",
-    "extending": "grafted 1 of 1 snake",
-    "generate": "grafted 1 of 1 decode_attention",
+    "guides/adapter": "1 of 1 decode_attention",
+    "guides/checking": "The models differ",
+    "guides/device": "tuned 1 problem",
+    "guides/generate": "The tokens agree",
+    "guides/measure": "it has 100 tokens",
+    "guides/onnx": "Verified, and written",
+    "guides/pattern": "{'capped_head': 1}",
+    "guides/quantised": "MB of quantised weights",
     "onnx": "wrote libfast.so",
-    "quantised": "(quantised int8[",
     "reports": "grafted 1 of 1 linear",
     "targets": "medium tile policy",
     "torch-compile": "The capital",
@@ -42,12 +51,15 @@ PRINTS = {
 }
 RUN = [*PRINTS, "functional"]
 MARKS = {"emit": pytest.mark.mlir, "vulkan": pytest.mark.vulkan}
-TAKE_A_MACHINE = ("make", "pip", "apt", "torchrun", "python benchmarks/")
+TAKE_A_MACHINE = ("make", "pip", "apt", "torchrun", "python benchmarks/", ".venv/bin/")
 FILES = {"toml": "my-card.toml", "mlir": "layer.mlir"}
+BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.M)
 
 
 def blocks_of(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.M)
+    """The language, the file to save it as, and the code. Not the one line that needs a model."""
+    blocks = BLOCK.findall(PAGES[page].read_text("utf-8"))
+    return [block for block in blocks[page == "README" :] if block[0] != "text"]
 
 
 @pytest.fixture(scope="module")
@@ -82,15 +94,15 @@ def run_shell(line, model):
 
 
 def run(blocks, model, names):
-    for language, text in blocks:
+    for language, file, text in blocks:
         code = text.replace(PRETRAINED, model.as_posix())
-        if language == "python":
+        if file := file or FILES.get(language):
+            Path(file).write_text(code)
+        elif language == "python":
             exec(code, names)
         elif language == "sh":
             for line in code.splitlines():
                 run_shell(line, model)
-        elif language in FILES:
-            Path(FILES[language]).write_text(code)
 
 
 def assert_projected_and_rotated(names):
@@ -109,14 +121,17 @@ def assert_projected_and_rotated(names):
 @pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in RUN])
 def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    blocks, readme, names = blocks_of(page), blocks_of("README"), {}
-    run([("python", readme[0][1].partition("model = opgraft.accelerate")[0])], small_model, names)
-    if any("model.onnx" in text for _, text in blocks):
+    monkeypatch.syspath_prepend(tmp_path)
+    blocks, names = blocks_of(page), {}
+    if page != "README" and not page.startswith("guides/"):  # Those stand alone.
+        loading = blocks_of("README")[1][2].partition("model = opgraft.accelerate")[0]
+        run([("python", "", loading)], small_model, names)
+    if not page.startswith("guides/") and any("model.onnx" in text for *_, text in blocks):
         run_shell(f"python examples/export_llm.py {small_model} model.onnx", small_model)
     known = len(opgraft.reports())
     try:
         # Inductor's own code takes long to compile. Only the tuner needs it.
-        with contextlib.nullcontext() if page == "tuning" else without_codegen():
+        with contextlib.nullcontext() if page in ("tuning", "guides/device") else without_codegen():
             run(blocks, small_model, names)
     finally:
         for kind in custom_ops():
@@ -133,23 +148,22 @@ def test_the_code_of_a_page_runs(page, small_model, tmp_path, monkeypatch, capsy
 
 
 def test_no_page_with_code_is_left_out():
-    lines = [(page, line) for page in PAGES for _, t in blocks_of(page) for line in t.splitlines()]
+    lines = [(page, line) for page in PAGES for *_, t in blocks_of(page) for line in t.splitlines()]
     assert {page for page, line in lines if not line.startswith(TAKE_A_MACHINE)} <= set(RUN)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_each_link_leads_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        file = PAGES[page].parent / name if name else PAGES[page]
-        assert file.exists(), name
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
-            slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-            assert anchor in slugs, f"{name}#{anchor}"
+def test_the_site_builds_with_no_broken_link_and_describes_each_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert not built.returncode, built.stderr
+    reference = (tmp_path / "docs/api.html").read_text("utf-8")
+    for module in (opgraft, *(getattr(opgraft, name) for name in opgraft._SUBMODULES)):
+        for name in module.__all__:
+            assert f'id="{module.__name__}.{name}"' in reference
+            assert getattr(module, name).__doc__, name
 
 
-@pytest.mark.parametrize("module", ["opgraft", *(f"opgraft.{m}" for m in opgraft._SUBMODULES)])
-def test_the_manual_describes_each_public_name(module):
-    manual = "".join(path.read_text("utf-8") for path in PAGES.values())
-    public = __import__(module, fromlist=["__all__"]).__all__
-    assert [name for name in public if not re.search(rf"[`.]{name}\b", manual)] == []
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"architecture"}))
+def test_users_read_host_only_as_the_name_of_a_target(page):
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", PAGES[page].read_text("utf-8")))
+    assert not re.findall(r".*\bhosts?\b.*", prose, re.I)

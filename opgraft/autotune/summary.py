@@ -36,9 +36,14 @@ class TunedSite(msgspec.Struct, frozen=True):
 
 
 class TuningReport(msgspec.Struct, frozen=True):
+    """What `tune` measured."""
+
     output: str
+    """The tuning file."""
     seconds: float
+    """How long it took."""
     sites: list[TunedSite]
+    """One for each distinct problem, with its times."""
     notes: list[str]
     format: Literal[1] = 1
 

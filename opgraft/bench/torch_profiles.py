@@ -94,7 +94,7 @@ def _events(run: Work, count: int, device: torch.device, is_ours: bool) -> list[
 def _outermost_ops(events: Sequence[_Event]) -> list[_Event]:
     ops: list[_Event] = []
     for event in (event for event in events if event.cat == "cpu_op"):
-        # Called through torch's dispatcher, an op of ours has the range with its id inside it.
+        # A replay has a range for each of its calls inside it.
         is_op = _OP.match(event.name) and not event.name.startswith("opgraft::Replay")
         is_outermost = not ops or event.ts >= ops[-1].ts + ops[-1].dur
         if (is_op or event.name.startswith(_GENERATED)) and is_outermost:

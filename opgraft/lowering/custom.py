@@ -18,6 +18,8 @@ class PatternError(TypeError):
 
 
 class Operand(NamedTuple):
+    """A tensor argument of the formula, at one site."""
+
     dtype: str
     """`bf16`, `fp16` or `fp32`."""
     shape: tuple[int | None, ...]
@@ -29,13 +31,18 @@ class Operand(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """What a planner is told about a site."""
+
     operands: Mapping[str, Operand]
+    """The tensor arguments, by name."""
     numbers: Mapping[str, float]
+    """The `float` arguments, by name."""
     dtype: str
     """Of the result."""
     tokens: int | None
     """The product of the result's leading axes, as it was traced."""
     call_overhead_us: float
+    """What a call costs in Python. It is 0 under CUDA graphs."""
     stands_alone: bool
     """Whether Inductor could not have merged the site into a neighbour's kernel."""
     recomputes: bool
@@ -46,8 +53,11 @@ class Choice(NamedTuple):
     """That a kernel can run a site, with what parameters, and whether it should."""
 
     params: Mapping[str, int]
+    """The kernel gets them by name."""
     pays: bool
+    """Whether the default policy grafts it."""
     reason: str
+    """Why, for the report."""
     max_tokens: int | None = None
     """It pays only up to this count. A dynamic one gets a guard."""
 

@@ -1,4 +1,4 @@
-"""Checks that a grafted model computes what the original does. See docs/equivalence.md."""
+"""Checks that a grafted model computes what the original does."""
 
 from __future__ import annotations
 

@@ -21,6 +21,8 @@ _MOST_CAUSES = 5
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """Whether two ONNX files agree. It is true only if they do."""
+
     inputs: dict[str, str]
     """The type of each, and where its values came from."""
     outputs: list[Comparison]
@@ -36,6 +38,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
     @property
     def outcome(self) -> Literal["agree", "differ", "cannot judge"]:
+        """The answer."""
         if self.wrong_site or any(output.fault for output in self.outputs):
             return "differ"
         return "cannot judge" if self.blind_spots else "agree"
