@@ -95,6 +95,8 @@ def benchmark(
     for name, count, least in (("new_tokens", new_tokens, 0), ("threads", threads, 1)):
         if count is not None and (type(count) is not int or count < least):
             raise ValueError(f"{name} is {count!r}: use an integer from {least} on")
+    if new_tokens == 1:
+        raise ValueError("new_tokens is 1, which takes no decode step: use 0, or at least 2")
     if not budget >= 0:
         raise ValueError(f"budget is {budget!r}: use a number of seconds")
     if is_program(model):

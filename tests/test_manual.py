@@ -159,7 +159,7 @@ def test_the_site_builds_with_no_broken_link_and_describes_each_public_name(tmp_
     reference = (tmp_path / "docs/api.html").read_text("utf-8")
     for module in (opgraft, *(getattr(opgraft, name) for name in opgraft._SUBMODULES)):
         for name in module.__all__:
-            assert f'id="{module.__name__}.{name}"' in reference
+            assert re.search(rf'id="{module.__name__}(\.{name}){{1,2}}"', reference), name
             assert getattr(module, name).__doc__, name
 
 

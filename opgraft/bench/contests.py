@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from opgraft.common.garbage import uncollected
+from opgraft.pipeline.options import Options
 from opgraft.report import Report
 from opgraft.report.benchmark import Measurement, Part, Timing
 from opgraft.report.rows import Row, places_of, rows_of
@@ -23,6 +24,8 @@ OURS, AGREE = "opgraft", "The results agree."
 READ_BYTES = 1 << 29
 """More than any cache holds."""
 _LEAST_ROUNDS, _MOST_ROUNDS, _ROUND_SECONDS = 7, 41, 0.05
+_FOR_AN_OUTLIER, _LARGE = 11, 1.1
+"""With fewer rounds, a single disturbed one hides even a large difference."""
 _MOST_PROFILED, _READS = 10, 7
 
 
@@ -59,17 +62,32 @@ def timed(contest: Contest, budget: float, wait: Work = lambda: None) -> Measure
     contenders = [contest.ours, *contest.peers]
     counts = [_runs_in_a_round(contender.run, wait) for contender in contenders]
     rounds: list[list[float]] = [[] for _ in contenders]
+
+    def measurement() -> Measurement:
+        pairs = zip(contenders, rounds, strict=True)
+        ours, *peers = (Timing(one.name, [*ms], one.bytes_read) for one, ms in pairs)
+        return Measurement(contest.work, ours, peers, contest.report, contest.check, contest.tokens)
+
     deadline = time.perf_counter() + budget
     for number in range(_MOST_ROUNDS):
-        if number >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+        is_late = number >= _LEAST_ROUNDS and time.perf_counter() > deadline
+        if is_late and (number >= _FOR_AN_OUTLIER or _is_settled(measurement())):
             break
         for turn in range(len(contenders)):
             index = (number + turn) % len(contenders)  # Each gets every place in the order.
             rounds[index].append(seconds(contenders[index].run, wait, counts[index]) * 1e3)
-    ours, *peers = (
-        Timing(c.name, ms, c.bytes_read) for c, ms in zip(contenders, rounds, strict=True)
-    )
-    return Measurement(contest.work, ours, peers, contest.report, contest.check, contest.tokens)
+    return measurement()
+
+
+def _is_settled(measured: Measurement) -> bool:
+    return measured.outcome != "within noise" or 1 / _LARGE < measured.speed_up < _LARGE
+
+
+def adopted(line: str, options: Options) -> str:
+    """The gain is that of the options that were timed."""
+    usual = Options(mode=options.mode, strict=options.strict).given
+    names = [name for name, value in options.given.items() if value != usual[name]]
+    return f"{line} Give it the same {' and '.join(names)}." if names else line
 
 
 def profiled(contest: Contest, measured: Measurement) -> Measurement:

@@ -15,7 +15,7 @@ from transformers import LogitsProcessorList
 
 from opgraft.bench.contests import OURS, Contender, Contest, Progress
 from opgraft.bench.torch_profiles import spans_of
-from opgraft.common.messages import counted, warn_once
+from opgraft.common.messages import counted, overhearing, warn_once
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.transformers.accelerate import accelerate, release, restore
 from opgraft.integrations.transformers.steps import HIDDEN, allowed_error
@@ -37,17 +37,24 @@ def contest(
     options: Options,
     new_tokens: int,
     progress: Progress,
-) -> tuple[Contest, Any]:
-    """Also gives the copy without opgraft."""
+) -> tuple[Contest, Any] | None:
+    """Also gives the copy without opgraft. None if that cannot generate from these inputs."""
     arguments = _arguments(model, inputs, kwargs, new_tokens)
-    ours, stock, known = _copy_of(model), _copy_of(model), len(backend.reports())
-    restore(stock)
-    accelerate(ours, options)
+    try:
+        ours, stock = _copy_of(model), _copy_of(model)
+        restore(stock)
+        _copy_of(stock).generate(**arguments | {"min_new_tokens": 1, "max_new_tokens": 1})
+    except Exception as error:
+        warn_once(f"generate is not timed, since without opgraft it raises {error!r:.200}")
+        return None
 
     progress("compiling the decode step")
-    ours.generate(**arguments, streamer=(made := _Tokens()))
+    known, gpus = len(backend.reports()), [model.device] * (model.device.type == "cuda")
+    with overhearing() as warnings, torch.random.fork_rng(gpus):  # Dropout then draws alike.
+        accelerate(ours, options)
+        ours.generate(**arguments, streamer=(made := _Tokens()))
     target = resolve_target(options.target, [model.device]).name
-    report = merged(backend.reports()[known:][-1:], target, options.policy, [])
+    report = merged(backend.reports()[known:][-1:], target, options.policy, warnings)
     progress("comparing the tokens")
     check = _compared(stock, arguments, made.tokens, report)
 
@@ -109,7 +116,9 @@ def _arguments(
             count = min(count, positions - ids.shape[-1])
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     padding = {"pad_token_id": model.generation_config.pad_token_id or 0}
-    return prompt | lengths | padding | {"do_sample": False, "num_beams": 1}
+    return (
+        prompt | lengths | padding | {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    )
 
 
 def _copy_of(model: Any) -> Any:

@@ -17,6 +17,7 @@ from opgraft.bench.contests import AGREE, OURS, Contender, Contest, Progress, Sp
 from opgraft.common.messages import counted
 from opgraft.hosts.onnx import loading
 from opgraft.hosts.onnx.genai import model_in
+from opgraft.hosts.onnx.nodes import constant_tensor
 from opgraft.integrations.onnxruntime.rewrite import load_inlined, save_grafted
 from opgraft.pipeline.options import Options
 from opgraft.report.benchmark import Benchmark
@@ -65,7 +66,9 @@ def benchmark(
                 session = opened()
             except sessions.ERRORS as error:
                 raise ValueError(f"onnxruntime cannot load {source} on a CPU: {error}") from None
-            read = _bytes_read(loading.load(file).model) + sum(a.nbytes for a in feeds.values())
+            read = _bytes_read(loading.load(file).model.graph) + sum(
+                a.nbytes for a in feeds.values()
+            )
 
             def profile(count: int) -> list[Span]:
                 ids = {call.id for graph in report.graphs for call in graph.calls}
@@ -83,9 +86,8 @@ def benchmark(
     count = threads or os.cpu_count() or 1
     device = f"{cpu_name()}, {counted(count, 'thread' if threads else 'CPU')}"
     bandwidth = contests.cpu_bandwidth_gb_s(count)
-    return Benchmark(
-        device, bandwidth, measured, None, _FOR_FOLDERS if given.is_dir() else _ADOPTION
-    )
+    adoption = contests.adopted(_FOR_FOLDERS if given.is_dir() else _ADOPTION, options)
+    return Benchmark(device, bandwidth, measured, None, adoption)
 
 
 def _feeds(source: Path, inputs: Given, dims: Mapping[str, int], seed: int) -> dict[str, Array]:
@@ -106,7 +108,7 @@ def _described(feeds: Mapping[str, Array]) -> str:
     return f"One run on {', '.join(named)}{more}" if feeds else "One run"
 
 
-def _bytes_read(model: ir.Model) -> int:
+def _bytes_read(graph: ir.Graph) -> int:
     """Of its weights, each once, in the type that onnxruntime folds it into."""
 
     def read(value: ir.Value, size: int, elements: int) -> Iterator[int]:
@@ -118,9 +120,22 @@ def _bytes_read(model: ir.Model) -> int:
             elif index or node.op_type not in _LOOKUPS:
                 yield size
 
-    stored = (value for graph in model.graphs() for value in graph.initializers.values())
-    tensors = ((value, tensor) for value in stored if (tensor := value.const_value) is not None)
-    return sum(max(read(value, t.nbytes, t.size), default=0) for value, t in tensors)
+    tensors = {value: value.const_value for value in graph.initializers.values()}
+    tensors |= {
+        node.outputs[0]: constant_tensor(node.outputs[0])
+        for node in graph
+        if node.op_type == "Constant"
+    }
+    own = (
+        max(read(value, t.nbytes, t.size), default=0)
+        for value, t in tensors.items()
+        if t is not None
+    )
+    bodies = (
+        [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        for node in graph
+    )
+    return sum(own) + sum(min(map(_bytes_read, branches), default=0) for branches in bodies)
 
 
 def _spans(session: Any, feeds: Mapping[str, Array], count: int, ids: set[str]) -> Iterator[Span]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +29,7 @@ from opgraft.verify.torch.runs import ModelUnderTest
 from opgraft.verify.verdict import CannotJudge
 
 _GPU_READS = 10
+_UNCHANGED = "With no graft, there is nothing to check."
 
 
 def benchmark(
@@ -40,6 +42,8 @@ def benchmark(
     progress: Progress,
 ) -> Benchmark:
     model = internals.uncompiled(model)
+    if internals.has_compiled_parts(model):
+        raise ValueError("benchmark compiles the model itself: give it one that is not compiled")
     graphs.refuse_meta(model, inputs)
     device = _device_of(model, [inputs, kwargs])
     if device.type != "cuda" and options.mode == "reduce-overhead":
@@ -51,16 +55,16 @@ def benchmark(
     mode = f', mode="{options.mode}"' if options.mode else ""
     adoption = f'Run torch.compile(model, backend="opgraft"{mode}) without gradients.'
 
-    with graphs.compiling_for_now(), contextlib.ExitStack() as stack:
+    drawing = torch.random.fork_rng([device] * (device.type == "cuda"))
+    with drawing, graphs.compiling_for_now(), contextlib.ExitStack() as stack:
         built = []
         if new_tokens and _can_generate(model):
             from opgraft.bench import generation
 
-            contest, model = generation.contest(
-                model, inputs, kwargs, options, new_tokens, progress
-            )
+            given = model, inputs, kwargs, options, new_tokens, progress
+            if made := generation.contest(*given):
+                built, model, adoption = [made[0]], made[1], generation.ADOPTION
             kwargs = generation.with_decoder_ids(model, inputs, kwargs)
-            built, adoption = [contest], generation.ADOPTION
         built.append(
             stack.enter_context(_contest(model, inputs, kwargs, options, device, progress))
         )
@@ -69,7 +73,9 @@ def benchmark(
         name, bandwidth = _described(device, wait)
         progress("profiling")
         *generate, call = map(contests.profiled, built, measured)
-    return Benchmark(name, bandwidth, call, next(iter(generate), None), adoption)
+    return Benchmark(
+        name, bandwidth, call, next(iter(generate), None), contests.adopted(adoption, options)
+    )
 
 
 def _device_of(model: object, arguments: object) -> torch.device:
@@ -101,11 +107,17 @@ def _contest(
     progress: Progress,
 ) -> Iterator[Contest]:
     subject, reports = ModelUnderTest(model, inputs, kwargs), list[Report]()
+    runs = deque[Report]()
 
     def grafting(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
         compiled = backend.backend(graph, examples, options=options.given)
-        reports.append(backend.reports()[-1])
-        return compiled
+        reports.append(own := backend.reports()[-1])
+
+        def run(*arguments: Any) -> Any:
+            runs.append(own)  # One graph may serve many layers.
+            return compiled(*arguments)
+
+        return run
 
     ours = graphs.compiled(model, backend=grafting, dynamic=False)
     inductor = graphs.compiled(model, mode=options.mode, dynamic=False)
@@ -113,6 +125,8 @@ def _contest(
     with internals.inductor_config.patch(fallback_random=True):  # So that all draw alike.
         progress("compiling the model with opgraft")
         observed = subject.observe(ours)
+        read = sum(graph.bytes_read for own in runs for graph in own.graphs)
+        runs = deque(maxlen=0)
         if not reports:
             raise ValueError(graphs.NO_GRAPH)
         progress("compiling the model with torch alone")
@@ -123,15 +137,14 @@ def _contest(
     with contextlib.suppress(CannotJudge):
         check = "" if check_outputs(subject, observed, original, [], lambda: plain) else AGREE
     # The model magnifies its roundings, or a near tie fell inside a kernel.
-    if not check:
+    if not check and report.fused:
         progress("compiling the model again, to check each site")
-        check = _by_sites(model, inputs, kwargs, options)
+        check = _by_sites(model, inputs, kwargs, options, report)
 
     def eagerly(inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return model(*inputs, **kwargs)
 
     with subject.repeating() as repeatable:
-        read = sum(graph.bytes_read for graph in report.graphs)
 
         def contender(name: str, invoke: Any) -> Contender:
             run = repeatable(invoke)
@@ -139,18 +152,22 @@ def _contest(
 
         peers = [contender("torch eager", eagerly), contender("torch.compile", inductor)]
         work = f"One call ({kinds})" if (kinds := kinds_of(report.graphs)) else "One call"
-        yield Contest(work, contender(OURS, ours), peers, report, check)
+        yield Contest(work, contender(OURS, ours), peers, report, check or _UNCHANGED)
 
 
 def _by_sites(
-    model: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any], options: Options
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    timed: Report,
 ) -> str:
-    checked = dataclasses.replace(options, verify=True, mode=None)
-    try:
-        equivalence.check(model, inputs, kwargs, checked, False, lambda report: None)
-    except CannotJudge:
-        return "The check cannot judge the results: see opgraft.testing.assert_equivalent."
-    return "Each grafted site agrees."
+    checked = dataclasses.replace(options, verify=True)
+    with contextlib.suppress(CannotJudge):
+        report, _, unchecked = equivalence.check(model, inputs, kwargs, checked, False, bool)
+        if report.fused == timed.fused and not unchecked:
+            return "Each grafted site agrees."
+    return "The check cannot judge the results: see opgraft.testing.assert_equivalent."
 
 
 def _described(device: torch.device, wait: contests.Work) -> tuple[str, float]:

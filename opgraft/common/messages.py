@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import msgspec
 
 _PREFIXES = dict(enumerate(("p", "n", "µ", "m", "", "k", "M", "G", "T", "P", "E"), start=-4))
 _given: set[object] = set()
+_heard: ContextVar[list[str]] = ContextVar("heard")
 
 
 def as_json(value: object) -> str:
@@ -58,9 +62,20 @@ def say_on_a_terminal(step: str) -> None:
 
 def warn_once(message: str, key: object = None) -> None:
     """Once for each `key`, which is by default the message."""
+    _heard.get([]).append(message)
     if (key := key or message) not in _given:
         warnings.warn(f"opgraft: {message}", stacklevel=1)
         _given.add(key)
+
+
+@contextlib.contextmanager
+def overhearing() -> Iterator[list[str]]:
+    """Collects this thread's warnings, also those that were given before."""
+    token = _heard.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _heard.reset(token)
 
 
 def warn_of_failure(error: Exception, consequence: str) -> None:

@@ -45,7 +45,7 @@ class Timing(msgspec.Struct, frozen=True):
     rounds_ms: list[float]
     """The time of a call in each round."""
     bytes_read: int
-    """The least that a call reads from memory, counted from shapes."""
+    """The least that a call reads from memory, counted from shapes. 0 if that is not known."""
     parts: list[Part] = []
     """Where the time goes, the longest first. Only opgraft and its fastest peer have them."""
 
@@ -165,7 +165,7 @@ class Benchmark(msgspec.Struct, frozen=True):
         changes = text.changes_of(first.report)
         if first.outcome == "faster":
             return [self.adoption, *changes][:2]
-        return changes or [f"Keep {first.baseline.name} for this work."]
+        return [f"Keep {first.baseline.name} for this work as it is.", *changes][:2]
 
     def bandwidth_share(self, timing: Timing) -> float:
         """Its rate over the device's. It can pass 1 for a model that fits in a cache."""
@@ -209,6 +209,9 @@ class Benchmark(msgspec.Struct, frozen=True):
         first, *others = self.measurements
         rate = scaled(float(f"{self.bandwidth_gb_s:.2g}") * 1e9, "B/s")
         head = [f"opgraft: {self.verdict}", f"Measured on {self.device}, which reads {rate}."]
+        if not first.report.fused:
+            cause = [*first.report.notes, f"{text.why_nothing(first.report)}."][0]
+            head.append(f"Why nothing: {cause}")
         head += ["", f"{first.work}. {first.check}", *self._table(first), ""]
         tail = [
             line
@@ -231,6 +234,7 @@ class Benchmark(msgspec.Struct, frozen=True):
         for timing in (*one.peers, one.ours):
             times = duration(timing.ms), " to ".join(map(duration, timing.spread))
             read = scaled(timing.bytes_read, "B"), f"{self.bandwidth_share(timing):.0%}"
+            read = read if timing.bytes_read else ("", "")
             rate = figure(one.tokens_a_second(timing)) if one.tokens else ""
             rows.append([timing.name, *times, *read, rate])
         return ["  {:19}{:>9}{:>21}{:>10}{:>14}{:>10}".format(*row).rstrip() for row in rows]

@@ -82,7 +82,7 @@ class Recorder:
                 figures = calls.launches(op), calls.work(op), savings[op], calls.id(op)
                 self._counted[op] = _Counted(lines, traffic, *figures)
         works = {op: counted.work for op, counted in self._counted.items()}
-        phase, tokens = workload.phase_of(works, self._facts)
+        phase, tokens = workload.phase_of(module, works, self._facts)
         self._whole = {
             "phase": phase,
             "tokens": tokens,

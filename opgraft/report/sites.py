@@ -108,7 +108,8 @@ def folded(locations: Sequence[str]) -> str:
 def braced(given: Iterable[str]) -> str:
     """Module paths, with what they share written once: `mlp.{gate, up}`."""
     paths = list(dict.fromkeys(given))
-    paths = [path for path in paths if not any(p.startswith(f"{path}.") for p in paths)]
+    parents = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
+    paths = [path for path in paths if path not in parents]
     if len(paths) == 1:
         return paths[0]
     parts, shared = [path.split(".") for path in paths], 0

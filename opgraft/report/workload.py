@@ -16,6 +16,7 @@ from opgraft.ir.host import Facts
 from opgraft.ir.module import ops_of
 from opgraft.ir.types import TensorType, static_size, type_of
 from opgraft.passes.decode_attention import GROWING_CACHE, MatchDecodeAttention
+from opgraft.passes.scores import is_like_a_softmax
 from opgraft.report.figures import Change, Graph, Phase, Work
 from opgraft.targets.schema import GpuTarget, Target
 
@@ -24,7 +25,7 @@ _FEW_TOKENS = 64
 """With more, arithmetic takes longer than launches and weights do."""
 
 
-def phase_of(works: Works, facts: Facts) -> tuple[Phase, int | None]:
+def phase_of(module: ModuleOp, works: Works, facts: Facts) -> tuple[Phase, int | None]:
     """And the token count, by the layers that do most of the arithmetic."""
     layers = {op: work for op, work in works.items() if work.weights} or works
     # Experts see the tokens of all rows as one axis, which does not tell a prompt from a batch.
@@ -32,7 +33,21 @@ def phase_of(works: Works, facts: Facts) -> tuple[Phase, int | None]:
     operations = Counter[tuple[Phase, int | None]]()
     for op, work in layers.items():
         operations[_phase(op, facts)] += work.operations
-    return operations.most_common(1)[0][0] if operations else ("", None)
+    phase, tokens = operations.most_common(1)[0][0] if operations else ("", None)
+    # With its tokens first, a prompt in a batch of one looks like a step of many rows.
+    is_unsure = phase == "decode" and tokens != 1 and not _has_cache(module)
+    return "tokens" if is_unsure else phase, tokens
+
+
+def _has_cache(module: ModuleOp) -> bool:
+    """A prompt starts one, which shows only in the keys and values that it returns."""
+    ops = ops_of(module)
+    results = (value for op in ops if isinstance(op, core.Output) for value in op.operands)
+    heads = (v for v in results if isinstance(v.type, TensorType) and v.type.rank == 4)
+    patterns = {remark.pattern for op in ops for remark in op.remarks or ()}
+    return (
+        MatchDecodeAttention.pattern in patterns or sum(not is_like_a_softmax(v) for v in heads) > 1
+    )
 
 
 def _phase(op: FusedOp[Any], facts: Facts) -> tuple[Phase, int | None]:
@@ -48,20 +63,14 @@ def _phase(op: FusedOp[Any], facts: Facts) -> tuple[Phase, int | None]:
 def changes_for(
     module: ModuleOp, works: Works, phase: Phase, facts: Facts, target: Target
 ) -> tuple[Change, ...]:
-    ops = ops_of(module)
-    remarks = [remark for op in ops for remark in op.remarks or ()]
-    results = (value.type for op in ops if isinstance(op, core.Output) for value in op.operands)
-    # A prompt starts a cache, which shows only in the keys and values that it returns.
-    returns_heads = sum(isinstance(t, TensorType) and t.rank == 4 for t in results) > 1
-    has_cache = any(remark.pattern == MatchDecodeAttention.pattern for remark in remarks)
-    has_cache |= returns_heads and phase != "images"
+    remarks = [remark for op in ops_of(module) for remark in op.remarks or ()]
     short = {
         op: w for op, w in works.items() if (facts.typical_size(op.token_dims) or 1) <= _FEW_TOKENS
     }
     wide = sum(work.weights for op, work in short.items() if _reads_fp32(op))
     in_torch = facts.framework == "torch"
     applies: dict[Change, bool] = {
-        "accelerate": has_cache and facts.is_from_transformers(),
+        "accelerate": phase != "images" and _has_cache(module) and facts.is_from_transformers(),
         "cuda graphs": bool(short) and isinstance(target, GpuTarget) and not facts.cuda_graphs,
         "16-bit weights": 2 * wide > sum(work.weights for work in works.values()),
         "static cache": in_torch and any(remark.reason == GROWING_CACHE for remark in remarks),

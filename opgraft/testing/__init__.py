@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -91,8 +92,8 @@ def assert_equivalent(
 
         refuse_unless_for("ONNX files", standard_ops=standard_ops, dims=dims, seed=seed)
         arguments = inputs, kwargs or {}
-        report, caveats = equivalence.check(model, *arguments, options, dynamic, expected.check)
-        warn_of(caveats, stacklevel=3)
+        report, *caveats = equivalence.check(model, *arguments, options, dynamic, expected.check)
+        warn_of(itertools.chain(*caveats), stacklevel=3)
         return report
     except WrongSite as wrong:
         advice = "Pass reproducer=FOLDER for a case that needs no model"

@@ -5,7 +5,7 @@ from devices import DEVICES
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import opgraft
-from opgraft.bench import generation
+from opgraft.bench import generation, torch_models
 from opgraft.pipeline.options import Options
 from opgraft.runtime import launch
 from opgraft.testing import NotEquivalent
@@ -18,11 +18,11 @@ class Stateful(torch.nn.Module):
         super().__init__()
         self.up, self.down = torch.nn.Linear(512, 1024, False), torch.nn.Linear(1024, 512, False)
         self.table, self.history = torch.nn.Embedding(1000, 512), []
-        self.register_buffer("position", torch.zeros(1, dtype=torch.long))
+        self.register_buffer("position", torch.zeros(1))
 
     def forward(self, ids, cache):
         y = self.down(self.up(self.table(ids)).sin())
-        cache.index_copy_(0, self.position, y)
+        cache.index_copy_(0, self.position.long(), y)
         self.position += 1
         self.history.append(y)
         return y * len(self.history)
@@ -80,6 +80,45 @@ def test_a_transformers_model_also_generates(device):
     assert "prompt graph, 6 tokens" in result.call.work and result.call.report.fused["linear"] == 8
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_sites_that_were_checked_are_said_to_agree(device):
+    model = torch.nn.Linear(2048, 2048, device=device, dtype=torch.bfloat16)
+    x, mode = model.weight[:1].detach().clone(), "reduce-overhead" if device == "cuda" else None
+    report, options = opgraft.explain(model, x), Options(mode=mode, strict=True)
+    assert report.fused == {"linear": 1}
+    assert torch_models._by_sites(model, [x], {}, options, report) == "Each grafted site agrees."
+    assert "cannot judge" in torch_models._by_sites(model, [x * torch.nan], {}, options, report)
+
+
+def test_a_graph_that_serves_several_layers_is_counted_for_each():
+    class Broken(torch.nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return torch.nn.functional.linear(x, self.weight)
+
+    layers = [Broken(256, 256, False) for _ in range(3)]
+
+    def model(x):
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    result = opgraft.benchmark(model, torch.randn(1, 256), budget=0, policy="always")
+    assert result.call.ours.bytes_read == 3 * (256 * 256 + 256) * 4
+    assert result.adoption.endswith("Give it the same policy.")
+
+
+def test_a_generate_that_takes_no_compiled_step_says_why():
+    model, ids = small_llama().train(), torch.tensor([[5, 6, 7]])
+    model.model.layers[0].self_attn.attention_dropout = 0.5
+    state = torch.get_rng_state()
+    with without_codegen(), pytest.warns(match="without the compiled step"):
+        result = opgraft.benchmark(model, ids, new_tokens=8, budget=0)
+    assert result.generate.check == "The tokens agree." and not result.generate.report.fused
+    assert "Why nothing: generate runs without the compiled step, since" in str(result)
+    assert " 0 B" not in str(result) and torch.equal(torch.get_rng_state(), state)
+
+
 def test_tokens_that_stock_would_not_choose_are_found():
     model, ids = small_llama().eval(), torch.tensor([[5, 6, 7]])
     arguments = generation._arguments(model, [ids], {}, 4)
@@ -107,5 +146,11 @@ def test_what_cannot_be_timed_is_refused():
         opgraft.benchmark(3)
     with pytest.raises(ValueError, match="threads is for ONNX"):
         opgraft.benchmark(torch.sin, torch.ones(3), threads=2)
+    (compiled := torch.nn.Linear(8, 8)).compile()
+    wrapped = torch.nn.Linear(8, 8)
+    wrapped.forward = torch.compile(wrapped.forward)
+    for model in (compiled, torch.nn.Sequential(wrapped), torch.compile(torch.sin)):
+        with pytest.raises(ValueError, match="not compiled"):
+            opgraft.benchmark(model, torch.ones(8))
     with pytest.raises(ValueError, match="no graph"):
         opgraft.benchmark(lambda: 3)

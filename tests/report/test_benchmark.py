@@ -24,7 +24,7 @@ def test_a_difference_counts_if_it_is_steady_and_large_enough(theirs, outcome, v
     result = benchmark_of(measurement(STEADY, theirs))
     assert result.outcome == outcome and verdict in str(result).splitlines()[0]
     assert result.advice == [
-        "Adopt it." if outcome == "faster" else "Keep torch eager for this work."
+        "Adopt it." if outcome == "faster" else "Keep torch eager for this work as it is."
     ]
 
 

@@ -43,6 +43,8 @@ def test_the_first_line_says_which_graph_it_is(llama, step, tmp_path):
     ids = torch.ones(2, 70, dtype=torch.long)
     prompt = opgraft.explain(llama, ids, kwargs={"logits_to_keep": 1}, target="h100")
     assert first_line(prompt).startswith("opgraft: prompt graph, 140 tokens: ")
+    tokens_first = opgraft.explain(torch.nn.Linear(8, 8), torch.randn(50, 1, 8))
+    assert first_line(tokens_first).startswith("opgraft: prompt or decode graph, 50 tokens")
     images = opgraft.explain(torch.nn.Conv2d(8, 8, 1), torch.randn(2, 8, 4, 4))
     assert first_line(images) == "opgraft: image graph, batch 2: nothing grafted"
     file = opgraft.explain(saved(layer(), tmp_path / "model.onnx"))
@@ -106,8 +108,9 @@ def test_it_ends_with_the_changes_that_apply():
     inputs = [tensor.bfloat16() for tensor in inputs]
     assert advised(opgraft.explain(attend, *inputs, target="x86-avx2", mode=None)) == [STATIC]
 
-    encoder = BertModel(BertConfig(num_hidden_layers=1, **SIZES), False).eval()
-    report = opgraft.explain(encoder, torch.ones(1, 200, dtype=torch.long), target="x86-avx2")
+    config = BertConfig(num_hidden_layers=2, attn_implementation="eager", **SIZES)
+    encoder, ids = BertModel(config, False).eval(), torch.ones(1, 200, dtype=torch.long)
+    report = opgraft.explain(encoder, ids, kwargs={"output_attentions": True}, target="x86-avx2")
     assert not advised(report) and "Keep the model as it is" in str(report)
 
 

@@ -205,6 +205,14 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(model, "_orig_mod", model)
 
 
+def has_compiled_parts(model: Callable[..., Any]) -> bool:
+    """Whether a call of it goes through torch.compile."""
+    parts = [*model.modules()] if hasattr(model, "modules") else [model]
+    forwards = (getattr(part, "forward", part) for part in parts)
+    is_wrapped = any(hasattr(forward, "get_compiler_config") for forward in forwards)
+    return is_wrapped or any(getattr(part, "_compiled_call_impl", None) for part in parts)
+
+
 @contextlib.contextmanager
 def as_if_compiling() -> Iterator[None]:
     """`torch.compiler.is_compiling()` is true in it."""

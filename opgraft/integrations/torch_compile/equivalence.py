@@ -26,8 +26,8 @@ def check(
     options: Options,
     dynamic: bool,
     expect: Callable[[Report], object],
-) -> tuple[Report, list[str]]:
-    """Also gives its caveats. `expect` sees the report before the outputs are judged."""
+) -> tuple[Report, list[str], list[str]]:
+    """Also gives the caveats of its outputs and of its sites. `expect` sees the report first."""
     # Raised from inside Dynamo, an error would lose its type.
     graphs.inductor_settings(options)
     graphs.require_runner(named := resolve_target(options.target, []), options.emulate)
@@ -57,4 +57,4 @@ def check(
     expect(report := merged(reports, target, options.policy, []))
 
     plain = partial(compiled_by, lambda graph, examples: compile_fx(graph, examples))
-    return report, check_outputs(subject, ours, original, taken, plain) + unchecked
+    return report, check_outputs(subject, ours, original, taken, plain), unchecked

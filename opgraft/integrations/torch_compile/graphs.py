@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import CodeType
@@ -22,6 +23,7 @@ from opgraft.targets.detect import resolve_target
 from opgraft.targets.schema import Target
 
 NO_GRAPH = "torch.compile found no graph: the call does no tensor work that it traces"
+_is_leaving_none = ContextVar("is_leaving_none", default=False)
 _NEEDED_SETTINGS = {
     "freezing": (False, "Inductor's freezing repacks weights for its own kernels"),
     "cpp_wrapper": (False, "Inductor's C++ wrapper cannot pass on our kernels' arguments"),
@@ -142,10 +144,14 @@ def _call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any
 @contextlib.contextmanager
 def _leaving_no_compiled_code() -> Iterator[None]:
     """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
-    compiled: list[CodeType] = []
+    if _is_leaving_none.get():  # The outer one still needs its own, and drops ours with them.
+        yield
+        return
+    compiled, token = list[CodeType](), _is_leaving_none.set(True)
     try:
         with internals.register_bytecode_hook(lambda code, _: compiled.append(code)):
             yield
     finally:
+        _is_leaving_none.reset(token)
         for code in compiled:
             internals.reset_code(code)

@@ -24,6 +24,7 @@ from opgraft.verify.torch.model_state import ModelState, leaves
 from opgraft.verify.torch.routing import taken_by
 
 aten = torch.ops.aten
+_SMALL_STATE = 256
 Invoke = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
@@ -79,7 +80,7 @@ class ModelUnderTest:
     def repeating(self) -> Iterator[Callable[[Invoke], Callable[[], None]]]:
         """Gives a function that makes a call repeatable, at little cost for each repetition.
 
-        A cache then neither grows nor moves on. Numbers that are overwritten stay so until the end.
+        A cache then neither grows nor moves on. Its keys and values are put back only at the end.
         """
         inputs, kwargs = self._copied_arguments().values()
         states = [*map(ModelState, (self.model, *inputs, *kwargs.values()))]
@@ -87,7 +88,7 @@ class ModelUnderTest:
             with torch.compiler.set_stance("force_eager"), _Eager(False, None) as mode:
                 self.model(*inputs, **kwargs)
             first = {id(tensor): (tensor, earlier) for tensor, earlier in reversed(mode.undo_log)}
-            counters = [pair for pair in first.values() if not pair[0].is_floating_point()]
+            counters = [pair for pair in first.values() if _may_count(pair[0])]
             tensors, values = ([pair[side] for pair in counters] for side in range(2))
             changed = [state for state in states if state.narrow_to_changes()]
             del mode, first
@@ -189,6 +190,11 @@ class _WideningOnError(TorchFunctionMode):
                 torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, (args, kwargs)
             )
             return func(*args, **kwargs or {})
+
+
+def _may_count(tensor: torch.Tensor) -> bool:
+    is_index = tensor.dtype in (torch.int32, torch.int64, torch.bool)
+    return is_index or tensor.numel() <= _SMALL_STATE
 
 
 def _trains_batch_norm(func: Any, args: Sequence[Any]) -> bool:
