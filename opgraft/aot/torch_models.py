@@ -21,7 +21,7 @@ from opgraft.hosts.fx.internals import PlainAOTInput, tree_leaves, uncompiled, v
 from opgraft.hosts.fx.locations import input_name
 from opgraft.hosts.fx.programs import functionalize, preserving_signatures
 from opgraft.integrations.torch_compile.graft_pass import traced_calls
-from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_meta
+from opgraft.integrations.torch_compile.graphs import NO_GRAPH, call_once, refuse_bad_call
 from opgraft.integrations.torch_compile.whole_matmuls import trace_for
 from opgraft.ir.fused import FusedOp
 from opgraft.kernels.mlir.expansion import has_function
@@ -52,7 +52,7 @@ def emit(
     dynamic_shapes: Any,
     output: Path,
 ) -> Emitted:
-    refuse_meta(model, inputs)
+    refuse_bad_call(model, inputs)
     devices = [t.device for t in tree_leaves([inputs, kwargs]) if isinstance(t, torch.Tensor)]
     target, folder = resolve_target(options.target, devices), Folder(output)
     device_type = next((device.type for device in devices if device.type != "cpu"), "cpu")

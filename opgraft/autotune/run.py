@@ -62,7 +62,9 @@ def run(
             sites = _worth_timing(find_sites, dataclasses.replace(options, tuning=tuning))
     add_entries(path, [])  # The file exists even if no site got an entry.
     if rushed := sum(site.timed < _FEW and not site.exhausted for site in tuner.tuned):
-        tuner.notes.append(f"{rushed} got under {_FEW} candidates: a larger budget may find more.")
+        tuner.notes.append(
+            f"A larger budget may find more: {rushed} of them got under {_FEW} candidates."
+        )
     return TuningReport(
         str(path), round(time.monotonic() - tuner.started, 1), tuner.tuned, tuner.notes
     )

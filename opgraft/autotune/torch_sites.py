@@ -61,7 +61,7 @@ def tune(
     budget: float,
 ) -> TuningReport:
     settings, named = graphs.inductor_settings(options), resolve_target(options.target, [])
-    graphs.refuse_meta(model, inputs)
+    graphs.refuse_bad_call(model, inputs)
     if refusal := graphs.setting_obstacle(settings):
         raise ValueError(refusal)
     if named.kernels not in _REAL_DEVICES:

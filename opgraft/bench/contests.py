@@ -24,8 +24,10 @@ OURS, AGREE = "opgraft", "The results agree."
 READ_BYTES = 1 << 29
 """More than any cache holds."""
 _LEAST_ROUNDS, _MOST_ROUNDS, _ROUND_SECONDS = 7, 41, 0.05
-_FOR_AN_OUTLIER, _LARGE = 11, 1.1
+_FOR_AN_OUTLIER = 11
 """With fewer rounds, a single disturbed one hides even a large difference."""
+_MOST_OVERHEAD_MS = 0.01
+"""Of a profiler, for each op. Any more is a disturbance, which lengthens all ops alike."""
 _MOST_PROFILED, _READS = 10, 7
 
 
@@ -71,16 +73,12 @@ def timed(contest: Contest, budget: float, wait: Work = lambda: None) -> Measure
     deadline = time.perf_counter() + budget
     for number in range(_MOST_ROUNDS):
         is_late = number >= _LEAST_ROUNDS and time.perf_counter() > deadline
-        if is_late and (number >= _FOR_AN_OUTLIER or _is_settled(measurement())):
+        if is_late and (number >= _FOR_AN_OUTLIER or not measurement().is_unsteady):
             break
         for turn in range(len(contenders)):
             index = (number + turn) % len(contenders)  # Each gets every place in the order.
             rounds[index].append(seconds(contenders[index].run, wait, counts[index]) * 1e3)
     return measurement()
-
-
-def _is_settled(measured: Measurement) -> bool:
-    return measured.outcome != "within noise" or 1 / _LARGE < measured.speed_up < _LARGE
 
 
 def adopted(line: str, options: Options) -> str:
@@ -111,14 +109,15 @@ def parts_of(spans: Sequence[Span], runs: int, ms: float, report: Report) -> lis
             rows[row.call.id].append(row)
     labels = {id_: (own[0].first.lead.pattern, places_of(own)) for id_, own in rows.items()}
     groups: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
-    overhead = _overhead([span.ms for span in spans], ms * runs)
+    overhead = min(_overhead([span.ms for span in spans], ms * runs), _MOST_OVERHEAD_MS)
     for name, span_ms, call_id in spans:
         groups[*labels.get(call_id, (name, "")), call_id is not None].append(
             max(span_ms - overhead, 0) / runs
         )
     busy = sum(map(sum, groups.values()))
+    scale = ms / max(busy, ms)
     parts = [
-        Part(name, "grafted" if is_ours else "op", sum(times), len(times) / runs, place)
+        Part(name, "grafted" if is_ours else "op", sum(times) * scale, len(times) / runs, place)
         for (name, place, is_ours), times in groups.items()
     ]
     parts += [Part("between ops: Python and dispatch", "rest", ms - busy)] * (

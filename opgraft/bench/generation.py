@@ -18,13 +18,13 @@ from opgraft.bench.torch_profiles import spans_of
 from opgraft.common.messages import counted, overhearing, warn_once
 from opgraft.integrations.torch_compile import backend
 from opgraft.integrations.transformers.accelerate import accelerate, release, restore
+from opgraft.integrations.transformers.model_state import ACCELERATOR
 from opgraft.integrations.transformers.steps import HIDDEN, allowed_error
 from opgraft.pipeline.options import Options
 from opgraft.report import Report, merged
 from opgraft.targets.detect import resolve_target
 from opgraft.verify.verdict import NotEquivalent
 
-ADOPTION = "Call opgraft.accelerate(model) once, and generate as before."
 _FOR_ONE_CALL = ("labels", "position_ids", "cache_position", "logits_to_keep")
 _SWAPPED_SHARE = 0.25
 """Of a mixture's tokens, for which rounding may have chosen another expert."""
@@ -85,6 +85,12 @@ def contest(
     )
     tokens = rows * len(made.tokens)
     return Contest(work, contender(OURS, ours), peers, report, check, tokens), stock
+
+
+def adoption_for(model: Any) -> str:
+    if any(ACCELERATOR in vars(module) for module in model.modules()):
+        return "Keep opgraft.accelerate(model)."
+    return "Call opgraft.accelerate(model) once, and generate as before."
 
 
 def with_decoder_ids(model: Any, inputs: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

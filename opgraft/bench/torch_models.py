@@ -26,7 +26,7 @@ from opgraft.targets.detect import resolve_target
 from opgraft.targets.detect_cpu import cpu_name
 from opgraft.verify.torch.outputs import check_outputs
 from opgraft.verify.torch.runs import ModelUnderTest
-from opgraft.verify.verdict import CannotJudge
+from opgraft.verify.verdict import CannotJudge, NotEquivalent
 
 _GPU_READS = 10
 _UNCHANGED = "With no graft, there is nothing to check."
@@ -44,7 +44,7 @@ def benchmark(
     model = internals.uncompiled(model)
     if internals.has_compiled_parts(model):
         raise ValueError("benchmark compiles the model itself: give it one that is not compiled")
-    graphs.refuse_meta(model, inputs)
+    graphs.refuse_bad_call(model, inputs)
     device = _device_of(model, [inputs, kwargs])
     if device.type != "cuda" and options.mode == "reduce-overhead":
         options = dataclasses.replace(options, mode=None)
@@ -63,7 +63,7 @@ def benchmark(
 
             given = model, inputs, kwargs, options, new_tokens, progress
             if made := generation.contest(*given):
-                built, model, adoption = [made[0]], made[1], generation.ADOPTION
+                built, model, adoption = [made[0]], made[1], generation.adoption_for(model)
             kwargs = generation.with_decoder_ids(model, inputs, kwargs)
         built.append(
             stack.enter_context(_contest(model, inputs, kwargs, options, device, progress))
@@ -134,8 +134,13 @@ def _contest(
     report = merged(reports, reports[0].target, options.policy, [])
     progress("comparing the results")
     check = ""
-    with contextlib.suppress(CannotJudge):
+    try:
         check = "" if check_outputs(subject, observed, original, [], lambda: plain) else AGREE
+    except CannotJudge:
+        pass
+    except NotEquivalent:
+        _by_sites(model, inputs, kwargs, options, report)  # It raises first, if a site is to blame.
+        raise
     # The model magnifies its roundings, or a near tie fell inside a kernel.
     if not check and report.fused:
         progress("compiling the model again, to check each site")

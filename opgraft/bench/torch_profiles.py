@@ -23,6 +23,7 @@ from opgraft.hosts.fx import internals
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 _GENERATED = ("cpp_fused", "triton_")
+_GENERATED_PREFIX = re.compile(r"^(cpp|triton_[a-z]+)_fused_+")
 _OP = re.compile(r"\w+::\w+$")
 _NUMBER_OR_ARGUMENTS = re.compile(r"^void |\(anonymous namespace\)::|_\d+$|[<(].*")
 
@@ -43,6 +44,7 @@ class _Event(msgspec.Struct):
 
     def span(self, microseconds: float) -> Span:
         name = _NUMBER_OR_ARGUMENTS.sub("", self.name).removeprefix("opgraft::").strip()
+        name = _GENERATED_PREFIX.sub("Inductor: ", name)
         return Span(name, microseconds / 1e3, self.args.call_id)
 
 

@@ -72,7 +72,7 @@ def _verdict(
         return Plan(schedule, False, "its caches are parts of another tensor, and would be copied")
     if any(problem.operands[name].contiguous_axis != 3 for name in ("keys", "values")):
         return Plan(schedule, False, "the channels of its caches are not contiguous in memory")
-    what = "the launches around it and the hidden part of the cache"
+    what = "launches, and on the unused part of the cache"
     verdict = cost_benefit(
         schedule, gains.saved_us[problem.attrs.dtype], what, problem.call_overhead_us
     )

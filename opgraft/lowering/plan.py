@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 def cost_benefit(schedule: Schedule, saved_us: float, what: str, call_overhead_us: float) -> Plan:
     """A plan that is profitable if `what` saves more time than its call costs."""
     gains = saved_us > call_overhead_us
-    cost = f"{'more' if gains else 'no more'} than the {call_overhead_us:g} us that a call costs"
+    cost = f"{'more' if gains else 'no more'} than the {call_overhead_us:g} µs that a call costs"
     saving = f"estimated to save {f'{cost},' if call_overhead_us else 'time'}"
     reason = f"{saving if saved_us else 'no time saved'} on {what}"
     return Plan(schedule, gains, reason, saved_us=max(saved_us - call_overhead_us, 0))

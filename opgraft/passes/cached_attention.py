@@ -55,7 +55,7 @@ class MatchCachedAttention(MatchPass):
                 scores.bias,
             )
         elif isinstance(anchor, core.Matmul) and _is_behind_unknown_sizes(anchor):
-            raise NearMiss("its cache is reshaped to computed sizes, which may not be its own")
+            raise NearMiss("its cache is reshaped by the sizes of other inputs, which could differ")
         else:
             return None
 

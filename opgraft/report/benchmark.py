@@ -19,7 +19,8 @@ Outcome = Literal["faster", "slower", "within noise"]
 _CONFIDENCE = 0.98
 _LEAST_DIFFERENCE = 1.03
 """Two builds of one model differ by this much in every round, by where their weights lie."""
-_MOST_PARTS = 10
+_MOST_PARTS, _LARGE_DIFFERENCE = 10, 1.1
+_FOR_THE_PROMPT = 'The prompt takes longest. Add model.compile(backend="opgraft", dynamic=True).'
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -109,10 +110,17 @@ class Measurement(msgspec.Struct, frozen=True):
         return "slower" if high < 1 and self.speed_up < 1 / _LEAST_DIFFERENCE else "within noise"
 
     @property
+    def is_unsteady(self) -> bool:
+        """Whether the medians are far apart, and the rounds too uneven to confirm that."""
+        is_far = max(self.speed_up, 1 / self.speed_up) > _LARGE_DIFFERENCE
+        return is_far and self.outcome == "within noise" and bool(self.report.fused)
+
+    @property
     def verdict(self) -> str:
         """The outcome in words."""
         if self.outcome == "within noise":
-            return f"the difference from {self.baseline.name} is within the noise"
+            large = ", which is large here" * self.is_unsteady
+            return f"the difference from {self.baseline.name} is within the noise{large}"
         factor = max(self.speed_up, 1 / self.speed_up)
         return f"{factor:.{2 if factor < 2 else 1}f}x {self.outcome} than {self.baseline.name}"
 
@@ -163,9 +171,19 @@ class Benchmark(msgspec.Struct, frozen=True):
         """The one or two things to do next."""
         first = self.measurements[0]
         changes = text.changes_of(first.report)
-        if first.outcome == "faster":
-            return [self.adoption, *changes][:2]
-        return [f"Keep {first.baseline.name} for this work as it is.", *changes][:2]
+        if first.is_unsteady:
+            return ["Measure again, with a larger budget or on a quieter machine."]
+        if first is self.generate and not first.report.graphs:
+            return ["Remove that cause, and measure again."]
+        in_torch = sum(part.ms for part in first.ours.parts if part.kind == "op")
+        if (
+            first is self.generate
+            and 2 * in_torch > first.ours.ms
+            and self.call.outcome == "faster"
+        ):
+            changes.insert(0, _FOR_THE_PROMPT)
+        keeping = f"Keep {first.baseline.name} for this work as it is."
+        return [self.adoption if first.outcome == "faster" else keeping, *changes][:2]
 
     def bandwidth_share(self, timing: Timing) -> float:
         """Its rate over the device's. It can pass 1 for a model that fits in a cache."""
@@ -242,7 +260,7 @@ class Benchmark(msgspec.Struct, frozen=True):
 
 def _part_lines(timing: Timing, most: int) -> Iterator[str]:
     for part in timing.largest_parts(most):
-        name = f"grafted {part.name}"[:40] if part.kind == "grafted" else part.name[:80]
+        name = f"grafted {part.name}"[:40] if part.kind == "grafted" else part.name[:60]
         place = f" at {text.shortened(part.place, 74 - len(name))}" if part.place else ""
         yield f"  {part.ms / timing.ms:4.0%}{duration(part.ms):>10}  {name}{place}"
 

@@ -72,7 +72,7 @@ class Verdict(msgspec.Struct, frozen=True):
         findings = [self.wrong_site, self.divergence, *faults[:1], *self.notes, *causes]
         lines = (line for finding in findings if finding for line in finding.split("\n"))
         parts = (
-            _table([("input", ""), *_folded(self.inputs)]) if self.inputs else "",
+            _table([("input", "type and values"), *_folded(self.inputs)]) if self.inputs else "",
             _table([_HEADINGS, *map(_row, self.outputs)]),
             "\n".join(map(escaped, lines)),
             self.summary[0].upper() + self.summary[1:],

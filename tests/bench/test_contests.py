@@ -24,8 +24,16 @@ def test_contenders_take_turns_in_every_order(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("ms", "expected"), [(15, [10, 3, 2]), (12, [10, 2]), (9, [9, 0]), (4.5, [4.5, 0])]
+    ("ms", "expected"), [(15, [10, 3, 2]), (12, [10, 2]), (9, [9, 0]), (1, [1, 0])]
 )
 def test_parts_add_up_to_the_time_without_a_profiler(ms, expected):
-    spans = [Span("mm", 10), Span("view", 1), Span("view", 1)] * 2
-    assert [part.ms for part in parts_of(spans, 2, ms, GRAFTED)] == pytest.approx(expected)
+    spans = [Span("mm", 0.01), Span("view", 0.001), Span("view", 0.001)] * 2
+    parts = parts_of(spans, 2, ms / 1e3, GRAFTED)
+    assert [part.ms * 1e3 for part in parts if part.ms > 1e-12] == pytest.approx(
+        [*filter(None, expected)]
+    )
+
+
+def test_a_disturbed_profile_keeps_its_proportions():
+    parts = parts_of([Span("mm", 90), Span("add", 10)], 1, 10, GRAFTED)
+    assert [part.ms for part in parts] == pytest.approx([9, 1], abs=0.01)

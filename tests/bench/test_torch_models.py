@@ -48,7 +48,9 @@ def test_a_module_is_timed_from_one_state_and_left_in_it(device):
     assert call.check == "The results agree."
     assert [peer.name for peer in call.peers] == ["torch eager", "torch.compile"]
     assert grafted_calls(call.ours) == {("linear", "up"): 1, ("linear", "down"): 1}
-    assert any("fused" in part.name and "sin" in part.name for part in call.ours.parts)
+    assert any(
+        part.name.startswith("Inductor: ") and "sin" in part.name for part in call.ours.parts
+    )
     assert not grafted_calls(call.baseline) and call.baseline.parts[1:]
     assert sum(part.ms for part in call.ours.parts) == pytest.approx(call.ours.ms)
     assert call.ours.bytes_read == pytest.approx(2 * 2 * 512 * 1024 + cache.nbytes, abs=32)
@@ -58,7 +60,7 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch):
     right = launch.Bound.__call__
     monkeypatch.setattr(launch.Bound, "__call__", lambda *given: [1.1 * t for t in right(*given)])
     model, x = torch.nn.Linear(512, 512), torch.randn(1, 512)
-    with pytest.raises(NotEquivalent, match="output is wrong"):
+    with pytest.raises(NotEquivalent, match="wrong result from linear"):
         opgraft.benchmark(model, x, policy="always")
 
 
@@ -116,6 +118,7 @@ def test_a_generate_that_takes_no_compiled_step_says_why():
         result = opgraft.benchmark(model, ids, new_tokens=8, budget=0)
     assert result.generate.check == "The tokens agree." and not result.generate.report.fused
     assert "Why nothing: generate runs without the compiled step, since" in str(result)
+    assert "before eval()" in str(result) and "Keep" not in str(result)
     assert " 0 B" not in str(result) and torch.equal(torch.get_rng_state(), state)
 
 
@@ -152,5 +155,7 @@ def test_what_cannot_be_timed_is_refused():
     for model in (compiled, torch.nn.Sequential(wrapped), torch.compile(torch.sin)):
         with pytest.raises(ValueError, match="not compiled"):
             opgraft.benchmark(model, torch.ones(8))
+    with pytest.raises(TypeError, match="pass that as kwargs="):
+        opgraft.benchmark(small_llama(), {"input_ids": torch.tensor([[5]])})
     with pytest.raises(ValueError, match="no graph"):
         opgraft.benchmark(lambda: 3)

@@ -98,7 +98,7 @@ def test_a_small_layer_does_not_pay_for_its_call():
     target = load_target("x86-avx2")
     small, large = (plan_linear(target, 1, size, size, overhead=10) for size in (64, 2048))
     assert (small.profitable, large.profitable) == (False, True)
-    assert "no more than the 10 us that a call costs" in small.reason
+    assert "no more than the 10 µs that a call costs" in small.reason
 
 
 @pytest.mark.parametrize("in_features", [128, 576, 768])

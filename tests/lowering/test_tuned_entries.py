@@ -38,7 +38,7 @@ def test_an_exact_entry_outranks_the_range_rule(file):
     written(file, entry("linear", "mi355x", SIZES, "matrix_units", tile_channels=32, depth=128))
     tuned = plan(file, "mi355x")
     assert (tuned.selected, tuned.rule, tuned.kernel) == (True, "tuned entry", "matrix_units")
-    assert tuned.params["tile"] == (16, 32) and "10 us against the original's 20" in tuned.reason
+    assert tuned.params["tile"] == (16, 32) and "10 µs against the original's 20" in tuned.reason
     for other in ({"tokens": 3}, {"in_features": 2048}, {"out_features": 1032}):
         assert plan(file, "mi355x", **other).rule == "wave-split-K"
     assert plan(file, "mi355x", tokens=3).reason.endswith("only for these token counts: 4")

@@ -17,7 +17,6 @@ STEADY = [10, 10.1, 9.9, 10, 10.2, 9.8, 10]
         ([2 * ms for ms in STEADY], "faster", "2.0x faster than torch eager"),
         ([0.8 * ms for ms in STEADY], "slower", "1.25x slower than torch eager"),
         ([1.02 * ms for ms in STEADY], "within noise", "is within the noise"),
-        ([15, 9, 15, 8, 15, 15, 9], "within noise", "is within the noise"),
     ],
 )
 def test_a_difference_counts_if_it_is_steady_and_large_enough(theirs, outcome, verdict):
@@ -26,6 +25,12 @@ def test_a_difference_counts_if_it_is_steady_and_large_enough(theirs, outcome, v
     assert result.advice == [
         "Adopt it." if outcome == "faster" else "Keep torch eager for this work as it is."
     ]
+
+
+def test_uneven_rounds_decide_nothing():
+    result = benchmark_of(measurement(STEADY, [15, 9, 15, 8, 15, 15, 9]))
+    assert result.outcome == "within noise" and result.verdict.endswith("which is large here")
+    assert result.advice[0].startswith("Measure again")
 
 
 @pytest.mark.parametrize("rounds", [7, 12, 41])

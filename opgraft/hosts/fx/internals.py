@@ -16,7 +16,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from opgraft.common.extras import Unavailable
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from functorch.compile import make_boxed_func
     from torch._C._dynamo.eval_frame import reset_code
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo.convert_frame import compile_lock, register_bytecode_hook
+    from torch._dynamo.convert_frame import compile_lock, input_codes
     from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
     from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, SkipFrame
     from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper
@@ -109,6 +109,7 @@ MEMBERS = {
     "post_grad_custom_pre_pass reorder_for_locality shape_padding triton.cudagraphs "
     "triton.force_cudagraphs_warmup use_post_grad_passes",
     "extern_codegen": "CUSTOM_EXTERN_KERNEL_CODEGEN CustomCodegen",
+    "input_codes": "add",
     "joint_graph": "patterns",
     "profiler": "_is_profiler_enabled",
     "BackendCompilerFailed": "inner_exception",
@@ -222,6 +223,18 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         module._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def watching_frames(see: Callable[[CodeType], object]) -> Iterator[None]:
+    """`see` gets the code of each frame that Dynamo considers, whatever comes of that."""
+    tracker = resolve("input_codes")
+    add = tracker.add
+    tracker.add = lambda code: (see(code), add(code))
+    try:
+        yield
+    finally:
+        tracker.add = add
 
 
 def mutated_list(name: str, tensors: Sequence[Any]) -> dict[str, Any]:

@@ -222,7 +222,7 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and (
             given.get("dropout_p") or not is_attention
         ):
-            raise CannotRecord(f"{_line()} draws random numbers, as dropout does")
+            raise CannotRecord(f"{_line()} draws random numbers, as dropout does before eval()")
         written = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
         for tensor in internals.tree_leaves([given.get(name) for name in written]):
             if tensor is not None and self._value_of(tensor).base.number in self._captured:

@@ -31,7 +31,7 @@ def check(
     # Raised from inside Dynamo, an error would lose its type.
     graphs.inductor_settings(options)
     graphs.require_runner(named := resolve_target(options.target, []), options.emulate)
-    graphs.refuse_meta(model, inputs)
+    graphs.refuse_bad_call(model, inputs)
     subject, taken, reports = ModelUnderTest(uncompiled(model), inputs, kwargs), list[Taken](), []
 
     def compiled_by(compiler: Callable[..., Any]) -> Observed:

@@ -30,7 +30,7 @@ def explain(
     cuda_graphs = settings.get("triton.cudagraphs", False)
     # Raised from inside Dynamo, an error would lose its type.
     name = resolve_target(options.target, []).name
-    graphs.refuse_meta(model, inputs)
+    graphs.refuse_bad_call(model, inputs)
     if note := graphs.setting_obstacle(settings):
         return Report(name, options.policy, [], [note])
     planned: list[tuple[Target, Report]] = []

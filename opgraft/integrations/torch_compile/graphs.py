@@ -128,7 +128,10 @@ def compiling_for_now() -> Iterator[None]:
             raise
 
 
-def refuse_meta(model: Callable[..., Any], inputs: Sequence[Any]) -> None:
+def refuse_bad_call(model: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    if hasattr(model, "main_input_name") and inputs and isinstance(inputs[0], Mapping):
+        kind = type(inputs[0]).__name__
+        raise TypeError(f"the model takes tensors, and no {kind}: pass that as kwargs=")
     parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
     if any(getattr(value, "is_meta", False) for value in (*inputs, *parameters)):
         raise ValueError(
@@ -143,15 +146,18 @@ def _call(self: Callable[..., Any], inputs: Sequence[Any], kwargs: dict[str, Any
 
 @contextlib.contextmanager
 def _leaving_no_compiled_code() -> Iterator[None]:
-    """Dynamo keeps it on the user's functions, where it counts towards their recompile limit."""
+    """Dynamo keeps it on the user's functions, where it counts towards their recompile limit.
+
+    It also marks a function whose trace failed, and would never trace that again.
+    """
     if _is_leaving_none.get():  # The outer one still needs its own, and drops ours with them.
         yield
         return
-    compiled, token = list[CodeType](), _is_leaving_none.set(True)
+    traced, token = list[CodeType](), _is_leaving_none.set(True)
     try:
-        with internals.register_bytecode_hook(lambda code, _: compiled.append(code)):
+        with internals.watching_frames(traced.append):
             yield
     finally:
         _is_leaving_none.reset(token)
-        for code in compiled:
+        for code in traced:
             internals.reset_code(code)

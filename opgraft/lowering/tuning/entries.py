@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from opgraft.common.messages import figure
 from opgraft.declarations.problem import CannotRun, Problem
 from opgraft.ir.schedule import Schedule, Variant
 from opgraft.lowering.plan import Plan, table
@@ -85,7 +86,7 @@ def _verdict(entries: list[Entry], problem: Problem[Any], target: Target) -> tup
     if first.original_us is None:
         return (
             first.faster == "opgraft",
-            f"tuned: {first.tuned_us:.3g} us, and the original does not run",
+            f"tuned: {figure(first.tuned_us)} µs, and the original does not run",
         )
     if len({entry.faster for entry in entries}) > 1:
         ratios = [(entry.original_us or entry.tuned_us) / entry.tuned_us for entry in entries]
@@ -94,12 +95,12 @@ def _verdict(entries: list[Entry], problem: Problem[Any], target: Target) -> tup
             mean > 1,
             f"tuned: {mean:.2f} times the original's speed over {len(ratios)} token counts",
         )
-    times = f"{first.tuned_us:.3g} us against the original's {first.original_us:.3g}"
+    times = f"{figure(first.tuned_us)} µs against the original's {figure(first.original_us)}"
     times += f", at a token count of {first.tokens}" * (problem.tokens is None)
     if first.faster == "original":
         return False, f"tuned: the original is faster, with ours at {times}"
     # A GPU's times are of the device alone.
     cost = problem.call_overhead_us if isinstance(target, GpuTarget) else 0
     if cost and first.original_us - first.tuned_us <= cost:
-        return False, f"tuned: {times}, which does not repay the {cost:g} us that a call costs"
+        return False, f"tuned: {times}, which does not repay the {cost:g} µs that a call costs"
     return True, f"tuned: {times}"

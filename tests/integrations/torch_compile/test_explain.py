@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from both_hosts import without_codegen
 from grafting import run_compiled
 from zoo import ZOO
@@ -97,3 +98,12 @@ def test_bad_arguments_are_named():
         opgraft.explain(3)
     with pytest.raises(ValueError, match=r"unknown target 'tpu'.*h100"):
         opgraft.explain(torch.relu, torch.ones(1), target="tpu")
+
+
+def test_a_call_that_raises_hides_nothing_from_later_ones():
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=64)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[5, 6]])
+    with pytest.raises(AttributeError):
+        opgraft.explain(model, kwargs={"input_ids": transformers.BatchEncoding({"input_ids": ids})})
+    report = opgraft.explain(model, ids)
+    assert (len(report.graphs), report.found["linear"]) == (1, 5)
