@@ -124,7 +124,7 @@ def test_the_largest_problem_goes_first_and_the_rest_is_reported(tmp_path, clock
     report = tune(tmp_path, sites, budget=0.5)
     assert [site.entry.problem.operands["weight"] for site in report.sites] == ["bf16[4096, 4096]"]
     assert report.notes[0] == "The budget ran out with 2 of the problems not timed."
-    assert "a larger budget" in report.notes[1]
+    assert "A larger budget" in report.notes[1]
 
 
 def test_an_interruption_keeps_the_entries_that_were_made(tmp_path, clock):

@@ -22,7 +22,8 @@ def test_explain_says_what_rewrite_does_and_writes_nothing(source):
     assert len(list(source.parent.iterdir())) == 2
     assert "grafted 1 of 1 linear" in explained.stdout
     assert "weights stored as" in invoke("explain", source, "--kernels").stdout
-    assert invoke("rewrite", source, "-o", "out.onnx").stdout == explained.stdout
+    written = invoke("rewrite", source, "-o", "out.onnx").stdout
+    assert written == f"{explained.stdout}Written to out.onnx.\n"
     assert explained.stdout.strip() == str(opgraft.explain(source))
     assert invoke("library", "out.onnx", "-o", "lib.so").stdout == "wrote lib.so, with 1 op\n"
     assert "grafted 1 node already" in invoke("explain", "out.onnx").stdout

@@ -231,6 +231,6 @@ def test_a_thread_that_is_held_up_loses_its_share():
 
 def test_a_chain_of_any_length_needs_room_for_two_results():
     sizes = [torch.empty(1000, dtype=torch.uint8, device="meta") for _ in range(30)]
-    chain = [replay._Launch("", None, sizes[n : n + 2]) for n in range(29)]
+    chain = [replay._Launch("", "", [], None, sizes[n : n + 2]) for n in range(29)]
     offsets, size = replay._lay_out(chain, set())
     assert ([*offsets.values()], size) == ([0, 1024] * 15, 2048)

@@ -16,7 +16,7 @@ def native_calls():
     calls, run = [], replay._Binding._run
 
     def watched(self, first, count, bases):
-        calls.append([pattern for pattern, _ in self._names[first : first + count]])
+        calls.append([one.pattern for one in self._launches[first : first + count]])
         return run(self, first, count, bases)
 
     with mock.patch.object(replay._Binding, "_run", watched):
