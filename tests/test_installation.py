@@ -63,7 +63,7 @@ def test_a_fresh_environment(source, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     venv.create(tmp_path / "env", with_pip=True)
     python, opgraft = (tmp_path / "env/bin" / name for name in ("python", "opgraft"))
-    package = built_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    package = built_wheel(tmp_path) if source == "wheel" else f"git+file://localhost{ROOT}"
     same_torch = f"torch=={torch.__version__.partition('+')[0]}"
     output_of(python, "-m", "pip", "install", same_torch, package, folder=tmp_path)
 
