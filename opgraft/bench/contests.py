@@ -148,8 +148,7 @@ def seconds(work: Work, wait: Work, count: int = 1) -> float:
 
 def _runs_in_a_round(run: Work, wait: Work) -> int:
     """It also warms up: a CUDA graph is recorded in the second call, and replayed in the third."""
-    fastest = min(seconds(run, wait) for _ in range(2))
-    return math.ceil(_ROUND_SECONDS / min(fastest, seconds(run, wait)))
+    return math.ceil(_ROUND_SECONDS / min(seconds(run, wait) for _ in range(3)))
 
 
 def bandwidth_gb_s(read: Work, size: int, wait: Work = lambda: None, count: int = 1) -> float:

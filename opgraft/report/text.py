@@ -31,10 +31,11 @@ _FOR_MORE = "--sites or to_text(sites=True) lists every site."
 
 def summary(report: Any) -> str:
     """One screen: the verdict, the sites by reason, and what to do next."""
-    notes = _fitting([[line] for line in _note_lines(report)], _MOST_NOTE_LINES)
+    all_notes = [[line] for line in _note_lines(report)]
+    notes = _fitting(all_notes, _MOST_NOTE_LINES)
     marks = (f"Some sites are {mark}." for mark in _inexact(report.sites))
     head = [*_head(report), *marks, *(line for (line,) in notes)]
-    if more := len(_note_lines(report)) - len(notes):
+    if more := len(all_notes) - len(notes):
         head.append(f"And {counted(more, 'more line')} of notes. {_FOR_MORE}")
     tail = next_steps(advice(report))
     blocks = [[*group.lines()] for group in groups_of(report)]
