@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
-import json
 import math
 import os
-import tempfile
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import workers
 from checks import require_cuda_graphs, require_grafted
 from results import Recorder, Row
-from timing import GPU_CYCLES_A_SECOND, device_seconds, medians, seconds, seconds_between_events
-from torch.profiler import ProfilerActivity, profile
+from timing import device_seconds, medians, seconds, seconds_between_events
 
 import opgraft
+from opgraft.bench.torch_profiles import gpu_kernels, traced
 
 ROUNDS = 9
 USABLE_MEMORY = 0.92
-_HEAD_START_SECONDS = 0.05
 METHOD = (
     f"{workers.METHOD} Times are medians of {ROUNDS} rounds in which the backends take turns. "
     "`ms` is over calls made back to back, includes any wait for the host, and decides the "
@@ -95,23 +90,13 @@ class Contender:
             self.run()
 
     def kernels(self) -> list[tuple[str, float]]:
-        """The grid and name of each that one call launches, and the microseconds that it adds.
-
-        With dependent launch a kernel starts long before its turn, so its own span says little.
-        """
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            torch.cuda._sleep(int(_HEAD_START_SECONDS * GPU_CYCLES_A_SECOND))
-            self.run()
-            torch.cuda.synchronize()
-        with tempfile.TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
-            events = json.loads(path.read_bytes())["traceEvents"]
-        ends = sorted(
-            (event["ts"] + event["dur"], f"{math.prod(event['args']['grid']):7}  {event['name']}")
-            for event in events
-            if event.get("cat") == "kernel"
-        )
-        return [(name, end - before) for (before, _), (end, name) in itertools.pairwise(ends)]
+        """The grid and name of each that one call launches, and the microseconds that it adds."""
+        events = traced(self.run, 1, torch.device(self.device), is_ours=False)
+        return [
+            (f"{math.prod(kernel.args.grid):7}  {kernel.name}", time)
+            for kernel, _, time in gpu_kernels(events)
+            if kernel.cat == "kernel"
+        ]
 
 
 @dataclass

@@ -31,6 +31,7 @@ _NUMBER_OR_ARGUMENTS = re.compile(r"^void |\(anonymous namespace\)::|_\d+$|[<(].
 class _Arguments(msgspec.Struct):
     correlation: int = 0
     call_id: str | None = None
+    grid: tuple[int, ...] = ()
 
 
 class _Event(msgspec.Struct):
@@ -56,16 +57,16 @@ def spans_of(
     run: Work, ungraphed: Work, device: torch.device, is_ours: bool, count: int
 ) -> list[Span]:
     """`ungraphed` is one run that launches each kernel of its CUDA graphs by itself."""
-    events = _events(run, count, device, is_ours)
+    events = traced(run, count, device, is_ours)
     if device.type != "cuda":
         return [op.span(op.dur) for op in _outermost_ops(events)]
-    kernels = [*_kernels(events)]
+    kernels = [*gpu_kernels(events)]
     if all(op for _, op, _ in kernels):
         return [op.span(time) for _, op, time in kernels if op]
 
     # A replay shows no op. Kernels of one name come in the same order without the graph, though.
     with internals.inductor_config.patch({"triton.force_cudagraphs_warmup": True}):
-        separate = _kernels(_events(ungraphed, 1, device, is_ours))
+        separate = gpu_kernels(traced(ungraphed, 1, device, is_ours))
     ops: dict[str, list[_Event]] = defaultdict(list)
     for kernel, op in ((kernel, op) for kernel, op, _ in separate if op):
         ops[kernel.name].append(op)
@@ -77,7 +78,7 @@ def spans_of(
     ]
 
 
-def _events(run: Work, count: int, device: torch.device, is_ours: bool) -> list[_Event]:
+def traced(run: Work, count: int, device: torch.device, is_ours: bool) -> list[_Event]:
     """The profiler keeps our calls' ids only along with all ops' shapes."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
@@ -104,7 +105,7 @@ def _outermost_ops(events: Sequence[_Event]) -> list[_Event]:
     return ops
 
 
-def _kernels(events: Sequence[_Event]) -> Iterator[tuple[_Event, _Event | None, float]]:
+def gpu_kernels(events: Sequence[_Event]) -> Iterator[tuple[_Event, _Event | None, float]]:
     """Each with the op that launched it, unless a graph did, and the time that it adds.
 
     With dependent launch a kernel starts long before its turn, so its own span says little.
