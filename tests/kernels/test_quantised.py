@@ -52,6 +52,11 @@ def test_narrower_vectors(target, name):
     check(target, *built("host", name, 2))
 
 
+@pytest.mark.parametrize("name", ["words_with_packed_zeros", "mxfp4"])
+def test_one_token_whose_sums_take_the_scale(name):
+    check("x86-avx2", *built("host", name, 1, group=128))
+
+
 @pytest.mark.parametrize("target", ["host", "h100"])
 @examples(10)
 @given(

@@ -29,10 +29,11 @@ struct Block {
   template <class Values>
   static OPGRAFT_INLINE Floats decode(const uint8_t* block, int vector, const Values& values) {
     if constexpr (std::is_same_v<Lane, e4m3>) return widen_e4m3(halves_of(block + offset(vector)));
-    const Words words = words_of<Lane>(block + offset(vector)) >> int(Vectors::kAt[4 * vector + 1]);
+    const int shift = Vectors::kAt[4 * vector + 1];
+    const Words words = words_of<Lane>(block + offset(vector)) >> shift;
     if constexpr (kPresent<Values>) return values(words);
     else if constexpr (Bits::kIsWhole) return value_of<Lane>(words);
-    else return value_of<int32>(Bits::of(words));
+    else return value_of<int32>(Bits::template is_last<Lane>(shift) ? words : Bits::of(words));
   }
 };
 
@@ -129,6 +130,9 @@ struct DotCodes : DotRows<Config, WidenedStep> {
     constexpr int kBlocks = Block::kRun / Block::kCols, kVectors = Block::kRun / kLanes;
     constexpr int kRunsAtOnce = ceil_div(kParts, kVectors);
     constexpr bool kScalesTable = kPresent<decltype(weight.values)> && kLanes == 16;
+    // One token leaves registers for the sums of each run, which then take the scale.
+    constexpr bool kScalesSums =
+        kLanes < 16 && kTokens == 1 && kVectors >= 2 * kParts && !Weight::kHasOffset;
     const int64_t ahead = Config::prefetch_bytes + (kChannels - 1) * Block::kBytesAhead;
     for_each_vector(0, end / Block::kRun, [&](int64_t first, int64_t runs) OPGRAFT_LAMBDA {
       alignas(Floats) float zero[kChannels][kLanes], scale[kChannels][kLanes],
@@ -146,36 +150,44 @@ struct DotCodes : DotRows<Config, WidenedStep> {
       asm("" : "+m"(zero), "+m"(scale), "+m"(offset));
       auto add_run = [&](int64_t run, int turn) OPGRAFT_LAMBDA {
         const int64_t k = (first + run) * Block::kRun;
+        auto scaled = [&](Floats values, int c) OPGRAFT_LAMBDA {
+          if constexpr (Weight::kHasZero) values -= zero[c][run];
+          if constexpr (!kScalesSums) values *= scale[c][run];
+          if constexpr (Weight::kHasOffset) values += offset[c][run];
+          return values;
+        };
+        decltype(weight.values) values[kChannels];
         OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
-          auto scaled = [&](Floats values) OPGRAFT_LAMBDA {
-            if constexpr (Weight::kHasZero) values -= zero[c][run];
-            values *= scale[c][run];
-            if constexpr (Weight::kHasOffset) values += offset[c][run];
-            return values;
-          };
-          auto values = weight.values;
+          values[c] = weight.values;
           if constexpr (kScalesTable) {
-            const Floats entries = scaled((Floats)words_of<fp32>(values.values));
-            std::memcpy(values.values, &entries, sizeof entries);
+            const Floats entries = scaled((Floats)words_of<fp32>(values[c].values), c);
+            std::memcpy(values[c].values, &entries, sizeof entries);
           }
-          OPGRAFT_UNROLL for (int b = 0; b < kBlocks; ++b) {
+        }
+        Totals of_run = {};
+        Totals& sums = kScalesSums ? of_run : acc;
+        // The rows take turns, or the compiler would spill a run of the activation for the next.
+        OPGRAFT_UNROLL for (int at = 0; at < kVectors; ++at) {
+          const int b = at / Block::kVectors, v = at % Block::kVectors;
+          OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c) {
             const uint8_t* block =
                 Block::at(weight.data, rows[c], k) +
                 (Block::at(weight.data, 0, b * Block::kCols) - Block::at(weight.data, 0, 0));
-            if ((turn * kBlocks + b) * kLanes % Config::cache_line_bytes == 0) {
+            if (v == 0 && (turn * kBlocks + b) * kLanes % Config::cache_line_bytes == 0) {
               prefetch(block, ahead);
               if constexpr (Config::l2_prefetch_bytes > 0)
                 prefetch<kSecondLevel>(block, ahead + Config::l2_prefetch_bytes);
             }
-            OPGRAFT_UNROLL for (int v = 0; v < Block::kVectors; ++v) {
-              const Floats decoded = Block::decode(block, v, values);
-              const Floats w = kScalesTable ? decoded : scaled(decoded);
-              const int at = b * Block::kVectors + v;
-              OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
-                acc[(turn * kVectors + at) % kParts][t][c] += w * x[t][uint64_t(k) / kLanes + at];
-            }
+            const Floats decoded = Block::decode(block, v, values[c]);
+            const Floats w = kScalesTable ? decoded : scaled(decoded, c);
+            OPGRAFT_UNROLL for (int t = 0; t < kTokens; ++t)
+              sums[(turn * kVectors + at) % kParts][t][c] += w * x[t][uint64_t(k) / kLanes + at];
           }
         }
+        if constexpr (kScalesSums)
+          OPGRAFT_UNROLL for (int part = 0; part < kParts; ++part)
+            OPGRAFT_UNROLL for (int c = 0; c < kChannels; ++c)
+              acc[part][0][c] += of_run[part][0][c] * scale[c][run];
       };
       int64_t run = 0;
       _Pragma("GCC unroll 1") for (; run + kRunsAtOnce <= runs; run += kRunsAtOnce)

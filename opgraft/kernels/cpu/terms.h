@@ -101,6 +101,11 @@ struct Field {
   static OPGRAFT_INLINE Words of(Words shifted) {
     return (shifted + kAdd) & uint32_t((1ull << kBits) - 1);
   }
+  // Whether the shift of a `T` leaves the value alone, so that it needs no mask.
+  template <class T>
+  static constexpr bool is_last(int shift) {
+    return std::is_unsigned_v<T> && kAdd == 0 && shift + kBits == 8 * sizeof(T);
+  }
   static constexpr bool kIsWhole = kBits == 0;
 };
 
