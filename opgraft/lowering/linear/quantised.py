@@ -80,7 +80,8 @@ def plan(problem: Problem[Any], target: CpuTarget | GpuTarget) -> Plan:
     megabytes = weight.out_features * weight.row_bytes / 1e6
     what = f"{megabytes:.3g} MB of quantised weights" + ", read code by code" * (not in_vectors)
     verdict = cost_benefit(schedule, megabytes * rate, what, problem.call_overhead_us)
-    return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS))
+    # What torch takes differs a hundredfold between formats, so the rate makes no figure to show.
+    return verdict._replace(max_tokens=most if in_vectors else min(most, _FEW_TOKENS), saved_us=0)
 
 
 def kernels(
