@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,8 @@ from opgraft.verify.verdict import NotEquivalent
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _FOLDED = ("Cast", "Identity", "Transpose", "DequantizeLinear")
+_EXPERTS = ("MoE", "QMoE")
+_GRAPH = ir.AttributeType.GRAPH
 _WITH_BODIES = ("If", "Loop", "Scan")
 _ADOPTION = "Run opgraft rewrite, and open the new file with opgraft.inference_session."
 _FOR_FOLDERS = "Run opgraft rewrite, and give the new folder to onnxruntime-genai."
@@ -66,9 +70,8 @@ def benchmark(
                 session = opened()
             except sessions.ERRORS as error:
                 raise ValueError(f"onnxruntime cannot load {source} on a CPU: {error}") from None
-            read = _bytes_read(loading.load(file).model.graph) + sum(
-                a.nbytes for a in feeds.values()
-            )
+            weights = _weights_read(loading.load(file).model.graph)
+            read = weights.total() + sum(array.nbytes for array in feeds.values())
 
             def profile(count: int) -> list[Span]:
                 ids = {call.id for graph in report.graphs for call in graph.calls}
@@ -108,34 +111,31 @@ def _described(feeds: Mapping[str, Array]) -> str:
     return f"One run on {', '.join(named)}{more}" if feeds else "One run"
 
 
-def _bytes_read(graph: ir.Graph) -> int:
-    """Of its weights, each once, in the type that onnxruntime folds it into."""
+def _weights_read(graph: ir.Graph) -> Counter[ir.Value]:
+    """The fewest bytes of each. Of a node's bodies, the one that reads least counts."""
+    read = Counter[ir.Value]()
+    for node in graph:
+        skipped = node.op_type in (*_LOOKUPS, *_FOLDED)
+        for value, shape, size in filter(None, map(_folded, node.inputs[skipped:])):
+            if node.op_type in _EXPERTS and len(shape) > 1:
+                size = size * node.attributes.get_int("k", 1) // shape[0]
+            read[value] = max(read[value], size)
+        bodies = (a.as_graph() for a in node.attributes.values() if a.type == _GRAPH)
+        read = min((read | _weights_read(body) for body in bodies), key=Counter.total, default=read)
+    return read
 
-    def read(value: ir.Value, size: int, elements: int) -> Iterator[int]:
-        for node, index in value.uses():
-            if node.op_type in _FOLDED and not index:
-                to = node.attributes.get_int("to")
-                folded = int(elements * ir.DataType(to).itemsize) if to else size
-                yield from read(node.outputs[0], folded, elements)
-            elif index or node.op_type not in _LOOKUPS:
-                yield size
 
-    tensors = {value: value.const_value for value in graph.initializers.values()}
-    tensors |= {
-        node.outputs[0]: constant_tensor(node.outputs[0])
-        for node in graph
-        if node.op_type == "Constant"
-    }
-    own = (
-        max(read(value, t.nbytes, t.size), default=0)
-        for value, t in tensors.items()
-        if t is not None
-    )
-    bodies = (
-        [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-        for node in graph
-    )
-    return sum(own) + sum(min(map(_bytes_read, branches), default=0) for branches in bodies)
+def _folded(value: ir.Value | None) -> tuple[ir.Value, Sequence[int], int] | None:
+    """The weight behind a value, its shape, and its bytes once onnxruntime has folded it."""
+    if value is None:
+        return None
+    if (node := value.producer()) and node.op_type in _FOLDED:
+        found, to = _folded(node.inputs[0]), node.attributes.get_int("to")
+        if found and to:
+            return *found[:2], int(math.prod(found[1]) * ir.DataType(to).itemsize)
+        return found
+    tensor = value.const_value if value.is_initializer() else constant_tensor(value)
+    return None if tensor is None else (value, tensor.shape.numpy(), tensor.nbytes)
 
 
 def _spans(session: Any, feeds: Mapping[str, Array], count: int, ids: set[str]) -> Iterator[Span]:

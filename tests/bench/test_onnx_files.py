@@ -37,6 +37,19 @@ def test_each_site_and_op_gets_its_time(source):
     assert [*source.parent.iterdir()] == [source] and source.read_bytes() == before
 
 
+def test_only_chosen_experts_and_one_branch_count_as_read(tmp_path):
+    text = """g (float[T, 16] x, float[T, 4] logits, bool first) => (float[T, 16] z) {
+        y = com.microsoft.QMoE<k=1, normalize_routing_weights=0>(x, logits, w, s, , w, s)
+        z = If(first) <
+            then_branch = a () => (float[T, 16] p) { p = MatMul(y, matrix) },
+            else_branch = b () => (float[T, 16] q) { q = Mul(y, vector) }> }"""
+    experts = {"w": np.ones((4, 16, 8), "u1"), "s": np.ones((4, 16), "f")}
+    model = model_of(text, matrix=weight(16, 16), vector=weight(16), **experts)
+    inputs = np.ones((1, 16), "f"), np.ones((1, 4), "f"), np.array(True)
+    call = opgraft.benchmark(saved(model, tmp_path / "model.onnx"), *inputs, budget=0).call
+    assert call.baseline.bytes_read == (16 * 8 + 16 * 4) + 16 * 4 + sum(a.nbytes for a in inputs)
+
+
 def test_the_command_prints_json_and_writes_the_page(source, tmp_path):
     page, flags = tmp_path / "page.html", ["--budget", "0", "--dim", "N=5"]
     stored = json.loads(invoke("bench", source, *flags, "--json", "--html", page).stdout)
