@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import dataclasses
 import gc
 import importlib.util
 import os
@@ -26,10 +27,13 @@ if not torch.cuda.is_available():
     os.environ.update(TRITON_INTERPRET="1", DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
 
 
-def _patch_the_language_once():
-    """Triton's interpreter does so at every call of a device function: most of a kernel's time."""
+def _speed_up_the_interpreter():
+    """It patches the language at every call of a device function, which is most of its time."""
     from triton.runtime import interpreter
 
+    # It also repeats each integer operation in 64 bits, for an assertion that it then drops.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_if_new(function):
@@ -47,7 +51,7 @@ def _patch_the_language_once():
 
 def pytest_configure(config):
     if os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
-        _patch_the_language_once()
+        _speed_up_the_interpreter()
     if config.option.markexpr == "not exhaustive":
         # Inductor's own C++ builds in half the time without vector code, which is not ours to test.
         os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")

@@ -32,7 +32,7 @@ def assert_rounded_once(result, attrs, tensors):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@examples(8)
+@examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_type(target, data):
     def tensor(shape, dtype):

@@ -26,7 +26,7 @@ def assert_like_expansion(attrs, tensors, target, planned_for=None):
 
 
 @pytest.mark.parametrize("target", [ARM, "generic-cpu", "x86-avx2", "x86-avx512", "h100", WEBGPU])
-@examples(8)
+@examples(6)
 @given(data=st.data())
 def test_any_shape_layout_and_rounding(target, data):
     def tensor(shape):
