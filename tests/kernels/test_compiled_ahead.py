@@ -103,8 +103,10 @@ def test_each_kernel_compiles_and_fits(group, architecture):
         assert_compiles_and_fits(call, tensors, architecture)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "sm_90")) for name in TARGETS],
+)
 @pytest.mark.parametrize("group", KERNELS)
 def test_at_every_size_and_type(group, architecture):
     calls = list(calls_of(group, TARGETS[architecture]))
