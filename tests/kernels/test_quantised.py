@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from both_hosts import Model, judged, without_codegen
 from devices import ARM, DTYPES, HAS_GPU, device_of
+from grafting import run_grafted
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import examples
@@ -55,6 +56,15 @@ def test_narrower_vectors(target, name):
 @pytest.mark.parametrize("name", ["words_with_packed_zeros", "mxfp4"])
 def test_one_token_whose_sums_take_the_scale(name):
     check("x86-avx2", *built("host", name, 1, group=128))
+
+
+@pytest.mark.parametrize("name", ["bytes_low_first", "fp8_in_blocks", "gptq", "int4_op"])
+def test_a_huge_activation_does_not_overflow_before_the_scale(name):
+    model, x = built("host", name, 1, group=128)
+    x[0, 7] = 1e38
+    result, report = run_grafted(model, x, target="x86-avx2")
+    assert report.fused == {"linear": 1} and model(x).isfinite().all()
+    torch.testing.assert_close(result, model(x), rtol=0.02, atol=1e35)
 
 
 @pytest.mark.parametrize("target", ["host", "h100"])

@@ -59,16 +59,34 @@ OPGRAFT_INLINE auto quantised(Formula formula, Codes codes, Values values, Zero 
   return Weight{formula, codes.data, values, zero, scale, offset};
 }
 
-// The activation, with the input channels of each block in the `Order` that its codes come in.
-template <class Order>
-struct Reordered : Staged<WidenedStep> {
+// Sums of products with codes may be scaled afterwards. With a huge activation they could overflow
+// first, or an infinite one meet an offset of the other sign, so that takes the formula throughout.
+struct Bounded : Staged<WidenedStep> {
   using Staged::Staged;
-  static constexpr int kCols = Order::kSize;
-  int64_t reordered() const { return kCols ? cols() / kCols * kCols : 0; }
+  int64_t cols_in_blocks = 0;
 
   template <class X>
   Status fill(ParallelFor parallel_for, const X& x) {
-    const Status status = Staged::fill(parallel_for, x);
+    if (const Status status = Staged::fill(parallel_for, x)) return status;
+    Floats most = {};  // A NaN is never larger.
+    for (int64_t token = 0; token < x.rows; ++token)
+      for (int64_t v = 0; v < ceil_div(x.cols, kLanes); ++v)
+        most = larger((Floats)((Words)row(token)[v] & 0x7fffffff), most);
+    cols_in_blocks = largest(most)[0] < 0x1p100f ? x.cols : 0;
+    return kOk;
+  }
+};
+
+// The activation, with the input channels of each block in the `Order` that its codes come in.
+template <class Order>
+struct Reordered : Bounded {
+  using Bounded::Bounded;
+  static constexpr int kCols = Order::kSize;
+  int64_t reordered() const { return kCols ? cols_in_blocks / kCols * kCols : 0; }
+
+  template <class X>
+  Status fill(ParallelFor parallel_for, const X& x) {
+    const Status status = Bounded::fill(parallel_for, x);
     if constexpr (kCols > 0)
       for (int64_t token = 0; token < x.rows && !status; ++token)
         for (int64_t k = 0; k < reordered(); k += kCols) {
@@ -201,7 +219,7 @@ struct DotCodes : DotRows<Config, WidenedStep> {
 // sums of a run of input channels are scaled once.
 template <class Config>
 struct AddCodes {
-  using Activation = Staged<WidenedStep>;
+  using Activation = Bounded;
   static constexpr int kChannelStep = Config::panel_channels, kTokens = Config::register_tokens;
   // `sums` are in the order of the channels, and `in_blocks` in that of each block's vectors.
   float *sums, *in_blocks;
@@ -227,7 +245,7 @@ struct AddCodes {
     if constexpr (kPresent<Block>) {
       channels =
           max(min(tile.channels, Block::kCovered - tile.channel), 0) / Block::kRows * Block::kRows;
-      cols = x.cols() / Block::kRun * Block::kRun;
+      cols = x.cols_in_blocks / Block::kRun * Block::kRun;
       add_blocks(x, weight, {tile.token, tile.tokens, tile.channel, channels}, cols);
     }
     add_formula(x, weight, tile, 0, channels, cols, x.cols());
@@ -257,17 +275,10 @@ struct AddCodes {
     for (int64_t k = 0; k < end && tile.channels; k += Block::kRun)
       for (int64_t t = 0; t < tile.tokens; t += kTokens) {
         const float* x[kTokens];
-        float totals[kTokens] = {}, all = 0;
+        float totals[kTokens] = {};
         OPGRAFT_UNROLL for (int i = 0; i < kTokens; ++i) {
           x[i] = (const float*)staged.row(tile.token + min(t + i, tile.tokens - 1)) + k;
-          if constexpr (Weight::kHasOffset) all += totals[i] = sum_of<Block::kRun>(x[i]);
-        }
-        if (all - all != 0) {  // An infinite offset would meet an infinite sum of the other sign.
-          AddCodes later = *this;
-          later.sums += t * pitch;
-          const Tile tokens = {tile.token + t, min(kTokens, tile.tokens - t), tile.channel, 0};
-          later.add_formula(staged, weight, tokens, 0, tile.channels, k, k + Block::kRun);
-          continue;
+          if constexpr (Weight::kHasOffset) totals[i] = sum_of<Block::kRun>(x[i]);
         }
         for (int64_t c = 0; c < tile.channels; c += Block::kRows) {
           const int64_t row = tile.channel + c;
