@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import tempfile
 from collections import Counter
@@ -32,7 +31,7 @@ from opgraft.verify.onnx.files import Pair
 from opgraft.verify.onnx.input_shapes import caches_of
 from opgraft.verify.verdict import NotEquivalent
 
-_LOOKUPS = ("Gather", "GatherBlockQuantized")
+_LOOKUPS = ("Gather", "GatherBlockQuantized", "Shape", "Size")
 _FOLDED = ("Cast", "Identity", "Transpose", "DequantizeLinear")
 _EXPERTS = ("MoE", "QMoE")
 _GRAPH = ir.AttributeType.GRAPH
@@ -127,15 +126,16 @@ def _weights_read(graph: ir.Graph) -> Counter[ir.Value]:
 
 def _folded(value: ir.Value | None) -> tuple[ir.Value, Sequence[int], int] | None:
     """The weight behind a value, its shape, and its bytes once onnxruntime has folded it."""
-    if value is None:
+    to = None
+    while value and (node := value.producer()) and node.op_type in _FOLDED:
+        value, to = node.inputs[0], to or node.attributes.get_int("to")
+    tensor = value.const_value if value and value.is_initializer() else constant_tensor(value)
+    if value is None or tensor is None:
         return None
-    if (node := value.producer()) and node.op_type in _FOLDED:
-        found, to = _folded(node.inputs[0]), node.attributes.get_int("to")
-        if found and to:
-            return *found[:2], int(math.prod(found[1]) * ir.DataType(to).itemsize)
-        return found
-    tensor = value.const_value if value.is_initializer() else constant_tensor(value)
-    return None if tensor is None else (value, tensor.shape.numpy(), tensor.nbytes)
+    size = tensor.nbytes
+    if to and to != ir.DataType.STRING:
+        size = int(tensor.size * ir.DataType(to).itemsize)
+    return value, tensor.shape.numpy(), size
 
 
 def _spans(session: Any, feeds: Mapping[str, Array], count: int, ids: set[str]) -> Iterator[Span]:
