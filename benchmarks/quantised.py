@@ -179,7 +179,8 @@ def beside(least: float, name: str, figures: dict[str, dict[str, Any]]) -> Itera
     own = [backend for backend in ("accelerate", "opgraft") if backend in figures]
     peer = min(figure["ms"] for backend, figure in figures.items() if backend not in own)
     for backend in own:
-        ms, label = figures[backend]["ms"], name + ", torch.compile" * (backend == "opgraft")
+        way = ", with our backend" if backend == "opgraft" else ", under accelerate"
+        ms, label = figures[backend]["ms"], name + way * (len(own) > 1)
         targets = [at_least("speed-up", peer / ms, least)]
         yield Row(label, peer / ms, f"{ms:.3g} ms against {peer:.3g}", targets, figures)
 
