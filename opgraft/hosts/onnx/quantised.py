@@ -323,15 +323,18 @@ class Products:
         weight, scale, *zero = (
             self._value(parts[n]) for n in ("weight", "scale", "zero") if n in parts
         )
+
+        def transposed(matrix: ir.Value) -> ir.Value:
+            # Without `perm`, onnxruntime 1.30 aborts as it moves this past a DequantizeLinear.
+            return writer.node("Transpose", matrix, perm=[1, 0])
+
         if isinstance(x.owner, core.DynamicQuantize):
             if (source := x.owner.input) not in self._written:
                 self._written[source] = writer.nodes(
                     "DynamicQuantizeLinear", [self._value(source)], 3, ""
                 ).outputs
             codes, step, centre = self._written[source]
-            sums = writer.node(
-                "MatMulInteger", codes, writer.node("Transpose", weight), centre, *zero
-            )
+            sums = writer.node("MatMulInteger", codes, transposed(weight), centre, *zero)
             return writer.node("Mul", writer.cast(sums, "fp32"), writer.node("Mul", step, scale))
         rows, dtype = self._value(x), type_of(parts["scale"]).dtype
         rows = rows if type_of(x).dtype == dtype else writer.cast(rows, dtype)
@@ -354,9 +357,7 @@ class Products:
         if in_blocks:
             how["block_size"] = max(1 << (scheme.group - 1).bit_length(), LEAST_BLOCK)
         if is_in_out:
-            weight = writer.node("Transpose", weight)
-            scale, *zero = (
-                writer.node("Transpose", own) if in_blocks else own for own in (scale, *zero)
-            )
+            weight = transposed(weight)
+            scale, *zero = (transposed(own) if in_blocks else own for own in (scale, *zero))
         dense = writer.node("DequantizeLinear", weight, scale, *zero, **how)
-        return writer.node("MatMul", rows, dense if is_in_out else writer.node("Transpose", dense))
+        return writer.node("MatMul", rows, dense if is_in_out else transposed(dense))

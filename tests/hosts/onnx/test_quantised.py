@@ -87,6 +87,14 @@ def test_each_kernel(tmp_path, build, how, tokens):
     check(tmp_path, build, how, [tokens])
 
 
+def test_a_transposed_weight_has_the_perm_that_onnxruntime_1_30_needs(tmp_path):
+    (function,) = onnx.load(
+        grafted(tmp_path, qdq(block=0, out_in=True)[0], {"linear": 1})
+    ).functions
+    (transpose,) = (node for node in function.node if node.op_type == "Transpose")
+    assert onnx.helper.get_node_attr_value(transpose, "perm") == [1, 0]
+
+
 @pytest.mark.parametrize(("build", "how", "tokens"), [LAYERS[at] for at in (4, 6, 12)])
 def test_integers_in_narrower_vectors(tmp_path, build, how, tokens):
     check(tmp_path, build, how, [tokens], "x86-avx2")
