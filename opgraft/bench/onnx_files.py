@@ -18,7 +18,7 @@ from opgraft.bench.contests import AGREE, OURS, Contender, Contest, Progress, Sp
 from opgraft.common.messages import counted
 from opgraft.hosts.onnx import loading
 from opgraft.hosts.onnx.genai import model_in
-from opgraft.hosts.onnx.nodes import constant_tensor
+from opgraft.hosts.onnx.nodes import constant_tensor, subgraphs
 from opgraft.integrations.onnxruntime.rewrite import load_inlined, save_grafted
 from opgraft.pipeline.options import Options
 from opgraft.report.benchmark import Benchmark
@@ -34,7 +34,6 @@ from opgraft.verify.verdict import NotEquivalent
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "Shape", "Size")
 _FOLDED = ("Cast", "Identity", "Transpose", "DequantizeLinear")
 _EXPERTS = ("MoE", "QMoE")
-_GRAPH = ir.AttributeType.GRAPH
 _WITH_BODIES = ("If", "Loop", "Scan")
 _ADOPTION = "Run opgraft rewrite, and open the new file with opgraft.inference_session."
 _FOR_FOLDERS = "Run opgraft rewrite, and give the new folder to onnxruntime-genai."
@@ -119,8 +118,8 @@ def _weights_read(graph: ir.Graph) -> Counter[ir.Value]:
             if node.op_type in _EXPERTS and len(shape) > 1:
                 size = size * node.attributes.get_int("k", 1) // shape[0]
             read[value] = max(read[value], size)
-        bodies = (a.as_graph() for a in node.attributes.values() if a.type == _GRAPH)
-        read = min((read | _weights_read(body) for body in bodies), key=Counter.total, default=read)
+        with_each_body = (read | _weights_read(body) for body in subgraphs(node))
+        read = min(with_each_body, key=Counter.total, default=read)
     return read
 
 

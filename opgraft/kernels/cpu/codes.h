@@ -71,7 +71,7 @@ struct Bounded : Staged<WidenedStep> {
     Floats most = {};  // A NaN is never larger.
     for (int64_t token = 0; token < x.rows; ++token)
       for (int64_t v = 0; v < ceil_div(x.cols, kLanes); ++v)
-        most = larger((Floats)((Words)row(token)[v] & 0x7fffffff), most);
+        most = larger(absolute(row(token)[v]), most);
     cols_in_blocks = largest(most)[0] < 0x1p100f ? x.cols : 0;
     return kOk;
   }

@@ -120,7 +120,7 @@ class Rounded {
       Floats values[kVectors] = {}, most = {}, total = {};
       for_each_vector(0, count, [&](int64_t c, int64_t lanes) OPGRAFT_LAMBDA {
         const Floats own = values[c / kLanes] = x.load(token, k + c, lanes);
-        most = larger((Floats)((Words)own & 0x7fffffff), most);
+        most = larger(absolute(own), most);
       });
       const Floats scale = largest(most) * (1.0f / 127);
       const Floats inverse = scale < 0x1p-126f ? Floats{} : 1 / scale;

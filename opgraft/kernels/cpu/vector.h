@@ -239,6 +239,8 @@ OPGRAFT_INLINE Floats sum_each(const Floats (&vectors)[kCount]) {
   }
 }
 
+OPGRAFT_INLINE Floats absolute(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
+
 OPGRAFT_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 // The largest lane, in every lane.
